@@ -1,0 +1,4 @@
+from tst_utils.cli import main
+
+if __name__ == "__main__":
+    main()

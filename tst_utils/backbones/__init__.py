@@ -1,0 +1,1 @@
+"""Classifiers whose features can be frozen."""

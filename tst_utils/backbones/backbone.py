@@ -1,0 +1,72 @@
+"""A network that ends in a linear layer, with its preprocessing."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tst_utils.data.preprocessing import Preprocessing
+from tst_utils.errors import TstError, first_line
+
+
+def _logits_of(output: Any) -> Tensor:
+    return getattr(output, "logits", output)
+
+
+class Backbone(nn.Module):
+    """Features are whatever the last linear layer reads, so no architecture needs code of its own here."""
+
+    def __init__(self, network: nn.Module, preprocessing: Preprocessing) -> None:
+        super().__init__()
+        self.network, self.preprocessing = network, preprocessing
+        self.eval()
+        self.classifier_name = _find_classifier(network, preprocessing)
+
+    @property
+    def classifier(self) -> nn.Linear:
+        layer = self.network.get_submodule(self.classifier_name)
+        assert isinstance(layer, nn.Linear)
+        return layer
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return _logits_of(self.network(pixels))
+
+    def features(self, pixels: Tensor) -> Tensor:
+        seen: list[Tensor] = []
+        with self.classifier.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            self.network(pixels)
+        return seen[-1]
+
+    def place(self, device: torch.device) -> "Backbone":
+        self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return self
+
+
+@torch.no_grad()
+def _find_classifier(network: nn.Module, preprocessing: Preprocessing) -> str:
+    """The linear layer that ran last, checked: applied to its input, it must give the network's own logits."""
+    calls: list[tuple[str, nn.Linear, Tensor]] = []
+    layers = [(name, layer) for name, layer in network.named_modules() if isinstance(layer, nn.Linear)]
+    if not layers:
+        raise TstError("The model has no nn.Linear layer. It must end in one, which gives the logits.")
+    hooks = [
+        layer.register_forward_pre_hook(lambda layer, inputs, name=name: calls.append((name, layer, inputs[0])))  # type: ignore[misc]
+        for name, layer in layers
+    ]
+    height, width = preprocessing.geometry.size
+    probe = torch.randn(2, 3, height, width, generator=torch.Generator().manual_seed(0))
+    try:
+        logits = _logits_of(network(probe.to(layers[0][1].weight.device)))
+    except Exception as error:
+        raise TstError(f"The model does not run on float32 images of {height}x{width}: {first_line(error)}.") from error
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if calls and isinstance(logits, Tensor):
+        name, layer, features = calls[-1]
+        rebuilt = nn.functional.linear(features, layer.weight, layer.bias)
+        if rebuilt.shape == logits.shape and logits.ndim == 2 and torch.allclose(rebuilt, logits, 1e-3, 1e-4):
+            return name
+    raise TstError(
+        "The model's output is not that of its last nn.Linear layer. Remove what follows, such as a softmax."
+    )

@@ -1,0 +1,116 @@
+"""From a --model name to a backbone, and from a backbone to a folder and back."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from tst_utils.backbones import networks, pretrained
+from tst_utils.backbones.backbone import Backbone
+from tst_utils.config.names import wrn_shape
+from tst_utils.config.stages import BaseConfig
+from tst_utils.data.catalog import dataset_spec
+from tst_utils.data.preprocessing import Geometry, Preprocessing
+from tst_utils.errors import TstError
+from tst_utils.storage import atomic_path, digest, file_digest
+from tst_utils.tensors import load_tensors, load_weights, save_tensors
+
+VIT_B16 = "google/vit-base-patch16-224-in21k"
+NETWORKS: dict[str, Callable[[int], nn.Module]] = {
+    "cnn": networks.SmallCnn,
+    "resnet50": networks.resnet50,
+    "efficientnet-b5": networks.efficientnet_b5,
+}
+FIXED_SIDES = {"cnn": 32, "vit-b16": 224}
+
+
+def _built_in(model: str, classes: int, bn_momentum: float = 0.1) -> nn.Module:
+    shape = wrn_shape(model)
+    return networks.wide_resnet(classes, *shape, bn_momentum) if shape else NETWORKS[model](classes)
+
+
+def load_pretrained(model: str) -> pretrained.Pretrained:
+    library, _, name = model.partition(":")
+    return pretrained.load_timm(name) if library == "timm" else pretrained.load_transformers(name)
+
+
+def new_backbone(config: BaseConfig, classes: tuple[str, ...]) -> Backbone:
+    """A backbone to train. Random weights come from torch's global generator."""
+    if ":" in config.model:
+        loaded = load_pretrained(config.model)
+        if config.image_size:
+            own = loaded.backbone.preprocessing
+            geometry = Geometry((config.image_size,) * 2, interpolation=own.geometry.interpolation)
+            loaded = replace(loaded, backbone=Backbone(loaded.backbone.network, replace(own, geometry=geometry)))
+        return _for_classes(loaded, classes)
+    spec = dataset_spec(config.dataset)
+    side = config.image_size or FIXED_SIDES.get(config.model, spec.side)
+    if side != FIXED_SIDES.get(config.model, side):
+        raise TstError(f"{config.model} takes images of {FIXED_SIDES[config.model]} pixels only. Drop --image-size.")
+    preprocessing = Preprocessing(Geometry((side, side)), spec.mean, spec.std)
+    if config.model == "vit-b16":
+        return _for_classes(pretrained.load_transformers(VIT_B16, preprocessing), classes)
+    return Backbone(_built_in(config.model, len(classes), config.bn_momentum), preprocessing)
+
+
+def _for_classes(loaded: pretrained.Pretrained, classes: tuple[str, ...]) -> Backbone:
+    """Keep the classifier only for the same classes: an equal count of other classes is no reason to."""
+    backbone = loaded.backbone
+    network: Any = backbone.network
+    if loaded.classes == classes:
+        return backbone
+    if not _is_transformers(network):
+        network.reset_classifier(len(classes))
+        return Backbone(network, backbone.preprocessing)
+    network.set_submodule(backbone.classifier_name, nn.Linear(backbone.classifier.in_features, len(classes)))
+    network.num_labels = len(classes)
+    network.config.id2label = dict(enumerate(classes))
+    network.config.label2id = {name: label for label, name in enumerate(classes)}
+    return backbone
+
+
+def _is_transformers(network: nn.Module) -> bool:
+    return hasattr(network, "save_pretrained") and hasattr(network, "config")
+
+
+def save_backbone(backbone: Backbone, model: str, folder: Path) -> dict[str, Any]:
+    """Write the weights into `folder`, and return the plain values that `load_backbone` needs."""
+    network: Any = backbone.network
+    if _is_transformers(network):
+        architecture = "transformers"
+        with atomic_path(folder / "model") as scratch, pretrained.quiet_transformers():
+            state = {name: tensor.contiguous() for name, tensor in network.state_dict().items()}
+            network.save_pretrained(scratch, state_dict=state)
+            for file in scratch.iterdir():  # safetensors ignores the umask.
+                file.chmod((scratch / "config.json").stat().st_mode)
+    else:
+        library, _, name = model.partition(":")
+        architecture = f"timm:{pretrained.timm_architecture(name, network)}" if library == "timm" else model
+        save_tensors(folder / "model.safetensors", network.state_dict())
+    return {
+        "architecture": architecture,
+        "outputs": backbone.classifier.out_features,
+        "preprocessing": backbone.preprocessing.to_dict(),
+        "digest": _stored_digest(folder, architecture),
+    }
+
+
+def _stored_digest(folder: Path, architecture: str) -> str:
+    files = sorted((folder / "model").glob("*.safetensors")) if architecture == "transformers" else []
+    return digest([file_digest(file) for file in files or [folder / "model.safetensors"]])
+
+
+def load_backbone(stored: dict[str, Any], folder: Path) -> Backbone:
+    architecture, preprocessing = stored["architecture"], Preprocessing.from_dict(stored["preprocessing"])
+    if _stored_digest(folder, architecture) != stored["digest"]:
+        raise TstError(f"The model's weights in {folder} are damaged or were replaced. Restore them from a good copy.")
+    if architecture == "transformers":
+        return pretrained.load_transformers(str(folder / "model"), preprocessing, use_safetensors=True).backbone
+    if architecture.startswith("timm:"):
+        network = pretrained.empty_timm(architecture.removeprefix("timm:"), stored["outputs"])
+    else:
+        network = _built_in(architecture, stored["outputs"])
+    load_weights(network, load_tensors(folder / "model.safetensors"), folder / "model.safetensors")
+    return Backbone(network, preprocessing)

@@ -1,0 +1,1 @@
+"""Maps from features to logits, fitted on data that the backbone has not learnt from."""

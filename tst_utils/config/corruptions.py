@@ -1,0 +1,29 @@
+"""Which corruptions a --corruptions value names."""
+
+from collections.abc import Sequence
+
+from tst_utils.errors import unknown_name
+
+SEVERITIES = (1, 2, 3, 4, 5)
+SYNTHETIC = ("noise", "blur", "contrast", "brightness", "pixelate", "jpeg", "elastic")
+STANDARD = (
+    *("gaussian_noise", "shot_noise", "impulse_noise", "defocus_blur", "glass_blur", "motion_blur", "zoom_blur"),
+    *("snow", "frost", "fog", "brightness", "contrast", "elastic_transform", "pixelate", "jpeg_compression"),
+)
+OFFICIAL = (*STANDARD, "speckle_noise", "gaussian_blur", "spatter", "saturate")
+PAPER = {
+    "cifar10": tuple(name for name in STANDARD if name not in ("gaussian_noise", "zoom_blur")),
+    "cifar100": tuple(name for name in OFFICIAL if name != "fog"),
+}
+
+
+def corruption_names(wanted: Sequence[str], dataset: str | None) -> list[str]:
+    """Of the official benchmark for `dataset`, or of the synthetic corruptions if that is None."""
+    known = OFFICIAL if dataset else SYNTHETIC
+    groups = {"all": known, "standard": STANDARD if dataset else known, "paper": PAPER[dataset] if dataset else known}
+    names: list[str] = []
+    for name in wanted:
+        if name not in (*groups, *known):
+            raise unknown_name(f"{'official' if dataset else 'synthetic'} corruption", name, [*groups, *known])
+        names += groups.get(name, [name])
+    return list(dict.fromkeys(names))

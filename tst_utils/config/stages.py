@@ -1,0 +1,254 @@
+"""Settings of the three scripts. The defaults are the paper's."""
+
+import math
+import typing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from tst_utils.config import names
+from tst_utils.config.names import CalibratorName, Criterion, LossName, Precision
+from tst_utils.config.settings import Settings
+from tst_utils.errors import TstError
+
+DEFAULT_VIEWS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Locations(Settings):
+    data_dir: Path | None = None
+    """Looked in before any download. Default: the run's, or TST_DATA_DIR."""
+    cache_dir: Path | None = None
+    """Holds decoded images and features. Default: the run's, TST_CACHE_DIR, or ~/.cache/tst."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaseConfig(Locations):
+    """Stage 1: train a base classifier. With no flags, the paper's WRN-28-10 on CIFAR-10."""
+
+    dataset: str = "cifar10"
+    """cifar10, cifar100, svhn, tiny-imagenet, demo, a folder, a table of paths and labels, or a Hub id."""
+    model: str = "wrn-28-10"
+    """wrn-D-K, resnet50, efficientnet-b5, cnn, vit-b16, hf:ID_OR_FOLDER or timm:NAME."""
+    out: Path | None = None
+    """The run's folder. Default: runs/DATASET-MODEL-LOSS."""
+    loss: LossName = "ce"
+    """Cross-entropy, focal or adaptive focal loss."""
+    epochs: int | None = None
+    """Default: 600, or 5 for a pretrained model. With --init-weights, 0 adopts the weights as they are."""
+    batch_size: int | None = None
+    """Images a step, over all processes. Default: 256, or 64 for a pretrained model."""
+    lr: float = 1e-4
+    """The learning rate; with a schedule, its peak."""
+    seed: int = 1
+    """Seeds the initial weights, the order and the augmentation."""
+    limit: int | None = None
+    """Use a seeded, stratified sample of at most this many images from each split."""
+    init_weights: Path | None = None
+    """Start from this .safetensors file. A missing or extra key is an error."""
+    select: Criterion = "loss"
+    """Keep the epoch that is best by this figure on the validation set."""
+    precision: Precision = "auto"
+    """auto: the launcher's choice, else bf16 on a GPU that has it, fp16 on other GPUs, and fp32 on a CPU."""
+    optimizer: Literal["adam", "sgd"] = "adam"
+    """SGD uses Nesterov momentum of 0.9."""
+    weight_decay: float = 0.0
+    """On weight matrices and kernels only. Decoupled with Adam."""
+    schedule: Literal["constant", "cosine", "one-cycle"] = "constant"
+    """one-cycle warms up over the first 30% of the steps, then follows the cosine."""
+    label_smoothing: float = 0.0
+    """The share of each target that is spread over all classes."""
+    augment: Literal["auto", "on", "off"] = "auto"
+    """Pad, crop and flip. auto: on for CIFAR, off for other data."""
+    bn_momentum: float = 0.01
+    """BatchNorm momentum of a WRN. The paper's 0.01 lags in a short run: use 0.1 there."""
+    image_size: int | None = None
+    """The side of the model's input. Default: the model's own, else the data set's, else 32."""
+    split_seed: int = 0
+    """Seeds the validation split and --limit, apart from training."""
+    skip_damaged: bool = False
+    """Leave out image files that cannot be read, instead of stopping."""
+    grad_accum: int = 1
+    """Run each batch in this many pieces, to need less memory. The global batch stays the same."""
+    compile: bool = False
+    """Train through torch.compile."""
+
+    def validate(self) -> None:
+        names.check_model(self.model)
+        self.at_least(0, "epochs", "seed", "split_seed", "weight_decay")
+        self.at_least(1, "batch_size", "limit", "grad_accum")
+        self.at_least(8, "image_size")
+        self.between(0, math.inf, "lr")
+        self.between(0, 1, "label_smoothing", low_allowed=True)
+        self.between(0, 1, "bn_momentum")
+        if self.epochs == 0 and self.init_weights is None:
+            raise TstError("--epochs 0 adopts trained weights, so it needs --init-weights FILE.")
+
+    @property
+    def pretrained(self) -> bool:
+        return self.model == "vit-b16" or ":" in self.model
+
+    @property
+    def epoch_count(self) -> int:
+        return self.epochs if self.epochs is not None else 5 if self.pretrained else 600
+
+    @property
+    def batch(self) -> int:
+        return self.batch_size or (64 if self.pretrained else 256)
+
+    @property
+    def augmented(self) -> bool:
+        return self.dataset in ("cifar10", "cifar100") if self.augment == "auto" else self.augment == "on"
+
+    @property
+    def folder(self) -> Path:
+        model = Path(self.model.replace(":", "/")).name
+        return self.out or Path("runs") / f"{Path(self.dataset).name}-{model}-{self.loss}"
+
+    def resolved(self) -> "BaseConfig":
+        """With every default that depends on another setting written out."""
+        augment: Literal["on", "off"] = "on" if self.augmented else "off"
+        return replace(self, epochs=self.epoch_count, batch_size=self.batch, augment=augment, out=self.folder)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadConfig(Locations):
+    """Stage 2: train a TST or V-TST head on a run's frozen features, all seeds at once."""
+
+    base: Path
+    """The run that train_base.py wrote."""
+    method: Literal["tst", "vtst"] = "tst"
+    """vtst is the variational form."""
+    latent_dim: int = 128
+    """Z, the width of the last hidden layer."""
+    layers: Literal[1, 3, 4] = 3
+    """1: D > classes. 3: D > 3Z > Z > classes. 4: D > 6Z > 3Z > Z > classes."""
+    loss: LossName = "ce"
+    """Cross-entropy, focal or adaptive focal loss."""
+    train_samples: int = 1
+    """n, the samples of z an image in V-TST's training."""
+    kl_weight: float = 1.0
+    """V-TST's weight on KL / Z. A weight of Z gives the plain ELBO."""
+    seeds: tuple[str, ...] = ("0-9",)
+    """Numbers and ranges. More seeds extend an existing head."""
+    epochs: int | None = None
+    """Default: 40, or 5 on a pretrained model. More epochs extend an existing head."""
+    batch_size: int | None = None
+    """Images a step for each seed. Default: 256, or 64 on a pretrained model."""
+    lr: float = 1e-4
+    """Adam's learning rate."""
+    views: int | None = None
+    """K augmented views of the training set to cycle through; 0 for none. Default: 8, or 1 without augmentation."""
+    select: Criterion = "loss"
+    """Each seed keeps the epoch that is best by this figure on the validation set."""
+    patience: int | None = None
+    """Stop a seed after this many epochs without a better one. Default: never."""
+    reestimate_bn: bool = False
+    """Re-estimate BatchNorm statistics on the training set once, before features are taken."""
+    name: str | None = None
+    """The head's name in the run. Default: from the settings, such as vtst-z128."""
+    precision: Precision | None = None
+    """Of the backbone's pass; the head itself is float32. Default: the run's."""
+
+    def validate(self) -> None:
+        self.at_least(1, "latent_dim", "train_samples", "epochs", "batch_size", "patience")
+        self.at_least(0, "views", "kl_weight")
+        self.between(0, math.inf, "lr")
+        names.parse_seeds(self.seeds)
+        names.check_folder_name("head", self.label)
+        if self.label.rpartition("+")[2] in (names.BASE_MODEL, names.TEMPERATURE, *typing.get_args(CalibratorName)):
+            raise TstError(f"'{self.label}' names another row of the results. Choose another --name.")
+        if self.variational and self.layers == 1:
+            raise TstError("V-TST needs a latent layer: use --layers 3 or 4, or --method tst.")
+        if not self.variational and (self.train_samples, self.kl_weight) != (1, 1):
+            raise TstError("--train-samples and --kl-weight apply to V-TST only: add --method vtst.")
+
+    @property
+    def variational(self) -> bool:
+        return self.method == "vtst"
+
+    @property
+    def seed_list(self) -> tuple[int, ...]:
+        return names.parse_seeds(self.seeds)
+
+    @property
+    def label(self) -> str:
+        if self.name is not None:
+            return self.name
+        parts = {
+            self.method: True,
+            f"z{self.latent_dim}": self.layers != 1,
+            f"l{self.layers}": self.layers != 3,
+            self.loss: self.loss != "ce",
+            f"n{self.train_samples}": self.train_samples != 1,
+            f"kl{self.kl_weight!r}": self.kl_weight != 1,
+            "bn": self.reestimate_bn,
+        }
+        return "-".join(part for part, shown in parts.items() if shown)
+
+    @property
+    def epoch_count(self) -> int:
+        return self.epochs or 40
+
+    @property
+    def batch(self) -> int:
+        return self.batch_size or 256
+
+    def view_list(self, base: BaseConfig) -> list[int | None]:
+        """The views that training will reach. None is the images as they are."""
+        return [*range(min(self.views or 0, self.epoch_count) * base.augmented)] or [None]
+
+    def resolved(self, base: BaseConfig) -> "HeadConfig":
+        """With every default that depends on the base run written out."""
+        views = DEFAULT_VIEWS if self.views is None else self.views
+        return replace(
+            self,
+            name=self.label,
+            seeds=(names.format_seeds(self.seed_list),),
+            epochs=self.epochs or (5 if base.pretrained else self.epoch_count),
+            batch_size=self.batch_size or (64 if base.pretrained else self.batch),
+            views=views if base.augmented else 1,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(Locations):
+    """Evaluate a run: the base model, a fitted temperature and every head."""
+
+    POSITIONAL = ("run",)
+
+    run: Path
+    """The run that train_base.py wrote."""
+    shift: Literal["auto", "none", "official", "synthetic"] = "auto"
+    """official downloads CIFAR-10-C or CIFAR-100-C (2.9 GB); auto uses it only if it is at hand."""
+    corruptions: tuple[str, ...] = ("paper",)
+    """Which corruptions: paper, standard (the usual 15), all, or their names."""
+    ood: tuple[str, ...] = ("auto",)
+    """none, or data sets and folders to detect as out of distribution. auto: the paper's sets."""
+    mc_samples: tuple[int, ...] = (1, 10)
+    """Each m at which to evaluate the V-TST heads."""
+    bins: int = 10
+    """Bins of ECE and MCE."""
+    calibrators: tuple[CalibratorName, ...] = ()
+    """More rows to fit on the validation set and show."""
+    heads: tuple[str, ...] | None = None
+    """Only these heads. Default: all."""
+    seeds: tuple[str, ...] | None = None
+    """Only these seeds of each head. Default: all."""
+    resamples: int = 1000
+    """Bootstrap resamples of the test set."""
+    precision: Precision | None = None
+    """Of the backbone's pass. Default: the run's."""
+
+    def validate(self) -> None:
+        names.parse_seeds(self.seeds or "0")
+        self.at_least(100, "resamples")
+        self.between(1, 1001, "bins", low_allowed=True)
+        if not self.mc_samples or min(self.mc_samples) < 1:
+            raise TstError(f"--mc-samples takes numbers of at least 1, not {list(self.mc_samples)}.")
+        if not self.corruptions:
+            raise TstError("--corruptions needs a value: paper, standard, all, or names.")
+        if not self.ood or (len(self.ood) > 1 and {"auto", "none"} & set(self.ood)):
+            raise TstError("--ood takes none, auto, or the names of data sets, and does not mix them.")
+        for name in self.ood:
+            names.locate_dataset(name, ("auto", "none", *names.OOD_SETS))

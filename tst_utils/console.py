@@ -1,0 +1,101 @@
+"""Messages and progress, on standard error and from the first process only."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import rich.progress
+
+QUIET_SECONDS = 30  # In a log, work that has no lines of its own reports this often.
+
+
+def _speaks() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(message: str) -> None:
+    if _speaks():
+        print(message, file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}")
+
+
+class Notes:
+    """Caveats that belong in a report."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+
+    def add(self, line: str) -> None:
+        self.lines.append(line)
+
+    def warn(self, line: str) -> None:
+        """Say it now as well."""
+        warn(line)
+        self.add(line)
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def size_on_disk(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+class Progress:
+    """A bar with the time left on a terminal; plain lines in a log."""
+
+    def __init__(self, label: str, total: int, done: int, bar: "rich.progress.Progress | None") -> None:
+        self._label, self._total, self._done, self._bar = label, total, done, bar
+        self._done_at_start = done
+        self._started = self._last_line = time.monotonic()
+        if bar:
+            self._task = bar.add_task(label, total=total, completed=done, status="")
+
+    def advance(self, amount: int = 1) -> None:
+        self._done += amount
+        if self._bar:
+            self._bar.advance(self._task, amount)
+        elif time.monotonic() - self._last_line > QUIET_SECONDS:
+            self.report(f"{self._done / self._total:.0%}")
+
+    def report(self, status: str) -> None:
+        if self._bar:
+            self._bar.update(self._task, status=status)
+            return
+        self._last_line = time.monotonic()
+        pace = (self._last_line - self._started) / max(self._done - self._done_at_start, 1)
+        say(f"{self._label}: {status}, {duration(pace * (self._total - self._done))} left")
+
+
+@contextmanager
+def progress(label: str, total: int, done: int = 0) -> Iterator[Progress]:
+    if not (_speaks() and sys.stderr.isatty()):
+        yield Progress(label, total, done, None)
+        return
+    import rich.console
+    import rich.progress
+
+    with rich.progress.Progress(
+        rich.progress.TextColumn("{task.description}", markup=False),
+        rich.progress.BarColumn(bar_width=20),
+        rich.progress.TaskProgressColumn(),
+        rich.progress.TimeRemainingColumn(),
+        rich.progress.TextColumn("{task.fields[status]}", markup=False),
+        console=rich.console.Console(stderr=True),
+        redirect_stdout=False,
+        refresh_per_second=2,
+        speed_estimate_period=600,
+        transient=True,
+    ) as bar:
+        yield Progress(label, total, done, bar)

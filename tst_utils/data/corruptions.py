@@ -1,0 +1,92 @@
+"""Seeded corruptions of any test set. They imitate kinds in CIFAR-10-C, but are not that benchmark."""
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+from PIL import Image
+from scipy import ndimage
+
+from tst_utils.data.images import ImageSet
+from tst_utils.storage import derive_seed, digest
+
+CORRUPTIONS_VERSION = 1
+
+# Each takes one float32 image with values from 0 to 255. Lengths are in pixels of a 32x32 image, and scale with it.
+Generator = Callable[[], np.random.Generator]
+
+
+def _noise(image: np.ndarray, strength: float, generator: Generator) -> np.ndarray:
+    return image + 255 * strength * generator().standard_normal(image.shape, np.float32)
+
+
+def _blur(image: np.ndarray, sigma: float, generator: Generator) -> np.ndarray:
+    return ndimage.gaussian_filter(image, sigma * len(image) / 32, axes=(0, 1))
+
+
+def _contrast(image: np.ndarray, factor: float, generator: Generator) -> np.ndarray:
+    mean = image.mean((0, 1))
+    return mean + (image - mean) * factor
+
+
+def _brightness(image: np.ndarray, lift: float, generator: Generator) -> np.ndarray:
+    return image + 255 * lift
+
+
+def _pixelate(image: np.ndarray, factor: float, generator: Generator) -> np.ndarray:
+    whole = Image.fromarray(image.astype(np.uint8))
+    coarse = whole.resize((round(32 * factor),) * 2, Image.Resampling.BOX)
+    return np.asarray(coarse.resize(whole.size, Image.Resampling.NEAREST))
+
+
+def _jpeg(image: np.ndarray, quality: float, generator: Generator) -> np.ndarray:
+    file = io.BytesIO()
+    Image.fromarray(image.astype(np.uint8)).save(file, "JPEG", quality=int(quality))
+    return np.asarray(Image.open(file))
+
+
+def _elastic(image: np.ndarray, shift: float, generator: Generator) -> np.ndarray:
+    height, width = image.shape[:2]
+    coarse = generator().standard_normal((2, 8, 8), np.float32) * shift * height / 32
+    field = np.stack([Image.fromarray(axis).resize((width, height), Image.Resampling.BICUBIC) for axis in coarse])
+    grid = np.indices((height, width)) + field
+    return np.stack([ndimage.map_coordinates(image[..., c], grid, order=1, mode="reflect") for c in range(3)], -1)
+
+
+CORRUPTIONS: dict[str, tuple[Callable[[np.ndarray, float, Generator], np.ndarray], tuple[float, ...]]] = {
+    "noise": (_noise, (0.04, 0.06, 0.08, 0.10, 0.13)),
+    "blur": (_blur, (0.4, 0.6, 0.8, 1.0, 1.3)),
+    "contrast": (_contrast, (0.75, 0.5, 0.4, 0.3, 0.15)),
+    "brightness": (_brightness, (0.05, 0.1, 0.15, 0.2, 0.3)),
+    "pixelate": (_pixelate, (0.9, 0.8, 0.65, 0.5, 0.4)),
+    "jpeg": (_jpeg, (80, 60, 40, 25, 12)),
+    "elastic": (_elastic, (0.4, 0.7, 1.0, 1.4, 1.9)),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class CorruptedSet(ImageSet):
+    """Made as it is read. An image's corruption depends on its position alone, not on batches or processes."""
+
+    corruption: str
+    severity: int
+    clean_digest: str
+
+    @classmethod
+    def of(cls, clean: ImageSet, corruption: str, severity: int) -> "CorruptedSet":
+        return cls(clean.store, clean.rows, clean.labels, corruption, severity, clean.digest)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        corrupt, levels = CORRUPTIONS[self.corruption]
+        seed = derive_seed(self.corruption, self.severity)
+        images = super().read(start, stop)
+        for position, image in enumerate(images, start):
+            generator = partial(np.random.default_rng, [seed, position])
+            image[...] = corrupt(image.astype(np.float32), levels[self.severity - 1], generator).round().clip(0, 255)
+        return images
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(CORRUPTIONS_VERSION, self.clean_digest, self.corruption, self.severity)

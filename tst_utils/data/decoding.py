@@ -1,0 +1,165 @@
+"""Image files to uint8 RGB, in worker processes and in bounded memory."""
+
+import collections
+import io
+import itertools
+import multiprocessing
+import os
+import signal
+import threading
+import warnings
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from tst_utils.arrays import cached_array
+from tst_utils.console import progress
+from tst_utils.data.images import ImageSet, Source
+from tst_utils.data.preprocessing import Geometry
+from tst_utils.errors import TstError, first_line
+from tst_utils.storage import digest, file_digest
+
+MAX_PIXELS = 256_000_000  # The largest phone cameras take 200 million.
+MAX_FILE_BYTES = 1 << 30
+MAX_ASPECT_RATIO = 1000  # Scaling the shorter side of a thinner strip would exhaust memory.
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
+DECODER_VERSION = 1
+BLOCK_IMAGES = 64
+MOST_WORKERS = 8
+
+Encoded = bytes | Path
+
+
+class DamagedImage(TstError):
+    """One image cannot be used. The message says why; the caller knows which."""
+
+
+def open_image(encoded: Encoded) -> Image.Image:
+    pillow_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None  # Ours is checked below, from the header.
+    try:
+        size = encoded.stat().st_size if isinstance(encoded, Path) else len(encoded)
+        if not 0 < size <= MAX_FILE_BYTES:
+            raise DamagedImage(f"over the limit of {MAX_FILE_BYTES >> 30} GiB a file" if size else "the file is empty")
+        Image.init()
+        formats = [name for name in FORMATS if name in Image.OPEN]
+        file = encoded if isinstance(encoded, Path) else io.BytesIO(encoded)
+        with warnings.catch_warnings(action="ignore"), Image.open(file, formats=formats) as image:
+            return to_rgb(image)
+    except DamagedImage:
+        raise
+    except UnidentifiedImageError:
+        raise DamagedImage("not an image in a known format") from None
+    except Exception as error:  # Decoders raise many types.
+        raise DamagedImage(getattr(error, "strerror", None) or first_line(error)) from error
+    finally:
+        Image.MAX_IMAGE_PIXELS = pillow_limit
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    """The image as a viewer shows it: upright, 8 bits a channel, and over white where it is transparent."""
+    if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_ASPECT_RATIO * min(image.size):
+        raise DamagedImage(
+            f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels or sides of {MAX_ASPECT_RATIO}:1"
+        )
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(image, dtype=np.float32)
+        white = 1 if image.mode == "F" else 65535
+        if not (values.min() >= 0 and values.max() <= white):
+            raise DamagedImage(f"its {image.mode}-mode values lie outside 0 to {white}; convert it to 8 or 16 bits")
+        image = Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _decode_block(block: Sequence[Encoded], geometry: Geometry) -> np.ndarray:
+    """A damaged image stays black, for `EncodedSource.load` to find."""
+    pixels = np.zeros((len(block), *geometry.size, 3), np.uint8)
+    for position, encoded in enumerate(block):
+        try:
+            pixels[position] = geometry.apply(open_image(encoded))
+        except DamagedImage:
+            continue
+    return pixels
+
+
+def _start_worker() -> None:
+    """Leave signals to the parent, and die with it: an orphan would hold on to the locks that it inherited."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def decode_blocks(encoded: Iterable[Encoded], count: int, geometry: Geometry) -> Iterator[np.ndarray]:
+    stream = iter(encoded)
+    blocks = iter(lambda: list(itertools.islice(stream, BLOCK_IMAGES)), [])
+    workers = min(os.cpu_count() or 1, MOST_WORKERS, count // (2 * BLOCK_IMAGES))
+    if workers < 2:
+        yield from (_decode_block(block, geometry) for block in blocks)
+        return
+    with ProcessPoolExecutor(workers, initializer=_start_worker) as pool:
+        pending: collections.deque[Future[np.ndarray]] = collections.deque()
+        for block in blocks:
+            pending.append(pool.submit(_decode_block, block, geometry))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+class EncodedSource(Source):
+    """A source of image files. They are decoded once, into the cache."""
+
+    @abstractmethod
+    def encoded(self, rows: np.ndarray) -> Iterable[Encoded]: ...
+
+    @abstractmethod
+    def content_digest(self, rows: np.ndarray) -> str: ...
+
+    def load(self, rows: np.ndarray, geometry: Geometry, cache: Path) -> tuple[ImageSet, dict[int, str]]:
+        def blocks() -> Iterator[np.ndarray]:
+            with progress("decoding images", len(rows)) as bar:
+                for block in decode_blocks(self.encoded(rows), len(rows), geometry):
+                    yield block
+                    bar.advance(len(block))
+
+        key = digest(DECODER_VERSION, self.content_digest(rows), asdict(geometry))
+        store = cached_array(cache / "images" / f"{key}.npy", len(rows), blocks)
+        black = np.flatnonzero(store.reshape(len(store), -1).max(axis=1) == 0)
+        damaged = {}
+        for position, encoded in zip(black, self.encoded(rows[black]) if len(black) else (), strict=True):
+            try:
+                open_image(encoded)
+            except DamagedImage as error:
+                damaged[int(position)] = f"{self.describe(rows[position])}: {error}"
+        return ImageSet.whole(store, self.labels[rows]), damaged
+
+
+class FileSource(EncodedSource):
+    def __init__(self, name: str, paths: Sequence[Path], labels: np.ndarray, classes: tuple[str, ...]) -> None:
+        super().__init__(name, labels, classes)
+        self._paths = paths
+
+    def encoded(self, rows: np.ndarray) -> Iterable[Encoded]:
+        return (self._paths[row] for row in rows)
+
+    def content_digest(self, rows: np.ndarray) -> str:
+        def of(path: Path) -> str:
+            readable = path.is_file() and os.access(path, os.R_OK) and path.stat().st_size <= MAX_FILE_BYTES
+            return file_digest(path) if readable else "unreadable"
+
+        return digest([of(self._paths[row]) for row in rows])
+
+    def describe(self, row: int) -> str:
+        return str(self._paths[row])

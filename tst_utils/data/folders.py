@@ -1,0 +1,145 @@
+"""Users' images: class folders, tables of paths and labels, parquet files and Hub ids."""
+
+import os
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+from tst_utils.console import warn
+from tst_utils.data.decoding import FileSource
+from tst_utils.data.images import Source, number_classes
+from tst_utils.data.names import PATH_COLUMNS, SPLIT_NAMES
+from tst_utils.data.parquet import hub_sources, parquet_sources
+from tst_utils.data.tables import read_table
+from tst_utils.errors import TstError, some
+
+IMAGE_SUFFIXES = frozenset(
+    {
+        ".jpg",
+        ".jpeg",
+        ".jpe",
+        ".jfif",
+        ".png",
+        ".webp",
+        ".tif",
+        ".tiff",
+        ".bmp",
+        ".gif",
+        ".ppm",
+        ".pgm",
+        ".avif",
+        ".jp2",
+    }
+    | {".heic", ".heif"}  # Pillow cannot read these: listing them gets them reported, not passed over.
+)
+SYSTEM_FILES = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"})
+
+
+def _entries(folder: Path) -> list[Path]:
+    visible = (path for path in folder.iterdir() if path.name[0] != "." and path.name.lower() not in SYSTEM_FILES)
+    return sorted(visible, key=lambda path: unicodedata.normalize("NFC", path.name))
+
+
+def _walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    if (real := folder.resolve()) in ancestors:  # A link back to a parent.
+        return
+    for path in _entries(folder):
+        yield from _walk(path, ancestors | {real}) if path.is_dir() else [path]
+
+
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES
+
+
+def image_files(folder: Path) -> list[Path]:
+    return [path for path in _walk(folder) if _is_image(path)]
+
+
+def _file_source(name: str, pairs: list[tuple[Path, str]]) -> Source:
+    return FileSource(name, [path for path, _ in pairs], *number_classes([label for _, label in pairs]))
+
+
+def _class_folders(folder: Path) -> list[tuple[Path, str]]:
+    pairs, loose, others, empty = [], [], [], []
+    for entry in _entries(folder):
+        if not entry.is_dir():
+            loose += [entry] * _is_image(entry)
+            continue
+        files = list(_walk(entry))
+        # macOS stores accents apart from their letters; a model's class names have them joined.
+        images = [(path, unicodedata.normalize("NFC", entry.name)) for path in files if _is_image(path)]
+        others += [path for path in files if not _is_image(path)]
+        empty += [entry] * (not images)
+        pairs += images
+    for paths, reason in ((empty, "no images there"), (others, "not images"), (loose, "not in a class's folder")):
+        if paths and pairs:
+            warn(f"Leaving out {some(paths)}: {reason}.")
+    return pairs
+
+
+def _folder_sources(folder: Path) -> dict[str, Source]:
+    subfolders = [path for path in _entries(folder) if path.is_dir()]
+    named = [path for path in subfolders if path.name.lower() in SPLIT_NAMES]
+    # A folder `train` that holds images itself is a class, as beside `bus` and `car`.
+    found = {path: pairs for path in named if (pairs := _class_folders(path))}
+    if not found:
+        if pairs := _class_folders(folder):
+            if len(named) == len(subfolders):
+                raise TstError(f"The images in {some(named)} have no labels. Put them in one folder for each class.")
+            return {"train": _file_source(str(folder), pairs)}
+        if files := [path for path in _walk(folder) if path.suffix == ".parquet"]:
+            return parquet_sources(files)
+        raise TstError(f"{folder} has no class folders with images. Lay it out as FOLDER/CLASS/IMAGE, or give a table.")
+    if len({SPLIT_NAMES[path.name.lower()] for path in found}) < len(found):
+        raise TstError(f"Two of {some(list(found), 6)} name the same split. Merge or rename them.")
+    if strays := [path for path in subfolders if path not in found and image_files(path)]:
+        if any(path not in named for path in strays):
+            raise TstError(f"{folder} mixes splits with other folders of images: {some(strays)}. Move one kind out.")
+        warn(f"Leaving out {some(strays)}: its images are not in class folders.")
+    return {SPLIT_NAMES[path.name.lower()]: _file_source(str(path), pairs) for path, pairs in found.items()}
+
+
+def _locate(table: Path, written: str) -> Path:
+    spellings = (unicodedata.normalize(form, written.replace("\\", "/")) for form in ("NFC", "NFD"))
+    candidates = [table.parent / os.path.expanduser(spelling) for spelling in spellings]  # noqa: PTH111
+    return next((path for path in candidates if os.path.exists(path)), candidates[0])  # noqa: PTH110
+
+
+def _table_sources(path: Path) -> dict[str, Source]:
+    table = read_table(path)
+    files = [_locate(path, cell) for cell in table.cells(table.require(PATH_COLUMNS))]
+    if not any(os.path.exists(file) for file in files):  # noqa: PTH110
+        raise table.error(0, f"{files[0]} does not exist, nor does any other. Paths count from the table's folder")
+    labels = table.labels()
+    spellings: dict[str, str] = {}
+    for position, label in enumerate(labels):
+        if (first := spellings.setdefault(label.casefold(), label)) != label:
+            raise table.error(position, f"'{label}' and '{first}' differ only in case. Spell each class one way")
+    split_column = table.find(("split",))
+    names = ["train"] * len(files) if split_column is None else table.cells(split_column)
+    splits: dict[str, list[tuple[Path, str]]] = {}
+    for position, name in enumerate(names):
+        if name.lower() not in SPLIT_NAMES:
+            raise table.error(position, f"the split is '{name}', not train, val or test")
+        splits.setdefault(SPLIT_NAMES[name.lower()], []).append((files[position], labels[position]))
+    return {split: _file_source(f"{path} ({split})", pairs) for split, pairs in splits.items()}
+
+
+def user_sources(location: str) -> dict[str, Source]:
+    """The splits that the user's data has, by the names train, val and test."""
+    path = Path(location)
+    if path.is_dir():
+        return _folder_sources(path)
+    if path.is_file():
+        return parquet_sources([path]) if path.suffix.lower() == ".parquet" else _table_sources(path)
+    if path.is_absolute():
+        raise TstError(f"{path} does not exist. If the data has moved, give its new place with --data-dir.")
+    return hub_sources(location)
+
+
+def unlabelled_source(location: str) -> Source:
+    """Images for OOD detection: every image in a folder, or the last split of any other data."""
+    if Path(location).is_dir() and (files := image_files(Path(location))):
+        return _file_source(location, [(file, "unknown") for file in files])
+    sources = user_sources(location)
+    return next(sources[split] for split in ("test", "val", "train") if split in sources)

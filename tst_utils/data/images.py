@@ -1,0 +1,85 @@
+"""Labelled images, before and after decoding."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from tst_utils.data.preprocessing import Geometry
+from tst_utils.errors import TstError
+from tst_utils.storage import digest
+
+
+@dataclass(frozen=True, eq=False)
+class ImageSet:
+    """Images of one size. `store[rows]` are uint8 of (images, height, width, 3); the store is often memory-mapped."""
+
+    store: np.ndarray
+    rows: np.ndarray
+    labels: np.ndarray
+
+    @classmethod
+    def whole(cls, store: np.ndarray, labels: np.ndarray) -> Self:
+        return cls(store, np.arange(len(store)), labels.astype(np.int64))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self.store[self.rows[start:stop]]
+
+    def subset(self, positions: np.ndarray) -> Self:
+        return replace(self, rows=self.rows[positions], labels=self.labels[positions])
+
+    def image_digests(self) -> list[str]:
+        return [digest(np.ascontiguousarray(self.store[row]).data) for row in self.rows]
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the pixels, in order."""
+        blocks = (np.ascontiguousarray(self.read(start, start + 256)) for start in range(0, len(self), 256))
+        return digest(self.store.shape[1:], *(digest(block.data) for block in blocks))
+
+
+class Source(ABC):
+    """One split as it is stored: the labels are known, and the pixels are read only for the rows asked for."""
+
+    def __init__(self, name: str, labels: np.ndarray, classes: tuple[str, ...]) -> None:
+        if not len(labels):
+            raise TstError(f"{name} holds no images.")
+        if labels.min() < 0 or labels.max() >= len(classes):
+            raise TstError(f"{name} has labels from {labels.min()} to {labels.max()}, but {len(classes)} classes.")
+        self.name, self.labels, self.classes = name, labels.astype(np.int64), classes
+
+    @abstractmethod
+    def load(self, rows: np.ndarray, geometry: Geometry, cache: Path) -> tuple[ImageSet, dict[int, str]]:
+        """The images of the sorted `rows`, and what is wrong with any of them, by position."""
+
+    def describe(self, row: int) -> str:
+        return f"{self.name}, row {row}"
+
+
+class ArraySource(Source):
+    def __init__(self, name: str, images: np.ndarray, labels: np.ndarray, classes: tuple[str, ...]) -> None:
+        super().__init__(name, labels, classes)
+        if images.dtype != np.uint8 or images.ndim != 4 or images.shape[-1] != 3 or len(images) != len(labels):
+            raise TstError(f"{name} has {len(labels)} labels for {images.dtype} images of shape {images.shape}.")
+        self._images = np.ascontiguousarray(images)
+
+    def load(self, rows: np.ndarray, geometry: Geometry, cache: Path) -> tuple[ImageSet, dict[int, str]]:
+        return ImageSet(self._images, rows, self.labels[rows]), {}
+
+
+def number_classes(names: list[str]) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Labels and classes for one class name an image."""
+    classes = sorted_classes(set(names))
+    index = {name: label for label, name in enumerate(classes)}
+    return np.array([index[name] for name in names], dtype=np.int64), classes
+
+
+def sorted_classes(names: set[str]) -> tuple[str, ...]:
+    numeric = all(name.isdecimal() for name in names)
+    return tuple(sorted(names, key=lambda name: (int(name) if numeric else 0, name)))

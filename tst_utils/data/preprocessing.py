@@ -1,0 +1,55 @@
+"""How an image becomes a model's input, as plain values that are stored with the weights."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+import numpy as np
+from PIL import Image
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Resize, then crop the centre. Sizes are (height, width)."""
+
+    size: tuple[int, int]
+    resize: int | tuple[int, int] | None = None
+    """The shorter side, or the exact size, before the crop. None resizes straight to `size`."""
+    interpolation: str = "bicubic"
+    round_crop: bool = False
+    """Where margins are odd, torchvision rounds the crop's corner and transformers rounds it down."""
+
+    def resized(self, height: int, width: int) -> tuple[int, int]:
+        if not isinstance(self.resize, int):
+            return self.resize or self.size
+        longer = int(self.resize * max(height, width) / min(height, width))
+        return (self.resize, longer) if height <= width else (longer, self.resize)
+
+    def corner(self, height: int, width: int) -> tuple[int, int]:
+        whole = round if self.round_crop else int
+        return whole((height - self.size[0]) / 2), whole((width - self.size[1]) / 2)
+
+    def apply(self, image: Image.Image) -> np.ndarray:
+        height, width = self.resized(image.height, image.width)
+        if (height, width) != (image.height, image.width):
+            image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
+        top, left = self.corner(height, width)
+        if (height, width) != self.size:
+            image = image.crop((left, top, left + self.size[1], top + self.size[0]))
+        return np.asarray(image)
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    geometry: Geometry
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        values = asdict(self.geometry) | {"mean": self.mean, "std": self.std}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> Self:
+        fields: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in values.items()}
+        mean, std = fields.pop("mean"), fields.pop("std")
+        return cls(Geometry(**fields), mean, std)

@@ -1,0 +1,176 @@
+"""Training, validation and test sets: seeded, stratified, and the same in every stage."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from tst_utils.console import say, warn
+from tst_utils.data.catalog import DATASETS, built_in_source, dataset_spec, demo_source
+from tst_utils.data.folders import unlabelled_source, user_sources
+from tst_utils.data.images import ImageSet, Source, sorted_classes
+from tst_utils.data.preprocessing import Geometry
+from tst_utils.errors import TstError, some
+from tst_utils.storage import cache_root, derive_seed
+
+TEST_FRACTION = 0.2
+
+
+def stratified_order(labels: np.ndarray, *purpose: str | int) -> np.ndarray:
+    """A random order in which every prefix has the classes in their overall proportions."""
+    # NumPy promises that the raw stream never changes, so a stored run keeps its split.
+    shuffled = np.random.PCG64(derive_seed("split", *purpose)).random_raw(len(labels)).argsort(kind="stable")
+    grouped = labels[shuffled].argsort(kind="stable")
+    counts = np.bincount(labels)
+    position = np.empty(len(labels))
+    rank_in_class = np.arange(len(labels)) - np.repeat(counts.cumsum() - counts, counts)
+    position[grouped] = (rank_in_class + 0.5) / np.repeat(counts, counts)
+    return shuffled[position.argsort(kind="stable")]
+
+
+def stratified_sample(labels: np.ndarray, limit: int | None, seed: int) -> np.ndarray:
+    if limit is None or limit >= len(labels):
+        return np.arange(len(labels))
+    return np.sort(stratified_order(labels, seed, "limit")[:limit])
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some rows of a source, not yet decoded."""
+
+    source: Source
+    rows: np.ndarray
+
+    @classmethod
+    def whole(cls, source: Source) -> "Part":
+        return cls(source, np.arange(len(source.labels)))
+
+    def divide(self, fraction: float, *purpose: str | int) -> tuple["Part", "Part"]:
+        """That fraction of the rows, and the rest."""
+        order = self.rows[stratified_order(self.source.labels[self.rows], *purpose)]
+        cut = round(len(order) * fraction)
+        return replace(self, rows=np.sort(order[:cut])), replace(self, rows=np.sort(order[cut:]))
+
+    def limited(self, limit: int | None, seed: int) -> "Part":
+        return replace(self, rows=self.rows[stratified_sample(self.source.labels[self.rows], limit, seed)])
+
+
+@dataclass(frozen=True)
+class Splits:
+    sets: dict[str, ImageSet]
+    parts: dict[str, Part]
+    classes: tuple[str, ...]
+    val_from_train: bool
+
+
+@dataclass(frozen=True)
+class DataAccess:
+    """Where data is kept, and how much of it to take."""
+
+    data_dir: Path | None = None
+    cache_dir: Path | None = None
+    limit: int | None = None
+    split_seed: int = 0
+    skip_damaged: bool = False
+
+    @property
+    def cache(self) -> Path:
+        return cache_root(self.cache_dir)
+
+    @property
+    def data(self) -> Path | None:
+        chosen = self.data_dir or os.environ.get("TST_DATA_DIR")
+        if chosen and not Path(chosen).exists():
+            raise TstError(f"The data folder {chosen} does not exist. Check --data-dir and TST_DATA_DIR.")
+        return Path(chosen) if chosen else None
+
+    def sources(self, dataset: str) -> dict[str, Source]:
+        if dataset in DATASETS:
+            return {split: built_in_source(dataset, split, self.data) for split in DATASETS[dataset].splits}
+        if self.data and (not Path(dataset).exists() or self.data.name == Path(dataset).name):
+            places = [self.data / dataset.lstrip("/"), self.data / Path(dataset).name]
+            places += [self.data] * (self.data.name == Path(dataset).name)
+            dataset = next((str(place) for place in places if place.exists()), dataset)
+        return user_sources(dataset)
+
+    def divide(self, dataset: str, sources: dict[str, Source]) -> dict[str, Part]:
+        """Make the splits that the data lacks."""
+        parts = {split: Part.whole(source) for split, source in sources.items()}
+        if "train" not in parts:
+            raise TstError(f"{dataset} has no training split, only {some(list(parts))}.")
+        if "val" in parts and "test" not in parts:
+            parts["val"], parts["test"] = parts["val"].divide(0.5, self.split_seed, "val")
+        if "test" not in parts:
+            parts["test"], parts["train"] = parts["train"].divide(TEST_FRACTION, self.split_seed, "test")
+        if "val" not in parts:
+            fraction = dataset_spec(dataset).val_fraction
+            parts["val"], parts["train"] = parts["train"].divide(fraction, self.split_seed, "val")
+        return {split: parts[split] for split in ("train", "val", "test")}
+
+    def load(self, dataset: str, parts: dict[str, Part], geometry: Geometry) -> Splits:
+        """Decode the parts. Built-in sets keep their own size, and are resized on the device."""
+        parts = {split: part.limited(self.limit, self.split_seed) for split, part in parts.items()}
+        if empty := [split for split, part in parts.items() if not len(part.rows)]:
+            raise TstError(f"{dataset} has too few images to fill its {empty[0]} split.")
+        if dataset in DATASETS:
+            geometry = Geometry((DATASETS[dataset].side,) * 2)
+        classes = classes_of([part.source for part in parts.values()])
+        index = {name: label for label, name in enumerate(classes)}
+        sets, problems = {}, []
+        for split, part in parts.items():
+            images, damaged = part.source.load(part.rows, geometry, self.cache)
+            problems += damaged.values()
+            whole = np.delete(np.arange(len(images)), list(damaged))
+            renumbered = np.array([index[name] for name in part.source.classes])
+            sets[split] = replace(images, labels=renumbered[images.labels]).subset(whole)
+            parts[split] = replace(part, rows=part.rows[whole])
+        report_damaged(problems, self.skip_damaged)
+        if empty := [split for split, images in sets.items() if not len(images)]:
+            raise TstError(f"No image in the {empty[0]} split of {dataset} can be read.")
+        val_from_train = "val" in parts and "train" in parts and parts["val"].source is parts["train"].source
+        return Splits(sets, parts, classes, val_from_train)
+
+    def load_ood(self, name: str, geometry: Geometry) -> ImageSet:
+        if name == "demo-held-out":
+            name, source = "demo", demo_source("held_out")
+        elif name in DATASETS:
+            source = built_in_source(name, DATASETS[name].splits[-1], self.data)
+        else:
+            source = unlabelled_source(name)
+        return self.load(name, {"ood": Part.whole(source)}, geometry).sets["ood"]
+
+
+def classes_of(sources: list[Source]) -> tuple[str, ...]:
+    """One list for all splits, so that labels keep their meaning where a split lacks a class."""
+    names = {name for source in sources for name in source.classes}
+    return next((source.classes for source in sources if set(source.classes) == names), None) or sorted_classes(names)
+
+
+def report_damaged(problems: list[str], skip: bool) -> None:
+    listing = "".join(f"\n  {problem}" for problem in sorted(problems))
+    if problems and not skip:
+        raise TstError(f"Cannot read {len(problems)} of the images. Mend them, or pass --skip-damaged:{listing}")
+    if problems:
+        say(f"Skipping {len(problems)} of the images:{listing}")
+
+
+def data_warnings(splits: Splits) -> list[str]:
+    """Warn of what would make figures on a user's data misleading, and return the warnings."""
+    warnings = []
+    first_seen: dict[str, tuple[str, int]] = {}
+    leaks = []
+    for split, images in splits.sets.items():
+        for row, image in zip(splits.parts[split].rows, images.image_digests(), strict=True):
+            other, other_row = first_seen.setdefault(image, (split, row))
+            if other != split:
+                twin = splits.parts[other].source.describe(other_row)
+                leaks.append(f"{splits.parts[split].source.describe(row)} ({split}) = {twin} ({other})")
+        present = set(images.labels.tolist())
+        if absent := [name for label, name in enumerate(splits.classes) if label not in present]:
+            warnings.append(f"The {split} split has no image of {some(absent)}.")
+    if leaks:
+        warnings.append(f"Identical images in two splits flatter the figures ({len(leaks)} found): {some(leaks, 2)}.")
+    for warning in warnings:
+        warn(warning)
+    return warnings

@@ -1,0 +1,61 @@
+"""Augmentation, resizing and normalisation: a batch at a time, on the device, with no host sync."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tst_utils.data.preprocessing import Preprocessing
+from tst_utils.storage import derive_seed
+
+PADDING = 4
+
+
+def draw_augmentation(count: int, *purpose: str | int) -> Tensor:
+    """The crop's top, its left and whether to flip, for each of `count` images."""
+    generator = np.random.default_rng(derive_seed("augmentation", *purpose))
+    return torch.from_numpy(generator.integers(0, [2 * PADDING + 1, 2 * PADDING + 1, 2], size=(count, 3)))
+
+
+def augment(images: Tensor, draws: Tensor) -> Tensor:
+    """Pad uint8 images of (count, height, width, 3) with black, then crop and flip each as `draws` says."""
+    count, height, width, channels = images.shape
+    top, left, flip = draws.unsqueeze(2).unbind(1)
+
+    def steps(length: int) -> Tensor:
+        return torch.arange(length, device=images.device)
+
+    # Whole rows first, then columns within them: several times faster than indexing pixel by pixel.
+    padded = F.pad(images, (0, 0, PADDING, PADDING, PADDING, PADDING))
+    rows = steps(count)[:, None] * padded.shape[1] + top + steps(height)
+    cropped = padded.flatten(0, 1).flatten(1).index_select(0, rows.flatten()).view(count, height, -1)
+    columns = left + torch.where(flip.bool(), width - 1 - steps(width), steps(width))
+    values = (columns[:, :, None] * channels + steps(channels)).view(count, 1, -1)
+    return cropped.gather(2, values.expand(-1, height, -1)).view(images.shape)
+
+
+class ToInput:
+    """uint8 images of (count, height, width, 3) in; float32, channels-last (count, 3, height, width) out."""
+
+    def __init__(self, preprocessing: Preprocessing, device: torch.device) -> None:
+        self._geometry = preprocessing.geometry
+        mean, std = torch.tensor(preprocessing.mean), torch.tensor(preprocessing.std)
+        # Tiled along a row, since a broadcast over three values defeats vectorisation.
+        self._scale = (1 / (255 * std)).repeat(self._geometry.size[1], 1).to(device)
+        self._offset = (-mean / std).repeat(self._geometry.size[1], 1).to(device)
+
+    def __call__(self, images: Tensor, draws: Tensor | None = None) -> Tensor:
+        pixels = (images if draws is None else augment(images, draws)).float()
+        if tuple(pixels.shape[1:3]) != self._geometry.size:
+            pixels = self._resize(pixels)
+        return pixels.mul_(self._scale).add_(self._offset).permute(0, 3, 1, 2)
+
+    def _resize(self, pixels: Tensor) -> Tensor:
+        geometry = self._geometry
+        size = geometry.resized(*pixels.shape[1:3])
+        mode = "nearest-exact" if geometry.interpolation == "nearest" else geometry.interpolation
+        # antialias selects PIL's kernels, also when enlarging.
+        resized = F.interpolate(pixels.permute(0, 3, 1, 2), size, mode=mode, antialias=mode != "nearest-exact")
+        (top, left), (height, width) = geometry.corner(*size), geometry.size
+        cropped = resized[:, :, top : top + height, left : left + width]
+        return cropped.permute(0, 2, 3, 1).contiguous().round_().clamp_(0, 255)

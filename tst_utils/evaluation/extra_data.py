@@ -1,0 +1,62 @@
+"""The shifted and OOD sets of an evaluation. A default set that is not at hand is a note; a named one is an error."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tst_utils.config.names import OOD_SETS, locate_dataset
+from tst_utils.data.catalog import dataset_spec
+from tst_utils.data.images import ImageSet
+from tst_utils.data.preprocessing import Geometry
+from tst_utils.data.shift import BENCHMARKS, official_sets, synthetic_sets
+from tst_utils.data.splits import DataAccess
+from tst_utils.errors import NotAvailable, TstError
+
+
+@dataclass
+class ExtraData:
+    shift_kind: str | None = None
+    shift: dict[str, ImageSet] = field(default_factory=dict)
+    ood: dict[str, ImageSet] = field(default_factory=dict)
+    """Both by their names in the results."""
+
+    def add_shift(
+        self,
+        dataset: str,
+        test: ImageSet,
+        kind: str,
+        names: Sequence[str],
+        access: DataAccess,
+        note: Callable[[str], None],
+    ) -> None:
+        if kind == "synthetic" or (kind == "auto" and dataset == "demo"):
+            self.shift_kind = "synthetic"
+            self.shift = {
+                f"shift/synthetic-{n}/{level}": own for (n, level), own in synthetic_sets(test, names).items()
+            }
+        elif kind == "official" or (kind == "auto" and dataset in BENCHMARKS):
+            try:
+                sets = official_sets(dataset, names, access, may_download=kind == "official")
+            except NotAvailable as error:
+                if kind == "official":
+                    raise
+                note(f"Shift is left out: {error}")
+                return
+            self.shift_kind = BENCHMARKS[dataset].name
+            self.shift = {f"shift/{name}/{level}": own for (name, level), own in sets.items()}
+
+    def add_ood(
+        self, dataset: str, names: Sequence[str], geometry: Geometry, access: DataAccess, note: Callable[[str], None]
+    ) -> None:
+        by_default = tuple(names) == ("auto",)
+        for name in dataset_spec(dataset).ood if by_default else [name for name in names if name != "none"]:
+            location = locate_dataset(name, OOD_SETS)
+            data = f"ood/{Path(location).name}"
+            if location == dataset or data in self.ood:
+                raise TstError(f"--ood {name} is the model's own data, or has the name of another OOD set.")
+            try:
+                self.ood[data] = access.load_ood(location, geometry)
+            except NotAvailable as error:
+                if not by_default:
+                    raise
+                note(f"The OOD set {name} is left out: {' '.join(str(error).splitlines())}")

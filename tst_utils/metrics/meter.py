@@ -1,0 +1,39 @@
+"""An epoch's figures, collected without a host sync in any step."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tst_utils.metrics.predictions import bin_of, sum_by_bin
+
+TRAINING_BINS = 10
+
+
+class Meter:
+    def __init__(self) -> None:
+        self._columns: dict[str, list[Tensor]] = {}
+
+    @torch.no_grad()
+    def add(self, logits: Tensor, labels: Tensor, **others: Tensor) -> None:
+        """`logits` are (..., images, classes), and each of `others` is (..., images)."""
+        log_probs = logits.float().log_softmax(-1)
+        top, predicted = log_probs.max(-1)
+        log_true = log_probs.gather(-1, labels.expand(top.shape).unsqueeze(-1)).squeeze(-1)
+        for name, values in {"top": top, "accuracy": predicted == labels, "nll": -log_true, **others}.items():
+            self._columns.setdefault(name, []).append(values.detach())
+
+    def figures(
+        self, images: int, gather: Callable[[dict[str, np.ndarray]], list[dict[str, np.ndarray]]] = lambda own: [own]
+    ) -> dict[str, np.ndarray]:
+        """Means over the `images` that all processes added, and their ECE."""
+        own = {name: torch.cat(parts, -1).float().cpu().numpy() for name, parts in self._columns.items()}
+        shares = [share for share in gather(own) if share]
+        columns = {name: np.concatenate([share[name] for share in shares], -1, dtype=np.float64) for name in shares[0]}
+        confidence = np.nan_to_num(np.exp(columns.pop("top")))
+        if confidence.shape[-1] != images:
+            raise RuntimeError(f"Counted {confidence.shape[-1]} images of {images}")
+        gaps = sum_by_bin(bin_of(confidence, TRAINING_BINS), confidence - columns["accuracy"], TRAINING_BINS)
+        means = {name: column.mean(-1) for name, column in columns.items()}
+        return means | {"accuracy": 100 * means["accuracy"], "ece": 100 * np.abs(gaps).sum(-1) / images}

@@ -1,0 +1,65 @@
+"""report.html, with its tables and figures beside it as files."""
+
+import base64
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import jinja2
+import yaml
+
+from tst_utils.evaluation.record import Evaluation
+from tst_utils.report.figures import evaluation_sheets
+from tst_utils.report.sheet import Sheet
+from tst_utils.report.table import Table
+from tst_utils.report.tables import detail_tables, evidence_tables, headline_tables
+from tst_utils.run import Run
+from tst_utils.storage import atomic_path, write_atomically
+from tst_utils.version import VERSION
+
+
+@dataclass
+class Section:
+    title: str = ""
+    folder: str = ""
+    """Where its files go, under tables/ and figures/."""
+    notes: list[str] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+    sheets: list[Sheet] = field(default_factory=list)
+    details: list[Table] = field(default_factory=list)
+    settings: str = ""
+
+
+def evaluation_section(evaluation: Evaluation, run: Run | None, title: str = "", folder: str = "") -> Section:
+    settings = {"models": {row.model: row.settings for row in evaluation.rows if row.settings}, **evaluation.settings}
+    return Section(
+        title,
+        folder,
+        evaluation.notes,
+        [*headline_tables(evaluation), *evidence_tables(evaluation)],
+        evaluation_sheets(evaluation, run),
+        detail_tables(evaluation),
+        yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, default_flow_style=None),
+    )
+
+
+def write_page(
+    folder: Path, title: str, summary: dict[str, list[str]], sections: list[Section], banner: str = ""
+) -> None:
+    """`summary` holds the opening sentences under their headings."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("tst_utils.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
+    template = environment.get_template("report.html")
+    page = template.render(title=title, summary=summary, sections=sections, banner=banner, version=VERSION)
+    # Whole folders are replaced, so that nothing from an earlier evaluation lingers.
+    with atomic_path(folder / "tables") as tables, atomic_path(folder / "figures") as figures:
+        for section in sections:
+            for table in section.tables + section.details:
+                table.save(tables / section.folder)
+            for sheet in section.sheets:
+                sheet.save(figures / section.folder)
+    write_atomically(folder / "report.html", page)

@@ -1,0 +1,158 @@
+"""The device, the precision and the other processes. One process is the case of a world of one."""
+
+import ctypes
+import functools
+import os
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from datetime import timedelta
+from importlib import metadata
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+import torch
+from accelerate import Accelerator, PartialState
+from accelerate.state import AcceleratorState
+from accelerate.utils import gather_object
+
+from tst_utils import storage
+from tst_utils.errors import TstError
+from tst_utils.launcher import launcher_choices
+from tst_utils.version import VERSION
+
+T = TypeVar("T")
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+LIBRARIES = ("torch", "torchvision", "accelerate", "datasets", "transformers", "numpy", "pillow")
+
+
+class Runtime:
+    def __init__(self) -> None:
+        cpu = launcher_choices().cpu or not torch.cuda.is_available()
+        # Processes wait long for each other when one downloads, or trains a seed more than the rest.
+        self._state = PartialState(cpu=cpu, timeout=timedelta(hours=24))
+        self.device: torch.device = self._state.device
+        self.rank: int = self._state.process_index
+        self.world: int = self._state.num_processes
+        self.is_main = self.rank == 0
+        expected = int(os.environ.get("WORLD_SIZE") or launcher_choices().processes or 1)
+        if expected != self.world:
+            raise TstError(
+                f"The launcher was asked for {expected} processes, but {self.world} joined. "
+                "For several CPU processes use accelerate_configs/cpu_2proc.yaml."
+            )
+
+    def precision(self, requested: str) -> str:
+        """What will really run."""
+        gpu = self.device.type == "cuda"
+        native_bf16 = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+        return choose_precision(requested, launcher_choices().precision, gpu, native_bf16)
+
+    def autocast(self, precision: str) -> AbstractContextManager[Any]:
+        if precision == "fp32":
+            return torch.autocast(self.device.type, enabled=False)
+        return torch.autocast(self.device.type, DTYPES[precision])
+
+    def accelerator(self, precision: str) -> Accelerator:
+        # Accelerate fixes one precision for the life of a process, and a study trains many bases in one.
+        AcceleratorState._reset_state()
+        return Accelerator(cpu=self.device.type == "cpu", mixed_precision="no" if precision == "fp32" else precision)
+
+    def has_room_for(self, size: int) -> bool:
+        """Whether data of this many bytes may live on the device and leave room to compute."""
+        return self.device.type == "cpu" or size < torch.cuda.mem_get_info(self.device)[0] // 4
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        """This process's items. Nothing is padded, so nothing is counted twice."""
+        return items[self.rank :: self.world]
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, in order of rank."""
+        return gather_object([value])
+
+    def barrier(self) -> None:
+        self._state.wait_for_everyone()
+
+    def together(self, work: Callable[[], T]) -> list[T]:
+        """Run `work` everywhere and gather the results. An error on one process is raised on all."""
+        try:
+            outcome: T | TstError | OSError = work()
+        except (TstError, OSError) as error:
+            outcome = error
+        results = []
+        for result in self.gather(outcome):
+            if isinstance(result, TstError | OSError):
+                raise result
+            results.append(result)
+        return results
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Run `work` on the first process and give everyone its result."""
+        return self.together(lambda: [work()] if self.is_main else [])[0][0]
+
+    @contextmanager
+    def writing(self, folder: Path) -> Iterator[None]:
+        """Be the only job that writes to `folder`."""
+        with ExitStack() as stack:
+            self.on_main(lambda: stack.enter_context(storage.sole_writer(folder)))
+            if not all(self.gather(folder.is_dir())):
+                raise TstError(f"Not every machine sees {folder}. Put it on a shared file system.")
+            yield
+            self.barrier()
+
+    def describe(self) -> dict[str, Any]:
+        device = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else _processor()
+        return {
+            "hardware": {"device": device, "processes": self.world, "threads": torch.get_num_threads()},
+            "versions": {"tst": VERSION, "python": platform.python_version()}
+            | {name: metadata.version(name) for name in LIBRARIES},
+        }
+
+
+@functools.cache
+def runtime() -> Runtime:
+    return Runtime()
+
+
+def choose_precision(requested: str, launched: str | None, gpu: bool, native_bf16: bool) -> str:
+    chosen = requested if requested != "auto" else launched or ("bf16" if native_bf16 else "fp16" if gpu else "fp32")
+    if chosen not in DTYPES:
+        raise TstError(f"The launcher asks for {chosen}, which is not supported. Pass --precision fp32, fp16 or bf16.")
+    if chosen == "fp16" and not gpu:
+        raise TstError("fp16 needs a GPU, and none is in use. Pass --precision fp32 or bf16.")
+    return chosen
+
+
+def tune_process() -> None:
+    """Process-wide speed settings, for the command line only: a library must not impose them."""
+    if not launcher_choices().threads:
+        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = min(usable, psutil.cpu_count(logical=False) or usable)
+        torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = False  # fp32 means fp32.
+    if platform.libc_ver()[0] == "glibc":
+        # By default glibc hands every large tensor back to the kernel, and the next step faults it in again.
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 128 << 20)
+        libc.mallopt(trim_threshold, 512 << 20)
+
+
+@contextmanager
+def explaining_out_of_memory(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+            raise TstError(f"Out of memory. {remedy}") from error
+        raise
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return f"CPU ({next(names, platform.machine())})"

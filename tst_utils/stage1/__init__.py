@@ -1,0 +1,86 @@
+"""Stage 1: train a base classifier into a run's folder, or go on with one."""
+
+from dataclasses import replace
+
+import torch
+
+from tst_utils.backbones.registry import new_backbone, save_backbone
+from tst_utils.config.names import locate_dataset
+from tst_utils.config.stages import BaseConfig
+from tst_utils.console import say
+from tst_utils.data.catalog import DATASETS
+from tst_utils.data.splits import classes_of, data_warnings
+from tst_utils.errors import TstError
+from tst_utils.run import Run, Trained, data_access, describe_split, remembering_locations, save_split_rows
+from tst_utils.runtime import explaining_out_of_memory, runtime
+from tst_utils.stage1.continuation import run_to_continue
+from tst_utils.stage1.trainer import Trainer
+from tst_utils.storage import derive_seed, file_digest, remove_partial_files, require_disk
+from tst_utils.tensors import load_tensors, load_weights
+
+
+def train_base(config: BaseConfig) -> Run:
+    config = remembering_locations(replace(config, dataset=locate_dataset(config.dataset)).resolved())
+    with runtime().writing(config.folder):
+        earlier = runtime().on_main(lambda: run_to_continue(config))
+        if earlier and earlier.trained and earlier.trained.epochs == config.epoch_count:
+            say(f"{config.folder} is already trained for {config.epoch_count} epochs.")
+            return earlier
+        if earlier:
+            config = replace(config, **vars(earlier.locations(config)))
+        with explaining_out_of_memory(f"Pass --grad-accum {2 * config.grad_accum}, which keeps the global batch."):
+            return _train(config, earlier)
+
+
+def _train(config: BaseConfig, earlier: Run | None) -> Run:
+    world = runtime()
+    precision = world.precision(config.precision)
+    access = data_access(config)
+    parts = access.divide(config.dataset, access.sources(config.dataset))
+    classes = classes_of([part.source for part in parts.values()])
+    if len(classes) < 2:
+        raise TstError(f"{config.dataset} has a single class, '{classes[0]}'. A classifier needs at least two.")
+
+    torch.manual_seed(derive_seed(config.seed, "initial weights"))
+    backbone = new_backbone(config, classes)
+    if config.init_weights and not earlier:
+        load_weights(backbone.network, load_tensors(config.init_weights), config.init_weights)
+    # A checkpoint holds the weights four times over, and is written beside the one that it replaces.
+    weight_bytes = sum(tensor.nbytes for tensor in backbone.state_dict().values())
+    require_disk(config.folder, weight_bytes * (5 if earlier else 9), "Training")
+
+    splits = access.load(config.dataset, parts, backbone.preprocessing.geometry)
+    if config.dataset not in DATASETS:
+        data_warnings(splits)
+    if earlier:
+        earlier.check_split(splits)
+    init_digest = file_digest(config.init_weights) if config.init_weights and not earlier else None
+    run = (
+        replace(earlier, config=config)
+        if earlier
+        else Run(config.folder, config, classes, describe_split(splits), init_digest, [])
+    )
+    environment = {"precision": precision, **world.describe()}
+    if run.environments[-1:] != [environment]:
+        run = replace(run, environments=[*run.environments, environment])
+
+    def begin() -> None:
+        remove_partial_files(run.folder)
+        save_split_rows(run.folder, splits)
+        run.save()
+
+    world.on_main(begin)
+    say(
+        f"{config.model} on {config.dataset}: {len(splits.sets['train']):,} training and {len(splits.sets['val']):,} "
+        f"validation images, {precision} on {world.world} x {environment['hardware']['device']}."
+    )
+    selection = Trainer(run, backbone, splits, precision).train()
+
+    def finish() -> Run:
+        replace(run, trained=None).save()  # A kill must not leave new weights under the old record.
+        model = save_backbone(backbone, config.model, run.folder)
+        finished = replace(run, trained=Trained(config.epoch_count, selection.epoch, selection.validation, model))
+        finished.save()
+        return finished
+
+    return world.on_main(finish)

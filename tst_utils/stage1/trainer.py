@@ -1,0 +1,148 @@
+"""Stage 1's loop. Order, augmentation and dropout derive from the seed and the epoch, so a resumed run is exact."""
+
+import math
+import time
+from contextlib import ExitStack, nullcontext
+from dataclasses import asdict
+
+import torch
+from accelerate.utils import broadcast
+from torch import Tensor
+
+from tst_utils.backbones.backbone import Backbone
+from tst_utils.checkpoint import Selection, restore_checkpoint, save_checkpoint
+from tst_utils.console import Progress, progress, say
+from tst_utils.data.splits import Splits
+from tst_utils.data.transforms import draw_augmentation
+from tst_utils.errors import TstError
+from tst_utils.losses import classification_loss
+from tst_utils.metrics.meter import Meter
+from tst_utils.run import Run
+from tst_utils.runtime import runtime
+from tst_utils.stage1.batches import Batches
+from tst_utils.stage1.forecast import warn_if_slow
+from tst_utils.stage1.optimization import learning_rate, make_optimizer
+from tst_utils.storage import derive_seed
+from tst_utils.tensors import Tensors, snapshot
+from tst_utils.tracking import EventLog, event_log
+
+
+class Trainer:
+    def __init__(self, run: Run, backbone: Backbone, splits: Splits, precision: str) -> None:
+        self.run, self.config, self.precision, self.world = run, run.config, precision, runtime()
+        self.backbone = backbone.place(self.world.device)
+        self.train_set = Batches(splits.sets["train"], backbone.preprocessing)
+        self.val_set = Batches(splits.sets["val"], backbone.preprocessing)
+        self.steps = math.ceil(len(self.train_set) / self.config.batch)
+        self.epoch, self.selection = 0, Selection()
+        self.best: Tensors = {}
+
+        self.accelerator = self.world.accelerator(precision)
+        optimizer = make_optimizer(backbone, self.config)
+        if run.checkpoint.exists():
+            self.best, info = restore_checkpoint(run.checkpoint, backbone, optimizer)
+            self.epoch, self.selection = info["epoch"], Selection(**info["selection"])
+            if self.accelerator.scaler and info["scaler"]:
+                self.accelerator.scaler.load_state_dict(info["scaler"])
+            say(f"Going on from epoch {self.epoch}.")
+        # The container takes Accelerate's wrappers, which leaves the backbone itself plain.
+        self.model, self.optimizer = self.accelerator.prepare(torch.nn.Sequential(backbone), optimizer)
+        self.forward = torch.compile(self.model) if self.config.compile else self.model
+
+    def train(self) -> Selection:
+        """Train to the last epoch, and leave the selected weights in the backbone."""
+        epochs = self.config.epoch_count
+        if epochs == 0:
+            self.selection = Selection(validation=self.validate())
+            self.best = snapshot(self.backbone.state_dict())
+            self.world.on_main(self.save)
+        warn_if_slow(self.backbone, (epochs - self.epoch) * len(self.train_set), self.config.batch, self.precision)
+        with ExitStack() as stack:
+            log = (
+                stack.enter_context(event_log(self.run.events / "base", self.epoch + 1)) if self.world.is_main else None
+            )
+            bar = stack.enter_context(progress("base", epochs * self.steps, self.epoch * self.steps))
+            while self.epoch < epochs:
+                training, validation = self.train_epoch(bar), self.validate()
+                self.epoch += 1
+                if not math.isfinite(training["loss"] + validation["loss"]):
+                    raise TstError(
+                        f"The loss is no longer finite in epoch {self.epoch}; the epochs before it are kept. "
+                        f"Start again with a lower --lr{' or --precision fp32' * (self.precision == 'fp16')}."
+                    )
+                if self.selection.consider(self.config.select, self.epoch, validation):
+                    self.best = snapshot(self.backbone.state_dict())
+                self.commit(log, training, validation)
+                bar.report(
+                    f"epoch {self.epoch}/{epochs}, loss {training['loss']:.4f}, val loss {validation['loss']:.4f}, "
+                    f"accuracy {validation['accuracy']:.2f}, ECE {validation['ece']:.2f}"
+                )
+        self.backbone.load_state_dict(self.best)
+        return self.selection
+
+    def train_epoch(self, bar: Progress) -> dict[str, float]:
+        config, images, meter = self.config, len(self.train_set), Meter()
+        started = time.perf_counter()
+        shuffler = torch.Generator().manual_seed(derive_seed(config.seed, "order", self.epoch))
+        order = torch.randperm(images, generator=shuffler).to(self.train_set.home)
+        draws = draw_augmentation(images, config.seed, self.epoch).to(order.device) if config.augmented else None
+        torch.manual_seed(derive_seed(config.seed, "dropout", self.epoch, self.world.rank))
+        self.model.train()
+        for step, batch in enumerate(order.split(config.batch), self.epoch * self.steps):
+            rate = learning_rate(config, step / (config.epoch_count * self.steps))
+            for group in self.optimizer.param_groups:
+                group["lr"] = rate
+            self.step(batch, draws, meter)
+            bar.advance()
+        figures = self.figures(meter, images)
+        return figures | {"images_per_second": images / (time.perf_counter() - started), "learning_rate": rate}
+
+    def step(self, batch: Tensor, draws: Tensor | None, meter: Meter) -> None:
+        """One update from a global batch. Shares may be uneven, so each counts by its number of images."""
+        own = batch.tensor_split(self.world.world)[self.world.rank]
+        # A process with no image must still join the gradient exchange: it runs the first ones at zero weight.
+        pieces = own.tensor_split(min(self.config.grad_accum, len(own))) if len(own) else (batch[:2],)
+        weight = self.world.world / len(batch) if len(own) else 0.0
+        for piece in pieces:
+            with nullcontext() if piece is pieces[-1] else self.accelerator.no_sync(self.model):
+                pixels, labels = self.train_set.take(piece, draws)
+                logits = self.forward(pixels)
+                losses = classification_loss(self.config.loss, logits, labels, self.config.label_smoothing)
+                self.accelerator.backward(losses.sum() * weight)
+            if len(own):
+                meter.add(logits, labels, loss=losses)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    @torch.no_grad()
+    def validate(self) -> dict[str, float]:
+        self.model.eval()
+        for buffer in self.backbone.buffers():
+            broadcast(buffer)  # Each process has its own BatchNorm statistics, and the first one's are stored.
+        meter = Meter()
+        size = math.ceil(self.config.batch / (self.world.world * self.config.grad_accum))
+        for batch in self.world.share(torch.arange(len(self.val_set), device=self.val_set.home).split(size)):
+            pixels, labels = self.val_set.take(batch)
+            with self.world.autocast(self.precision):
+                logits = self.backbone(pixels)
+            meter.add(
+                logits, labels, loss=classification_loss(self.config.loss, logits, labels, self.config.label_smoothing)
+            )
+        return self.figures(meter, len(self.val_set))
+
+    def figures(self, meter: Meter, images: int) -> dict[str, float]:
+        return {name: float(value) for name, value in meter.figures(images, self.world.gather).items()}
+
+    def commit(self, log: EventLog | None, training: dict[str, float], validation: dict[str, float]) -> None:
+        def write() -> None:
+            assert log is not None
+            # Events first: a kill in between repeats a step, which readers drop, rather than losing one.
+            log.epoch(self.epoch, training, validation)
+            self.save()
+
+        self.world.on_main(write)
+
+    def save(self) -> None:
+        scaler = self.accelerator.scaler
+        info = {"epoch": self.epoch, "selection": asdict(self.selection), "scaler": scaler and scaler.state_dict()}
+        save_checkpoint(self.run.checkpoint, self.backbone, self.best, self.optimizer, info)
