@@ -9,30 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tst_utils.stacked_linear import StackedLinear
 from tst_utils.storage import derive_seed
 
 
 def seeded_generators(seeds: Sequence[int], device: torch.device, *purpose: str | int) -> list[torch.Generator]:
     return [torch.Generator(device).manual_seed(derive_seed(seed, *purpose)) for seed in seeds]
-
-
-class StackedLinear(nn.Module):
-    """One nn.Linear for each generator, with PyTorch's default initialisation. Weights are (seeds, in, out)."""
-
-    def __init__(self, inputs: int, outputs: int, generators: Sequence[torch.Generator]) -> None:
-        super().__init__()
-        bound = 1 / math.sqrt(inputs)
-
-        def draw(*shape: int) -> nn.Parameter:
-            return nn.Parameter(
-                torch.stack([torch.empty(shape).uniform_(-bound, bound, generator=g) for g in generators])
-            )
-
-        self.weight = draw(inputs, outputs)
-        self.bias = draw(outputs)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias.unsqueeze(1), x, self.weight)
 
 
 @dataclass(frozen=True)

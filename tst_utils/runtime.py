@@ -11,7 +11,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
-import psutil
 import torch
 from accelerate import Accelerator, PartialState
 from accelerate.state import AcceleratorState
@@ -20,6 +19,7 @@ from accelerate.utils import gather_object
 from tst_utils import storage
 from tst_utils.errors import TstError
 from tst_utils.launcher import launcher_choices
+from tst_utils.machine import processor_name, usable_cores
 from tst_utils.version import VERSION
 
 T = TypeVar("T")
@@ -103,7 +103,7 @@ class Runtime:
             self.barrier()
 
     def describe(self) -> dict[str, Any]:
-        device = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else _processor()
+        device = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else processor_name()
         return {
             "hardware": {"device": device, "processes": self.world, "threads": torch.get_num_threads()},
             "versions": {"tst": VERSION, "python": platform.python_version()}
@@ -128,9 +128,7 @@ def choose_precision(requested: str, launched: str | None, gpu: bool, native_bf1
 def tune_process() -> None:
     """Process-wide speed settings, for the command line only: a library must not impose them."""
     if not launcher_choices().threads:
-        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        cores = min(usable, psutil.cpu_count(logical=False) or usable)
-        torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+        torch.set_num_threads(max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False  # fp32 means fp32.
     if platform.libc_ver()[0] == "glibc":
@@ -149,10 +147,3 @@ def explaining_out_of_memory(remedy: str) -> Iterator[None]:
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
             raise TstError(f"Out of memory. {remedy}") from error
         raise
-
-
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return f"CPU ({next(names, platform.machine())})"

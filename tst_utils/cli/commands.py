@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tst_utils.config.products import DemoConfig
+from tst_utils.config.products import DemoConfig, StudyConfig
 from tst_utils.config.settings import Settings
 from tst_utils.config.stages import BaseConfig, EvalConfig, HeadConfig
 
@@ -72,9 +72,25 @@ def demo(config: DemoConfig) -> None:
     _show_evaluation(run_demo(config), config.out)
 
 
+def study(config: StudyConfig) -> None:
+    from tst_utils.study.plan import make_plan
+
+    plan = make_plan(config)
+    if config.dry_run:
+        from tst_utils.study.dry_run import work_table
+
+        _show(work_table(plan).text())
+        return
+    _start_torch()
+    from tst_utils.study.running import run_study
+
+    _show(*run_study(plan), f"Report: {config.out / 'report.html'}")
+
+
 COMMANDS: dict[str, tuple[type[Settings], Callable[[Any], None]]] = {
     "demo": (DemoConfig, demo),
     "train-base": (BaseConfig, train_base),
     "train-head": (HeadConfig, train_head),
     "evaluate": (EvalConfig, evaluate),
+    "study": (StudyConfig, study),
 }

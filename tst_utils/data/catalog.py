@@ -25,6 +25,8 @@ class DatasetSpec:
     side: int = 32
     val_fraction: float = 0.2
     splits: tuple[str, ...] = ("train", "test")
+    sizes: tuple[int, int, int] | None = None
+    """Images in train, val and test, for planning without the data."""
     ood: tuple[str, ...] = ()
     hub_id: str | None = None
     hub_folder: str = "data"
@@ -36,6 +38,7 @@ DATASETS = {
     "cifar10": DatasetSpec(
         mean=(0.4914, 0.4822, 0.4465),
         std=(0.247, 0.243, 0.261),
+        sizes=(40_000, 10_000, 10_000),
         ood=("svhn", "cifar100"),
         hub_id="uoft-cs/cifar10",
         hub_folder="plain_text",
@@ -45,6 +48,7 @@ DATASETS = {
         mean=(0.5074, 0.4867, 0.4411),
         std=(0.2011, 0.1987, 0.2025),
         val_fraction=0.05,
+        sizes=(47_500, 2_500, 10_000),
         ood=("svhn", "cifar10"),
         hub_id="uoft-cs/cifar100",
         hub_folder="cifar100",
@@ -53,14 +57,19 @@ DATASETS = {
     "svhn": DatasetSpec(
         mean=(0.4914, 0.4822, 0.4465),
         std=(0.2023, 0.1994, 0.2010),
+        sizes=(58_606, 14_651, 26_032),
         hub_id="ufldl-stanford/svhn",
         hub_folder="cropped_digits",
         own_files=svhn_files,
     ),
     "tiny-imagenet": DatasetSpec(
-        side=64, splits=("train", "val"), hub_id="zh-plus/tiny-imagenet", own_files=tiny_imagenet_files
+        side=64,
+        sizes=(100_000, 5_000, 5_000),
+        splits=("train", "val"),
+        hub_id="zh-plus/tiny-imagenet",
+        own_files=tiny_imagenet_files,
     ),
-    "demo": DatasetSpec(mean=(0.21,) * 3, std=(0.33,) * 3, ood=("demo-held-out",)),
+    "demo": DatasetSpec(mean=(0.21,) * 3, std=(0.33,) * 3, sizes=(3_996, 999, 2_970), ood=("demo-held-out",)),
 }
 
 

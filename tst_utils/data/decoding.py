@@ -22,6 +22,7 @@ from tst_utils.console import progress
 from tst_utils.data.images import ImageSet, Source
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.errors import TstError, first_line
+from tst_utils.machine import usable_cores
 from tst_utils.storage import digest, file_digest
 
 MAX_PIXELS = 256_000_000  # The largest phone cameras take 200 million.
@@ -105,7 +106,7 @@ def _start_worker() -> None:
 def decode_blocks(encoded: Iterable[Encoded], count: int, geometry: Geometry) -> Iterator[np.ndarray]:
     stream = iter(encoded)
     blocks = iter(lambda: list(itertools.islice(stream, BLOCK_IMAGES)), [])
-    workers = min(os.cpu_count() or 1, MOST_WORKERS, count // (2 * BLOCK_IMAGES))
+    workers = min(usable_cores(), MOST_WORKERS, count // (2 * BLOCK_IMAGES))
     if workers < 2:
         yield from (_decode_block(block, geometry) for block in blocks)
         return

@@ -131,14 +131,15 @@ class DataAccess:
         val_from_train = "val" in parts and "train" in parts and parts["val"].source is parts["train"].source
         return Splits(sets, parts, classes, val_from_train)
 
-    def load_ood(self, name: str, geometry: Geometry) -> ImageSet:
+    def ood_source(self, name: str) -> Source:
         if name == "demo-held-out":
-            name, source = "demo", demo_source("held_out")
-        elif name in DATASETS:
-            source = built_in_source(name, DATASETS[name].splits[-1], self.data)
-        else:
-            source = unlabelled_source(name)
-        return self.load(name, {"ood": Part.whole(source)}, geometry).sets["ood"]
+            return demo_source("held_out")
+        if name in DATASETS:
+            return built_in_source(name, DATASETS[name].splits[-1], self.data)
+        return unlabelled_source(name)
+
+    def load_ood(self, name: str, geometry: Geometry) -> ImageSet:
+        return self.load(name, {"ood": Part.whole(self.ood_source(name))}, geometry).sets["ood"]
 
 
 def classes_of(sources: list[Source]) -> tuple[str, ...]:

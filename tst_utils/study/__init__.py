@@ -1,0 +1,1 @@
+"""Studies: bases, a grid of heads and an evaluation, reported beside the published figures."""

@@ -1,0 +1,146 @@
+"""A study and its overrides, turned into the settings of every run."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import yaml
+
+from tst_utils.config.corruptions import PAPER, corruption_names
+from tst_utils.config.names import locate_dataset
+from tst_utils.config.products import StudyConfig
+from tst_utils.config.settings import flag
+from tst_utils.config.stages import BaseConfig, EvalConfig, HeadConfig
+from tst_utils.errors import TstError, unknown_name
+from tst_utils.run import FREE_SETTINGS, Run
+from tst_utils.storage import digest, file_digest
+from tst_utils.study.spec import BaseSpec, StudySpec, Values, load_study, study_settings
+
+# A head's default name leaves these out. In a study they are added where they differ from the paper's.
+UNNAMED_SETTINGS = ("epochs", "batch_size", "lr", "views", "select", "patience")
+OVERRIDES = ("model", "dataset", "limit", "epochs", "head_epochs", "seeds", "shift", "ood", "precision", "set", "base")
+
+
+@dataclass(frozen=True)
+class PlannedBase:
+    name: str
+    config: BaseConfig
+    adopted_run: Path | None
+    heads: list[HeadConfig]
+    evaluation: EvalConfig
+    signature: str
+    """DATASET/MODEL/LOSS/SEED as the study's file has them, which is how published rows name their base."""
+    renamed: dict[str, str]
+    """From a head's name without overrides to its name with them."""
+
+    @property
+    def key(self) -> str:
+        """Covers all that the evaluation depends on, so a stored one with this key is the finished work."""
+        parts = [self.config, self.evaluation, *self.heads]
+        return digest(
+            [_without(part.to_dict(), "data_dir", "cache_dir", "base", "run", "out") for part in parts],
+            self.config.folder.name,
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    study: StudySpec
+    out: Path
+    bases: list[PlannedBase]
+    overrides: list[str]
+
+    def evaluation_file(self, base: PlannedBase) -> Path:
+        return self.out / "evaluations" / f"{base.key}.json"
+
+
+def _without(values: Values, *names: str) -> Values:
+    return {name: value for name, value in values.items() if name not in names}
+
+
+def _given(config: StudyConfig, *names: str) -> Values:
+    return {name: getattr(config, name) for name in names if getattr(config, name) not in (None, ())}
+
+
+def _set_for(config: StudyConfig, part: str, kind: type[BaseConfig | HeadConfig | EvalConfig]) -> Values:
+    pairs = (entry.removeprefix(f"{part}.").split("=", 1) for entry in config.set if entry.startswith(f"{part}."))
+    try:
+        return study_settings(kind, {name: yaml.safe_load(value) for name, value in pairs})
+    except yaml.YAMLError:
+        raise TstError(f"A value of --set {part}.NAME=VALUE is not valid YAML.") from None
+
+
+def _adopted(config: StudyConfig, study: StudySpec) -> dict[str, Path]:
+    names, adopted = [base.name for base in study.bases], {}
+    for entry in config.base:
+        name, _, place = entry.partition("=") if "=" in entry else (names[0], "", entry)
+        if "=" not in entry and len(names) > 1:
+            raise TstError(f"This study has several bases. Write --base NAME={entry}, with one of: {', '.join(names)}.")
+        if name not in names:
+            raise unknown_name("base", name, names)
+        if not (path := Path(place).expanduser()).exists():
+            raise TstError(f"{path} does not exist.")
+        adopted[name] = path
+    return adopted
+
+
+def _base_config(spec: BaseSpec, config: StudyConfig, adopted: Path | None) -> BaseConfig:
+    places = _given(config, "data_dir", "cache_dir")
+    if adopted and adopted.is_dir():
+        run = Run.open(adopted)
+        base, identity = replace(run.config, **places), run.weights_digest
+    else:
+        values = spec.settings | _given(config, "model", "dataset", "limit", "epochs", "precision")
+        values |= _set_for(config, "base", BaseConfig) | ({"init_weights": adopted, "epochs": 0} if adopted else {})
+        base = BaseConfig(**values, **places)
+        base = replace(base, dataset=locate_dataset(base.dataset)).resolved()
+        settings = _without(base.to_dict(), *FREE_SETTINGS, "init_weights")
+        identity = digest(settings, base.epochs, base.init_weights and file_digest(base.init_weights))
+    # The folder follows from the settings alone, so studies that ask for the same base find each other's.
+    return replace(base, out=config.out / "bases" / f"{replace(base, out=None).folder.name}-{identity[:8]}")
+
+
+def _head_config(values: Values, base: BaseConfig, most_epochs: int | None = None) -> HeadConfig:
+    """With a fresh view in every epoch unless the study says otherwise, as in the paper."""
+    head = HeadConfig(base=base.folder, data_dir=base.data_dir, cache_dir=base.cache_dir, **values)
+    papers = HeadConfig(base=base.folder).resolved(base)
+    epochs = head.resolved(base).epoch_count
+    epochs = min(epochs, most_epochs or epochs)
+    resolved = replace(head, epochs=epochs, views=epochs if head.views is None else head.views).resolved(base)
+    papers = replace(papers, views=epochs).resolved(base)
+    departures = [name for name in UNNAMED_SETTINGS if getattr(resolved, name) != getattr(papers, name)]
+    suffix = "".join(f"-{name.replace('_', '')}{getattr(resolved, name)}" for name in departures)
+    return replace(resolved, name=resolved.label + suffix)
+
+
+def _plan_base(spec: BaseSpec, config: StudyConfig, adopted: Path | None) -> PlannedBase:
+    base, original = _base_config(spec, config, adopted), BaseConfig(**spec.settings).resolved()
+    changes = _given(config, "seeds") | _set_for(config, "head", HeadConfig)
+    changes |= {"epochs": config.head_epochs} if config.head_epochs else {}
+    heads: dict[str, HeadConfig] = {}
+    renamed = {}
+    for values in spec.heads:
+        head = _head_config(values | changes, base, None if "epochs" in changes else config.epochs)
+        if (known := heads.setdefault(head.label, head)).differences(head, ["latent_dim"] * (head.layers == 1)):
+            raise TstError(f"Two different heads of '{spec.name}' are both named {known.label}. Give one a `name`.")
+        renamed[_head_config(values, original).label] = head.label
+    values = spec.evaluation | _given(config, "shift", "ood") | _set_for(config, "evaluation", EvalConfig)
+    seeds = tuple(part for head in heads.values() for part in head.seeds) or None
+    places = _given(config, "data_dir", "cache_dir")
+    evaluation = EvalConfig(**{"seeds": seeds} | values, run=base.folder, heads=tuple(heads), **places)
+    if evaluation.shift == "synthetic" or (evaluation.shift != "none" and base.dataset in PAPER):
+        corruption_names(evaluation.corruptions, None if evaluation.shift == "synthetic" else base.dataset)
+    signature = f"{original.dataset}/{original.model}/{original.loss}/{original.seed}"
+    adopted_run = adopted if adopted and adopted.is_dir() else None
+    return PlannedBase(spec.name, base, adopted_run, list(heads.values()), evaluation, signature, renamed)
+
+
+def make_plan(config: StudyConfig) -> Plan:
+    study = load_study(config.study)
+    adopted = _adopted(config, study)
+    overrides = [
+        f"{flag(name)} {' '.join(value) if isinstance(value, tuple) else value}"
+        for name, value in _given(config, *OVERRIDES).items()
+    ]
+    return Plan(
+        study, config.out, [_plan_base(base, config, adopted.get(base.name)) for base in study.bases], overrides
+    )
