@@ -14,6 +14,7 @@ from tst_utils.arrays import cached_array, read_array, write_array
 from tst_utils.backbones.backbone import Backbone
 from tst_utils.console import progress
 from tst_utils.data.images import ImageSet
+from tst_utils.data.splits import stratified_sample
 from tst_utils.data.transforms import ToInput, draw_augmentation
 from tst_utils.errors import TstError
 from tst_utils.runtime import explaining_out_of_memory, runtime
@@ -25,6 +26,7 @@ FEATURES_VERSION = 1
 BATCH_IMAGES = {"cpu": (64, 8), "cuda": (1024, 64)}
 SHARD_IMAGES = (16384, 256)
 BN_BATCH_IMAGES = (256, 32)
+REFERENCE_IMAGES = 4096
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,13 @@ class FeatureSet:
 
     def chunk(self, start: int, stop: int) -> Tensor:
         return torch.from_numpy(self.values[start:stop]).to(runtime().device)
+
+    def subset(self, rows: np.ndarray) -> "FeatureSet":
+        return FeatureSet(self.values[rows], self.labels[rows])
+
+    def reference(self) -> Tensor:
+        """A stratified sample that is small enough to store with a model."""
+        return self.subset(stratified_sample(self.labels, REFERENCE_IMAGES, 0)).chunk(0, REFERENCE_IMAGES)
 
 
 class FeatureStore:

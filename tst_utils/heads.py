@@ -53,6 +53,11 @@ class HeadStack(nn.Module):
         self.variance = encoder() if shape.variational else None
         self.classifier = StackedLinear(shape.widths[-1], shape.classes, generators)
 
+    def first_seed(self) -> "HeadStack":
+        single = HeadStack(self.shape, self.seeds[:1])
+        single.load_state_dict({name: tensor[:1] for name, tensor in self.state_dict().items()})
+        return single
+
     def encode(self, features: Tensor) -> tuple[Tensor, Tensor | None]:
         """The mean and log-variance of z, for features of (seeds, images, D) or shared ones of (images, D)."""
         features = features.expand(len(self.seeds), -1, -1)

@@ -81,7 +81,7 @@ def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
         text = path.read_text(encoding="utf-8")
         record = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
     if not isinstance(record, dict) or record.pop("format", None) != kind:
-        raise TstError(f"{path} is not a {kind} file, or it is damaged.")
+        raise TstError(f"{path} is damaged, or is not in the format '{kind}'.")
     found = record.pop("format_version", None)
     if found != version:
         raise TstError(f"{path} has format version {found}, and this release reads version {version}. Upgrade tst.")

@@ -49,10 +49,9 @@ def _command_line(settings: type[Settings], defaults: dict[str, Any]) -> Any:
             fields.append((field.name, hint, dataclasses.field(default=defaults.get(field.name, field.default))))
     fields.append(("config", Annotated[Path | None, tyro.conf.arg(help=CONFIG_HELP)], dataclasses.field(default=None)))
     unchecked = {"__post_init__": lambda self: None}
-    made = dataclasses.make_dataclass(
+    return dataclasses.make_dataclass(
         "Flags", fields, bases=(settings,), namespace=unchecked, frozen=True, kw_only=True
     )
-    return made
 
 
 def _check_names(settings: type[Settings], words: Sequence[str]) -> None:
@@ -68,8 +67,8 @@ def _check_names(settings: type[Settings], words: Sequence[str]) -> None:
             continue
         name = word.replace("_", "-")
         if name not in known:
-            nearest = difflib.get_close_matches(name, known, n=1)
-            raise TstError(f"Unknown flag {word}. " + (f"Did you mean {nearest[0]}?" if nearest else "See --help."))
+            nearest = difflib.get_close_matches(name[2:], [own[2:] for own in known], n=1)
+            raise TstError(f"Unknown flag {word}. " + (f"Did you mean --{nearest[0]}?" if nearest else "See --help."))
         if (choices := _choices(known[name])) and following is not None and following not in choices:
             raise unknown_name(name, following, choices)
 

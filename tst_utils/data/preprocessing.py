@@ -1,10 +1,13 @@
 """How an image becomes a model's input, as plain values that are stored with the weights."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from PIL import Image
+
+from tst_utils.errors import TstError
 
 
 @dataclass(frozen=True)
@@ -40,9 +43,37 @@ class Geometry:
 
 @dataclass(frozen=True)
 class Preprocessing:
+    """Build one with `Preprocessing.of`."""
+
     geometry: Geometry
     mean: tuple[float, ...]
     std: tuple[float, ...]
+
+    @classmethod
+    def of(
+        cls,
+        size: int | tuple[int, int],
+        mean: Sequence[float],
+        std: Sequence[float],
+        *,
+        resize: int | None = None,
+        interpolation: Literal["nearest", "bilinear", "bicubic"] = "bilinear",
+    ) -> Self:
+        """torchvision's Resize(resize), CenterCrop(size), ToTensor() and Normalize(mean, std), for RGB images.
+
+        Without `resize`, the whole image is resized to `size`.
+        """
+        height, width = (size, size) if isinstance(size, int) else size
+        if len(mean) != 3 or len(std) != 3 or min(*std, height, width) <= 0:
+            raise TstError("Preprocessing needs a positive size, three means and three positive standard deviations.")
+        if (resize or max(height, width)) < max(height, width) or interpolation not in (
+            "nearest",
+            "bilinear",
+            "bicubic",
+        ):
+            raise TstError("Preprocessing needs a `resize` of at least `size`, and nearest, bilinear or bicubic.")
+        geometry = Geometry((height, width), resize, interpolation, round_crop=True)
+        return cls(geometry, tuple(map(float, mean)), tuple(map(float, std)))
 
     def to_dict(self) -> dict[str, Any]:
         values = asdict(self.geometry) | {"mean": self.mean, "std": self.std}

@@ -14,7 +14,6 @@ from tst_utils.tracking import event_log
 
 
 def evaluate_and_publish(config: EvalConfig) -> Evaluation:
-    Run.open(config.run)
     with runtime().writing(config.run):
         run = Run.open(config.run)
         evaluation = evaluate_run(run, config)

@@ -18,7 +18,6 @@ from tst_utils.workspace import Workspace
 
 def train_head(config: HeadConfig) -> StoredHead:
     world = runtime()
-    Run.open(config.base)
     with world.writing(config.base):
         run = Run.open(config.base)
         if config.views and config.views > 1 and not run.config.augmented:

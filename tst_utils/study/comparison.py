@@ -93,7 +93,11 @@ def published_table(findings: Findings, number: int) -> Table | None:
     titles = [_column_title(column, shift) for column in exhibit.columns]
     header = [
         "Model",
-        *(name for title in titles for name in (title, f"{title.removeprefix('Synthetic ')}, paper", "Difference")),
+        *(
+            name
+            for title in titles
+            for name in (title, f"{title.removeprefix('Synthetic ')}, paper", f"{title}, difference")
+        ),
     ]
     notes = [f"‡ {misprint.note}" for misprint in exhibit.misprints if shown & set(misprint.rows)]
     notes += thin_bin_note(rows) + ([exhibit.note] if exhibit.note else [])

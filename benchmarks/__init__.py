@@ -1,0 +1,1 @@
+"""Speed and growth measurements. See docs/performance.md."""

@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Install a wheel or a git URL into a new venv outside the checkout, and run the product there on one and two processes.
+set -euo pipefail
+
+source=$1
+[ ! -f "$source" ] || source=$(realpath "$source")
+two_processes=$(realpath "$(dirname "$0")/../accelerate_configs/cpu_2proc.yaml")
+place=$(mktemp -d)
+trap 'rm -rf "$place"' EXIT
+cd "$place"
+
+"${PYTHON:-python3}" -m venv venv
+venv/bin/python -m pip install --quiet --no-compile "$source"
+export PATH="$place/venv/bin:$PATH" TST_CACHE_DIR="$place/cache" HF_HUB_OFFLINE=1 GLOO_SOCKET_IFNAME=lo
+python -c 'import evaluate; assert evaluate.Metric'
+
+for processes in 1 2; do
+  tst=(tst)
+  [ "$processes" = 1 ] || tst=(accelerate launch --config_file "$two_processes" -m tst_utils)
+  "${tst[@]}" demo --epochs 1 --limit 60 --out "$processes/demo"
+  "${tst[@]}" study cnn --dataset demo --limit 60 --epochs 1 --seeds 0-1 --out "$processes/study"
+  "${tst[@]}" calibrate --model "$processes/demo" --data demo --latent-dims 4 --out "$processes/model"
+  for folder in demo study model; do
+    test -s "$processes/$folder/report.html"
+  done
+done
+echo "$source installs and runs."

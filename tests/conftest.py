@@ -1,0 +1,69 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+# Set before torch or huggingface_hub load. The real data is kept from every test that does not ask for it.
+REAL_DATA = os.environ.pop("TST_DATA_DIR", None) or os.environ.get("TST_TEST_DATA")
+os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TST_TEST_DATA=REAL_DATA or "")
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
+if not os.environ.get("TST_TEST_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Exact comparisons hold on a CPU only.
+
+from hypothesis import settings  # noqa: E402
+
+from helpers import TINY, run_tst  # noqa: E402
+
+settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["TST_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not REAL_DATA:
+        pytest.skip("needs TST_DATA_DIR, a folder with real CIFAR-10, CIFAR-100 and the study's CNN weights")
+    return Path(REAL_DATA).absolute()
+
+
+@pytest.fixture(scope="session")
+def stored_run(tmp_path_factory):
+    """A small CNN on the demo's images. Read it, or copy it through `run`."""
+    folder = tmp_path_factory.mktemp("stored") / "run"
+    run_tst("train-base", *TINY, "--limit", 300, "--epochs", 8, "--lr", 3e-3, "--augment", "on", "--out", folder)
+    return folder
+
+
+@pytest.fixture
+def run(stored_run, tmp_path):
+    return shutil.copytree(stored_run, tmp_path / "run")
+
+
+@pytest.fixture
+def backbone_passes(monkeypatch):
+    """The size of every batch that goes through a backbone for its features."""
+    from tst_utils.backbones.backbone import Backbone
+
+    sizes, features = [], Backbone.features
+    monkeypatch.setattr(Backbone, "features", lambda self, pixels: sizes.append(len(pixels)) or features(self, pixels))
+    return sizes
+
+
+@pytest.fixture(scope="session")
+def tiny_vit(tmp_path_factory):
+    """A saved transformers classifier for three of the demo's classes."""
+    import torch
+    from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessor
+
+    folder = tmp_path_factory.mktemp("vit")
+    shape = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+    torch.manual_seed(0)
+    config = ViTConfig(**shape, image_size=224, patch_size=56, id2label={0: "Trouser", 1: "Sandal", 2: "Coat"})
+    ViTForImageClassification(config).save_pretrained(folder)
+    ViTImageProcessor().save_pretrained(folder)
+    return folder

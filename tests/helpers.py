@@ -1,0 +1,133 @@
+import contextlib
+import csv
+import http.server
+import io
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from tst_utils.cli import run_command
+
+ROOT = Path(__file__).parent.parent
+TINY = ("--dataset", "demo", "--model", "cnn", "--batch-size", 32)
+QUICK_HEAD = ("--latent-dim", 8, "--seeds", "0-1", "--epochs", 2, "--lr", 3e-3)
+QUICK_EVALUATION = ("--shift", "none", "--ood", "none", "--resamples", 100)
+LAUNCH = (sys.executable, "-m", "accelerate.commands.launch")
+
+
+def call_tst(command, *words):
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        status = run_command(command, [str(word) for word in words], f"tst {command}")
+    return subprocess.CompletedProcess(words, status, out.getvalue(), err.getvalue())
+
+
+def run_tst(command, *words):
+    result = call_tst(command, *words)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def refusal(command, *words):
+    """The message of a command that must end as a user's mistake."""
+    result = call_tst(command, *words)
+    assert (result.returncode, result.stdout) == (2, ""), result.stderr
+    return result.stderr[result.stderr.index("error: ") :]
+
+
+def start(*words, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": ROOT}
+    return subprocess.Popen([str(word) for word in words], **pipes | options)
+
+
+def finish(process, status=0):
+    try:
+        out, err = process.communicate(timeout=600)
+    finally:
+        process.kill()
+    assert process.returncode == status, err
+    return subprocess.CompletedProcess(process.args, status, out, err)
+
+
+def results(folder):
+    """results.csv by (model, seed, mc_samples, data, metric)."""
+    with (folder / "results.csv").open(newline="") as file:
+        header, *rows = csv.reader(file)
+    assert header == ["model", "seed", "mc_samples", "data", "metric", "value"]
+    return {tuple(row[:5]): float(row[5]) for row in rows}
+
+
+def mean_result(folder, model, data, metric, mc_samples=""):
+    wanted = (model, mc_samples, data, metric)
+    return np.mean([value for (name, _, *rest), value in results(folder).items() if (name, *rest) == wanted])
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+def same_tensors(one, other, tolerance=0.0):
+    import torch
+    from safetensors.torch import load_file
+
+    torch.testing.assert_close(load_file(one), load_file(other), rtol=0, atol=tolerance)
+
+
+def tensorboard_steps(folder, tag="val/loss"):
+    """The steps that TensorBoard's own reader shows."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    return [event.step for event in EventAccumulator(str(folder), {"scalars": 0}).Reload().Scalars(tag)]
+
+
+def random_images(count, side=32, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, (count, side, side, 3), dtype=np.uint8)
+
+
+def encode(pixels, kind="PNG"):
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, kind)
+    return file.getvalue()
+
+
+def write_class_folders(folder, per_class, classes=("Trouser", "Sandal", "Coat"), part="test", skip=0):
+    """Real images of the demo's classes."""
+    from tst_utils.data.catalog import demo_source
+
+    source = demo_source(part)
+    for name in classes:
+        rows = np.flatnonzero(source.labels == source.classes.index(name))[skip : skip + per_class]
+        (folder / name).mkdir(parents=True)
+        for row, pixels in zip(rows, source.load(rows, None, None)[0].read(0, len(rows)), strict=True):
+            Image.fromarray(pixels).save(folder / name / f"{row:04}.png")
+    return folder
+
+
+@contextlib.contextmanager
+def loopback_server(respond):
+    """`respond(request)` gives a status, headers and a body. A Content-Length among the headers may promise more."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, headers, body = respond(self)
+            self.send_response(status)
+            for name, value in ({"Content-Length": len(body)} | headers).items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            self.wfile.write(b"" if self.command == "HEAD" else body)
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

@@ -1,0 +1,1 @@
+"""`tst calibrate`: from a model and images to a calibrated model and the evidence."""

@@ -1,0 +1,51 @@
+"""Match the data's classes to a model's outputs, by name."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+
+from tst_utils.errors import some
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name)).strip().casefold()
+
+
+def _output_named(name: str, outputs: Sequence[str]) -> int | None:
+    """The one output of that name. ImageNet's names list synonyms, as in `tabby, tabby cat`."""
+    rules: tuple[Callable[[str], bool], ...] = (
+        lambda output: output == name,
+        lambda output: _key(output) == _key(name),
+        lambda output: _key(name) in map(_key, output.split(",")),
+    )
+    for rule in rules:
+        if found := [index for index, output in enumerate(outputs) if rule(output)]:
+            return found[0] if len(found) == 1 else None
+    return None
+
+
+def match_classes(
+    classes: Sequence[str], outputs: Sequence[str] | None, note: Callable[[str], None]
+) -> list[int] | None:
+    """The model's output for each of the data's classes, or None if its classifier is for other classes."""
+    if outputs is None:
+        note("The model has no classifier for these classes, so a new classifier is trained on its features.")
+        return None
+    matched = [_output_named(name, outputs) for name in classes]
+    # Ten numbered folders are no reason to believe that they are the first ten classes of ImageNet.
+    numbered = all(name.isdecimal() and int(name) < len(outputs) for name in classes) and 2 * len(classes) > len(
+        outputs
+    )
+    if numbered and all(index is None for index in matched):
+        note(f"The data's classes are numbers, taken as the model's outputs from 0: 0 is '{outputs[0]}'.")
+        matched = [int(name) for name in classes]
+    unmatched = [
+        name for name, index in zip(classes, matched, strict=True) if index is None or matched.count(index) > 1
+    ]
+    if unmatched:
+        note(
+            f"The data has other classes than the model ({some(unmatched)}, against {some(outputs)}), "
+            "so a new classifier is trained on its features."
+        )
+        return None
+    return [index for index in matched if index is not None]

@@ -1,0 +1,113 @@
+"""The user's model and images, made ready for calibration."""
+
+import copy
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from tst_utils.backbones.backbone import Backbone
+from tst_utils.backbones.registry import load_pretrained
+from tst_utils.calibration.classes import match_classes
+from tst_utils.calibrators.scaling import rescaled
+from tst_utils.config.names import locate_dataset
+from tst_utils.config.products import CalibrateConfig
+from tst_utils.console import Notes
+from tst_utils.data.catalog import DATASETS
+from tst_utils.data.images import ImageSet
+from tst_utils.data.preprocessing import Preprocessing
+from tst_utils.data.splits import TEST_FRACTION, DataAccess, Part, Splits, data_warnings
+from tst_utils.errors import TstError, some
+from tst_utils.run import Run
+
+FEWEST_IMAGES = 20
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The model to calibrate."""
+
+    backbone: Backbone
+    outputs: tuple[str, ...] | None
+    name: str | None
+    """What `save_backbone` stores it as. None for a user's own nn.Module."""
+    run: Run | None = None
+
+    @classmethod
+    def named(cls, model: str) -> "Subject":
+        if model.startswith(("hf:", "timm:")):
+            loaded = load_pretrained(model)
+            return cls(loaded.backbone, loaded.classes, model)
+        run = Run.open(Path(model))
+        return cls(run.backbone, run.classes, run.result.model["architecture"], run)
+
+    @classmethod
+    def of_module(cls, module: nn.Module, outputs: tuple[str, ...] | None, preprocessing: Preprocessing) -> "Subject":
+        backbone = Backbone(copy.deepcopy(module), preprocessing)  # The caller's module keeps its mode and device.
+        if outputs is not None and len(outputs) != backbone.classifier.out_features:
+            raise TstError(f"The model has {backbone.classifier.out_features} outputs, but {len(outputs)} class names.")
+        return cls(backbone, outputs, None)
+
+
+def _parts(access: DataAccess, data: str) -> dict[str, Part]:
+    """`val` is for the fit and the choice, `test` for the report, and `train`, if given, for heads."""
+    sources = access.sources(data)
+    parts = {split: Part.whole(source) for split, source in sources.items()}
+    if len(parts) == 1:
+        test, val = parts.popitem()[1].divide(TEST_FRACTION, access.split_seed, "test")
+        return {"val": val, "test": test}
+    if "val" not in parts or "test" not in parts:
+        # The model may have learnt from `train`, so the missing split is cut from the other one.
+        held_out = parts.pop("val", None) or parts.pop("test")
+        parts["val"], parts["test"] = held_out.divide(0.5, access.split_seed, "val")
+    return {split: parts[split] for split in ("train", "val", "test") if split in parts}
+
+
+def load_images(subject: Subject, config: CalibrateConfig, notes: Notes) -> tuple[Splits, DataAccess]:
+    data, geometry, run = locate_dataset(config.data), subject.backbone.preprocessing.geometry, subject.run
+    if run and run.config.dataset == data and config.limit in (None, run.config.limit):
+        access = run.data_access(config)
+        splits = run.load_splits(access, geometry)
+    else:
+        access = DataAccess(config.data_dir, config.cache_dir, config.limit, config.split_seed, config.skip_damaged)
+        splits = access.load(data, _parts(access, data), geometry)
+    if len(splits.classes) < 2:
+        raise TstError(f"{config.data} has a single class, '{splits.classes[0]}'. Calibration needs at least two.")
+    if (count := len(splits.sets["val"])) < FEWEST_IMAGES:
+        raise TstError(f"{config.data} leaves {count} images to calibrate on, and at least {FEWEST_IMAGES} are needed.")
+    if data not in DATASETS:
+        notes.lines += data_warnings(splits)
+    return splits, access
+
+
+def align(
+    subject: Subject, splits: Splits, keep_all: bool, notes: Notes
+) -> tuple[nn.Linear | None, tuple[str, ...], dict[str, ImageSet]]:
+    """The model's own classifier if it has these classes, the classes to serve, and the images labelled with them."""
+    matched = match_classes(splits.classes, subject.outputs, notes.warn)
+    if matched is None or subject.outputs is None:
+        return None, splits.classes, splits.sets
+    kept = list(range(len(subject.outputs))) if keep_all else sorted(matched)
+    if absent := [name for index, name in enumerate(subject.outputs) if index not in matched]:
+        fate = (
+            "Fitted calibrators will learn to avoid them."
+            if keep_all
+            else "They are dropped; --keep-all-classes keeps them."
+        )
+        notes.warn(f"The data has no image of {len(absent)} of the model's classes: {some(absent)}. {fate}")
+    classifier = rescaled(subject.backbone.classifier)
+    with torch.no_grad():
+        classifier.weight, classifier.bias = (
+            nn.Parameter(own[kept], False) for own in (classifier.weight, classifier.bias)
+        )
+    classifier.out_features = len(kept)
+    # The data's spelling wins over the model's list of synonyms, and over a bare output number.
+    spelt = {index: name for index, name in zip(matched, splits.classes, strict=True) if not name.isdecimal()}
+    names = [spelt.get(index, subject.outputs[index]) for index in kept]
+    classes = tuple(
+        f"{name} ({index})" if names.count(name) > 1 else name for index, name in zip(kept, names, strict=True)
+    )
+    relabel = np.searchsorted(kept, matched)
+    return classifier, classes, {split: replace(own, labels=relabel[own.labels]) for split, own in splits.sets.items()}

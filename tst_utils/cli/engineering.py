@@ -1,0 +1,107 @@
+"""The commands that calibrate, serve and score. Imports wait until a command runs."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from tst_utils.cli.output import show, start_torch
+from tst_utils.config.names import locate_dataset
+from tst_utils.config.products import CacheConfig, CalibrateConfig, ExportConfig, PredictConfig, ScoreConfig
+from tst_utils.console import say, size_on_disk
+from tst_utils.errors import TstError
+
+
+def calibrate(config: CalibrateConfig) -> None:
+    locate_dataset(config.data)
+    if not (config.model.startswith(("hf:", "timm:")) or (Path(config.model) / "config.yaml").is_file()):
+        raise TstError(f"--model takes hf:ID_OR_FOLDER, timm:NAME or a run's folder. Did you mean hf:{config.model}?")
+    start_torch()
+    from tst_utils.calibration import job
+    from tst_utils.calibration.inputs import Subject
+    from tst_utils.report.tables import headline_tables
+
+    result = job.calibrate(config, lambda: Subject.named(config.model))
+    tables = (table.text() for table in headline_tables(result.evaluation))
+    show(*tables, "\n".join(result.sentences), f"Model: {config.out}\nReport: {config.out / 'report.html'}")
+
+
+def predict(config: PredictConfig) -> None:
+    start_torch()
+    from tst_utils.data.decoding import DamagedImage
+    from tst_utils.data.splits import report_damaged
+    from tst_utils.serving.model import images_to_predict, open_model
+
+    paths = list(images_to_predict(config.images))
+    model, problems = open_model(config.folder, config), []
+    for path in paths:
+        try:
+            answer = model.predict(path)
+        except DamagedImage as error:
+            problems.append(str(error))
+            continue
+        if config.json:
+            show(json.dumps({"path": str(path), **asdict(answer)}))
+        else:
+            verdicts = "abstain" if answer.abstain else "accept", "ood" if answer.ood else "in-distribution"
+            show("\t".join([str(path), answer.label, f"{answer.confidence:.4f}", *verdicts]))
+    report_damaged(problems, config.skip_damaged)
+
+
+def export(config: ExportConfig) -> None:
+    start_torch()
+    from tst_utils.serving.model import open_model
+
+    model = open_model(config.folder, config)
+    if config.out:
+        model.save(config.out)
+        show(f"Wrote {config.out}.")
+    if config.onnx:
+        difference = model.export_onnx(config.onnx)
+        check = (
+            "" if difference is None else f" In onnxruntime its probabilities are within {difference:.1e} of PyTorch's."
+        )
+        show(f"Wrote {config.onnx}.{check}")
+
+
+def score(config: ScoreConfig) -> None:
+    from tst_utils.scoring.files import read_predictions
+
+    stored = read_predictions(config.predictions)
+    start_torch()
+    from tst_utils.report.tables import evidence_tables, headline_tables
+    from tst_utils.scoring.score import score_predictions, write_score_report
+
+    kind = stored.kind if config.kind == "auto" else config.kind
+    result, evaluation = score_predictions(
+        stored.values, stored.labels, kind, config.bins, config.predictions.stem, stored.row
+    )
+    for note in evaluation.notes:
+        say(note)
+    out = config.out or (None if config.json else Path("runs") / f"score-{config.predictions.stem}")
+    if out:
+        write_score_report(out, result, evaluation)
+    if config.json:
+        show(json.dumps(asdict(result)))
+    else:
+        show(
+            *(table.text() for table in headline_tables(evaluation) + evidence_tables(evaluation)),
+            f"Report: {out}/report.html",
+        )
+
+
+def cache(config: CacheConfig) -> None:
+    from tst_utils.cache import KINDS, entries, prune
+    from tst_utils.storage import cache_root
+
+    root = cache_root(config.cache_dir)
+    most = None if config.max_gb is None else config.max_gb * 1e9
+    removed = prune(root, most, None if config.unused_days is None else config.unused_days * 86400)
+    present = entries(root)
+    groups = {kind: [entry for entry in present if entry.path.parent.name == kind] for kind in KINDS} | {
+        "total": present
+    }
+    groups |= {"removed": removed} if removed else {}
+    lines = [
+        f"{name:<10}{size_on_disk(sum(e.size for e in own)):>10}  in {len(own)} entries" for name, own in groups.items()
+    ]
+    show("\n".join([str(root), *lines]))

@@ -1,0 +1,15 @@
+"""What the commands share."""
+
+import os
+
+
+def start_torch() -> None:
+    from tst_utils.runtime import tune_process
+
+    tune_process()
+
+
+def show(*paragraphs: str) -> None:
+    """Results go to standard output, from the first process."""
+    if os.environ.get("RANK", "0") == "0":
+        print("\n\n".join(paragraph for paragraph in paragraphs if paragraph), flush=True)

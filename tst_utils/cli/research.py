@@ -1,0 +1,79 @@
+"""The commands that train, evaluate and run studies. Imports wait until a command runs."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tst_utils.cli.output import show, start_torch
+from tst_utils.config.names import locate_dataset
+from tst_utils.errors import some
+from tst_utils.run import Run
+from tst_utils.config.products import DemoConfig, StudyConfig
+from tst_utils.config.stages import BaseConfig, EvalConfig, HeadConfig
+
+if TYPE_CHECKING:
+    from tst_utils.evaluation.record import Evaluation
+
+
+def _show_evaluation(evaluation: "Evaluation", folder: Path) -> None:
+    from tst_utils.report.tables import headline_tables
+    from tst_utils.report.verdict import verdict
+
+    places = f"Report: {folder / 'report.html'}\nDiagram: {folder / 'figures' / 'reliability.png'}"
+    show(*(table.text() for table in headline_tables(evaluation)), "\n".join(verdict(evaluation)), places)
+
+
+def train_base(config: BaseConfig) -> None:
+    locate_dataset(config.dataset)  # Here, as below, a wrong name need not wait for torch to load.
+    start_torch()
+    from tst_utils import stage1
+
+    run = stage1.train_base(config)
+    figures = run.result.validation
+    show(
+        f"{run.folder}: kept epoch {run.result.selected_epoch} of {run.result.epochs}, with validation accuracy "
+        f"{figures['accuracy']:.2f}, ECE {figures['ece']:.2f} and NLL {figures['nll']:.4f}."
+    )
+
+
+def train_head(config: HeadConfig) -> None:
+    Run.open(config.base)
+    start_torch()
+    from tst_utils import stage2
+
+    head = stage2.train_head(config)
+    kept = [info["selection"] for info in head.seed_info().values()]
+    means = {name: sum(own["validation"][name] for own in kept) / len(kept) for name in ("accuracy", "ece", "nll")}
+    show(
+        f"{head.folder}: the seeds kept epochs {some([own['epoch'] for own in kept], 10)}, with mean validation "
+        f"accuracy {means['accuracy']:.2f}, ECE {means['ece']:.2f} and NLL {means['nll']:.4f}."
+    )
+
+
+def evaluate(config: EvalConfig) -> None:
+    Run.open(config.run)
+    start_torch()
+    from tst_utils.report.publish import evaluate_and_publish
+
+    _show_evaluation(evaluate_and_publish(config), config.run)
+
+
+def demo(config: DemoConfig) -> None:
+    start_torch()
+    from tst_utils.demo import run_demo
+
+    _show_evaluation(run_demo(config), config.out)
+
+
+def study(config: StudyConfig) -> None:
+    from tst_utils.study.plan import make_plan
+
+    plan = make_plan(config)
+    if config.dry_run:
+        from tst_utils.study.dry_run import work_table
+
+        show(work_table(plan).text())
+        return
+    start_torch()
+    from tst_utils.study.running import run_study
+
+    show(*run_study(plan), f"Report: {config.out / 'report.html'}")

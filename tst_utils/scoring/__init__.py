@@ -1,0 +1,1 @@
+"""`tst score`: metrics for predictions from any framework."""

@@ -1,0 +1,79 @@
+"""Export to ONNX, checked against PyTorch before the file takes its name."""
+
+import copy
+import importlib.util
+import json
+import logging
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tst_utils.data.transforms import ToInput
+from tst_utils.errors import TstError, first_line
+from tst_utils.serving.network import OUTPUTS, ServedNetwork
+from tst_utils.storage import atomic_path
+
+TOLERANCE = 1e-4
+
+
+def require_onnx(purpose: str) -> None:
+    if not all(importlib.util.find_spec(name) for name in ("onnx", "onnxscript", "onnxruntime")):
+        raise TstError(f"{purpose} needs ONNX. Run `pip install onnx onnxscript onnxruntime`.")
+
+
+class OnnxNetwork:
+    def __init__(self, path: Path) -> None:
+        require_onnx(f"Running {path}")
+        import onnxruntime
+
+        self.path = path
+        self._session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+
+    def __call__(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        return tuple(map(torch.from_numpy, self._session.run(None, {"pixels": pixels.cpu().contiguous().numpy()})))
+
+
+def _probe_images(network: ServedNetwork, count: int) -> Tensor:
+    """Smooth blobs of colour, which keep a network nearer its usual range than white noise does."""
+    preprocessing = network.backbone.preprocessing
+    coarse = 255 * torch.rand(count, 3, 6, 6, generator=torch.Generator().manual_seed(count))
+    images = F.interpolate(coarse, preprocessing.geometry.size, mode="bilinear").byte().permute(0, 2, 3, 1)
+    return ToInput(preprocessing, torch.device("cpu"))(images).contiguous()
+
+
+def export_onnx(network: ServedNetwork, classes: tuple[str, ...], path: Path) -> float:
+    """Returns the largest difference in a probability between onnxruntime and PyTorch, over two batch sizes."""
+    require_onnx("Export")
+    network = copy.deepcopy(network).to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                network,
+                (_probe_images(network, 2),),
+                input_names=["pixels"],
+                output_names=OUTPUTS,
+                dynamic_shapes=({0: torch.export.Dim("batch")},),
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise TstError(f"PyTorch cannot export this model to ONNX: {first_line(error.__cause__ or error)}.") from error
+    assert program is not None
+    facts = {"classes": classes, "preprocessing": network.backbone.preprocessing.to_dict()}
+    program.model.metadata_props.update({name: json.dumps(value) for name, value in facts.items()})
+    if sum(tensor.nbytes for tensor in network.state_dict().values()) > 2e9:
+        raise TstError("The model is over the 2 GB that one ONNX file can hold.")
+    with atomic_path(path) as scratch:
+        scratch.write_bytes(program.model_proto.SerializeToString())
+        exported, batches = OnnxNetwork(scratch), [_probe_images(network, count) for count in (1, 5)]
+        difference = float(np.max([(exported(pixels)[0] - network(pixels)[0]).abs().max() for pixels in batches]))
+        if not difference <= TOLERANCE:
+            raise TstError(
+                f"The ONNX model's probabilities differ from PyTorch's by {difference:.1e}, so it was not kept."
+            )
+    return difference
