@@ -11,9 +11,8 @@ os.environ.setdefault("HF_HUB_OFFLINE", "1")
 if not os.environ.get("TST_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Exact comparisons hold on a CPU only.
 
-from hypothesis import settings  # noqa: E402
-
 from helpers import TINY, run_tst  # noqa: E402
+from hypothesis import settings  # noqa: E402
 
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")

@@ -30,9 +30,13 @@ BASE = (
 HEAD = (*QUICK_HEAD, "--method", "vtst", "--seeds", "0-2", "--batch-size", 8, "--epochs", EPOCHS)
 
 
+def heed_ctrl_c():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A shell starts background jobs with it ignored.
+
+
 def interrupt(words, number, moment):
     """Let two epochs finish, then send the signal at that share of the next."""
-    process, times = start(sys.executable, *words), []
+    process, times = start(sys.executable, *words, preexec_fn=heed_ctrl_c), []
     for line in process.stderr:
         times += [time.monotonic()] * (": epoch" in line)
         if len(times) == 2:

@@ -53,7 +53,8 @@ def test_the_page_opens_in_chromium_and_fits_wide_and_narrow_screens(reported, t
     shutil.copy(reported / "report.html", tmp_path)
     (tmp_path / "frames.html").write_text(
         """<iframe width=1300 src=report.html></iframe><iframe width=380 src=report.html></iframe><pre></pre><script>
-        onload = () => document.querySelector("pre").textContent = JSON.stringify([frames[0], frames[1]].map(({document}) => ({
+        const [shown, both] = [document.querySelector("pre"), [frames[0], frames[1]]];
+        onload = () => shown.textContent = JSON.stringify(both.map(({document}) => ({
             overflow: document.documentElement.scrollWidth - document.documentElement.clientWidth,
             images: [...document.images].map(image => image.naturalWidth),
             injected: document.querySelectorAll("#injected").length,
@@ -111,7 +112,7 @@ def test_the_verdict_says_when_temperature_scaling_wins():
 def test_the_verdict_does_not_crown_noise():
     ece, nll, floor = verdict(simulated(base=0, temperature=0, head=0))
     assert "beyond noise" not in ece + nll
-    assert "the base model cannot be told from one" in floor
+    assert "cannot be told from one" in floor
 
 
 def test_an_mce_that_a_few_images_set_is_marked():

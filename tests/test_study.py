@@ -154,7 +154,8 @@ def test_a_trained_base_is_adopted_and_left_unchanged(run, tmp_path):
     run_tst("train-head", "--base", run, *QUICK_HEAD, "--name", "mine")
     before, study = contents(run), tmp_path / "idea.yaml"
     study.write_text(
-        "bases: {b: {}}\nseeds: 0\nheads: [{name: mine, latent_dim: 4, epochs: 1}]\nevaluation: {shift: none, ood: none}"
+        "bases: {b: {}}\nseeds: 0\nheads: [{name: mine, latent_dim: 4, epochs: 1}]\n"
+        "evaluation: {shift: none, ood: none}"
     )
     assert "mine" in run_tst("study", study, "--base", run, "--out", tmp_path / "out").stdout
     assert contents(run) == before
@@ -176,7 +177,7 @@ def test_missing_evaluation_data_stops_a_study_before_it_trains(tmp_path):
         ("bases: {a: {out: x}}", "cannot set 'out'"),
         ("bases: {a: {}}\nheads: [{bases: [b]}]", "Unknown base 'b'"),
         ("bases: {a: {}}\nheads: [{latent_dim: []}]", "empty list"),
-        ("bases: {a: {}}\nheads: [{name: x, lr: [1e-3, 1e-2]}]", "both named x"),
+        ("bases: {a: {}}\nheads: [{name: x, latent_dim: [4, 8]}]", "both named x"),
         ("bases: {a: {}}\ntables: [11]", "'11'"),
         ("include: [study.yaml]", "includes itself"),
         ("title: empty", "needs 'bases'"),

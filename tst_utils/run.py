@@ -122,8 +122,8 @@ class Run:
         for name, found in describe_split(splits).items():
             if found["rows"] != self.split[name]["rows"] or splits.classes != self.classes:
                 raise TstError(
-                    f"The {name} split of {self.config.dataset} is not the one that {self.folder} was trained with: its "
-                    "images, order or labels differ. Give the same data with --data-dir, or train a new run."
+                    f"The {name} split of {self.config.dataset} is not the one that {self.folder} was trained with: "
+                    "its images, order or labels differ. Give the same data with --data-dir, or train a new run."
                 )
             if found["pixels"] != self.split[name]["pixels"]:
                 warn(f"The {name} images have other pixels than in training: files changed, or Pillow's decoder did.")

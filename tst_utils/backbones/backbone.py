@@ -50,7 +50,7 @@ def _find_classifier(network: nn.Module, preprocessing: Preprocessing) -> str:
     if not layers:
         raise TstError("The model has no nn.Linear layer. It must end in one, which gives the logits.")
     hooks = [
-        layer.register_forward_pre_hook(lambda layer, inputs, name=name: calls.append((name, layer, inputs[0])))  # type: ignore[misc]
+        layer.register_forward_pre_hook(lambda layer, inputs, name=name: calls.append((name, layer, inputs[0])))
         for name, layer in layers
     ]
     height, width = preprocessing.geometry.size

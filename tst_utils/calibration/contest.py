@@ -90,7 +90,7 @@ class Contest:
 
     def _heads(self) -> list[HeadConfig]:
         images = len(self.train or self.pool)
-        batch = 256 if images >= 10_000 else 64
+        batch = 256 if images >= 10_000 else min(64, max(4, images // 8))
         # About the paper's progress in an epoch, whatever the size of the data.
         lr = min(max(0.01 * batch / images, 1e-4), 1e-3)
         shapes: list[dict[str, object]] = [{"layers": 1, "lr": 10 * lr}] * (self.classifier is None)

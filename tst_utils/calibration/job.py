@@ -147,7 +147,7 @@ def _outcomes(model: nn.Module, data: FeatureSet) -> Outcomes:
 def _shift_aware(
     classifier: nn.Linear, store: FeatureStore, images: ImageSet, pool: FeatureSet, reference: Tensor | None
 ) -> tuple[nn.Module, Outcomes]:
-    """Fit on part of the pool. The rest gives the outcomes for the threshold and, without a train split, the reference."""
+    """Fit on part of the pool. The rest gives the threshold and, without a train split, the reference images."""
     order = stratified_order(pool.labels, "shift-aware")
     held_out, spare, rest = (np.sort(rows) for rows in np.split(order, [len(order) // 4, len(order) // 2]))
     if reference is None:

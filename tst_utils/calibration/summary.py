@@ -19,8 +19,8 @@ def suspicion_of_training_data(own: Outcomes) -> str | None:
     if len(own.correct) < 50 or own.correct.mean() < NEARLY_PERFECT:
         return None
     return (
-        f"The model is right on {own.correct.mean():.1%} of the calibration images, so it was probably trained on them. "
-        "Calibration needs images that it has not seen."
+        f"The model is right on {own.correct.mean():.1%} of the calibration images, so it was probably "
+        "trained on them. Calibration needs images that it has not seen."
     )
 
 
@@ -43,8 +43,9 @@ def choice_sentences(evaluation: Evaluation, chosen: str, on_request: bool) -> l
     else:
         reason = "as asked" if on_request else "the simplest candidate within noise of the best on held-out images"
         opening = f"The calibrated model uses {REFERENCES.get(chosen, chosen)}, {reason}."
+    images = evaluation.images["test"]
     accuracy, ece, nll = (row.mean("test", metric) for metric in ("accuracy", "ece", "nll"))
-    result = f"On the {evaluation.images['test']:,} test images it has accuracy {accuracy:.2f}, ECE {ece:.2f} and NLL {nll:.4f}."
+    result = f"On the {images:,} test images it has accuracy {accuracy:.2f}, ECE {ece:.2f} and NLL {nll:.4f}."
     if row.noise_floor:
         result += f" A perfectly calibrated model would show an ECE of about {row.noise_floor.value:.2f} on so many."
     sentences = [opening, result]

@@ -13,7 +13,7 @@ from tst_utils.storage import derive_seed
 SIGNALS, HIDDEN = 9, 16
 PRINCIPAL_AXES, SHRINKAGE = 256, 0.01
 STEPS = 400
-CLEAN_PENALTY = 1.0
+CLEAN_PENALTY = 0.5  # Lower trades clean ECE for shift ECE; see docs/results.md.
 
 
 class ShiftTemperature(nn.Module):

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 from tst_utils.cli.output import show, start_torch
 from tst_utils.config.names import locate_dataset
-from tst_utils.errors import some
-from tst_utils.run import Run
 from tst_utils.config.products import DemoConfig, StudyConfig
 from tst_utils.config.stages import BaseConfig, EvalConfig, HeadConfig
+from tst_utils.errors import some
+from tst_utils.run import Run
 
 if TYPE_CHECKING:
     from tst_utils.evaluation.record import Evaluation

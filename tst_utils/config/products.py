@@ -35,7 +35,7 @@ class StudyConfig(Locations):
     POSITIONAL = ("study",)
 
     study: str
-    """A YAML file, or cifar10, cifar100, cnn, vit, architectures, head-depth, train-samples, focal, latent-dim, paper."""
+    """FILE.yaml, paper, cifar10, cifar100, cnn, vit, architectures, head-depth, train-samples, focal, latent-dim."""
     out: Path = Path("runs/studies")
     """Studies in one folder share their bases and heads."""
     dry_run: bool = False

@@ -50,7 +50,7 @@ def _jpeg(image: np.ndarray, quality: float, generator: Generator) -> np.ndarray
 def _elastic(image: np.ndarray, shift: float, generator: Generator) -> np.ndarray:
     height, width = image.shape[:2]
     coarse = generator().standard_normal((2, 8, 8), np.float32) * shift * height / 32
-    field = np.stack([Image.fromarray(axis).resize((width, height), Image.Resampling.BICUBIC) for axis in coarse])
+    field = np.array([Image.fromarray(axis).resize((width, height), Image.Resampling.BICUBIC) for axis in coarse])
     grid = np.indices((height, width)) + field
     return np.stack([ndimage.map_coordinates(image[..., c], grid, order=1, mode="reflect") for c in range(3)], -1)
 

@@ -41,6 +41,7 @@ def _entries(folder: Path) -> list[Path]:
 
 
 def _walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    ancestors = ancestors or frozenset(parent.resolve() for parent in Path(os.path.abspath(folder)).parents)  # noqa: PTH100
     if (real := folder.resolve()) in ancestors:  # A link back to a parent.
         return
     for path in _entries(folder):

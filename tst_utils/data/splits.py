@@ -117,7 +117,8 @@ class DataAccess:
             geometry = Geometry((DATASETS[dataset].side,) * 2)
         classes = classes_of([part.source for part in parts.values()])
         index = {name: label for label, name in enumerate(classes)}
-        sets, problems = {}, []
+        sets = {}
+        problems: list[str] = []
         for split, part in parts.items():
             images, damaged = part.source.load(part.rows, geometry, self.cache)
             problems += damaged.values()

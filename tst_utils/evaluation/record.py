@@ -100,4 +100,4 @@ class Evaluation:
                 row["intervals"] = intervals(row["intervals"])
                 row["versus"] = {model: intervals(stored) for model, stored in row["versus"].items()}
                 row["noise_floor"] = row["noise_floor"] and Interval(**row["noise_floor"])
-            return cls(**record | {"rows": [Row(**row) for row in record["rows"]]})
+            return cls(rows=[Row(**row) for row in record.pop("rows")], **record)

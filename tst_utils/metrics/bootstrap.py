@@ -5,8 +5,11 @@ figure is the mean over its seeds within each resample.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+from scipy import sparse
+from scipy.optimize import brentq
 
 from tst_utils.metrics.predictions import Outcomes, bin_of, sum_by_bin
 from tst_utils.storage import derive_seed
@@ -36,17 +39,48 @@ class Resampled:
     gaps: np.ndarray
     """(rows, seeds, bins): each bin's signed share of the ECE."""
 
+    @cached_property
+    def noise(self) -> np.ndarray:
+        return self.gaps[1:] - self.gaps[0]
+
+    def simulated_eces(self, true_ece: float) -> np.ndarray:
+        """What would be measured if the truth were `true_ece`, spread over the bins as the measured gaps are."""
+        pattern = self.gaps[0] if self.gaps[0].any() else np.ones_like(self.gaps[0])
+        return _ece(pattern * (true_ece / _ece(pattern)) + self.noise)
+
+    def bias_at(self, true_ece: float) -> float:
+        return float(self.simulated_eces(true_ece).mean()) - true_ece
+
+    def true_ece_at(self, quantile: float) -> float:
+        """The true ECE under which the measured one would be this quantile, or 0 if noise alone reaches it."""
+        measured = self.figures["ece"][0]
+
+        def excess(true_ece: float) -> float:
+            return float(np.quantile(self.simulated_eces(true_ece), quantile)) - measured
+
+        return 0.0 if excess(0) >= 0 else brentq(excess, 0, measured + _ece(self.noise).max() + 1e-6, xtol=1e-4)
+
+    @cached_property
+    def ece_interval(self) -> Interval:
+        """Noise adds to an ECE, so percentiles of resampled ECEs lie too high and never reach 0.
+
+        The low end is instead the least true ECE that could have given the measurement. The high end takes the
+        gaps' signs as known, which is exact for a large ECE and errs upward for a small one.
+        """
+        measured = float(self.figures["ece"][0])
+        signed_noise = (np.sign(self.gaps[0]) * self.noise).sum(-1).mean(-1)
+        return Interval(measured, self.true_ece_at(HIGH), measured - float(np.quantile(signed_noise, LOW)))
+
     def intervals(self) -> dict[str, Interval]:
-        return {name: _percentile(values) for name, values in self.figures.items()} | {"ece": _ece_interval(self.gaps)}
+        return {name: _percentile(values) for name, values in self.figures.items()} | {"ece": self.ece_interval}
 
     def minus(self, other: "Resampled") -> dict[str, Interval]:
-        return {name: _percentile(values - other.figures[name]) for name, values in self.figures.items()}
+        percentiles = {name: _percentile(values - other.figures[name]) for name, values in self.figures.items()}
+        return percentiles | {"ece": _ece_difference(self, other)}
 
 
 def resample(outcomes: Outcomes, bins: int, resamples: int) -> Resampled:
     """`outcomes` are (seeds, images)."""
-    from scipy import sparse
-
     seeds, images = outcomes.confidence.shape
     slots = bin_of(outcomes.confidence, bins) + bins * np.arange(seeds)[:, None]
     gap = 100 * (outcomes.confidence - outcomes.correct)
@@ -73,28 +107,21 @@ def _percentile(values: np.ndarray) -> Interval:
     return Interval(float(values[0]), *np.quantile(values[1:], [LOW, HIGH]).tolist())
 
 
-def _ece_interval(gaps: np.ndarray) -> Interval:
-    """The true ECEs under which the measured one would be no surprise.
+def _ece_difference(one: Resampled, other: Resampled) -> Interval:
+    """The measured difference, with the spread that it has at the two likeliest true ECEs.
 
-    Noise can only add to an ECE, so percentiles of resampled ECEs lie too high and never reach 0. Instead, suppose
-    a true ECE, spread it over the bins as the measured gaps are, and add the resamples' noise. The interval holds
-    each supposed value for which the measurement lies within the central 95% of the results.
+    The noise floor lifts the lower ECE more than the higher, so a true difference is often larger than it measures.
+    The end away from 0 is therefore moved out by the most that this can hide.
     """
-    from scipy.optimize import brentq
-
-    measured, noise = float(_ece(gaps[0])), gaps[1:] - gaps[0]
-    if measured == 0:
-        return Interval(0.0, 0.0, float(np.quantile(_ece(noise), HIGH)))
-
-    def bound(quantile: float, target: float) -> float:
-        def excess(supposed: float) -> float:
-            return float(np.quantile(_ece(gaps[0] * (supposed / measured) + noise), quantile)) - target
-
-        return 0.0 if excess(0) >= 0 else float(brentq(excess, 0, target + _ece(noise).max() + 1e-6, xtol=1e-4))
-
-    # A measurement below what noise alone usually gives is luck, and must not shrink the interval to nothing.
-    usual = float(np.median(_ece(noise)))
-    return Interval(measured, bound(HIGH, measured), bound(LOW, max(measured, usual)))
+    first, second = one.ece_interval, other.ece_interval
+    measured = first.value - second.value
+    if measured < 0:
+        reverse = _ece_difference(other, one)
+        return Interval(measured, -reverse.high, -reverse.low)
+    spread = one.simulated_eces(one.true_ece_at(0.5)) - other.simulated_eces(other.true_ece_at(0.5))
+    low, high = (measured + spread.mean() - np.quantile(spread, [HIGH, LOW])).tolist()
+    most_hidden = other.bias_at(second.low) - one.bias_at(first.high)
+    return Interval(measured, low, high + max(0, most_hidden))
 
 
 def noise_floor(confidence: np.ndarray, bins: int, trials: int = 200) -> Interval:

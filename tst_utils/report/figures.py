@@ -64,7 +64,11 @@ def _lines_sheet(sheet: Sheet, rows: Sequence[Row], points: Callable[[Row], tupl
         axes, lines = sheet.axes(0, sheet.title), []
         for position, row in enumerate(rows):
             x, y = points(row)
-            style = {"color": COLOURS[position % len(COLOURS)], "marker": "osD^vP"[position % 6], "markersize": 3.5}
+            style: dict[str, Any] = {
+                "color": COLOURS[position % len(COLOURS)],
+                "marker": "osD^vP"[position % 6],
+                "markersize": 3.5,
+            }
             dashes = ("-", "--", ":", "-.")[position // len(COLOURS) % 4]
             lines += axes.plot(x, y, linestyle=dashes, linewidth=1.2, markevery=max(1, len(x) // 5), **style)
         axes.set(**labels)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -22,7 +23,7 @@ PANEL_INCHES, DPI, MOST_COLUMNS = 3.2, 150, 4
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Lines differ in dash and marker as well.
 BLUE, VERMILION, GREY = "#0072B2", "#D55E00", "#767676"
 COLOURS = ("#000000", "#E69F00", BLUE, "#009E73", VERMILION, "#CC79A7", "#56B4E9")
-STYLE = {
+STYLE: Any = {
     "text.parse_math": False,  # A $ in a user's name is text.
     "font.size": 8.5,
     "axes.titlesize": 9,

@@ -71,7 +71,7 @@ def evidence_tables(evaluation: Evaluation) -> list[Table]:
         if row.noise_floor
     ]
     floor = "The noise floor is the ECE that a perfectly calibrated model with the same confidences would show here."
-    bias = "A measured ECE is biased upward, so the interval for the true one can lie below it."
+    bias = "A measured ECE is biased upward, so its interval, which is for the true ECE, reaches further down."
     tables = [
         Table("intervals", "95% intervals over test images", [*header, "ECE noise floor"], intervals, [floor, bias])
     ]

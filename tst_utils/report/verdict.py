@@ -43,7 +43,8 @@ def verdict(evaluation: Evaluation) -> list[str]:
         sentences[0] += f" It {direction} {abs(change.value):.2f} points of accuracy against the base model."
     sentences.append(by_nll)
     if floor := best.noise_floor:
-        sentence = f"A perfectly calibrated model would show an ECE of about {floor.value:.2f} on these {evaluation.images['test']:,} images"
+        sentence = f"A perfectly calibrated model would show an ECE of about {floor.value:.2f}"
+        sentence += f" on these {evaluation.images['test']:,} images"
         base = evaluation.row(BASE_MODEL)
         if base and base.noise_floor and base.mean("test", "ece") <= base.noise_floor.high:
             sentence += ", and the base model cannot be told from one"

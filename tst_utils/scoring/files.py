@@ -85,7 +85,7 @@ def _class_columns(table: Table, labels: list[str]) -> list[int]:
 def _class_names(headers: list[str], labels: set[str]) -> list[str]:
     """The headers, without a prefix that they share, such as `prob_`."""
     keys = [column_key(header) for header in headers]
-    prefix = os.path.commonprefix(keys)
+    prefix = os.path.commonprefix(keys)  # noqa: RUF071 (these are not paths)
     stems = (prefix[: prefix.rfind("_") + 1], prefix.rstrip("0123456789"))
     options = [keys, *([key.removeprefix(stem) for key in keys] for stem in stems)]
     return max(options, key=lambda names: len(labels & set(names)))
@@ -120,7 +120,8 @@ def _from_table(table: Table) -> StoredPredictions:
     headers, values = [table.header[column] for column in columns], _numbers(table, columns)
     whole = (values == values.round()).all(0)
     for header, column in zip(np.array(headers)[whole], values.T[whole], strict=True):
-        if not whole.all() and len(column) > 3 and len(np.unique(column)) == len(column):
+        counts_up = len(column) > 3 and (np.diff(column) == 1).all()
+        if not whole.all() and (counts_up or len(np.unique(column)) == len(column) > 20):
             raise TstError(
                 f"The column {header} of {table.path} looks like an id, not a class. Name it id, or remove it."
             )

@@ -65,8 +65,8 @@ def to_logits(values: np.ndarray, kind: str, row: Callable[[int], str]) -> tuple
     if kind == "probs" or (kind == "auto" and (in_unit_range.all() or valid.mean() > 0.5)):
         bad = int(np.flatnonzero(~valid)[0])
         raise TstError(
-            f"{row(bad)} is no set of probabilities: it runs from {values[bad].min():g} to {values[bad].max():g} and sums "
-            f"to {values[bad].sum():g}. Mend it, or pass --kind logits if these are logits."
+            f"{row(bad)} is no set of probabilities: it runs from {values[bad].min():g} to {values[bad].max():g} "
+            f"and sums to {values[bad].sum():g}. Mend it, or pass --kind logits if these are logits."
         )
     impossible = values.max(1, keepdims=True) + np.log(PROBABILITY_FLOOR)
     return np.where(np.isneginf(values), impossible, values), "logits"

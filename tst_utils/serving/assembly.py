@@ -34,7 +34,8 @@ def assemble(
     abstain_below = abstention_threshold(outcomes.confidence.astype(np.float32), outcomes.correct, error_rate)
     if abstain_below == NEVER:
         note(
-            f"No confidence is high enough for an error rate of {error_rate:.1%}, so the model always abstains. Raise --error-rate, or give more images."
+            f"No confidence is high enough for an error rate of {error_rate:.1%}, so the model always abstains. "
+            "Raise --error-rate, or give more images."
         )
     return ServedNetwork(
         backbone, calibrator, neighbours, Thresholds(error_rate, abstain_below, OOD_ACCEPTANCE, ood_below)

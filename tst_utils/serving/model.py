@@ -72,11 +72,11 @@ class CalibratedModel:
         """One image at a time: in a batch, its neighbours would change the rounding, and so perhaps a verdict."""
         with torch.inference_mode():
             probabilities, abstain, ood_score, ood = (
-                output[0].tolist() for output in self._served.network(self._pixels(image))
+                output[0].cpu() for output in self._served.network(self._pixels(image))
             )
-        by_class = dict(zip(self.classes, probabilities, strict=True))
+        by_class = dict(zip(self.classes, probabilities.tolist(), strict=True))
         label = max(by_class, key=by_class.__getitem__)
-        return Prediction(label, by_class[label], abstain, ood, ood_score, by_class)
+        return Prediction(label, by_class[label], bool(abstain), bool(ood), float(ood_score), by_class)
 
     def export_onnx(self, path: str | Path) -> float | None:
         """Write an ONNX model with a dynamic batch size, and check it in onnxruntime.

@@ -4,6 +4,7 @@ A seed's order and noise derive from that seed and the epoch, the loss is a sum 
 element by element. So a seed learns the same whichever seeds run beside it.
 """
 
+import itertools
 import math
 import time
 from collections.abc import Sequence
@@ -133,8 +134,8 @@ def train_stored_group(trainer: HeadTrainer, head: StoredHead, event_folders: Se
         while not trainer.finished:
             learning = trainer.learning
             training, validation = trainer.advance()
-            for position in np.flatnonzero(learning):
-                logs[position].epoch(trainer.epoch, training[position], validation[position])
+            for log, *figures in itertools.compress(zip(logs, training, validation, strict=True), learning):
+                log.epoch(trainer.epoch, *figures)
             info = {"epoch": trainer.epoch, "seeds": trainer.seeds, "selections": list(map(asdict, trainer.selections))}
             save_checkpoint(checkpoint, trainer.stack, trainer.best, trainer.optimizer, info)
             loss, accuracy, ece = (np.mean([own[name] for own in validation]) for name in ("loss", "accuracy", "ece"))

@@ -80,8 +80,9 @@ def _evaluation_images(base: PlannedBase) -> int:
     return sum(sizes) + len(kinds) * len(SEVERITIES) * sizes[2] + sum(_sizes(name, config.limit)[2] for name in ood)
 
 
-def _views(heads: list[HeadConfig], base: BaseConfig) -> set[tuple[bool, int | None]]:
-    return {(head.reestimate_bn, view) for head in heads for view in head.view_list(base)}
+def _views(heads: list[HeadConfig], base: BaseConfig) -> set[tuple[bool, int]]:
+    """The augmented ones. Evaluation counts the training images as they are."""
+    return {(head.reestimate_bn, view) for head in heads for view in head.view_list(base) if view is not None}
 
 
 def steps(plan: Plan, base: PlannedBase) -> list[Step]:
@@ -94,7 +95,7 @@ def steps(plan: Plan, base: PlannedBase) -> list[Step]:
     return [
         _base_step(base, parameters),
         Step(
-            "training features",
+            "augmented views",
             f"{views} view{'s' * (views > 1)} to do" if views else "done",
             viewed,
             4 * features * viewed,

@@ -126,7 +126,8 @@ def _plan_base(spec: BaseSpec, config: StudyConfig, adopted: Path | None) -> Pla
     values = spec.evaluation | _given(config, "shift", "ood") | _set_for(config, "evaluation", EvalConfig)
     seeds = tuple(part for head in heads.values() for part in head.seeds) or None
     places = _given(config, "data_dir", "cache_dir")
-    evaluation = EvalConfig(**{"seeds": seeds} | values, run=base.folder, heads=tuple(heads), **places)
+    values.setdefault("seeds", seeds)
+    evaluation = EvalConfig(**values, run=base.folder, heads=tuple(heads), **places)
     if evaluation.shift == "synthetic" or (evaluation.shift != "none" and base.dataset in PAPER):
         corruption_names(evaluation.corruptions, None if evaluation.shift == "synthetic" else base.dataset)
     signature = f"{original.dataset}/{original.model}/{original.loss}/{original.seed}"

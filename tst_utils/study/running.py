@@ -1,5 +1,6 @@
 """Run a study's unfinished steps, and write its report."""
 
+import functools
 import shutil
 from dataclasses import replace
 
@@ -24,7 +25,8 @@ def run_study(plan: Plan) -> list[str]:
     """Returns the paragraphs to print."""
     world = runtime()
     left = world.on_main(lambda: [base for base in plan.bases if not plan.evaluation_file(base).exists()])
-    world.on_main(lambda: [_check_data(base) for base in left])
+    for base in left:
+        world.on_main(functools.partial(_check_data, base))
     for position, base in enumerate(left, 1):
         if not world.on_main(plan.evaluation_file(base).exists):  # Overrides can make two bases one.
             say(f"Base {position} of {len(left)}: {base.name}, in {base.config.folder}")

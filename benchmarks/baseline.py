@@ -1,0 +1,119 @@
+"""The published procedure in plain PyTorch, timed on one seed for a few epochs.
+
+Transforms run per image in a DataLoader, everything is float32, and the frozen backbone runs in every step. Two
+things favour it: the backbone runs without gradients in stage 2, and the DataLoader gets its faster worker count.
+"""
+
+import argparse
+import json
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+from torchvision import transforms
+
+from tst_utils.config.stages import Locations
+from tst_utils.data.images import ImageSet
+from tst_utils.metrics.calibration import Tally
+from tst_utils.metrics.predictions import Predictions
+from tst_utils.run import Run
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+class Images(Dataset):
+    """As torchvision's CIFAR10 works: arrays in memory, and a PIL image for each example."""
+
+    def __init__(self, images: ImageSet, transform: transforms.Compose) -> None:
+        self.pixels, self.labels, self.transform = images.read(0, len(images)), images.labels.tolist(), transform
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, row: int) -> tuple[Tensor, int]:
+        return self.transform(Image.fromarray(self.pixels[row])), self.labels[row]
+
+
+def train_epoch(
+    model: nn.Module, optimizer: torch.optim.Optimizer, loader: DataLoader, steps: int | None = None
+) -> float:
+    started = time.perf_counter()
+    for step, (pixels, labels) in enumerate(loader, 1):
+        loss = F.cross_entropy(model(pixels.to(DEVICE)), labels.to(DEVICE))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        loss.item()
+        if step == steps:
+            break
+    return time.perf_counter() - started
+
+
+@torch.no_grad()
+def evaluate(model: nn.Module, loader: DataLoader) -> tuple[float, dict[str, float]]:
+    started = time.perf_counter()
+    logits, labels = zip(*((model(pixels.to(DEVICE)).cpu(), labels) for pixels, labels in loader), strict=True)
+    seconds = time.perf_counter() - started
+    figures = Tally.of(Predictions.from_logits(torch.cat(logits)).outcomes(np.concatenate(labels)), 10).figures()
+    return seconds, {name: float(value) for name, value in figures.items()}
+
+
+def measure(folder: Path, stage: int, epochs: int) -> dict[str, object]:
+    run = Run.open(folder)
+    preprocessing, width = run.backbone.preprocessing, run.backbone.classifier.in_features
+    sets = run.load_splits(run.data_access(Locations()), preprocessing.geometry).sets
+    plain = [transforms.ToTensor(), transforms.Normalize(preprocessing.mean, preprocessing.std)]
+    augmented = transforms.Compose([transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip(), *plain])
+
+    def loader(split: str, workers: int, training: bool = False) -> DataLoader:
+        images = Images(sets[split], augmented if training else transforms.Compose(plain))
+        return DataLoader(images, 256, shuffle=training, num_workers=workers, persistent_workers=workers > 0)
+
+    def fresh() -> tuple[nn.Module, torch.optim.Optimizer]:
+        torch.manual_seed(0)
+        model = run.backbone.network
+        if stage == 1:
+            for layer in model.modules():
+                getattr(layer, "reset_parameters", lambda: None)()
+        else:
+            head = nn.Sequential(nn.Linear(width, 96), nn.ReLU(), nn.Linear(96, 32), nn.Linear(32, len(run.classes)))
+            model.requires_grad_(False).set_submodule(run.backbone.classifier_name, head)
+        model.to(DEVICE).train(stage == 1)
+        return model, torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 1e-4)
+
+    def trial_seconds(workers: int) -> float:
+        trial = *fresh(), loader("train", workers, True)
+        return min(train_epoch(*trial, steps=12) for _ in range(2))
+
+    workers = min((0, 2, 8) if DEVICE.type == "cuda" else (0, 2), key=trial_seconds)
+    (model, optimizer), train, val = fresh(), loader("train", workers, True), loader("val", workers)
+    training, validating = [], []
+    for _ in range(epochs):
+        training.append(train_epoch(model.train(stage == 1), optimizer, train))
+        seconds, figures = evaluate(model.eval(), val)
+        validating.append(seconds)
+    evaluation = (
+        sum(evaluate(model, loader(split, workers))[0] for split in ("train", "val", "test")) if stage == 2 else 0
+    )
+    return {
+        "workers": workers,
+        "images_per_second": len(sets["train"]) / statistics.median(training),
+        "epoch_seconds": statistics.median(training) + statistics.median(validating),
+        "evaluation_seconds": evaluation,
+        "validation": figures,
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("--stage", type=int, choices=(1, 2), required=True)
+    parser.add_argument("--epochs", type=int, default=3)
+    arguments = parser.parse_args()
+    print(json.dumps(measure(arguments.run, arguments.stage, arguments.epochs)))

@@ -1,0 +1,103 @@
+"""`make growth`: time and memory at the usual size and at ten times it, on random data.
+
+Each case runs in a process of its own. The clock leaves out making the data, and the memory figure does not.
+"""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from torch import nn
+
+from benchmarks.processes import run_python
+from tst_utils.arrays import cached_array
+from tst_utils.config.stages import BaseConfig, EvalConfig, HeadConfig
+from tst_utils.console import say, size_on_disk
+from tst_utils.data import catalog
+from tst_utils.data.images import ArraySource, Source
+from tst_utils.evaluation.predictors import plain_predictor
+from tst_utils.evaluation.scoring import EvaluationFeatures, score_all
+from tst_utils.features import FeatureSet
+from tst_utils.report.publish import evaluate_and_publish
+from tst_utils.report.table import Cell, Table
+from tst_utils.runtime import runtime, tune_process
+from tst_utils.stage1 import train_base
+from tst_utils.stage2 import train_head
+
+RNG = np.random.default_rng(0)
+
+
+def all_stages(scratch: Path, images: int = 5000, classes: int = 10, seeds: int = 10, latent_dim: int = 32) -> float:
+    """The CNN for one epoch, a TST head for two, and evaluation with its report, on a memory-mapped data set."""
+
+    def source(split: str) -> Source:
+        count = images if split == "train" else images // 5
+        blocks = (RNG.integers(0, 256, (500, 32, 32, 3), np.uint8) for _ in range(count // 500))
+        pixels = cached_array(scratch / f"{split}.npy", count, lambda: blocks)
+        return ArraySource(split, pixels, np.arange(count) % classes, tuple(map(str, range(classes))))
+
+    sources = {split: source(split) for split in ("train", "test")}
+    catalog.DATASETS["svhn"] = catalog.DatasetSpec(hub_id="", own_files=lambda _, split: sources[split])
+    run, started = scratch / "run", time.perf_counter()
+    train_base(
+        BaseConfig(dataset="svhn", model="cnn", epochs=1, out=run, data_dir=scratch, cache_dir=scratch / "cache")
+    )
+    train_head(HeadConfig(base=run, latent_dim=latent_dim, epochs=2, seeds=(f"0-{seeds - 1}",)))
+    evaluate_and_publish(EvalConfig(run=run))
+    return time.perf_counter() - started
+
+
+def shifted(scratch: Path, predictions: int) -> float:
+    """Scoring one model on stored features, in sets of 10,000 images."""
+
+    def stored(name: int) -> FeatureSet:
+        values = cached_array(scratch / f"{name}.npy", 10_000, lambda: [RNG.random((10_000, 84), np.float32)])
+        return FeatureSet(values, RNG.integers(0, 10, 10_000))
+
+    sets = {f"shift/{number // 5}/{number % 5 + 1}": [stored(number)] for number in range(predictions // 10_000)}
+    features, started = EvaluationFeatures(stored(0), sets), time.perf_counter()
+    score_all([plain_predictor("base", 0, nn.Linear(84, 10).to(runtime().device))], lambda _: features, 10, 100)
+    return time.perf_counter() - started
+
+
+CASES: dict[str, tuple[int, Callable[[Path, int], float]]] = {
+    "images": (50_000, lambda scratch, size: all_stages(scratch, images=size)),
+    "classes": (100, lambda scratch, size: all_stages(scratch, images=50_000, classes=size)),
+    "seeds": (10, lambda scratch, size: all_stages(scratch, images=10_000, seeds=size, latent_dim=128)),
+    "shifted predictions": (1_000_000, shifted),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--case", choices=CASES, help="run this case alone, and print its seconds")
+    parser.add_argument("--times", type=int, default=1)
+    arguments = parser.parse_args()
+    if arguments.case:
+        tune_process()
+        size, case = CASES[arguments.case]
+        with tempfile.TemporaryDirectory() as scratch:
+            print(case(Path(scratch), size * arguments.times))
+        return
+    rows: list[list[Cell]] = []
+    for name, (size, _) in CASES.items():
+        runs = [run_python("-m", "benchmarks.growth", "--case", name, "--times", times) for times in (1, 10)]
+        usual, tenfold = (float(run.output) for run in runs)
+        memory = " to ".join(size_on_disk(run.peak_bytes) for run in runs)
+        rows.append(
+            [
+                f"{size:,} to {10 * size:,} {name}",
+                f"{usual:.1f} s to {tenfold:.1f} s",
+                f"{tenfold / usual:.1f}x",
+                memory,
+            ]
+        )
+        say(" | ".join(map(str, rows[-1])))
+    print(Table("growth", "Growth", ["Size", "Time", "Ratio", "Peak memory"], rows).markdown())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""The two inner loops, against what this machine can do at best."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from tst_utils.backbones.backbone import Backbone
+from tst_utils.config.stages import HeadConfig, Locations
+from tst_utils.data.transforms import ToInput
+from tst_utils.features import FeatureSet, FeatureStore
+from tst_utils.heads import HeadShape
+from tst_utils.run import Run
+from tst_utils.runtime import runtime
+from tst_utils.stage2.trainer import HeadTrainer
+
+
+def median_seconds(work: Callable[[], object], repeats: int = 3) -> float:
+    seconds = []
+    for _ in range(repeats + 1):
+        started = time.perf_counter()
+        work()
+        if runtime().device.type == "cuda":
+            torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - started)
+    return statistics.median(seconds[1:])
+
+
+def product_rates() -> dict[str, float]:
+    """Operations a second in a large float32 matrix product."""
+    matrix = torch.randn(2048, 2048, device=runtime().device)
+    products = {"torch.mm": lambda: matrix @ matrix}
+    if matrix.is_cpu and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        products["oneDNN"] = lambda: torch.ops.mkldnn._linear_pointwise(matrix, matrix, None, "none", [], "")
+    return {name: 2 * 2048**3 / median_seconds(product, 7) for name, product in products.items()}
+
+
+def stacked_head_rate(images: int = 20_480) -> float:
+    """Operations a second in the matrix products of a whole epoch, with Adam and all the rest on the clock."""
+    rng = np.random.default_rng(0)
+    train = FeatureSet(rng.standard_normal((images, 640), np.float32), rng.integers(0, 10, images))
+    trainer = HeadTrainer(
+        HeadConfig(base=Path()), HeadShape(640, 10, 128, 3, False), range(10), [train], train.subset(np.arange(1))
+    )
+    # The first layer needs no gradient for its input, so it has two products and the others three.
+    per_image = 2 * (2 * 640 * 384 + 3 * (384 * 128 + 128 * 10))
+    return 10 * images * per_image / median_seconds(trainer.advance)
+
+
+def extraction_share(folder: Path) -> float:
+    """Extraction's speed, with reading, augmenting and storing, as a share of a bare loop's at its best batch size."""
+    run, device = Run.open(folder), runtime().device
+    backbone: Backbone = run.backbone.place(device)
+    images = run.load_splits(run.data_access(Locations()), backbone.preprocessing.geometry).sets["train"]
+    ready = ToInput(backbone.preprocessing, device)(torch.from_numpy(images.read(0, len(images))).to(device))
+
+    @torch.inference_mode()
+    def bare(size: int) -> None:
+        for batch in ready.split(size):
+            backbone(batch)
+
+    best = min(median_seconds(partial(bare, size)) for size in (64, 256, 1024))
+    with tempfile.TemporaryDirectory() as cache:
+        store, views = FeatureStore(backbone, Path(cache), "fp32"), iter(range(100))
+        return best / median_seconds(lambda: store.of(images, "train", next(views)))
