@@ -26,11 +26,16 @@ def baseline(run: Path, stage: int) -> tuple[dict, Measured]:
 
 
 def quality(events: list[Path], theirs: dict[str, float]) -> str:
+    """On the validation set, after as many epochs as the baseline ran."""
     curves = [read_curves(folder) for folder in events]
     accuracy, nll = (
         statistics.mean(own[f"val/{name}"][BASELINE_EPOCHS] for own in curves) for name in ("accuracy", "nll")
     )
-    return f"after {BASELINE_EPOCHS} epochs, accuracy {accuracy:.1f} and NLL {nll:.3f}; baseline {theirs['accuracy']:.1f} and {theirs['nll']:.3f}"
+    return f"accuracy {accuracy:.1f} against {theirs['accuracy']:.1f}, NLL {nll:.3f} against {theirs['nll']:.3f}"
+
+
+def memory(ours: int, theirs: Measured) -> str:
+    return f"{size_on_disk(ours)} against {size_on_disk(theirs.peak_bytes)}"
 
 
 def stage_one(run: Path, trained: Measured) -> list[Cell]:
@@ -39,8 +44,8 @@ def stage_one(run: Path, trained: Measured) -> list[Cell]:
     return [
         "CNN stage 1",
         f"{ours / theirs['images_per_second']:.1f}x",
-        f"{ours:,.0f} against {theirs['images_per_second']:,.0f} images a second; {size_on_disk(trained.peak_bytes)} against "
-        f"{size_on_disk(measured.peak_bytes)}; {quality([run / 'tensorboard/base'], theirs['validation'])}",
+        f"{ours:,.0f} against {theirs['images_per_second']:,.0f} images a second; {memory(trained.peak_bytes, measured)}; "
+        f"{quality([run / 'tensorboard/base'], theirs['validation'])}",
     ]
 
 
@@ -58,8 +63,8 @@ def stage_two(title: str, run: Path, repeats: int) -> list[Cell]:
     return [
         title,
         f"{scaled / ours:.0f}x",
-        f"{ours:.1f} s against {scaled:,.0f} s (scaled from one seed); {size_on_disk(peak)} against "
-        f"{size_on_disk(measured.peak_bytes)}; {quality(list(run.glob('tensorboard/heads/*/*')), theirs['validation'])}",
+        f"{ours:.1f} s against {scaled:,.0f} s (scaled from one seed); {memory(peak, measured)}; "
+        f"{quality(list(run.glob('tensorboard/heads/*/*')), theirs['validation'])}",
     ]
 
 

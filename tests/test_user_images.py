@@ -209,6 +209,11 @@ def test_every_form_of_a_table_gives_the_same_images(tmp_path, form, encoding):
     assert listing(tmp_path / "list.csv") == {"train": [("a 1.png", "cat"), ("é.png", "dog")]}
 
 
+def test_a_no_break_space_makes_no_new_class(tmp_path):
+    (write(tmp_path, "a.png", "b.png") / "list.csv").write_bytes("path,label\na.png,big cat\nb.png,big\xa0cat".encode())
+    assert listing(tmp_path / "list.csv") == {"train": [("a.png", "big cat"), ("b.png", "big cat")]}
+
+
 def test_a_table_may_number_its_labels_and_name_its_splits(tmp_path):
     (write(tmp_path, "a.png", "b.png") / "list.csv").write_text("path,label,split\na.png,1.0,Training\nb.png,0,valid\n")
     assert listing(tmp_path / "list.csv") == {"train": [("a.png", "1")], "val": [("b.png", "0")]}

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -22,8 +23,9 @@ from tst_utils.storage import derive_seed, digest, require_disk
 from tst_utils.tensors import load_tensors, save_tensors, tensor_digest
 
 FEATURES_VERSION = 1
-# Images at 32x32 and fewer of larger ones, within bounds. A CPU is fastest while a batch fits its cache.
-BATCH_IMAGES = {"cpu": (64, 8), "cuda": (1024, 64)}
+CPU_BATCH_BYTES = 8 << 20  # Of the largest activation: a CPU is fastest while a batch fits its cache.
+# The count for images of 32x32, and the least for larger ones.
+GPU_BATCH_IMAGES = (1024, 64)
 SHARD_IMAGES = (16384, 256)
 BN_BATCH_IMAGES = (256, 32)
 REFERENCE_IMAGES = 4096
@@ -61,6 +63,12 @@ class FeatureStore:
     def _images(self, bounds: tuple[int, int]) -> int:
         most, least = bounds
         return max(least, min(most, most * 32 * 32 // math.prod(self.backbone.preprocessing.geometry.size)))
+
+    @cached_property
+    def _batch_images(self) -> int:
+        if runtime().device.type == "cuda":
+            return self._images(GPU_BATCH_IMAGES)
+        return min(max(CPU_BATCH_BYTES // self.backbone.largest_activation_bytes(), 8), 256)
 
     def _path(self, images: ImageSet, view: int | None) -> Path:
         return self._folder / f"{digest(FEATURES_VERSION, self._model_key, images.digest, view)}.npy"
@@ -119,7 +127,7 @@ class FeatureStore:
     def _extract(
         self, images: ImageSet, span: range, draws: Tensor | None, advance: Callable[[int], None] = lambda _: None
     ) -> Iterator[np.ndarray]:
-        size = self._images(BATCH_IMAGES[runtime().device.type])
+        size = self._batch_images
         for start in span[::size]:
             stop = min(start + size, span.stop)
             pixels = self._input(images.read(start, stop), None if draws is None else draws[start:stop])

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+VECTOR_LANES = 16
+
 
 def _cross_entropy(log_p: Tensor) -> Tensor:
     return -log_p
@@ -24,9 +26,17 @@ def _adaptive_focal(log_p: Tensor) -> Tensor:
 LOSSES: dict[str, Callable[[Tensor], Tensor]] = {"ce": _cross_entropy, "fl": focal, "fla": _adaptive_focal}
 
 
+def log_probabilities(logits: Tensor) -> Tensor:
+    """A float32 log-softmax over the last dimension."""
+    if logits.is_cpu and logits.shape[-1] < VECTOR_LANES:
+        # Rows shorter than a vector register run scalar code, so let the images fill the lanes.
+        return logits.float().mT.log_softmax(-2).mT
+    return logits.float().log_softmax(-1)
+
+
 def classification_loss(name: str, logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
     """`logits` are (..., classes), and `labels` broadcast against (...)."""
-    log_probs = logits.float().log_softmax(-1)
+    log_probs = log_probabilities(logits)
     loss = LOSSES[name](log_probs.gather(-1, labels.expand(log_probs.shape[:-1]).unsqueeze(-1)).squeeze(-1))
     if smoothing:
         return (1 - smoothing) * loss + smoothing * LOSSES[name](log_probs).mean(-1)

@@ -1,5 +1,6 @@
 """A network that ends in a linear layer, with its preprocessing."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -36,6 +37,18 @@ class Backbone(nn.Module):
         with self.classifier.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
             self.network(pixels)
         return seen[-1]
+
+    @torch.no_grad()
+    def largest_activation_bytes(self) -> int:
+        """For one image."""
+        sizes: list[int] = []
+        with ExitStack() as hooks:
+            for layer in self.network.modules():
+                hooks.enter_context(
+                    layer.register_forward_hook(lambda _, __, out: sizes.append(getattr(out, "nbytes", 0)))
+                )
+            self.network(self.classifier.weight.new_zeros(1, 3, *self.preprocessing.geometry.size))
+        return max(sizes)
 
     def place(self, device: torch.device) -> "Backbone":
         self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -1,6 +1,7 @@
 """The `tst` command and the three scripts: parse, call, print. Torch loads only after the flags are checked."""
 
 import errno
+import io
 import os
 import signal
 import sys
@@ -46,6 +47,8 @@ def run_command(name: str, words: Sequence[str], program: str) -> int:
 
 def _exit_after(name: str, words: Sequence[str], program: str) -> NoReturn:
     signal.signal(signal.SIGTERM, _stop)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A ± or a file's name must not fail in an ASCII locale.
     sys.exit(run_command(name, words, program))
 
 

@@ -85,6 +85,8 @@ def coerce(name: str, value: Any, hint: Any) -> Any:
         return Path(value).expanduser()
     if hint is str and type(value) in (str, int):
         return str(value)
+    if hint is int and isinstance(value, str) and value.isdecimal():
+        return int(value)
     if hint is float and type(value) in (str, int, float):
         try:
             if math.isfinite(number := float(value)):

@@ -1,6 +1,7 @@
 """Image files to uint8 RGB, in worker processes and in bounded memory."""
 
 import collections
+import functools
 import io
 import itertools
 import multiprocessing
@@ -15,7 +16,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from tst_utils.arrays import cached_array
 from tst_utils.console import progress
@@ -40,16 +41,20 @@ class DamagedImage(TstError):
     """One image cannot be used. The message says why; the caller knows which."""
 
 
+@functools.cache
+def _readable_formats() -> list[str]:
+    Image.init()
+    return [name for name in FORMATS if name in Image.OPEN]
+
+
 def open_image(encoded: Encoded) -> Image.Image:
     pillow_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None  # Ours is checked below, from the header.
     try:
         size = encoded.stat().st_size if isinstance(encoded, Path) else len(encoded)
         if not 0 < size <= MAX_FILE_BYTES:
             raise DamagedImage(f"over the limit of {MAX_FILE_BYTES >> 30} GiB a file" if size else "the file is empty")
-        Image.init()
-        formats = [name for name in FORMATS if name in Image.OPEN]
         file = encoded if isinstance(encoded, Path) else io.BytesIO(encoded)
-        with warnings.catch_warnings(action="ignore"), Image.open(file, formats=formats) as image:
+        with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_readable_formats()) as image:
             return to_rgb(image)
     except DamagedImage:
         raise
@@ -67,7 +72,9 @@ def to_rgb(image: Image.Image) -> Image.Image:
         raise DamagedImage(
             f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels or sides of {MAX_ASPECT_RATIO}:1"
         )
-    image = ImageOps.exif_transpose(image)
+    image.load()
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image, dtype=np.float32)
         white = 1 if image.mode == "F" else 65535

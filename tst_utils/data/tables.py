@@ -49,7 +49,7 @@ class Table:
 
     def labels(self) -> list[str]:
         """Class names. Whole numbers lose the `.0` that a spreadsheet or pandas gave them."""
-        cells = self.cells(self.require(LABEL_COLUMNS))
+        cells = [" ".join(cell.split()) for cell in self.cells(self.require(LABEL_COLUMNS))]  # No-break spaces, too.
         numbers = [re.fullmatch(r"(\d+)(?:[.,]0+)?", cell) for cell in cells]
         return [number[1] for number in numbers if number] if all(numbers) else cells
 

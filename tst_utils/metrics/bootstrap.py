@@ -111,17 +111,15 @@ def _ece_difference(one: Resampled, other: Resampled) -> Interval:
     """The measured difference, with the spread that it has at the two likeliest true ECEs.
 
     The noise floor lifts the lower ECE more than the higher, so a true difference is often larger than it measures.
-    The end away from 0 is therefore moved out by the most that this can hide.
+    Each end is therefore moved out by the most that this can hide, unless it alone keeps 0 out of the interval.
     """
     first, second = one.ece_interval, other.ece_interval
     measured = first.value - second.value
-    if measured < 0:
-        reverse = _ece_difference(other, one)
-        return Interval(measured, -reverse.high, -reverse.low)
     spread = one.simulated_eces(one.true_ece_at(0.5)) - other.simulated_eces(other.true_ece_at(0.5))
     low, high = (measured + spread.mean() - np.quantile(spread, [HIGH, LOW])).tolist()
-    most_hidden = other.bias_at(second.low) - one.bias_at(first.high)
-    return Interval(measured, low, high + max(0, most_hidden))
+    below = max(0, one.bias_at(first.low) - other.bias_at(second.high))
+    above = max(0, other.bias_at(second.low) - one.bias_at(first.high))
+    return Interval(measured, low if low > 0 else low - below, high if high < 0 else high + above)
 
 
 def noise_floor(confidence: np.ndarray, bins: int, trials: int = 200) -> Interval:

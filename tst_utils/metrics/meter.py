@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tst_utils.losses import log_probabilities
 from tst_utils.metrics.predictions import bin_of, sum_by_bin
 
 TRAINING_BINS = 10
@@ -18,7 +19,7 @@ class Meter:
     @torch.no_grad()
     def add(self, logits: Tensor, labels: Tensor, **others: Tensor) -> None:
         """`logits` are (..., images, classes), and each of `others` is (..., images)."""
-        log_probs = logits.float().log_softmax(-1)
+        log_probs = log_probabilities(logits)
         top, predicted = log_probs.max(-1)
         log_true = log_probs.gather(-1, labels.expand(top.shape).unsqueeze(-1)).squeeze(-1)
         for name, values in {"top": top, "accuracy": predicted == labels, "nll": -log_true, **others}.items():

@@ -82,7 +82,7 @@ class HeadTrainer:
         noise = seeded_generators(self.seeds, self.device, "noise", self.epoch)
         for batch in orders.split(self.config.batch, dim=1):
             inputs = features.index_select(0, batch.flatten()).unflatten(0, batch.shape)
-            losses = self._objective(inputs.to(self.device), labels[batch].to(self.device), noise, meter)
+            losses = self._objective(inputs.to(self.device), labels.take(batch).to(self.device), noise, meter)
             losses.mean(-1).sum().backward()
             self.optimizer.step()
             self.optimizer.zero_grad()
