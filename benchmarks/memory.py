@@ -37,7 +37,5 @@ def training_bytes(config: BaseConfig, classes: int) -> tuple[int, int]:
 
 if __name__ == "__main__":
     for settings, count in ((BaseConfig(), 10), (BaseConfig(model="vit-b16", dataset="tiny-imagenet"), 200)):
-        activations, state = training_bytes(settings, count)
-        print(
-            f"{settings.model}, batch {settings.batch}: activations {size_on_disk(activations)}, state {size_on_disk(state)}"
-        )
+        activations, state = map(size_on_disk, training_bytes(settings, count))
+        print(f"{settings.model}, batch {settings.batch}: activations {activations}, state {state}")

@@ -44,8 +44,8 @@ def stage_one(run: Path, trained: Measured) -> list[Cell]:
     return [
         "CNN stage 1",
         f"{ours / theirs['images_per_second']:.1f}x",
-        f"{ours:,.0f} against {theirs['images_per_second']:,.0f} images a second; {memory(trained.peak_bytes, measured)}; "
-        f"{quality([run / 'tensorboard/base'], theirs['validation'])}",
+        f"{ours:,.0f} against {theirs['images_per_second']:,.0f} images a second; "
+        f"{memory(trained.peak_bytes, measured)}; {quality([run / 'tensorboard/base'], theirs['validation'])}",
     ]
 
 

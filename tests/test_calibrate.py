@@ -7,15 +7,18 @@ import torch
 from helpers import contents, mean_result, refusal, run_tst, write_class_folders
 from safetensors.torch import load_file, save_file
 
+from tst_utils import calibrate
 from tst_utils.calibration import contest
 from tst_utils.calibration.classes import match_classes
 from tst_utils.calibration.contest import Contest, held_out_folds, simplest_within_noise, standings
+from tst_utils.calibration.inputs import Subject, load_images
 from tst_utils.calibration.summary import suspicion_of_training_data
 from tst_utils.calibrators.scaling import rescaled
 from tst_utils.config.products import CalibrateConfig
 from tst_utils.console import Notes
 from tst_utils.features import FeatureSet
 from tst_utils.metrics.predictions import Outcomes
+from tst_utils.run import Run
 from tst_utils.serving.folder import read_model_record
 
 NO_HEADS = ("--latent-dims",)
@@ -52,9 +55,9 @@ def test_a_candidate_is_never_judged_on_images_of_its_fit(monkeypatch, images, f
     monkeypatch.setattr(
         Contest, "_fit", lambda self, data, *rest: fitted_on.append(set(data.values[:, 0])) or fit(self, data, *rest)
     )
-    judged_on, logits_of = [], contest.logits_of
+    judged_on, outcomes_of = [], contest.outcomes_of
     monkeypatch.setattr(
-        contest, "logits_of", lambda model, data: judged_on.append(set(data.values[:, 0])) or logits_of(model, data)
+        contest, "outcomes_of", lambda model, data: judged_on.append(set(data.values[:, 0])) or outcomes_of(model, data)
     )
     choose(lambda layer: layer, images)
     assert len(judged_on) == 3 * folds == 3 * len(held_out_folds(np.zeros(images, int), 0))
@@ -175,3 +178,18 @@ def test_unusable_input_is_refused_early(stored_run, tmp_path, backbone_passes):
     shutil.copytree(tmp_path / "few", tmp_path / "taken")
     assert "already holds other files" in refused(tmp_path / "few", "taken")
     assert backbone_passes == []
+
+
+def test_a_run_is_calibrated_on_its_own_validation_images_whatever_the_limit(tmp_path):
+    images, run = write_class_folders(tmp_path / "images", 60), tmp_path / "run"
+    run_tst("train-base", "--model", "cnn", "--dataset", images, "--epochs", 1, "--out", run)
+    config = CalibrateConfig(model=str(run), data=str(images), out="", limit=21)
+    rows = load_images(Subject.named(str(run)), config, Notes())[0].parts["val"].rows
+    assert len(rows) == 21
+    assert set(rows) < set(np.load(run / "split.npz")["val"])
+
+
+def test_a_class_that_the_data_happens_to_lack_is_still_served(stored_run, tmp_path):
+    classes = Run.open(stored_run).classes
+    images = write_class_folders(tmp_path / "images", 6, classes[1:])
+    assert calibrate(stored_run, images, tmp_path / "model", latent_dims=[]).classes == classes

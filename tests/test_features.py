@@ -107,3 +107,31 @@ def test_a_lack_of_disk_is_reported_before_any_pass(tmp_path, monkeypatch, backb
     with pytest.raises(TstError, match="Storing features needs"):
         FeatureStore(backbone(), tmp_path, "fp32").of_all({"one": IMAGES, "two": IMAGES.subset(np.arange(40))})
     assert backbone_passes == []
+
+
+def test_a_users_module_may_use_view_and_a_change_to_its_code_is_seen(tmp_path):
+    class Network(torch.nn.Module):
+        def __init__(self, activation):
+            super().__init__()
+            torch.manual_seed(0)
+            self.conv, self.fc, self.activation = torch.nn.Conv2d(3, 2, 16, 16), torch.nn.Linear(8, 2), activation
+
+        def forward(self, x):
+            return self.fc(self.activation(self.conv(x)).view(len(x), -1))
+
+    stores = (
+        FeatureStore(Backbone(Network(own), PREPROCESSING, True), tmp_path, "fp32") for own in (torch.relu, torch.tanh)
+    )
+    assert [store.of(IMAGES, "").values.min() < 0 for store in stores] == [False, True]
+
+
+def test_extraction_halves_its_batch_when_memory_is_short(tmp_path, monkeypatch):
+    expected, plain = FeatureStore(backbone(), tmp_path / "ample", "fp32").of(IMAGES, "").values, Backbone.features
+
+    def cramped(self, pixels):
+        if len(pixels) > 5:
+            raise torch.OutOfMemoryError
+        return plain(self, pixels)
+
+    monkeypatch.setattr(Backbone, "features", cramped)
+    np.testing.assert_allclose(FeatureStore(backbone(), tmp_path, "fp32").of(IMAGES, "").values, expected, atol=1e-5)

@@ -43,7 +43,7 @@ def test_the_page_is_one_file_and_names_stay_text(reported):
     )
     assert r"| =\<b id=injected\>\$x\_1\$ \& 100%\| |" in (reported / "tables/test.md").read_text()
     figures = {"reliability", "reliability-shift", "ece-by-severity", "roc", "training"}
-    assert {path.name for path in (reported / "figures").iterdir()} == {
+    assert {path.name for path in reported.glob("figures/[!.]*")} == {
         f"{name}.{kind}" for name in figures for kind in ("png", "pdf")
     }
 

@@ -52,6 +52,7 @@ TABLES = {
     "numbered from one": table("label,1,2,3", "1221"),
     "labels as floats": table(labels=["0.0", "1.0", "1.0", "0.0"]),
     "paths and ids": table("id,where,label,a,b,c", row="{index},C:\\img\\{index}.png,{label},{values}"),
+    "the prediction beside them": table("label,a,b,c,y_pred,confidence", row="{label},{values},{index},0.5"),
     "logits": table(values=np.log(PROBS) + 5),
     "percentages": table(values=100 * PROBS),
 }
@@ -77,7 +78,10 @@ def test_every_form_of_a_table_gives_the_same_figures(tmp_path, form):
         (table(labels="0130"), "line 4 has the label 3"),
         (table(labels=["0", "-1", "0", "0"]), "line 3 has the label -1"),
         (table(labels="abda"), "line 4: the label 'd' has no column"),
-        (table("sample,label,a,b,c", row="{index},{label},{values}"), "looks like an id"),
+        (table("sample,label,a,b,c", row="{index},{label},{values}"), "column sample of"),
+        (table("label,a,b,c,batch", row="{label},{values},7"), "column batch of"),
+        (table("label,a,b,c,margin", row="{label},{values},0.{index}5"), "column margin of"),
+        (table("label,z0,z1,z2,time", values=np.log(PROBS), row="{label},{values},1.{index}5"), "column time of"),
         ("label,a,b\n", "no rows"),
         ("", "no header"),
     ],
@@ -138,6 +142,16 @@ def test_one_column_is_the_second_of_two_classes(tmp_path):
     assert tst_utils.score([2.0, -1.0], [1, 1]).nll == pytest.approx(np.logaddexp(0, [-2, 1]).mean())
     (tmp_path / "p.csv").write_text(table("label,sick", ["sick", "well", "well", "well"], p[:, None]))
     assert scored(tmp_path / "p.csv")["ece"] == expected.ece
+    (tmp_path / "p.csv").write_text(table("label,prob_0", "1000", 1 - p[:, None]))
+    assert scored(tmp_path / "p.csv")["nll"] == pytest.approx(expected.nll)
+
+
+def test_a_report_never_replaces_a_users_own_figures(tmp_path):
+    (tmp_path / "p.csv").write_text(table())
+    (tmp_path / "figures").mkdir()
+    (tmp_path / "figures/mine.pdf").write_text("mine")
+    assert "is not from a report" in refusal("score", tmp_path / "p.csv", "--out", tmp_path)
+    assert (tmp_path / "figures/mine.pdf").read_text() == "mine"
 
 
 def test_small_logits_are_not_guessed_at():

@@ -2,11 +2,16 @@ import errno
 import os
 import time
 
+import numpy as np
+import psutil
 import pytest
 from helpers import contents, run_tst
 
 from tst_utils import TstError
+from tst_utils.arrays import map_array
 from tst_utils.storage import atomic_path, derive_seed, read_record, write_record
+
+OLDER, OLD, NEW = (f"{digit * 32}.npy" for digit in "012")
 
 
 @pytest.mark.parametrize("is_folder", [False, True])
@@ -43,16 +48,22 @@ def test_derived_seeds_keep_their_parts_apart():
 
 def test_the_cache_is_shown_and_pruned_by_last_use(tmp_path):
     (tmp_path / "features").mkdir()
-    for name, days in {"old.npy": 30, "older.npy": 60, "new.npy": 0, "notes.txt": 90, ".busy.partial": 0}.items():
+    for name, days in {OLD: 30, OLDER: 60, NEW: 0, "mine.npy": 90, ".busy.partial": 0}.items():
         (tmp_path / "features" / name).write_bytes(bytes(1_000_000))
         os.utime(tmp_path / "features" / name, (time.time() - days * 86400,) * 2)
 
     def left(*flags):
         run_tst("cache", "--cache-dir", tmp_path, *flags)
-        return {path.name for path in (tmp_path / "features").iterdir()} - {"notes.txt", ".busy.partial"}
+        return {path.name for path in (tmp_path / "features").iterdir()} - {"mine.npy", ".busy.partial"}
 
     assert "3.0 MB  in 3 entries" in run_tst("cache", "--cache-dir", tmp_path).stdout
-    assert left("--max-gb", 0.002) == {"old.npy", "new.npy"}
-    assert left("--unused-days", 7) == {"new.npy"}
+    assert left("--max-gb", 0.002) == {OLD, NEW}
+    assert left("--unused-days", 7) == {NEW}
     assert left("--max-gb", 0) == set()
     assert len(list((tmp_path / "features").iterdir())) == 2
+
+
+def test_an_array_larger_than_memory_can_be_mapped(tmp_path):
+    rows = 4 * psutil.virtual_memory().total // 1024
+    np.lib.format.open_memmap(tmp_path / "sparse.npy", "w+", np.uint8, (rows, 1024))
+    assert map_array(tmp_path / "sparse.npy")[rows - 1].sum() == 0

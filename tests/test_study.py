@@ -158,6 +158,7 @@ def test_a_trained_base_is_adopted_and_left_unchanged(run, tmp_path):
         "evaluation: {shift: none, ood: none}"
     )
     assert "mine" in run_tst("study", study, "--base", run, "--out", tmp_path / "out").stdout
+    assert "--limit is 300 there" in refusal("study", study, "--base", run, "--limit", 9, "--dry-run")
     assert contents(run) == before
     [copy] = (tmp_path / "out/bases").iterdir()
     assert (copy / "model.safetensors").read_bytes() == (run / "model.safetensors").read_bytes()

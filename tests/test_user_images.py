@@ -2,9 +2,11 @@
 
 import shutil
 import struct
+import sys
 import time
 import unicodedata
 import zlib
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
@@ -64,6 +66,7 @@ FORMS = {
     "cmyk.tif": (lambda path: Image.fromarray(RGB).convert("CMYK").save(path), RGB),
     "16-bit.png": (lambda path: Image.fromarray(GRAY[..., 0].astype(np.uint16) * 257).save(path), GRAY),
     "16-bit.tif": (lambda path: Image.fromarray(GRAY[..., 0].astype(">u2") * np.uint16(257)).save(path), GRAY),
+    "32-bit.tif": (lambda path: Image.fromarray(GRAY[..., 0].astype(np.int32)).save(path), GRAY),
     "float.tif": (lambda path: Image.fromarray(GRAY[..., 0] / np.float32(255)).save(path), GRAY),
     "rotated.png": (rotated, RGB),
     "rotated.tif": (rotated, RGB),
@@ -133,6 +136,11 @@ def test_a_class_missing_from_one_split_shifts_no_label(tmp_path, capsys):
     assert "The val split has no image of a, b." in data_warnings(splits)
 
 
+def test_a_data_dir_of_the_same_name_does_not_stand_in_for_a_folder_that_exists(tmp_path):
+    mine, other = write(tmp_path / "mine/data", "cat/1.png"), write(tmp_path / "other/data", "x/1.png")
+    assert DataAccess(other).sources(str(mine))["train"].classes == ("cat",)
+
+
 def test_missing_splits_are_made_stratified_and_duplicates_are_reported(tmp_path):
     write(tmp_path, *(f"{name}/{number}.png" for name, count in (("2", 50), ("10", 25)) for number in range(count)))
     splits = load(tmp_path)
@@ -178,7 +186,9 @@ def test_a_folder_that_cannot_be_trained_on_is_explained(tmp_path, names, messag
     )
 
 
-def test_workers_decode_mixed_sizes_in_order_and_never_far_ahead(monkeypatch):
+@pytest.mark.parametrize("platform", [sys.platform, "darwin"])
+def test_workers_decode_mixed_sizes_in_order_and_never_far_ahead(monkeypatch, platform):
+    monkeypatch.setattr(decoding, "sys", SimpleNamespace(platform=platform))
     monkeypatch.setattr(decoding, "usable_cores", lambda: 2)
     files, taken = [encode(random_images(1, 5 + number % 9, number)[0]) for number in range(700)], []
     blocks = decoding.decode_blocks((taken.append(file) or file for file in files), 700, Geometry((8, 8)))

@@ -56,8 +56,8 @@ def read_array(path: Path) -> np.ndarray | None:
 
 
 def map_array(path: Path) -> np.ndarray:
-    # Copy-on-write, because torch.from_numpy wants writable memory. Nothing writes to it.
-    return np.asarray(np.load(path, mmap_mode="c"))
+    # Read-only: Linux refuses a copy-on-write map that is larger than its memory.
+    return np.asarray(np.load(path, mmap_mode="r"))
 
 
 def cached_array(path: Path, length: int, blocks: Callable[[], Iterable[np.ndarray]]) -> np.ndarray:

@@ -1,5 +1,6 @@
 """See and prune the cache. Everything in it can be rebuilt."""
 
+import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from tst_utils.storage import PARTIAL_SUFFIX, remove
 
 KINDS = ("images", "features", "downloads")
+ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.(npy|\d+-\d+\.shard)|CIFAR-100?-C(\.tar(\.part)?)?")
 ABANDONED_AFTER_SECONDS = 86400
 
 
@@ -27,8 +29,8 @@ def entries(root: Path) -> list[Entry]:
         except FileNotFoundError:  # A running job has just renamed it.
             continue
         abandoned = path.suffix == PARTIAL_SUFFIX and time.time() - last_used > ABANDONED_AFTER_SECONDS
-        ours = path.suffix in (".npy", ".shard") or path.name.startswith("CIFAR-")
-        if abandoned or (ours and not path.name.startswith(".")):
+        ours = ENTRY_NAME.fullmatch(path.name)
+        if abandoned or ours:
             found.append(Entry(path, size, last_used))
     return sorted(found, key=lambda entry: entry.last_used)
 

@@ -20,7 +20,7 @@ from tst_utils.data.transforms import ToInput, draw_augmentation
 from tst_utils.errors import TstError
 from tst_utils.runtime import explaining_out_of_memory, runtime
 from tst_utils.storage import derive_seed, digest, require_disk
-from tst_utils.tensors import load_tensors, save_tensors, tensor_digest
+from tst_utils.tensors import load_tensors, read_only_tensor, save_tensors
 
 FEATURES_VERSION = 1
 CPU_BATCH_BYTES = 8 << 20  # Of the largest activation: a CPU is fastest while a batch fits its cache.
@@ -41,7 +41,7 @@ class FeatureSet:
         return len(self.labels)
 
     def chunk(self, start: int, stop: int) -> Tensor:
-        return torch.from_numpy(self.values[start:stop]).to(runtime().device)
+        return read_only_tensor(self.values[start:stop]).to(runtime().device)
 
     def subset(self, rows: np.ndarray) -> "FeatureSet":
         return FeatureSet(self.values[rows], self.labels[rows])
@@ -56,9 +56,7 @@ class FeatureStore:
         self.backbone = backbone.place(runtime().device).eval()
         self._folder, self._precision = cache / "features", precision
         self._to_input = ToInput(backbone.preprocessing, runtime().device)
-        weights = tensor_digest(backbone.state_dict())
-        # Strides, activations and the like are in the network's description, not in its weights.
-        self._model_key = digest(weights, repr(backbone.network), backbone.preprocessing.to_dict(), precision)
+        self._model_key = digest(backbone.digest(), precision)
 
     def _images(self, bounds: tuple[int, int]) -> int:
         most, least = bounds
@@ -122,22 +120,28 @@ class FeatureStore:
 
     def _input(self, pixels: np.ndarray, draws: Tensor | None) -> Tensor:
         device = runtime().device
-        return self._to_input(torch.from_numpy(pixels).to(device), None if draws is None else draws.to(device))
+        return self._to_input(read_only_tensor(pixels).to(device), None if draws is None else draws.to(device))
 
     def _extract(
         self, images: ImageSet, span: range, draws: Tensor | None, advance: Callable[[int], None] = lambda _: None
     ) -> Iterator[np.ndarray]:
-        size = self._batch_images
-        for start in span[::size]:
-            stop = min(start + size, span.stop)
-            pixels = self._input(images.read(start, stop), None if draws is None else draws[start:stop])
-            remedy = "Pass --precision bf16 or fp16, or free the device of other jobs."
-            with torch.inference_mode(), runtime().autocast(self._precision), explaining_out_of_memory(remedy):
-                features = self.backbone.features(pixels).float().cpu().numpy()
+        start = span.start
+        while start < span.stop:
+            stop = min(start + self._batch_images, span.stop)
+            try:
+                pixels = self._input(images.read(start, stop), None if draws is None else draws[start:stop])
+                with torch.inference_mode(), runtime().autocast(self._precision):
+                    features = self.backbone.features(pixels).float().cpu().numpy()
+            except torch.OutOfMemoryError as error:
+                if stop - start == 1:
+                    raise TstError("Out of memory on a single image. Free the device of other jobs.") from error
+                self._batch_images = (stop - start) // 2
+                continue
             if not np.isfinite(features).all():
                 raise TstError(f"The backbone's features are not finite in {self._precision}. Try --precision fp32.")
             yield features
             advance(stop - start)
+            start = stop
 
     def with_fresh_batch_norm(self, train: ImageSet, augmented: bool, file: Path) -> "FeatureStore":
         """A store for this backbone with BatchNorm statistics re-estimated on `train`, which `file` keeps."""
@@ -162,7 +166,8 @@ class FeatureStore:
                     backbone(self._input(train.subset(batch).read(0, len(batch)), draws))
             save_tensors(file, buffers)
 
-        runtime().on_main(estimate)
+        with explaining_out_of_memory("Free the device of other jobs, or drop --reestimate-bn."):
+            runtime().on_main(estimate)
         fresh = copy.deepcopy(self.backbone)
         fresh.load_state_dict(load_tensors(file), strict=False)
         return FeatureStore(fresh, self._folder.parent, self._precision)

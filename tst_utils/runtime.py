@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from accelerate import Accelerator, PartialState
 from accelerate.state import AcceleratorState
-from accelerate.utils import gather_object
+from accelerate.utils import DistributedDataParallelKwargs, gather_object
 
 from tst_utils import storage
 from tst_utils.errors import TstError
@@ -55,10 +55,15 @@ class Runtime:
             return torch.autocast(self.device.type, enabled=False)
         return torch.autocast(self.device.type, DTYPES[precision])
 
-    def accelerator(self, precision: str) -> Accelerator:
+    def accelerator(self, precision: str, unused_parameters: bool) -> Accelerator:
         # Accelerate fixes one precision for the life of a process, and a study trains many bases in one.
         AcceleratorState._reset_state()
-        return Accelerator(cpu=self.device.type == "cpu", mixed_precision="no" if precision == "fp32" else precision)
+        parallel = DistributedDataParallelKwargs(find_unused_parameters=unused_parameters)
+        return Accelerator(
+            cpu=self.device.type == "cpu",
+            mixed_precision="no" if precision == "fp32" else precision,
+            kwargs_handlers=[parallel],
+        )
 
     def has_room_for(self, size: int) -> bool:
         """Whether data of this many bytes may live on the device and leave room to compute."""
@@ -125,11 +130,11 @@ def choose_precision(requested: str, launched: str | None, gpu: bool, native_bf1
     return chosen
 
 
-def tune_process() -> None:
+def tune_process(repeatable: bool = False) -> None:
     """Process-wide speed settings, for the command line only: a library must not impose them."""
     if not launcher_choices().threads:
         torch.set_num_threads(max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
-    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.benchmark = not repeatable  # Timing picks the algorithm, and so the rounding.
     torch.backends.cudnn.allow_tf32 = False  # fp32 means fp32.
     if platform.libc_ver()[0] == "glibc":
         # By default glibc hands every large tensor back to the kernel, and the next step faults it in again.

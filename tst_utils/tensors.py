@@ -1,10 +1,12 @@
 """Tensors on disk as safetensors, with plain values beside them. Nothing here is pickled."""
 
 import json
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
@@ -13,6 +15,13 @@ from tst_utils.errors import TstError, reading, some
 from tst_utils.storage import digest, write_atomically
 
 Tensors = dict[str, Tensor]
+
+
+def read_only_tensor(array: np.ndarray) -> Tensor:
+    """A view of a memory-mapped array, which the caller must not write to."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array)
 
 
 def snapshot(tensors: Mapping[str, Tensor]) -> Tensors:

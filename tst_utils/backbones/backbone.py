@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.errors import TstError, first_line
+from tst_utils.storage import digest
+from tst_utils.tensors import tensor_digest
 
 
 def _logits_of(output: Any) -> Tensor:
@@ -17,11 +19,17 @@ def _logits_of(output: Any) -> Tensor:
 class Backbone(nn.Module):
     """Features are whatever the last linear layer reads, so no architecture needs code of its own here."""
 
-    def __init__(self, network: nn.Module, preprocessing: Preprocessing) -> None:
+    def __init__(self, network: nn.Module, preprocessing: Preprocessing, foreign: bool = False) -> None:
+        """`foreign` marks a user's own code, which may change between calls and may not take channels-last tensors."""
         super().__init__()
-        self.network, self.preprocessing = network, preprocessing
+        self.network, self.preprocessing, self.foreign = network, preprocessing, foreign
         self.eval()
-        self.classifier_name = _find_classifier(network, preprocessing)
+        self.classifier_name, self._probe_features = _find_classifier(network, preprocessing)
+
+    def digest(self) -> str:
+        """Of all that the features depend on. Strides and activations are in the description, not in the weights."""
+        behaviour = {"probe": self._probe_features} if self.foreign else {}
+        return digest(tensor_digest(self.state_dict() | behaviour), repr(self.network), self.preprocessing.to_dict())
 
     @property
     def classifier(self) -> nn.Linear:
@@ -30,12 +38,12 @@ class Backbone(nn.Module):
         return layer
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return _logits_of(self.network(pixels))
+        return _logits_of(self.network(pixels.contiguous() if self.foreign else pixels))
 
     def features(self, pixels: Tensor) -> Tensor:
         seen: list[Tensor] = []
         with self.classifier.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-            self.network(pixels)
+            self(pixels)
         return seen[-1]
 
     @torch.no_grad()
@@ -51,13 +59,13 @@ class Backbone(nn.Module):
         return max(sizes)
 
     def place(self, device: torch.device) -> "Backbone":
-        self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(device, memory_format=torch.preserve_format if self.foreign else torch.channels_last)  # type: ignore[call-overload]
         return self
 
 
 @torch.no_grad()
-def _find_classifier(network: nn.Module, preprocessing: Preprocessing) -> str:
-    """The linear layer that ran last, checked: applied to its input, it must give the network's own logits."""
+def _find_classifier(network: nn.Module, preprocessing: Preprocessing) -> tuple[str, Tensor]:
+    """The linear layer that ran last, and its input on a probe. Together they must give the network's own logits."""
     calls: list[tuple[str, nn.Linear, Tensor]] = []
     layers = [(name, layer) for name, layer in network.named_modules() if isinstance(layer, nn.Linear)]
     if not layers:
@@ -79,7 +87,7 @@ def _find_classifier(network: nn.Module, preprocessing: Preprocessing) -> str:
         name, layer, features = calls[-1]
         rebuilt = nn.functional.linear(features, layer.weight, layer.bias)
         if rebuilt.shape == logits.shape and logits.ndim == 2 and torch.allclose(rebuilt, logits, 1e-3, 1e-4):
-            return name
+            return name, features
     raise TstError(
         "The model's output is not that of its last nn.Linear layer. Remove what follows, such as a softmax."
     )

@@ -14,10 +14,10 @@ from tst_utils.config.stages import HeadConfig
 from tst_utils.console import Notes, Progress, progress
 from tst_utils.data.splits import stratified_order
 from tst_utils.evaluation.candidates import fit_scaling, tempered_ensemble
-from tst_utils.evaluation.predictors import logits_of
+from tst_utils.evaluation.predictors import outcomes_of
 from tst_utils.features import FeatureSet
 from tst_utils.heads import HeadShape, HeadStack
-from tst_utils.metrics.predictions import Outcomes, Predictions
+from tst_utils.metrics.predictions import Outcomes
 from tst_utils.runtime import runtime
 from tst_utils.stage2.trainer import HeadTrainer
 
@@ -81,9 +81,7 @@ class Contest:
                 rest = self.pool.subset(np.setdiff1d(np.arange(len(self.pool)), fold))
                 fitted = self._fit(rest, Notes() if crossed else notes, bar)
                 for name, model in fitted.items():
-                    parts.setdefault(name, []).append(
-                        Predictions.from_logits(logits_of(model, held_out)).outcomes(held_out.labels)
-                    )
+                    parts.setdefault(name, []).append(outcomes_of(model, held_out))
             if crossed:
                 fitted = self._fit(self.pool, notes, bar)
         return fitted, {name: Outcomes.join(own, -1) for name, own in parts.items()}, len(folds)

@@ -16,7 +16,7 @@ from tst_utils.config.names import locate_dataset
 from tst_utils.config.products import CalibrateConfig
 from tst_utils.console import Notes
 from tst_utils.data.catalog import DATASETS
-from tst_utils.data.images import ImageSet
+from tst_utils.data.images import ImageSet, distinct_names
 from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.data.splits import TEST_FRACTION, DataAccess, Part, Splits, data_warnings
 from tst_utils.errors import TstError, some
@@ -45,7 +45,9 @@ class Subject:
 
     @classmethod
     def of_module(cls, module: nn.Module, outputs: tuple[str, ...] | None, preprocessing: Preprocessing) -> "Subject":
-        backbone = Backbone(copy.deepcopy(module), preprocessing)  # The caller's module keeps its mode and device.
+        backbone = Backbone(
+            copy.deepcopy(module), preprocessing, foreign=True
+        )  # The caller's module keeps its mode and device.
         if outputs is not None and len(outputs) != backbone.classifier.out_features:
             raise TstError(f"The model has {backbone.classifier.out_features} outputs, but {len(outputs)} class names.")
         return cls(backbone, outputs, None)
@@ -67,9 +69,12 @@ def _parts(access: DataAccess, data: str) -> dict[str, Part]:
 
 def load_images(subject: Subject, config: CalibrateConfig, notes: Notes) -> tuple[Splits, DataAccess]:
     data, geometry, run = locate_dataset(config.data), subject.backbone.preprocessing.geometry, subject.run
-    if run and run.config.dataset == data and config.limit in (None, run.config.limit):
+    if run and run.config.dataset == data:
+        # Any other division would put images that the model learnt from among those that calibrate it.
         access = run.data_access(config)
-        splits = run.load_splits(access, geometry)
+        whole = run.load_splits(access, geometry)
+        access = replace(access, limit=config.limit or access.limit)
+        splits = access.load(data, whole.parts, geometry) if config.limit else whole
     else:
         access = DataAccess(config.data_dir, config.cache_dir, config.limit, config.split_seed, config.skip_damaged)
         splits = access.load(data, _parts(access, data), geometry)
@@ -89,6 +94,7 @@ def align(
     matched = match_classes(splits.classes, subject.outputs, notes.warn)
     if matched is None or subject.outputs is None:
         return None, splits.classes, splits.sets
+    keep_all |= 2 * len(matched) > len(subject.outputs)  # Then the others are rare here, not beside the point.
     kept = list(range(len(subject.outputs))) if keep_all else sorted(matched)
     if absent := [name for index, name in enumerate(subject.outputs) if index not in matched]:
         fate = (
@@ -105,9 +111,6 @@ def align(
     classifier.out_features = len(kept)
     # The data's spelling wins over the model's list of synonyms, and over a bare output number.
     spelt = {index: name for index, name in zip(matched, splits.classes, strict=True) if not name.isdecimal()}
-    names = [spelt.get(index, subject.outputs[index]) for index in kept]
-    classes = tuple(
-        f"{name} ({index})" if names.count(name) > 1 else name for index, name in zip(kept, names, strict=True)
-    )
+    classes = distinct_names([spelt.get(index, subject.outputs[index]) for index in kept])
     relabel = np.searchsorted(kept, matched)
     return classifier, classes, {split: replace(own, labels=relabel[own.labels]) for split, own in splits.sets.items()}

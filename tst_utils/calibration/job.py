@@ -18,18 +18,17 @@ from tst_utils.data.splits import stratified_order
 from tst_utils.errors import TstError
 from tst_utils.evaluation.candidates import SHIFT_TEMPERATURE, fit_shift_aware
 from tst_utils.evaluation.extra_data import ExtraData
-from tst_utils.evaluation.predictors import logits_of, plain_predictor
+from tst_utils.evaluation.predictors import outcomes_of, plain_predictor
 from tst_utils.evaluation.record import Evaluation
 from tst_utils.evaluation.scoring import EvaluationFeatures, score_all
 from tst_utils.features import FeatureSet, FeatureStore
-from tst_utils.metrics.predictions import Outcomes, Predictions
+from tst_utils.metrics.predictions import Outcomes
 from tst_utils.report.page import evaluation_section, write_page
 from tst_utils.report.publish import write_results
-from tst_utils.runtime import runtime
+from tst_utils.runtime import explaining_out_of_memory, runtime
 from tst_utils.serving.assembly import assemble
 from tst_utils.serving.folder import RECORD, Served, read_model_record, save_served
 from tst_utils.storage import digest, remove_partial_files
-from tst_utils.tensors import tensor_digest
 
 FREE_SETTINGS = (
     "out",
@@ -50,7 +49,7 @@ class Calibrated:
 
 def calibrate(config: CalibrateConfig, load_subject: Callable[[], Subject]) -> Calibrated:
     world, notes = runtime(), Notes()
-    with world.writing(config.out):
+    with world.writing(config.out), explaining_out_of_memory("Pass fewer or smaller --latent-dims, or --limit."):
         earlier = world.on_main(lambda: _earlier_origin(config))
         subject = load_subject()
         subject.backbone.place(world.device)
@@ -59,9 +58,7 @@ def calibrate(config: CalibrateConfig, load_subject: Callable[[], Subject]) -> C
         if config.shift_aware and classifier is None:
             raise TstError("--shift-aware rescales the model's own classifier, and that is for other classes.")
         contents = [(own.digest, own.labels.tolist()) for own in sets.values()]
-        inputs = digest(
-            tensor_digest(subject.backbone.state_dict()), subject.backbone.preprocessing.to_dict(), classes, contents
-        )
+        inputs = digest(subject.backbone.digest(), classes, contents)
         if earlier:
             if earlier["inputs"] != inputs:
                 raise TstError(f"{config.out} was calibrated from another model or other images. Choose another --out.")
@@ -75,7 +72,7 @@ def calibrate(config: CalibrateConfig, load_subject: Callable[[], Subject]) -> C
         images = sets | extra.ood | extra.shift
         stored = store.of_all(images)
         pool, train = stored["val"], stored.get("train")
-        if classifier is not None and (suspicion := summary.suspicion_of_training_data(_outcomes(classifier, pool))):
+        if classifier is not None and (suspicion := summary.suspicion_of_training_data(outcomes_of(classifier, pool))):
             notes.warn(suspicion)
 
         fitted, held_out, folds = Contest(config, classifier, len(classes), pool, train).run(notes)
@@ -109,7 +106,8 @@ def calibrate(config: CalibrateConfig, load_subject: Callable[[], Subject]) -> C
         evaluation = Evaluation(
             config.model, rows, sizes, 10, extra.shift_kind, list(dict.fromkeys(notes.lines)), settings
         )
-        sentences = summary.choice_sentences(evaluation, chosen, config.shift_aware)
+        dropped = 0 if classifier is None else subject.backbone.classifier.out_features - len(classes)
+        sentences = summary.choice_sentences(evaluation, chosen, config.shift_aware, dropped)
         sentences.append(summary.verdict_sentence(network, stored["test"]))
 
         def write() -> None:
@@ -140,10 +138,6 @@ def _earlier_origin(config: CalibrateConfig) -> dict[str, Any] | None:
     return None
 
 
-def _outcomes(model: nn.Module, data: FeatureSet) -> Outcomes:
-    return Predictions.from_logits(logits_of(model, data)).outcomes(data.labels)
-
-
 def _shift_aware(
     classifier: nn.Linear, store: FeatureStore, images: ImageSet, pool: FeatureSet, reference: Tensor | None
 ) -> tuple[nn.Module, Outcomes]:
@@ -155,4 +149,4 @@ def _shift_aware(
     else:
         rest = np.union1d(spare, rest)
     model = fit_shift_aware(classifier, store, reference, images.subset(rest))
-    return model, _outcomes(model, pool.subset(held_out))
+    return model, outcomes_of(model, pool.subset(held_out))

@@ -35,7 +35,7 @@ def choice_table(table: list[Standing], chosen: str, images: int, folds: int) ->
     return Table("choice", f"The choice, on {images:,} images {how}", header, rows, [note])
 
 
-def choice_sentences(evaluation: Evaluation, chosen: str, on_request: bool) -> list[str]:
+def choice_sentences(evaluation: Evaluation, chosen: str, on_request: bool, dropped_classes: int) -> list[str]:
     row = evaluation.row(chosen)
     assert row is not None
     if chosen == BASE_MODEL:
@@ -43,6 +43,8 @@ def choice_sentences(evaluation: Evaluation, chosen: str, on_request: bool) -> l
     else:
         reason = "as asked" if on_request else "the simplest candidate within noise of the best on held-out images"
         opening = f"The calibrated model uses {REFERENCES.get(chosen, chosen)}, {reason}."
+    if dropped_classes:
+        opening += f" The base model here is yours without its {dropped_classes} classes that the data lacks."
     images = evaluation.images["test"]
     accuracy, ece, nll = (row.mean("test", metric) for metric in ("accuracy", "ece", "nll"))
     result = f"On the {images:,} test images it has accuracy {accuracy:.2f}, ECE {ece:.2f} and NLL {nll:.4f}."

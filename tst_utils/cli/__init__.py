@@ -49,7 +49,11 @@ def _exit_after(name: str, words: Sequence[str], program: str) -> NoReturn:
     signal.signal(signal.SIGTERM, _stop)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A ± or a file's name must not fail in an ASCII locale.
-    sys.exit(run_command(name, words, program))
+    status = run_command(name, words, program)
+    distributed = sys.modules.get("torch.distributed")
+    if status == 0 and distributed and distributed.is_available() and distributed.is_initialized():
+        distributed.destroy_process_group()
+    sys.exit(status)
 
 
 def run_script(name: str) -> NoReturn:

@@ -26,7 +26,7 @@ def calibrate(config: CalibrateConfig) -> None:
 
 
 def predict(config: PredictConfig) -> None:
-    start_torch()
+    start_torch(repeatable=True)
     from tst_utils.data.decoding import DamagedImage
     from tst_utils.data.splits import report_damaged
     from tst_utils.serving.model import images_to_predict, open_model

@@ -3,10 +3,10 @@
 import os
 
 
-def start_torch() -> None:
+def start_torch(repeatable: bool = False) -> None:
     from tst_utils.runtime import tune_process
 
-    tune_process()
+    tune_process(repeatable)
 
 
 def show(*paragraphs: str) -> None:

@@ -27,3 +27,17 @@ def corruption_names(wanted: Sequence[str], dataset: str | None) -> list[str]:
             raise unknown_name(f"{'official' if dataset else 'synthetic'} corruption", name, [*groups, *known])
         names += groups.get(name, [name])
     return list(dict.fromkeys(names))
+
+
+def shift_kind(requested: str, dataset: str) -> str:
+    """What a --shift value means for this data set: none, official or synthetic."""
+    if requested != "auto":
+        return requested
+    return "official" if dataset in PAPER else "synthetic" if dataset == "demo" else "none"
+
+
+def shift_corruptions(requested: str, wanted: Sequence[str], dataset: str) -> list[str]:
+    kind = shift_kind(requested, dataset)
+    if kind == "synthetic":
+        return corruption_names(wanted, None)
+    return corruption_names(wanted, dataset) if kind == "official" and dataset in PAPER else []

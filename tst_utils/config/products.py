@@ -96,7 +96,7 @@ class CalibrateConfig(Locations):
     ood: tuple[str, ...] = ("none",)
     """Data sets or folders on which to report OOD detection."""
     keep_all_classes: bool = False
-    """Keep those of the model's classes that the data has no image of."""
+    """Keep all of the model's classes, even if the data has images of only half of them or fewer."""
     limit: int | None = None
     """Use a seeded, stratified sample of at most this many images from each split."""
     split_seed: int = 0

@@ -7,11 +7,13 @@ import itertools
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import warnings
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
@@ -47,14 +49,24 @@ def _readable_formats() -> list[str]:
     return [name for name in FORMATS if name in Image.OPEN]
 
 
+@contextmanager
+def _without_pillows_limit() -> Iterator[None]:
+    """Ours is higher, and `to_rgb` checks it from the header."""
+    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = limit
+
+
 def open_image(encoded: Encoded) -> Image.Image:
-    pillow_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None  # Ours is checked below, from the header.
     try:
         size = encoded.stat().st_size if isinstance(encoded, Path) else len(encoded)
         if not 0 < size <= MAX_FILE_BYTES:
             raise DamagedImage(f"over the limit of {MAX_FILE_BYTES >> 30} GiB a file" if size else "the file is empty")
         file = encoded if isinstance(encoded, Path) else io.BytesIO(encoded)
-        with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_readable_formats()) as image:
+        with _without_pillows_limit(), Image.open(file, formats=_readable_formats()) as image:
             return to_rgb(image)
     except DamagedImage:
         raise
@@ -62,8 +74,6 @@ def open_image(encoded: Encoded) -> Image.Image:
         raise DamagedImage("not an image in a known format") from None
     except Exception as error:  # Decoders raise many types.
         raise DamagedImage(getattr(error, "strerror", None) or first_line(error)) from error
-    finally:
-        Image.MAX_IMAGE_PIXELS = pillow_limit
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
@@ -77,7 +87,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
         image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image, dtype=np.float32)
-        white = 1 if image.mode == "F" else 65535
+        white = 1 if image.mode == "F" else 255 if image.mode == "I" and values.max() <= 255 else 65535
         if not (values.min() >= 0 and values.max() <= white):
             raise DamagedImage(f"its {image.mode}-mode values lie outside 0 to {white}; convert it to 8 or 16 bits")
         image = Image.fromarray((values * (255 / white)).round().astype(np.uint8))
@@ -110,6 +120,13 @@ def _start_worker() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def _pool(workers: int) -> Executor:
+    """Where forking is unsafe, threads: a spawned process would run the caller's script again."""
+    if sys.platform == "linux":
+        return ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker)
+    return ThreadPoolExecutor(workers)
+
+
 def decode_blocks(encoded: Iterable[Encoded], count: int, geometry: Geometry) -> Iterator[np.ndarray]:
     stream = iter(encoded)
     blocks = iter(lambda: list(itertools.islice(stream, BLOCK_IMAGES)), [])
@@ -117,7 +134,7 @@ def decode_blocks(encoded: Iterable[Encoded], count: int, geometry: Geometry) ->
     if workers < 2:
         yield from (_decode_block(block, geometry) for block in blocks)
         return
-    with ProcessPoolExecutor(workers, initializer=_start_worker) as pool:
+    with _without_pillows_limit(), _pool(workers) as pool:
         pending: collections.deque[Future[np.ndarray]] = collections.deque()
         for block in blocks:
             pending.append(pool.submit(_decode_block, block, geometry))

@@ -1,6 +1,8 @@
 """Labelled images, before and after decoding."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -83,3 +85,9 @@ def number_classes(names: list[str]) -> tuple[np.ndarray, tuple[str, ...]]:
 def sorted_classes(names: set[str]) -> tuple[str, ...]:
     numeric = all(name.isdecimal() for name in names)
     return tuple(sorted(names, key=lambda name: (int(name) if numeric else 0, name)))
+
+
+def distinct_names(names: Sequence[str]) -> tuple[str, ...]:
+    """Two classes of one name, as ImageNet's two cranes, get their numbers added."""
+    counts = Counter(names)
+    return tuple(f"{name} ({label})" if counts[name] > 1 else name for label, name in enumerate(names))

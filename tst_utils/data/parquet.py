@@ -12,7 +12,7 @@ import numpy as np
 
 from tst_utils.console import warn
 from tst_utils.data.decoding import Encoded, EncodedSource
-from tst_utils.data.images import Source, number_classes
+from tst_utils.data.images import Source, distinct_names, number_classes
 from tst_utils.data.names import IMAGE_COLUMNS, LABEL_COLUMNS, SPLIT_NAMES
 from tst_utils.errors import NotAvailable, TstError, first_line, reading, some
 from tst_utils.storage import digest, file_digest
@@ -29,7 +29,9 @@ def _column(source: str, columns: Sequence[str], wanted: Sequence[str]) -> str:
 def _labels(source: str, values: list[Any], declared: list[str] | None) -> tuple[np.ndarray, tuple[str, ...]]:
     if None in values or -1 in values:
         raise TstError(f"{source} has rows without a label. Remove them.")
-    return (np.array(values), tuple(declared)) if declared else number_classes([str(value) for value in values])
+    return (
+        (np.array(values), distinct_names(declared)) if declared else number_classes([str(value) for value in values])
+    )
 
 
 def _encoded_rows(dataset: Any, column: str, rows: np.ndarray) -> Iterator[Encoded]:

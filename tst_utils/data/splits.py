@@ -88,7 +88,7 @@ class DataAccess:
     def sources(self, dataset: str) -> dict[str, Source]:
         if dataset in DATASETS:
             return {split: built_in_source(dataset, split, self.data) for split in DATASETS[dataset].splits}
-        if self.data and (not Path(dataset).exists() or self.data.name == Path(dataset).name):
+        if self.data and not Path(dataset).exists():  # A Hub id, or a run's data that has moved.
             places = [self.data / dataset.lstrip("/"), self.data / Path(dataset).name]
             places += [self.data] * (self.data.name == Path(dataset).name)
             dataset = next((str(place) for place in places if place.exists()), dataset)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tst_utils.config.corruptions import shift_kind
 from tst_utils.config.names import OOD_SETS, locate_dataset
 from tst_utils.data.catalog import dataset_spec
 from tst_utils.data.images import ImageSet
@@ -29,12 +30,12 @@ class ExtraData:
         access: DataAccess,
         note: Callable[[str], None],
     ) -> None:
-        if kind == "synthetic" or (kind == "auto" and dataset == "demo"):
+        if shift_kind(kind, dataset) == "synthetic":
             self.shift_kind = "synthetic"
             self.shift = {
                 f"shift/synthetic-{n}/{level}": own for (n, level), own in synthetic_sets(test, names).items()
             }
-        elif kind == "official" or (kind == "auto" and dataset in BENCHMARKS):
+        elif shift_kind(kind, dataset) == "official":
             try:
                 sets = official_sets(dataset, names, access, may_download=kind == "official")
             except NotAvailable as error:

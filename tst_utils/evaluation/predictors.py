@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tst_utils.features import FeatureSet
 from tst_utils.heads import HeadStack, seeded_generators
+from tst_utils.metrics.predictions import Outcomes, Predictions
 from tst_utils.runtime import runtime
 from tst_utils.stage2.stored import StoredHead, group_size
 
@@ -37,6 +38,10 @@ def plain_predictor(model: str, seed: int, logits: Callable[[Tensor], Tensor], *
 @torch.no_grad()
 def logits_of(model: Callable[[Tensor], Tensor], features: FeatureSet) -> Tensor:
     return torch.cat([model(features.chunk(at, at + CHUNK_IMAGES)) for at in range(0, len(features), CHUNK_IMAGES)])
+
+
+def outcomes_of(model: Callable[[Tensor], Tensor], features: FeatureSet) -> Outcomes:
+    return Predictions.from_logits(logits_of(model, features)).outcomes(features.labels)
 
 
 def sampling(stack: HeadStack, samples: int | None) -> Predict:

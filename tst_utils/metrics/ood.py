@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tst_utils.tensors import read_only_tensor
+
 NEIGHBOURS = 10
 
 
@@ -38,6 +40,6 @@ def nearest_similarities(queries: Tensor, bank: np.ndarray, k: int = NEIGHBOURS)
     queries = F.normalize(queries)
     best = queries.new_empty(len(queries), 0)
     for start in range(0, len(bank), 8192):
-        block = F.normalize(torch.from_numpy(bank[start : start + 8192]).to(queries.device))
+        block = F.normalize(read_only_tensor(bank[start : start + 8192]).to(queries.device))
         best = torch.cat([best, (queries @ block.T).topk(min(k, len(block))).values], 1)
     return best.topk(min(k, best.shape[1])).values

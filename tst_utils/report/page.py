@@ -7,6 +7,7 @@ from pathlib import Path
 import jinja2
 import yaml
 
+from tst_utils.errors import TstError
 from tst_utils.evaluation.record import Evaluation
 from tst_utils.report.figures import evaluation_sheets
 from tst_utils.report.sheet import Sheet
@@ -15,6 +16,8 @@ from tst_utils.report.tables import detail_tables, evidence_tables, headline_tab
 from tst_utils.run import Run
 from tst_utils.storage import atomic_path, write_atomically
 from tst_utils.version import VERSION
+
+MARKER = ".from-tst"
 
 
 @dataclass
@@ -27,6 +30,21 @@ class Section:
     sheets: list[Sheet] = field(default_factory=list)
     details: list[Table] = field(default_factory=list)
     settings: str = ""
+
+
+def check_replaceable(folder: Path) -> None:
+    """Refuse a folder where a report would replace files that no report wrote."""
+    for path in (folder / "tables", folder / "figures"):
+        if path.exists() and not (path / MARKER).exists():
+            raise TstError(
+                f"{path} is not from a report, and a report would replace it. Move it, or use another folder."
+            )
+    check_own_page(folder / "report.html")
+
+
+def check_own_page(page: Path) -> None:
+    if page.exists() and b"Made by tst" not in page.read_bytes():
+        raise TstError(f"{page} is not a report of ours, and would be replaced. Move it, or use another folder.")
 
 
 def evaluation_section(evaluation: Evaluation, run: Run | None, title: str = "", folder: str = "") -> Section:
@@ -55,8 +73,11 @@ def write_page(
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     template = environment.get_template("report.html")
     page = template.render(title=title, summary=summary, sections=sections, banner=banner, version=VERSION)
+    check_replaceable(folder)
     # Whole folders are replaced, so that nothing from an earlier evaluation lingers.
     with atomic_path(folder / "tables") as tables, atomic_path(folder / "figures") as figures:
+        for part in (tables, figures):
+            write_atomically(part / MARKER, "This folder is replaced by every new report.\n")
         for section in sections:
             for table in section.tables + section.details:
                 table.save(tables / section.folder)

@@ -5,7 +5,7 @@ from pathlib import Path
 from tst_utils.config.stages import EvalConfig
 from tst_utils.evaluation.of_run import evaluate_run
 from tst_utils.evaluation.record import Evaluation, Result
-from tst_utils.report.page import Section, evaluation_section, write_page
+from tst_utils.report.page import Section, check_replaceable, evaluation_section, write_page
 from tst_utils.report.verdict import verdict
 from tst_utils.run import Run
 from tst_utils.runtime import runtime
@@ -16,6 +16,7 @@ from tst_utils.tracking import event_log
 def evaluate_and_publish(config: EvalConfig) -> Evaluation:
     with runtime().writing(config.run):
         run = Run.open(config.run)
+        check_replaceable(run.folder)
         evaluation = evaluate_run(run, config)
 
         def publish() -> None:

@@ -12,9 +12,13 @@ from tst_utils.console import warn
 from tst_utils.data.names import LABEL_COLUMNS, PATH_COLUMNS
 from tst_utils.data.tables import Table, column_key, read_table
 from tst_utils.errors import TstError, reading, some
-from tst_utils.scoring.interpret import as_array
+from tst_utils.scoring.interpret import as_array, sums_to
 
-NOT_A_CLASS = {*PATH_COLUMNS, *("id", "index", "idx", "row", "image_id", "split", "pred", "prediction", "predicted")}
+NOT_A_CLASS = {
+    *PATH_COLUMNS,
+    *("id", "index", "idx", "row", "image_id", "split", "fold", "epoch", "seed"),
+    *("pred", "prediction", "predicted", "y_pred", "confidence", "correct", "loss"),
+}
 NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|inf|infinity|nan)", re.IGNORECASE)
 
 
@@ -96,6 +100,8 @@ def _labels(table: Table, headers: list[str], written: list[str]) -> np.ndarray:
     names = _class_names(headers, set(keys))
     numbered = all(re.fullmatch(r"-?\d+", key) for key in keys)
     if len(headers) == 1:
+        if numbered and set(keys) <= {"0", "1"} and re.search(r"(?<![\d.])0$", headers[0]):
+            return 1 - np.array(keys, dtype=np.float64)  # The column is class 0's, so that is the second class here.
         if numbered:
             return np.array(keys, dtype=np.float64)
         if len(set(keys)) <= 2 and (names[0] in keys or set(keys) <= {"true", "false"}):
@@ -114,17 +120,35 @@ def _labels(table: Table, headers: list[str], written: list[str]) -> np.ndarray:
     return np.array([index[key] for key in keys], dtype=np.float64)
 
 
+def _stray_column(headers: list[str], values: np.ndarray, labels: set[str]) -> str | None:
+    """A column of other numbers, which would pass for one more logit and spoil every figure."""
+    if len(headers) < 2 or sums_to(values, 1).all() or sums_to(values, 100).all():
+        return None
+    whole = (values == values.round()).all(0) & np.isfinite(values).all(0)
+    numbered = [header[-1].isdigit() for header in headers]
+    totals, negative = values.sum(1), values.min(0) < 0
+    for position, header in enumerate(headers):
+        others_are_probabilities = negative.sum() == negative[position] and np.allclose(
+            totals - values[:, position], 1, atol=0.02
+        )
+        signs = (
+            whole[position] and not whole.all(),
+            not numbered[position] and sum(numbered) >= 2 and sum(numbered) > len(headers) / 2,
+            len(headers) > 2 and others_are_probabilities,
+        )
+        if any(signs) and column_key(header) not in labels:
+            return header
+    return None
+
+
 def _from_table(table: Table) -> StoredPredictions:
     written = table.labels()
     columns = _class_columns(table, written)
     headers, values = [table.header[column] for column in columns], _numbers(table, columns)
-    whole = (values == values.round()).all(0)
-    for header, column in zip(np.array(headers)[whole], values.T[whole], strict=True):
-        counts_up = len(column) > 3 and (np.diff(column) == 1).all()
-        if not whole.all() and (counts_up or len(np.unique(column)) == len(column) > 20):
-            raise TstError(
-                f"The column {header} of {table.path} looks like an id, not a class. Name it id, or remove it."
-            )
+    if stray := _stray_column(headers, values, {column_key(label) for label in written}):
+        raise TstError(
+            f"The column {stray} of {table.path} does not look like a class's predictions. Remove it, or name it id."
+        )
     return StoredPredictions(
         values, _labels(table, headers, written), "auto", lambda row: f"{table.path}, line {table.lines[row]}"
     )

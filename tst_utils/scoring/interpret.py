@@ -40,7 +40,7 @@ def check(values: np.ndarray, labels: np.ndarray, row: Callable[[int], str]) -> 
     return values, labels.astype(np.int64)
 
 
-def _sums_to(values: np.ndarray, total: float) -> np.ndarray:
+def sums_to(values: np.ndarray, total: float) -> np.ndarray:
     """For each row, whether it does so as nearly as the values' rounding allows."""
     places = next(
         (places for places in range(1 - (total > 1), 5) if np.allclose(values, values.round(places), 1e-6, 0)), None
@@ -56,9 +56,9 @@ def to_logits(values: np.ndarray, kind: str, row: Callable[[int], str]) -> tuple
         if kind == "logits" or (kind == "auto" and not in_unit_range.all()):
             return np.hstack([np.zeros_like(values), values]), "logits"
         values = np.hstack([1 - values, values])
-    if kind != "logits" and values.min() >= 0 and _sums_to(values, 100).all():
+    if kind != "logits" and values.min() >= 0 and sums_to(values, 100).all():
         return _log(values), "percentages"
-    valid = in_unit_range & _sums_to(values, 1)
+    valid = in_unit_range & sums_to(values, 1)
     if kind != "logits" and valid.all():
         return _log(values), "probabilities"
     # Logits that all lie between 0 and 1, or that mostly sum to 1, are far less likely than faulty probabilities.

@@ -57,7 +57,7 @@ def score_predictions(
 
     notes = [f"The predictions were read as {taken_for}."]
     if values.shape[1] == 1:
-        notes.append("The single column was read as the second of two classes.")
+        notes.append("The single column was read as one of two classes: the one that its name gives, or else class 1.")
     elif zeros := int((values[np.arange(len(truth)), truth] == (-np.inf if taken_for == "logits" else 0)).sum()):
         notes.append(
             f"The true class has probability 0 in {zeros} of the rows. The NLL counts that as {PROBABILITY_FLOOR:g}."

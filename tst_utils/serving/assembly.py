@@ -1,4 +1,4 @@
-"""Put a served network together, with thresholds from images that its calibrator was not fitted on."""
+"""Put a served network together with its two thresholds."""
 
 from collections.abc import Callable
 

@@ -11,8 +11,7 @@ from tst_utils.config.stages import EvalConfig
 from tst_utils.console import say, warn
 from tst_utils.errors import unknown_name
 from tst_utils.evaluation.candidates import FITTED, fit_calibrator, tempered_ensemble, usable_heads
-from tst_utils.evaluation.predictors import logits_of
-from tst_utils.metrics.predictions import Predictions
+from tst_utils.evaluation.predictors import outcomes_of
 from tst_utils.run import Run
 from tst_utils.runtime import runtime
 from tst_utils.serving.assembly import assemble
@@ -49,7 +48,7 @@ def serve_run(folder: Path, options: ServingOptions) -> Served:
         calibrator = HeadEnsemble(head.load(usable[0][1][:1])).to(runtime().device)
     else:
         calibrator = tempered_ensemble(head.load(usable[0][1]), val, warn)
-    outcomes = Predictions.from_logits(logits_of(calibrator, val)).outcomes(val.labels)
+    outcomes = outcomes_of(calibrator, val)
     reference = store.of(sets["train"], "train").reference()
     network = assemble(store.backbone, calibrator, reference, val, outcomes, options.error_rate or 0.05, warn)
     return Served(network, run.classes, store.backbone.preprocessing, name, run.result.model["architecture"])

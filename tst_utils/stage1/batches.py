@@ -7,13 +7,14 @@ from tst_utils.data.images import ImageSet
 from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.data.transforms import ToInput
 from tst_utils.runtime import runtime
+from tst_utils.tensors import read_only_tensor
 
 
 class Batches:
     def __init__(self, images: ImageSet, preprocessing: Preprocessing) -> None:
         self._device = runtime().device
         self.home = self._device if runtime().has_room_for(images.store.nbytes) else torch.device("cpu")
-        self._store = torch.from_numpy(images.store).to(self.home)
+        self._store = read_only_tensor(images.store).to(self.home)
         self._rows = torch.from_numpy(images.rows).to(self.home)
         self._labels = torch.from_numpy(images.labels).to(self.home)
         self._to_input = ToInput(preprocessing, self._device)

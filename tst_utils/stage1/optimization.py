@@ -16,7 +16,10 @@ def make_optimizer(model: nn.Module, config: BaseConfig) -> torch.optim.Optimize
         {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
     ]
     if config.optimizer == "sgd":
-        return torch.optim.SGD(groups, config.lr, momentum=0.9, nesterov=True)
+        sgd = torch.optim.SGD(groups, config.lr, momentum=0.9, nesterov=True, fused=True)
+        for parameter in model.parameters():  # Else a first step that the loss scaler skips leaves them unset.
+            sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return sgd
     return torch.optim.AdamW(groups, config.lr, fused=True)  # Without decay, AdamW is Adam.
 
 

@@ -37,7 +37,8 @@ class Trainer:
         self.epoch, self.selection = 0, Selection()
         self.best: Tensors = {}
 
-        self.accelerator = self.world.accelerator(precision)
+        # A pretrained model may carry parameters that classifying never uses, such as a mask token.
+        self.accelerator = self.world.accelerator(precision, unused_parameters=self.config.pretrained)
         optimizer = make_optimizer(backbone, self.config)
         if run.checkpoint.exists():
             self.best, info = restore_checkpoint(run.checkpoint, backbone, optimizer)

@@ -35,7 +35,7 @@ def train_head(config: HeadConfig) -> StoredHead:
         environment = {"precision": workspace.precision, **world.describe()}
         features = run.backbone.classifier.in_features
         head = StoredHead(
-            head_folder(run, config.label), config, features, len(run.classes), run.weights_digest, environment
+            head_folder(run.folder, config.label), config, features, len(run.classes), run.weights_digest, environment
         )
         views = config.view_list(run.config)
         store.require_room([(sets["val"], None), *((sets["train"], view) for view in views)])
@@ -62,7 +62,7 @@ def train_head(config: HeadConfig) -> StoredHead:
 
 
 def _head_to_continue(run: Run, config: HeadConfig) -> StoredHead | None:
-    folder, digest = head_folder(run, config.label), run.weights_digest
+    folder, digest = head_folder(run.folder, config.label), run.weights_digest
     if not (folder / "config.yaml").exists():
         return None
     head = StoredHead.open(folder)

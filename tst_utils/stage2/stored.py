@@ -89,8 +89,8 @@ class StoredHead:
         return stack.requires_grad_(False)
 
 
-def head_folder(run: Run, name: str) -> Path:
-    return run.folder / "heads" / name
+def head_folder(run: Path, name: str) -> Path:
+    return run / "heads" / name
 
 
 def head_events(run: Run, name: str, seed: int) -> Path:

@@ -27,7 +27,7 @@ from tst_utils.losses import classification_loss, kl_per_dimension
 from tst_utils.metrics.meter import Meter
 from tst_utils.runtime import runtime
 from tst_utils.stage2.stored import StoredHead
-from tst_utils.tensors import save_tensors
+from tst_utils.tensors import read_only_tensor, save_tensors
 from tst_utils.tracking import event_log
 
 VALIDATION_BATCH = 512
@@ -76,7 +76,7 @@ class HeadTrainer:
         started = time.perf_counter()
         view, meter = self.views[self.epoch % len(self.views)], Meter()
         home = self.device if runtime().has_room_for(view.values.nbytes) else torch.device("cpu")
-        features, labels = torch.from_numpy(view.values).to(home), torch.from_numpy(view.labels).to(home)
+        features, labels = read_only_tensor(view.values).to(home), torch.from_numpy(view.labels).to(home)
         shufflers = seeded_generators(self.seeds, torch.device("cpu"), "order", self.epoch)
         orders = torch.stack([torch.randperm(len(view), generator=shuffler) for shuffler in shufflers]).to(home)
         noise = seeded_generators(self.seeds, self.device, "noise", self.epoch)

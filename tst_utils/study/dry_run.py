@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tst_utils.config.corruptions import PAPER, SEVERITIES, corruption_names
+from tst_utils.config.corruptions import SEVERITIES, shift_corruptions
 from tst_utils.config.names import wrn_shape
 from tst_utils.config.stages import BaseConfig, HeadConfig
 from tst_utils.console import size_on_disk
@@ -10,7 +10,7 @@ from tst_utils.data.catalog import dataset_spec
 from tst_utils.heads import HeadShape
 from tst_utils.report.table import Cell, Table
 from tst_utils.run import Run
-from tst_utils.stage2.stored import StoredHead
+from tst_utils.stage2.stored import StoredHead, head_folder
 from tst_utils.study.plan import Plan, PlannedBase
 
 # Features and parameters.
@@ -20,6 +20,7 @@ MODEL_SIZES = {
     "efficientnet-b5": (2048, 28_400_000),
     "vit-b16": (768, 86_000_000),
 }
+USUAL_CLASSES = 10  # The last layer is a small part of a head.
 STORED_BYTES_A_PARAMETER = 5 * 4  # The weights, and a checkpoint with the latest, the best and Adam's two moments.
 
 
@@ -58,12 +59,12 @@ def _base_step(base: PlannedBase, parameters: int) -> Step:
 
 
 def _head_step(head: HeadConfig, features: int) -> Step:
-    folder = head.base / "heads" / head.label
+    folder = head_folder(head.base, head.label)
     left = set(head.seed_list)
     if (folder / "config.yaml").exists():
         stored = StoredHead.open(folder)
         left -= set(stored.config.seed_list) - set(stored.unfinished())
-    shape = HeadShape(features, 10, head.latent_dim, head.layers, head.variational)
+    shape = HeadShape(features, USUAL_CLASSES, head.latent_dim, head.layers, head.variational)
     state = "done" if not left else f"{len(left)} of {len(head.seed_list)} seeds to do"
     return Step(f"head {head.label}", state, 0, STORED_BYTES_A_PARAMETER * shape.parameters * len(left))
 
@@ -71,11 +72,7 @@ def _head_step(head: HeadConfig, features: int) -> Step:
 def _evaluation_images(base: PlannedBase) -> int:
     config, evaluation = base.config, base.evaluation
     sizes = _sizes(config.dataset, config.limit)
-    official = evaluation.shift in ("official", "auto") and config.dataset in PAPER
-    synthetic = evaluation.shift == "synthetic" or (evaluation.shift, config.dataset) == ("auto", "demo")
-    kinds = (
-        corruption_names(evaluation.corruptions, config.dataset if official else None) if official or synthetic else []
-    )
+    kinds = shift_corruptions(evaluation.shift, evaluation.corruptions, config.dataset)
     ood = dataset_spec(config.dataset).ood if evaluation.ood == ("auto",) else evaluation.ood
     return sum(sizes) + len(kinds) * len(SEVERITIES) * sizes[2] + sum(_sizes(name, config.limit)[2] for name in ood)
 

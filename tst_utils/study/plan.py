@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from tst_utils.config.corruptions import PAPER, corruption_names
+from tst_utils.config.corruptions import shift_corruptions
 from tst_utils.config.names import locate_dataset
 from tst_utils.config.products import StudyConfig
 from tst_utils.config.settings import flag
@@ -87,6 +87,9 @@ def _base_config(spec: BaseSpec, config: StudyConfig, adopted: Path | None) -> B
     places = _given(config, "data_dir", "cache_dir")
     if adopted and adopted.is_dir():
         run = Run.open(adopted)
+        wanted = _given(config, "model", "dataset", "limit", "precision") | _set_for(config, "base", BaseConfig)
+        if differences := replace(run.config, **wanted).differences(run.config, FREE_SETTINGS):
+            raise TstError(f"An adopted run keeps its own settings, and in {adopted}, {'; '.join(differences)}.")
         base, identity = replace(run.config, **places), run.weights_digest
     else:
         values = spec.settings | _given(config, "model", "dataset", "limit", "epochs", "precision")
@@ -128,8 +131,7 @@ def _plan_base(spec: BaseSpec, config: StudyConfig, adopted: Path | None) -> Pla
     places = _given(config, "data_dir", "cache_dir")
     values.setdefault("seeds", seeds)
     evaluation = EvalConfig(**values, run=base.folder, heads=tuple(heads), **places)
-    if evaluation.shift == "synthetic" or (evaluation.shift != "none" and base.dataset in PAPER):
-        corruption_names(evaluation.corruptions, None if evaluation.shift == "synthetic" else base.dataset)
+    shift_corruptions(evaluation.shift, evaluation.corruptions, base.dataset)  # A wrong name fails before training.
     signature = f"{original.dataset}/{original.model}/{original.loss}/{original.seed}"
     adopted_run = adopted if adopted and adopted.is_dir() else None
     return PlannedBase(spec.name, base, adopted_run, list(heads.values()), evaluation, signature, renamed)

@@ -9,7 +9,7 @@ from tst_utils.console import say
 from tst_utils.data.shift import official_sets
 from tst_utils.evaluation.of_run import evaluate_run
 from tst_utils.evaluation.record import Evaluation, Result
-from tst_utils.report.page import Section, evaluation_section, write_page
+from tst_utils.report.page import Section, check_own_page, check_replaceable, evaluation_section, write_page
 from tst_utils.report.publish import log_evaluation
 from tst_utils.report.verdict import verdict
 from tst_utils.run import Run, data_access
@@ -24,6 +24,8 @@ from tst_utils.study.plan import Plan, PlannedBase
 def run_study(plan: Plan) -> list[str]:
     """Returns the paragraphs to print."""
     world = runtime()
+    check_replaceable(plan.out / "reports" / plan.study.name)
+    check_own_page(plan.out / "report.html")
     left = world.on_main(lambda: [base for base in plan.bases if not plan.evaluation_file(base).exists()])
     for base in left:
         world.on_main(functools.partial(_check_data, base))
