@@ -64,6 +64,9 @@ def export_onnx(network: ServedNetwork, classes: tuple[str, ...], path: Path) ->
     except torch.onnx.OnnxExporterError as error:
         raise TstError(f"PyTorch cannot export this model to ONNX: {first_line(error.__cause__ or error)}.") from error
     assert program is not None
+    for graph in (program.model.graph, *program.model.functions.values()):
+        for node in graph:
+            node.metadata_props.clear()  # Stack traces, with the paths of the machine that exported it.
     facts = {"classes": classes, "preprocessing": network.backbone.preprocessing.to_dict()}
     program.model.metadata_props.update({name: json.dumps(value) for name, value in facts.items()})
     if sum(tensor.nbytes for tensor in network.state_dict().values()) > 2e9:
