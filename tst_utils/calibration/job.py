@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from tst_utils.calibration import summary
 from tst_utils.calibration.contest import Contest, simplest_within_noise, standings
 from tst_utils.calibration.inputs import Subject, align, load_images
 from tst_utils.config.products import CalibrateConfig
 from tst_utils.console import Notes, say
-from tst_utils.data.images import ImageSet
 from tst_utils.data.splits import stratified_order
 from tst_utils.errors import TstError
 from tst_utils.evaluation.candidates import SHIFT_TEMPERATURE, fit_shift_aware
@@ -25,20 +24,16 @@ from tst_utils.features import FeatureSet, FeatureStore
 from tst_utils.metrics.predictions import Outcomes
 from tst_utils.report.page import evaluation_section, write_page
 from tst_utils.report.publish import write_results
+from tst_utils.report.table import Table
 from tst_utils.runtime import explaining_out_of_memory, runtime
 from tst_utils.serving.assembly import assemble
 from tst_utils.serving.folder import RECORD, Served, read_model_record, save_served
 from tst_utils.storage import digest, remove_partial_files
 
-FREE_SETTINGS = (
-    "out",
-    "model",
-    "data",
-    "data_dir",
-    "cache_dir",
-    "skip_damaged",
-)  # Content digests stand for the inputs.
+# Content digests stand for the model and the data.
+FREE_SETTINGS = ("out", "model", "data", "data_dir", "cache_dir", "skip_damaged")
 STARTED = ".calibrating"
+BINS, RESAMPLES = 10, 1000
 
 
 @dataclass(frozen=True)
@@ -48,83 +43,16 @@ class Calibrated:
 
 
 def calibrate(config: CalibrateConfig, load_subject: Callable[[], Subject]) -> Calibrated:
-    world, notes = runtime(), Notes()
+    world = runtime()
     with world.writing(config.out), explaining_out_of_memory("Pass fewer or smaller --latent-dims, or --limit."):
         earlier = world.on_main(lambda: _earlier_origin(config))
-        subject = load_subject()
-        subject.backbone.place(world.device)
-        splits, access = load_images(subject, config, notes)
-        classifier, classes, sets = align(subject, splits, config.keep_all_classes, notes)
-        if config.shift_aware and classifier is None:
-            raise TstError("--shift-aware rescales the model's own classifier, and that is for other classes.")
-        contents = [(own.digest, own.labels.tolist()) for own in sets.values()]
-        inputs = digest(subject.backbone.digest(), classes, contents)
-        if earlier:
-            if earlier["inputs"] != inputs:
-                raise TstError(f"{config.out} was calibrated from another model or other images. Choose another --out.")
-            say(f"{config.out} is already calibrated from this model and these images.")
-            return Calibrated(Evaluation.load(config.out / "evaluation.json"), earlier["summary"])
-
-        extra, precision = ExtraData(), world.precision(config.precision)
-        extra.add_ood("", config.ood, subject.backbone.preprocessing.geometry, access, notes.warn)
-        extra.add_shift("", sets["test"], config.shift, ["all"], access, notes.warn)
-        store = FeatureStore(subject.backbone, access.cache, precision)
-        images = sets | extra.ood | extra.shift
-        stored = store.of_all(images)
-        pool, train = stored["val"], stored.get("train")
-        if classifier is not None and (suspicion := summary.suspicion_of_training_data(outcomes_of(classifier, pool))):
-            notes.warn(suspicion)
-
-        fitted, held_out, folds = Contest(config, classifier, len(classes), pool, train).run(notes)
-        table = standings(held_out)
-        chosen = simplest_within_noise(table)
-        choice = summary.choice_table(table, "" if config.shift_aware else chosen, len(held_out[chosen].nll), folds)
-        reference = (train or pool).reference()
-        if config.shift_aware and classifier is not None:
-            chosen = SHIFT_TEMPERATURE
-            fitted[chosen], held_out[chosen] = _shift_aware(
-                classifier, store, sets["val"], pool, reference if train else None
-            )
-        network = assemble(
-            store.backbone,
-            fitted[chosen],
-            reference,
-            pool if train else None,
-            held_out[chosen],
-            config.error_rate,
-            notes.warn,
-        )
-
-        features = EvaluationFeatures(
-            stored["test"], {d: [stored[d]] for d in extra.shift}, {d: stored[d] for d in extra.ood}, train or pool
-        )
-        rows = score_all(
-            [plain_predictor(name, 0, model) for name, model in fitted.items()], lambda _: features, 10, 1000
-        )
-        settings = {"calibrate": config.to_dict(), "precision": precision, **world.describe(), "classes": list(classes)}
-        sizes = {data: len(own) for data, own in images.items()}
-        evaluation = Evaluation(
-            config.model, rows, sizes, 10, extra.shift_kind, list(dict.fromkeys(notes.lines)), settings
-        )
-        dropped = 0 if classifier is None else subject.backbone.classifier.out_features - len(classes)
-        sentences = summary.choice_sentences(evaluation, chosen, config.shift_aware, dropped)
-        sentences.append(summary.verdict_sentence(network, stored["test"]))
-
-        def write() -> None:
-            (config.out / STARTED).touch()
-            remove_partial_files(config.out)
-            section = evaluation_section(evaluation, None)
-            section.tables.insert(0, choice)
-            write_results(config.out, evaluation)
-            write_page(config.out, f"Calibration of {config.model}", {"": sentences}, [section])
-            origin = {"settings": config.to_dict(), "inputs": inputs, "summary": sentences}
-            save_served(
-                Served(network, classes, store.backbone.preprocessing, chosen, subject.name), config.out, origin
-            )
-            (config.out / STARTED).unlink()
-
-        world.on_main(write)
-        return Calibrated(evaluation, sentences)
+        job = Job(config, load_subject())
+        if not earlier:
+            return job.run()
+        if earlier["inputs"] != job.inputs_digest():
+            raise TstError(f"{config.out} was calibrated from another model or other images. Choose another --out.")
+        say(f"{config.out} is already calibrated from this model and these images.")
+        return Calibrated(Evaluation.load(config.out / "evaluation.json"), earlier["summary"])
 
 
 def _earlier_origin(config: CalibrateConfig) -> dict[str, Any] | None:
@@ -138,15 +66,92 @@ def _earlier_origin(config: CalibrateConfig) -> dict[str, Any] | None:
     return None
 
 
-def _shift_aware(
-    classifier: nn.Linear, store: FeatureStore, images: ImageSet, pool: FeatureSet, reference: Tensor | None
-) -> tuple[nn.Module, Outcomes]:
-    """Fit on part of the pool. The rest gives the threshold and, without a train split, the reference images."""
-    order = stratified_order(pool.labels, "shift-aware")
-    held_out, spare, rest = (np.sort(rows) for rows in np.split(order, [len(order) // 4, len(order) // 2]))
-    if reference is None:
-        reference = pool.subset(spare).reference()
-    else:
-        rest = np.union1d(spare, rest)
-    model = fit_shift_aware(classifier, store, reference, images.subset(rest))
-    return model, outcomes_of(model, pool.subset(held_out))
+class Job:
+    def __init__(self, config: CalibrateConfig, subject: Subject) -> None:
+        """Load and check all input, before any long work."""
+        self.config, self.subject, self.notes = config, subject, Notes()
+        self.precision = runtime().precision(config.precision)
+        backbone = subject.backbone.place(runtime().device)
+        splits, access = load_images(subject, config, self.notes)
+        self.classifier, self.classes, self.sets = align(subject, splits, config.keep_all_classes, self.notes)
+        if config.shift_aware and self.classifier is None:
+            raise TstError("--shift-aware rescales the model's own classifier, and that is for other classes.")
+        self.extra = ExtraData()
+        self.extra.add_ood("", config.ood, backbone.preprocessing.geometry, access, self.notes.warn)
+        self.extra.add_shift("", self.sets["test"], config.shift, ["all"], access, self.notes.warn)
+        self.store = FeatureStore(backbone, access.cache, self.precision)
+
+    def inputs_digest(self) -> str:
+        contents = [(images.digest, images.labels.tolist()) for images in self.sets.values()]
+        return digest(self.subject.backbone.digest(), self.classes, contents)
+
+    def run(self) -> Calibrated:
+        config, notes, backbone = self.config, self.notes, self.subject.backbone
+        stored = self.store.of_all(self.sets | self.extra.ood | self.extra.shift)
+        pool, train = stored["val"], stored.get("train")
+        if self.classifier and (suspicion := summary.suspicion_of_training_data(outcomes_of(self.classifier, pool))):
+            notes.warn(suspicion)
+
+        fitted, held_out, folds = Contest(config, self.classifier, len(self.classes), pool, train).run(notes)
+        table = standings(held_out)
+        chosen = SHIFT_TEMPERATURE if config.shift_aware else simplest_within_noise(table)
+        choice = summary.choice_table(table, chosen, len(held_out[table[0].name].nll), folds)
+        if config.shift_aware:
+            fitted[chosen], held_out[chosen] = self._shift_aware(pool, train)
+        reference, unseen = (train.reference(), pool) if train else (pool.reference(), None)
+        network = assemble(backbone, fitted[chosen], reference, unseen, held_out[chosen], config.error_rate, notes.warn)
+
+        # Only now, with everything fitted and chosen, is the test set read.
+        evaluation = self._evaluate(fitted, stored)
+        dropped = backbone.classifier.out_features - len(self.classes) if self.classifier else 0
+        sentences = summary.choice_sentences(evaluation, chosen, config.shift_aware, dropped)
+        result = Calibrated(evaluation, [*sentences, summary.verdict_sentence(network, stored["test"])])
+        served = Served(network, self.classes, backbone.preprocessing, chosen, self.subject.name)
+        runtime().on_main(lambda: self._write(served, result, choice))
+        return result
+
+    def _shift_aware(self, pool: FeatureSet, train: FeatureSet | None) -> tuple[nn.Module, Outcomes]:
+        """A quarter of the pool gives the threshold. Without a train split, another is the reference."""
+        assert self.classifier is not None
+        order = stratified_order(pool.labels, "shift-aware")
+        held_out, spare, rest = (np.sort(rows) for rows in np.split(order, [len(order) // 4, len(order) // 2]))
+        images = self.sets["val"].subset(np.union1d(spare, rest) if train else rest)
+        model = fit_shift_aware(self.classifier, self.store, (train or pool.subset(spare)).reference(), images)
+        return model, outcomes_of(model, pool.subset(held_out))
+
+    def _evaluate(self, fitted: dict[str, nn.Module], stored: dict[str, FeatureSet]) -> Evaluation:
+        shifted, ood = (
+            {data: [stored[data]] for data in self.extra.shift},
+            {data: stored[data] for data in self.extra.ood},
+        )
+        features = EvaluationFeatures(stored["test"], shifted, ood, stored.get("train", stored["val"]))
+        predictors = [plain_predictor(name, 0, model) for name, model in fitted.items()]
+        return Evaluation(
+            self.config.model,
+            score_all(predictors, lambda _: features, BINS, RESAMPLES),
+            {data: len(own) for data, own in stored.items()},
+            BINS,
+            self.extra.shift_kind,
+            list(dict.fromkeys(self.notes.lines)),
+            {
+                "calibrate": self.config.to_dict(),
+                "precision": self.precision,
+                **runtime().describe(),
+                "classes": list(self.classes),
+            },
+        )
+
+    def _write(self, served: Served, result: Calibrated, choice: Table) -> None:
+        out = self.config.out
+        (out / STARTED).touch()  # Tells a later attempt that the files here are ours.
+        remove_partial_files(out)
+        section = evaluation_section(result.evaluation, None)
+        section.tables.insert(0, choice)
+        write_results(out, result.evaluation)
+        write_page(out, f"Calibration of {self.config.model}", {"": result.sentences}, [section])
+        save_served(
+            served,
+            out,
+            {"settings": self.config.to_dict(), "inputs": self.inputs_digest(), "summary": result.sentences},
+        )
+        (out / STARTED).unlink()
