@@ -112,7 +112,7 @@ class FeatureStore:
     def of_all(self, sets: Mapping[str, ImageSet]) -> dict[str, FeatureSet]:
         self.require_room([(images, None) for images in sets.values()])
         stored = {}
-        with progress("features", sum(map(len, sets.values()))) as bar:
+        with progress("all features", sum(map(len, sets.values()))) as bar:
             for name, images in sets.items():
                 stored[name] = self.of(images, name)
                 bar.advance(len(images))

@@ -96,7 +96,7 @@ def align(
         return None, splits.classes, splits.sets
     keep_all |= 2 * len(matched) > len(subject.outputs)  # Then the others are rare here, not beside the point.
     kept = list(range(len(subject.outputs))) if keep_all else sorted(matched)
-    if absent := [name for index, name in enumerate(subject.outputs) if index not in matched]:
+    if absent := [name.partition(",")[0] for index, name in enumerate(subject.outputs) if index not in matched]:
         fate = (
             "Fitted calibrators will learn to avoid them."
             if keep_all

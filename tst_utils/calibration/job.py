@@ -40,6 +40,8 @@ BINS, RESAMPLES = 10, 1000
 class Calibrated:
     evaluation: Evaluation
     sentences: list[str]
+    choice: str
+    """The table behind the choice, as text."""
 
 
 def calibrate(config: CalibrateConfig, load_subject: Callable[[], Subject]) -> Calibrated:
@@ -52,7 +54,7 @@ def calibrate(config: CalibrateConfig, load_subject: Callable[[], Subject]) -> C
         if earlier["inputs"] != job.inputs_digest():
             raise TstError(f"{config.out} was calibrated from another model or other images. Choose another --out.")
         say(f"{config.out} is already calibrated from this model and these images.")
-        return Calibrated(Evaluation.load(config.out / "evaluation.json"), earlier["summary"])
+        return Calibrated(Evaluation.load(config.out / "evaluation.json"), earlier["summary"], earlier["choice"])
 
 
 def _earlier_origin(config: CalibrateConfig) -> dict[str, Any] | None:
@@ -105,7 +107,7 @@ class Job:
         evaluation = self._evaluate(fitted, stored)
         dropped = backbone.classifier.out_features - len(self.classes) if self.classifier else 0
         sentences = summary.choice_sentences(evaluation, chosen, config.shift_aware, dropped)
-        result = Calibrated(evaluation, [*sentences, summary.verdict_sentence(network, stored["test"])])
+        result = Calibrated(evaluation, [*sentences, summary.verdict_sentence(network, stored["test"])], choice.text())
         served = Served(network, self.classes, backbone.preprocessing, chosen, self.subject.name)
         runtime().on_main(lambda: self._write(served, result, choice))
         return result
@@ -152,6 +154,11 @@ class Job:
         save_served(
             served,
             out,
-            {"settings": self.config.to_dict(), "inputs": self.inputs_digest(), "summary": result.sentences},
+            {
+                "settings": self.config.to_dict(),
+                "inputs": self.inputs_digest(),
+                "summary": result.sentences,
+                "choice": result.choice,
+            },
         )
         (out / STARTED).unlink()

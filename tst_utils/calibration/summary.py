@@ -39,7 +39,8 @@ def choice_sentences(evaluation: Evaluation, chosen: str, on_request: bool, drop
     row = evaluation.row(chosen)
     assert row is not None
     if chosen == BASE_MODEL:
-        opening = "Change nothing: no candidate beat the model as it is by more than noise."
+        opening = "Keep the model's own logits" if dropped_classes else "Change nothing"
+        opening += ": no candidate beat the base model on held-out images by more than noise."
     else:
         reason = "as asked" if on_request else "the simplest candidate within noise of the best on held-out images"
         opening = f"The calibrated model uses {REFERENCES.get(chosen, chosen)}, {reason}."

@@ -22,7 +22,12 @@ def calibrate(config: CalibrateConfig) -> None:
 
     result = job.calibrate(config, lambda: Subject.named(config.model))
     tables = (table.text() for table in headline_tables(result.evaluation))
-    show(*tables, "\n".join(result.sentences), f"Model: {config.out}\nReport: {config.out / 'report.html'}")
+    show(
+        result.choice,
+        *tables,
+        "\n".join(result.sentences),
+        f"Model: {config.out}\nReport: {config.out / 'report.html'}",
+    )
 
 
 def predict(config: PredictConfig) -> None:
@@ -33,6 +38,8 @@ def predict(config: PredictConfig) -> None:
 
     paths = list(images_to_predict(config.images))
     model, problems = open_model(config.folder, config), []
+    if not config.json:
+        say("path\tlabel\tconfidence\taccept or abstain\tin-distribution or ood")
     for path in paths:
         try:
             answer = model.predict(path)

@@ -1,5 +1,6 @@
 """The names that flags take, known here so that a misspelling is caught before torch loads."""
 
+import difflib
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -51,7 +52,8 @@ def locate_dataset(name: str, built_in: Iterable[str] = DATASETS) -> str:
         return name
     if len(path.parts) > 1 or path.suffix:
         raise TstError(f"{name} does not exist. Give a folder, a table of paths and labels, or a Hub id.")
-    raise unknown_name("data set", name, [*built_in, "FOLDER", "HUB_ID"])
+    nearby = difflib.get_close_matches(name, [entry.name for entry in Path().iterdir()], n=1)
+    raise unknown_name("data set or folder", name, [*built_in, *nearby, "FOLDER", "HUB_ID"])
 
 
 def check_folder_name(kind: str, name: str) -> None:

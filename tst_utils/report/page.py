@@ -48,7 +48,8 @@ def check_own_page(page: Path) -> None:
 
 
 def evaluation_section(evaluation: Evaluation, run: Run | None, title: str = "", folder: str = "") -> Section:
-    settings = {"models": {row.model: row.settings for row in evaluation.rows if row.settings}, **evaluation.settings}
+    models = {row.model: row.settings for row in evaluation.rows if row.settings}
+    settings = ({"models": models} if models else {}) | evaluation.settings
     return Section(
         title,
         folder,
@@ -56,7 +57,7 @@ def evaluation_section(evaluation: Evaluation, run: Run | None, title: str = "",
         [*headline_tables(evaluation), *evidence_tables(evaluation)],
         evaluation_sheets(evaluation, run),
         detail_tables(evaluation),
-        yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, default_flow_style=None),
+        yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, default_flow_style=None) if settings else "",
     )
 
 

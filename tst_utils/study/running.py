@@ -87,7 +87,7 @@ def _write_report(plan: Plan) -> list[str]:
         if study.choose and (groups := choices(base, evaluation, study.choose)):
             section.tables.insert(0, choice_table(base, groups, study.choose))
             summary[heading].insert(0, f"Validation NLL chooses {'; '.join(group[0].label for group in groups)}.")
-        shown += [] if tables else section.tables[:1]
+        shown += [] if tables else section.tables[: 2 if study.choose else 1]
         sections.append(section)
         if run:
             log_evaluation(run.events / f"study-{study.name}", evaluation, section)
