@@ -99,9 +99,9 @@ def test_the_record_holds_the_same_results_and_paired_differences(evaluated):
 def test_tensorboard_gets_diagrams_metrics_and_hyperparameters(evaluated):
     run, _ = evaluated
     images = EventAccumulator(str(run / "tensorboard/evaluation")).Reload().Tags()["images"]
-    assert {"reliability", "training", "reliability-shift-synthetic"} <= set(images)
+    assert {f"diagrams/{name}" for name in ("reliability", "training", "reliability-shift-synthetic")} <= set(images)
     row = EventAccumulator(str(run / "tensorboard/evaluation/tst-z8")).Reload()
-    assert row.Scalars("final-test/ece")[0].value == pytest.approx(mean_result(run, "tst-z8", "test", "ece"))
+    assert row.Scalars("results/test/ece")[0].value == pytest.approx(mean_result(run, "tst-z8", "test", "ece"))
     assert row.PluginTagToContent("hparams")
 
 

@@ -40,11 +40,11 @@ def log_evaluation(folder: Path, evaluation: Evaluation, section: Section) -> No
     remove(folder)
     with event_log(folder) as log:
         for sheet in section.sheets:
-            log.image(f"{sheet.name}{'-synthetic' * ('synthetic' in sheet.title)}", sheet.pixels)
+            log.image(f"diagrams/{sheet.name}{'-synthetic' * ('synthetic' in sheet.title)}", sheet.pixels)
     names = {"shift": "shift-synthetic"} if evaluation.shift == "synthetic" else {}
     for row in evaluation.rows:
         metrics = {
-            f"final-{names.get(data, data)}/{metric}": row.mean(data, metric)
+            f"results/{names.get(data, data)}/{metric}": row.mean(data, metric)
             for data, figures in row.figures.items()
             for metric in figures
             if "/" not in data and metric != "synthetic"
