@@ -1,5 +1,6 @@
 """A head's folder: its settings, one file of weights a seed, and the checkpoints of groups of seeds."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -97,9 +98,13 @@ def head_events(run: Run, name: str, seed: int) -> Path:
     return run.events / "heads" / name / f"seed-{seed}"
 
 
+def _z32_before_z128(folder: Path) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), folder.name)
+
+
 def stored_heads(run: Run) -> dict[str, StoredHead]:
     heads = {}
-    for folder in sorted(run.folder.glob("heads/[!.]*/")):
+    for folder in sorted(run.folder.glob("heads/[!.]*/"), key=_z32_before_z128):
         if (folder / "config.yaml").exists():
             head = StoredHead.open(folder)
             if head.name != folder.name:
