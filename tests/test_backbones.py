@@ -35,10 +35,14 @@ def test_networks_have_the_papers_sizes():
         assert model_size(name)[1] == pytest.approx(parameters(network), rel=0.02)
 
 
-def test_the_cnn_equals_the_papers_order_of_layers():
+def test_the_cnn_and_its_gradients_equal_the_papers_layers():
     cnn, x = networks.SmallCnn(10), torch.randn(4, 3, 32, 32)
     maps = F.max_pool2d(F.relu(cnn.conv2(F.max_pool2d(F.relu(cnn.conv1(x)), 2))), 2)
-    torch.testing.assert_close(cnn(x), cnn.fc3(F.relu(cnn.fc2(F.relu(cnn.fc1(maps.flatten(1)))))))
+    fast, plain = cnn(x), cnn.fc3(F.relu(cnn.fc2(F.relu(cnn.fc1(maps.flatten(1))))))
+    torch.testing.assert_close(fast, plain)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(own.square().sum(), list(cnn.parameters())) for own in (fast, plain))
+    )
 
 
 @pytest.mark.parametrize("model", [*MODELS, "wrn-10-2"])

@@ -5,11 +5,12 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributions import Normal, kl_divergence
 
+from tst_utils import stacked_linear
 from tst_utils.config.stages import HeadConfig
 from tst_utils.evaluation.predictors import sampling
 from tst_utils.features import FeatureSet
 from tst_utils.heads import HeadShape, HeadStack, seeded_generators
-from tst_utils.stacked_linear import OneDnnLinear
+from tst_utils.stacked_linear import StackedLinear
 from tst_utils.stage2.trainer import HeadTrainer
 
 CPU = torch.device("cpu")
@@ -137,16 +138,19 @@ def test_a_prediction_is_the_mean_of_m_softmax_outputs():
     torch.testing.assert_close(sampling(stack, 4)(x, "name")[0].softmax(1), expected)
 
 
-@pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("shared_input", [False, True])
-def test_onednn_product_and_gradients_equal_the_batched_ones(shared_input):
+def test_stacked_product_and_gradients_equal_autograds(shared_input, onednn, monkeypatch):
+    if onednn and not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(stacked_linear, "onednn_is_faster", lambda: onednn)
+    monkeypatch.setattr(stacked_linear, "ONEDNN_FROM_PRODUCTS", 0)
     torch.manual_seed(0)
-    inputs = [
-        torch.randn(shape, requires_grad=True) for shape in ((1 if shared_input else 3, 37, 20), (3, 11, 20), (3, 11))
-    ]
-    x, weight, bias = inputs[0].expand(3, -1, -1), *inputs[1:]
-    fast, plain, gradient = OneDnnLinear.apply(x, weight, bias), x @ weight.mT + bias[:, None], torch.randn(3, 37, 11)
+    layer = StackedLinear(20, 11, seeded_generators(range(3), CPU))
+    inputs = [torch.randn(1 if shared_input else 3, 37, 20, requires_grad=True), layer.weight, layer.bias]
+    x, gradient = inputs[0].expand(3, -1, -1), torch.randn(3, 37, 11)
+    fast, plain = layer(x), x @ layer.weight.mT + layer.bias[:, None]
+    gradients = torch.autograd.grad(fast, inputs, gradient)
     torch.testing.assert_close(fast, plain)
-    torch.testing.assert_close(
-        torch.autograd.grad(fast, inputs, gradient), torch.autograd.grad(plain, inputs, gradient)
-    )
+    torch.testing.assert_close(gradients, torch.autograd.grad(plain, inputs, gradient))
+    assert gradients[1].is_contiguous()

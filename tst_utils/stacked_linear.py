@@ -20,23 +20,28 @@ def onednn_is_faster() -> bool:
     return capable and "AMD" in processor_name()
 
 
-def _each_seed(inputs: Tensor, weights: Tensor, biases: Tensor | None = None) -> Tensor:
-    linear = torch.ops.mkldnn._linear_pointwise
-    own_biases = [None] * len(weights) if biases is None else biases
-    return torch.stack([linear(*own, "none", [], "") for own in zip(inputs, weights, own_biases, strict=True)])
+def _products(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.mT + bias, for each seed."""
+    wide = x.shape[1] * weight.shape[1:].numel() >= ONEDNN_FROM_PRODUCTS
+    if x.is_cpu and wide and onednn_is_faster():
+        seeds = zip(x, weight, [None] * len(weight) if bias is None else bias, strict=True)
+        return torch.stack([torch.ops.mkldnn._linear_pointwise(*own, "none", [], "") for own in seeds])
+    return torch.bmm(x, weight.mT) if bias is None else torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
 
 
-class OneDnnLinear(torch.autograd.Function):
+class _Linear(torch.autograd.Function):
+    """Autograd's own backward pass gives the weight's gradient transposed, and copying it costs a fifth of a step."""
+
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         context.save_for_backward(x, weight)
-        return _each_seed(x, weight, bias)
+        return _products(x, weight, bias)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
         x, weight = context.saved_tensors
-        of_input = _each_seed(gradient, weight.mT) if context.needs_input_grad[0] else None
-        return of_input, _each_seed(gradient.mT, x.mT), gradient.sum(1)
+        of_input = _products(gradient, weight.mT) if context.needs_input_grad[0] else None
+        return of_input, _products(gradient.mT, x.mT), gradient.sum(1)
 
 
 class StackedLinear(nn.Module):
@@ -55,7 +60,6 @@ class StackedLinear(nn.Module):
         self.bias = draw(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        eligible = x.is_cpu and not torch.compiler.is_compiling() and onednn_is_faster()
-        if eligible and x.shape[1] * self.weight.shape[1:].numel() >= ONEDNN_FROM_PRODUCTS:
-            return OneDnnLinear.apply(x, self.weight, self.bias)
-        return torch.baddbmm(self.bias.unsqueeze(1), x, self.weight.mT)
+        if torch.compiler.is_compiling():  # An exported graph must hold only ordinary operators.
+            return torch.baddbmm(self.bias.unsqueeze(1), x, self.weight.mT)
+        return _Linear.apply(x, self.weight, self.bias)

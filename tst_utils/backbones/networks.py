@@ -16,9 +16,12 @@ class SmallCnn(nn.Module):
         self.fc3 = nn.Linear(84, classes)
 
     def forward(self, x: Tensor) -> Tensor:
+        # Two channels of zeros make six into eight, which fill a vector register: pooling six runs scalar code.
+        first, bias = F.pad(self.conv1.weight, (0, 0, 0, 0, 0, 0, 0, 2)), F.pad(self.conv1.bias, (0, 2))
+        second = F.pad(self.conv2.weight, (0, 0, 0, 0, 0, 2))
         # ReLU and max-pooling commute, and pooling first leaves a quarter of the values.
-        x = F.max_pool2d(self.conv1(x), 2).relu()
-        x = F.max_pool2d(self.conv2(x), 2).relu()
+        x = F.max_pool2d(F.conv2d(x, first, bias), 2).relu()
+        x = F.max_pool2d(F.conv2d(x, second, self.conv2.bias), 2).relu()
         return self.fc3(self.fc2(self.fc1(x.flatten(1)).relu()).relu())
 
 

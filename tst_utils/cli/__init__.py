@@ -1,6 +1,7 @@
 """The `tst` command and the three scripts: parse, call, print. Torch loads only after the flags are checked."""
 
 import errno
+import gc
 import io
 import os
 import signal
@@ -53,6 +54,7 @@ def _exit_after(name: str, words: Sequence[str], program: str) -> NoReturn:
     distributed = sys.modules.get("torch.distributed")
     if status == 0 and distributed and distributed.is_available() and distributed.is_initialized():
         distributed.destroy_process_group()
+    gc.freeze()  # Every file is closed by now, and collecting torch's objects on the way out takes most of a second.
     sys.exit(status)
 
 

@@ -20,18 +20,14 @@ def draw_augmentation(count: int, *purpose: str | int) -> Tensor:
 def augment(images: Tensor, draws: Tensor) -> Tensor:
     """Pad uint8 images of (count, height, width, 3) with black, then crop and flip each as `draws` says."""
     count, height, width, channels = images.shape
-    top, left, flip = draws.unsqueeze(2).unbind(1)
-
-    def steps(length: int) -> Tensor:
-        return torch.arange(length, device=images.device)
-
-    # Whole rows first, then columns within them: several times faster than indexing pixel by pixel.
+    top, left, flip = draws.unbind(1)
+    own = torch.arange(count, device=images.device)
     padded = F.pad(images, (0, 0, PADDING, PADDING, PADDING, PADDING))
-    rows = steps(count)[:, None] * padded.shape[1] + top + steps(height)
-    cropped = padded.flatten(0, 1).flatten(1).index_select(0, rows.flatten()).view(count, height, -1)
-    columns = left + torch.where(flip.bool(), width - 1 - steps(width), steps(width))
-    values = (columns[:, :, None] * channels + steps(channels)).view(count, 1, -1)
-    return cropped.gather(2, values.expand(-1, height, -1)).view(images.shape)
+    # A row of a crop is one run of bytes, and copying runs is several times faster than indexing pixel by pixel.
+    run_from_pixel = padded.flatten().unfold(0, width * channels, channels)
+    rows = (own * padded.shape[1] + top)[:, None] + torch.arange(height, device=images.device)
+    cropped = run_from_pixel.index_select(0, (rows * padded.shape[2] + left[:, None]).flatten()).view(images.shape)
+    return torch.cat([cropped, cropped.flip(2)]).index_select(0, own + flip * count)
 
 
 class ToInput:

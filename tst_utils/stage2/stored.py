@@ -80,9 +80,7 @@ class StoredHead:
         from tst_utils.heads import HeadStack
         from tst_utils.tensors import load_tensors, load_weights
 
-        with torch.device("meta"):
-            stack = HeadStack(self.shape, seeds)
-        stack = stack.to_empty(device="cpu")
+        stack = HeadStack(self.shape, seeds)
         weights = [load_tensors(self.seed_file(seed)) for seed in seeds]
         with reading(self.folder):
             stacked = {name: torch.stack([own[name] for own in weights]) for name in weights[0]}
