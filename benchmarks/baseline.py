@@ -1,13 +1,16 @@
 """The published procedure in plain PyTorch, timed on one seed for a few epochs.
 
 Transforms run per image in a DataLoader, everything is float32, and the frozen backbone runs in every step. Two
-things favour it: the backbone runs without gradients in stage 2, and the DataLoader gets its faster worker count.
+things favour it: the backbone runs without gradients in stage 2, and the DataLoader gets its fastest worker count.
+It starts from the same weights as the product's first seed, so that their quality can be compared.
 """
 
 import argparse
+import copy
 import json
 import statistics
 import time
+from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
@@ -18,13 +21,46 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
+from tst_utils.backbones.networks import SmallCnn
+from tst_utils.backbones.registry import new_backbone
 from tst_utils.config.stages import Locations
 from tst_utils.data.images import ImageSet
+from tst_utils.heads import HeadShape, HeadStack
 from tst_utils.metrics.calibration import Tally
 from tst_utils.metrics.predictions import Predictions
 from tst_utils.run import Run
+from tst_utils.storage import derive_seed
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+LATENT_DIM = 32
+
+
+class PublishedCnn(SmallCnn):
+    def forward(self, x: Tensor) -> Tensor:
+        x = F.max_pool2d(self.conv1(x).relu(), 2)
+        x = F.max_pool2d(self.conv2(x).relu(), 2)
+        return self.fc3(self.fc2(self.fc1(x.flatten(1)).relu()).relu())
+
+
+def first_head(features: int, classes: int) -> nn.Module:
+    mean = nn.Sequential(nn.Linear(features, 3 * LATENT_DIM), nn.ReLU(), nn.Linear(3 * LATENT_DIM, LATENT_DIM))
+    head = nn.Sequential(OrderedDict(mean=mean, classifier=nn.Linear(LATENT_DIM, classes)))
+    stack = HeadStack(HeadShape(features, classes, LATENT_DIM, 3, False), [0])
+    head.load_state_dict({name: tensor[0] for name, tensor in stack.state_dict().items()})
+    return head
+
+
+def starting_model(run: Run, stage: int) -> nn.Module:
+    torch.manual_seed(derive_seed(run.config.seed, "initial weights"))
+    backbone = new_backbone(run.config, run.classes) if stage == 1 else copy.deepcopy(run.backbone)
+    model = backbone.network
+    if isinstance(model, SmallCnn):
+        model = PublishedCnn(len(run.classes))
+        model.load_state_dict(backbone.network.state_dict())
+    if stage == 2:
+        head = first_head(backbone.classifier.in_features, len(run.classes))
+        model.requires_grad_(False).set_submodule(backbone.classifier_name, head)
+    return model.to(DEVICE).train(stage == 1)
 
 
 class Images(Dataset):
@@ -66,7 +102,7 @@ def evaluate(model: nn.Module, loader: DataLoader) -> tuple[float, dict[str, flo
 
 def measure(folder: Path, stage: int, epochs: int) -> dict[str, object]:
     run = Run.open(folder)
-    preprocessing, width = run.backbone.preprocessing, run.backbone.classifier.in_features
+    preprocessing = run.backbone.preprocessing
     sets = run.load_splits(run.data_access(Locations()), preprocessing.geometry).sets
     plain = [transforms.ToTensor(), transforms.Normalize(preprocessing.mean, preprocessing.std)]
     augmented = transforms.Compose([transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip(), *plain])
@@ -76,22 +112,14 @@ def measure(folder: Path, stage: int, epochs: int) -> dict[str, object]:
         return DataLoader(images, 256, shuffle=training, num_workers=workers, persistent_workers=workers > 0)
 
     def fresh() -> tuple[nn.Module, torch.optim.Optimizer]:
-        torch.manual_seed(0)
-        model = run.backbone.network
-        if stage == 1:
-            for layer in model.modules():
-                getattr(layer, "reset_parameters", lambda: None)()
-        else:
-            head = nn.Sequential(nn.Linear(width, 96), nn.ReLU(), nn.Linear(96, 32), nn.Linear(32, len(run.classes)))
-            model.requires_grad_(False).set_submodule(run.backbone.classifier_name, head)
-        model.to(DEVICE).train(stage == 1)
+        model = starting_model(run, stage)
         return model, torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 1e-4)
 
     def trial_seconds(workers: int) -> float:
         trial = *fresh(), loader("train", workers, True)
-        return min(train_epoch(*trial, steps=12) for _ in range(2))
+        return min(train_epoch(*trial, steps=24) for _ in range(2))
 
-    workers = min((0, 2, 8) if DEVICE.type == "cuda" else (0, 2), key=trial_seconds)
+    workers = min((0, 2, 8) if DEVICE.type == "cuda" else (0, 1, 2), key=trial_seconds)
     (model, optimizer), train, val = fresh(), loader("train", workers, True), loader("val", workers)
     training, validating = [], []
     for _ in range(epochs):

@@ -20,15 +20,17 @@ from tst_utils.runtime import runtime
 from tst_utils.stage2.trainer import HeadTrainer
 
 
-def median_seconds(work: Callable[[], object], repeats: int = 3) -> float:
-    seconds = []
+def median_seconds(*works: Callable[[], object], repeats: int = 5) -> list[float]:
+    """After a warm-up. The works take turns, so that a busy moment of the machine slows them all."""
+    seconds: list[list[float]] = [[] for _ in works]
     for _ in range(repeats + 1):
-        started = time.perf_counter()
-        work()
-        if runtime().device.type == "cuda":
-            torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - started)
-    return statistics.median(seconds[1:])
+        for work, own in zip(works, seconds, strict=True):
+            started = time.perf_counter()
+            work()
+            if runtime().device.type == "cuda":
+                torch.cuda.synchronize()
+            own.append(time.perf_counter() - started)
+    return [statistics.median(own[1:]) for own in seconds]
 
 
 def product_rates() -> dict[str, float]:
@@ -37,7 +39,8 @@ def product_rates() -> dict[str, float]:
     products = {"torch.mm": lambda: matrix @ matrix}
     if matrix.is_cpu and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         products["oneDNN"] = lambda: torch.ops.mkldnn._linear_pointwise(matrix, matrix, None, "none", [], "")
-    return {name: 2 * 2048**3 / median_seconds(product, 7) for name, product in products.items()}
+    seconds = median_seconds(*products.values(), repeats=15)
+    return {name: 2 * 2048**3 / own for name, own in zip(products, seconds, strict=True)}
 
 
 def stacked_head_rate(images: int = 20_480) -> float:
@@ -49,7 +52,7 @@ def stacked_head_rate(images: int = 20_480) -> float:
     )
     # The first layer needs no gradient for its input, so it has two products and the others three.
     per_image = 2 * (2 * 640 * 384 + 3 * (384 * 128 + 128 * 10))
-    return 10 * images * per_image / median_seconds(trainer.advance)
+    return 10 * images * per_image / median_seconds(trainer.advance)[0]
 
 
 def extraction_share(folder: Path) -> float:
@@ -64,7 +67,8 @@ def extraction_share(folder: Path) -> float:
         for batch in ready.split(size):
             backbone(batch)
 
-    best = min(median_seconds(partial(bare, size)) for size in (64, 256, 1024))
     with tempfile.TemporaryDirectory() as cache:
         store, views = FeatureStore(backbone, Path(cache), "fp32"), iter(range(100))
-        return best / median_seconds(lambda: store.of(images, "train", next(views)))
+        loops = (partial(bare, size) for size in (64, 256, 1024))
+        ours, *bare_seconds = median_seconds(lambda: store.of(images, "train", next(views)), *loops)
+    return min(bare_seconds) / ours
