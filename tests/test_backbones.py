@@ -86,7 +86,7 @@ def test_image_processors_are_restated_exactly(name, options):
     from helpers import random_images
     from PIL import Image
 
-    from tst_utils.backbones.pretrained import _from_processor
+    from tst_utils.backbones.from_transformers import _from_processor
     from tst_utils.data.transforms import ToInput
 
     processor = getattr(transformers, name)(**options)
@@ -99,7 +99,7 @@ def test_image_processors_are_restated_exactly(name, options):
 def test_a_processor_that_does_more_is_refused():
     from transformers import MobileViTImageProcessor
 
-    from tst_utils.backbones.pretrained import _from_processor
+    from tst_utils.backbones.from_transformers import _from_processor
 
     with pytest.raises(TstError, match="does more than resize"):
         _from_processor("swaps red and blue", MobileViTImageProcessor())

@@ -7,7 +7,7 @@ import torch
 from helpers import contents, mean_result, refusal, run_tst, write_class_folders
 from safetensors.torch import load_file, save_file
 
-from tst_utils import calibrate
+from tst_utils import TstError, calibrate
 from tst_utils.calibration import contest
 from tst_utils.calibration.classes import match_classes
 from tst_utils.calibration.contest import Contest, held_out_folds, simplest_within_noise, standings
@@ -155,6 +155,7 @@ def test_test_images_take_no_part_in_the_fit_the_choice_or_the_thresholds(overco
         assert (tmp_path / "one.model" / name).read_bytes() == (tmp_path / "two.model" / name).read_bytes()
     one, two = (read_model_record(tmp_path / f"{name}.model") for name in ("one", "two"))
     assert (one["method"], one["thresholds"]) == ("shift-temperature", two["thresholds"])
+    assert "shift-temperature was asked for" in one["origin"]["choice"]
 
 
 def test_other_classes_get_a_new_classifier_and_say_so(stored_run, tmp_path):
@@ -170,20 +171,27 @@ def test_other_classes_get_a_new_classifier_and_say_so(stored_run, tmp_path):
 
 
 def test_unusable_input_is_refused_early(stored_run, tmp_path, backbone_passes):
-    def refused(images, out="model"):
-        return refusal("calibrate", "--model", stored_run, "--data", images, "--out", tmp_path / out)
+    def refused(images, out="model", *flags):
+        return refusal("calibrate", "--model", stored_run, "--data", images, "--out", tmp_path / out, *flags)
 
     assert "single class" in refused(write_class_folders(tmp_path / "single", 40, ["Coat"]))
     assert "at least 20" in refused(write_class_folders(tmp_path / "few", 5))
     shutil.copytree(tmp_path / "few", tmp_path / "taken")
     assert "already holds other files" in refused(tmp_path / "few", "taken")
+    enough = write_class_folders(tmp_path / "enough", 15)
+    assert "own data" in refused(enough, "model", "--ood", tmp_path / "few/../enough")
+    with pytest.raises(TstError, match="Did you mean hf:microsoft/resnet-50"):
+        calibrate("microsoft/resnet-50", enough, tmp_path / "model")
     assert backbone_passes == []
 
 
-def test_a_run_is_calibrated_on_its_own_validation_images_whatever_the_limit(tmp_path):
+@pytest.mark.parametrize("spelling", ["images", "run/../images", "link", "copy"])
+def test_a_run_is_calibrated_on_its_own_validation_images_whatever_the_path_and_the_limit(tmp_path, spelling):
     images, run = write_class_folders(tmp_path / "images", 60), tmp_path / "run"
     run_tst("train-base", "--model", "cnn", "--dataset", images, "--epochs", 1, "--out", run)
-    config = CalibrateConfig(model=str(run), data=str(images), out="", limit=21)
+    (tmp_path / "link").symlink_to(images)
+    shutil.copytree(images, tmp_path / "copy")
+    config = CalibrateConfig(model=str(run), data=str(tmp_path / spelling), out="", limit=21)
     rows = load_images(Subject.named(str(run)), config, Notes())[0].parts["val"].rows
     assert len(rows) == 21
     assert set(rows) < set(np.load(run / "split.npz")["val"])

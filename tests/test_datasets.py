@@ -17,7 +17,7 @@ from layouts import HUB, split_of, write_hub_layout, write_tiny_imagenet_zip, wr
 
 from tst_utils import TstError
 from tst_utils.data import decoding
-from tst_utils.data.catalog import DATASETS, DEMO_SAMPLE
+from tst_utils.data.catalog import DATASETS, DEMO_SAMPLE, DatasetSpec
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.data.splits import DataAccess, stratified_order
 
@@ -199,3 +199,9 @@ def test_only_the_needed_files_come_from_a_hub_and_they_serve_offline_after(tmp_
         assert "--data-dir" in train("cifar10", 2, HF_ENDPOINT=url, HF_HUB_OFFLINE="0")
     assert fetched == {name for name in files if "extra" not in name}
     assert "48 training" in train("svhn", 0)
+
+
+def test_a_data_set_without_a_hub_id_is_read_from_its_files_or_missed(monkeypatch):
+    monkeypatch.setitem(DATASETS, "mine", DatasetSpec())
+    with pytest.raises(TstError, match="mine is not on the Hub"):
+        DataAccess().sources("mine")

@@ -1,5 +1,7 @@
 import json
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime
@@ -22,7 +24,10 @@ from PIL import Image
 from torch import nn
 
 import tst_utils
-from tst_utils.config.stages import EvalConfig
+from tst_utils.backbones import from_timm
+from tst_utils.backbones.backbone import Backbone
+from tst_utils.backbones.registry import load_backbone, new_backbone, save_backbone
+from tst_utils.config.stages import BaseConfig, EvalConfig
 from tst_utils.run import Run
 from tst_utils.serving import onnx
 from tst_utils.serving.network import NEVER, abstention_threshold
@@ -167,3 +172,67 @@ def test_damaged_images_are_listed_after_the_good_ones_are_answered(stored_run, 
     assert run_tst("predict", stored_run, tmp_path, "--skip-damaged").stdout == output.stdout
     assert "Did you mean 'temperature'" in refusal("predict", stored_run, tmp_path, "--head", "temp")
     assert "neither a calibrated model nor a run" in refusal("predict", tmp_path, tmp_path)
+
+
+def test_threads_that_share_a_model_each_get_their_own_images_answer(stored_run, images):
+    model, files = tst_utils.load(stored_run), sorted(images.rglob("*.png"))[::5]
+    expected = [model.predict(file) for file in files]
+    # A pause after the features are caught, in which another thread would put its own in their place.
+    model._served.network.backbone.classifier.register_forward_hook(lambda *_: time.sleep(0.01))
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(model.predict, files)) == expected
+
+
+def test_the_python_api_turns_tf32_off_and_puts_the_callers_choice_back(stored_run, images, tmp_path, monkeypatch):
+    convolutions, seen, features = torch.backends.cudnn.conv, set(), Backbone.features
+    callers = convolutions.fp32_precision
+    monkeypatch.setattr(Backbone, "features", lambda *own: seen.add(convolutions.fp32_precision) or features(*own))
+    model = tst_utils.calibrate(stored_run, images, tmp_path / "model", latent_dims=[], cache_dir=tmp_path / "cache")
+    model.predict(next(images.rglob("*.png")))
+    assert (seen, convolutions.fp32_precision) == ({"ieee"}, callers)
+    assert callers != "ieee"
+
+
+def saved_timm(folder, classes, **model_args):
+    import timm
+    from timm.models._hub import save_for_hf
+
+    network = timm.create_model("test_resnet", num_classes=classes, **model_args).eval()
+    save_for_hf(network, folder, model_args=model_args, safe_serialization=True)
+    return network, f"timm:local-dir:{folder}"
+
+
+@pytest.mark.parametrize("classes", [0, 5])
+def test_a_timm_models_own_arguments_survive_a_new_classifier_and_storing(tmp_path, classes):
+    network, name = saved_timm(tmp_path / "source", classes, global_pool="max")
+    stored = save_backbone(new_backbone(BaseConfig(model=name), ("a", "b", "c")), name, tmp_path / "once")
+    stored = save_backbone(load_backbone(stored, tmp_path / "once"), stored["architecture"], tmp_path / "twice")
+    pixels = torch.randn(2, 3, 160, 160)
+    expected = network.forward_features(pixels).amax((2, 3))
+    torch.testing.assert_close(load_backbone(stored, tmp_path / "twice").features(pixels), expected)
+
+
+def test_a_timm_model_that_cannot_be_built_again_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(from_timm, "_model_args", lambda _: {})
+    with pytest.raises(tst_utils.TstError, match="build another network"):
+        from_timm.load_timm(saved_timm(tmp_path, 3, global_pool="max")[1].removeprefix("timm:"))
+
+
+def test_a_checkpoint_without_a_classifier_is_the_same_model_each_time(images, tmp_path):
+    words = "--model", saved_timm(tmp_path / "source", 0)[1], "--data", images, "--out", tmp_path / "m", "--latent-dims"
+    run_tst("calibrate", *words)
+    assert "already calibrated" in run_tst("calibrate", *words).stderr
+
+
+def test_a_module_that_cannot_be_exported_is_refused_before_any_pass(images, tmp_path, backbone_passes):
+    class Opaque(nn.Linear):
+        def forward(self, pixels):
+            return super().forward(torch.tensor(np.sort(pixels.flatten(1).tolist()), dtype=torch.float32))
+
+    module, preprocessing = (
+        nn.Sequential(Opaque(192, 4), nn.Linear(4, 3)),
+        tst_utils.Preprocessing.of(8, [0] * 3, [1] * 3),
+    )
+    with pytest.raises(tst_utils.TstError, match="cannot export"):
+        tst_utils.calibrate(module, images, tmp_path / "model", preprocessing=preprocessing)
+    assert backbone_passes == []

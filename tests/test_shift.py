@@ -1,5 +1,6 @@
 import hashlib
 import io
+import os
 import tarfile
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from helpers import contents, loopback_server, random_images, results, run_tst
 from layouts import write_torchvision_layout
 
 from tst_utils import TstError
+from tst_utils.cache import prune
 from tst_utils.config.corruptions import OFFICIAL, corruption_names
 from tst_utils.data.download import download, unpack_folder
 from tst_utils.data.shift import BENCHMARKS, official_sets
@@ -133,3 +135,9 @@ def test_an_archive_cannot_write_outside_its_folder(tmp_path, name, kind):
     with pytest.raises(TstError, match="was not unpacked"):
         unpack_folder(tmp_path / "set.tar", tmp_path / "cache/set")
     assert [path.name for path in tmp_path.rglob("*") if not path.is_dir()] == ["set.tar"]
+
+
+def test_a_benchmark_in_use_is_not_pruned(tmp_path):
+    os.utime(write_benchmark(tmp_path / "downloads"), (0, 0))
+    official_sets("cifar10", ["fog"], DataAccess(cache_dir=tmp_path), False)
+    assert prune(tmp_path, None, 3600) == []

@@ -261,3 +261,12 @@ def test_compiled_training_equals_eager(tmp_path):
     train(tmp_path / "eager", *flags)
     train(tmp_path / "compiled", *flags, "--compile")
     same_tensors(tmp_path / "eager/model.safetensors", tmp_path / "compiled/model.safetensors", 1e-5)
+
+
+def test_a_run_may_go_on_in_fp32_and_records_both_precisions(tmp_path):
+    train(tmp_path, "--precision", "bf16", epochs=1)
+    for epochs, precision in ((1, "fp32"), (2, "auto")):
+        flags = "--epochs", epochs, "--precision", precision, "--out", tmp_path
+        assert "--precision is bf16 there" in refusal("train-base", *SMALL, *flags)
+    train(tmp_path, "--precision", "fp32")
+    assert [own["precision"] for own in Run.open(tmp_path).environments] == ["bf16", "fp32"]

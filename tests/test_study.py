@@ -187,3 +187,7 @@ def test_missing_evaluation_data_stops_a_study_before_it_trains(tmp_path):
 def test_a_faulty_study_is_explained(tmp_path, text, message):
     (tmp_path / "study.yaml").write_text(text)
     assert message in refusal("study", tmp_path / "study.yaml", "--dry-run")
+
+
+def test_a_study_whose_ood_set_is_its_own_data_is_refused_before_training(tmp_path):
+    assert "own data" in refusal("study", "cifar10", "--dataset", "cifar100", "--out", tmp_path, "--dry-run")

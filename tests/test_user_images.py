@@ -274,3 +274,31 @@ def test_a_run_trains_on_a_folder_and_finds_it_again_after_a_move(tmp_path):
     assert mean_result(run, "base", "test", "accuracy") > 80
     write(moved, "Coat/0000-new.png")
     assert "not the one that" in refusal("evaluate", run, *QUICK_EVALUATION, "--data-dir", moved)
+
+
+def test_an_image_that_failed_once_does_not_stay_black(tmp_path, monkeypatch):
+    write(tmp_path / "images", "a/1.png", "b/2.png")
+    [source] = DataAccess().sources(str(tmp_path / "images")).values()
+
+    def load():
+        return source.load(np.arange(2), Geometry((8, 8)), tmp_path / "cache")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(decoding, "MAX_PIXELS", 1)
+        assert len(load()[1]) == 2
+    images, damaged = load()
+    assert not damaged
+    assert np.array_equal(images.read(0, 1)[0], Image.open(tmp_path / "images/a/1.png"))
+
+
+def test_a_run_goes_on_after_its_images_have_moved(tmp_path):
+    def words(images, epochs):
+        return "train-base", "--model", "cnn", "--dataset", images, "--epochs", epochs, "--out", tmp_path / "run"
+
+    old = write_class_folders(tmp_path / "old/images", 10)
+    run_tst(*words(old, 1))
+    new = shutil.copytree(old, tmp_path / "new/images")
+    assert "--dataset" in refusal(*words(new, 2))
+    shutil.rmtree(old)
+    assert "Going on from epoch 1" in run_tst(*words(new, 2)).stderr
+    assert Run.open(tmp_path / "run").config.dataset == str(new)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from tst_utils.cache import mark_used
 from tst_utils.console import warn
 from tst_utils.storage import atomic_path, require_disk, waiting_lock
 
@@ -45,8 +46,7 @@ def read_array(path: Path) -> np.ndarray | None:
                 left -= len(block)
             whole = stream.read() == checksum.digest()
         if whole:
-            if os.access(path, os.W_OK):
-                os.utime(path)  # Pruning goes by last use.
+            mark_used(path)
             return map_array(path)
     except FileNotFoundError:
         return None

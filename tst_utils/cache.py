@@ -1,5 +1,6 @@
 """See and prune the cache. Everything in it can be rebuilt."""
 
+import os
 import re
 import time
 from dataclasses import dataclass
@@ -17,6 +18,12 @@ class Entry:
     path: Path
     size: int
     last_used: float
+
+
+def mark_used(path: Path) -> None:
+    """Pruning goes by last use."""
+    if os.access(path, os.W_OK):
+        os.utime(path)
 
 
 def entries(root: Path) -> list[Entry]:

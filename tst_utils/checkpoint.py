@@ -12,6 +12,7 @@ from tst_utils.errors import TstError
 from tst_utils.tensors import Tensors, load_info, load_tensors, load_weights, prefixed, save_tensors, section
 
 CHECKPOINT_VERSION = 1
+STORED_BYTES_A_PARAMETER = 5 * 4  # The weights, and a checkpoint with the latest, the best and Adam's two moments.
 
 
 @dataclass

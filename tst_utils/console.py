@@ -13,12 +13,12 @@ if TYPE_CHECKING:
 QUIET_SECONDS = 30  # In a log, work that has no lines of its own reports this often.
 
 
-def _speaks() -> bool:
+def speaks() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
 def say(message: str) -> None:
-    if _speaks():
+    if speaks():
         print(message, file=sys.stderr, flush=True)
 
 
@@ -80,7 +80,7 @@ class Progress:
 
 @contextmanager
 def progress(label: str, total: int, done: int = 0) -> Iterator[Progress]:
-    if not (_speaks() and sys.stderr.isatty()):
+    if not (speaks() and sys.stderr.isatty()):
         yield Progress(label, total, done, None)
         return
     import rich.console

@@ -5,7 +5,7 @@ import functools
 import os
 import platform
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from importlib import metadata
 from pathlib import Path
@@ -28,11 +28,25 @@ DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 LIBRARIES = ("torch", "torchvision", "accelerate", "datasets", "transformers", "numpy", "pillow")
 
 
+def uses_gpu() -> bool:
+    return torch.cuda.is_available() and not launcher_choices().cpu
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """cuDNN rounds float32 to 10 bits by default. The calling program's own choice is put back afterwards."""
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = before
+
+
 class Runtime:
     def __init__(self) -> None:
-        cpu = launcher_choices().cpu or not torch.cuda.is_available()
         # Processes wait long for each other when one downloads, or trains a seed more than the rest.
-        self._state = PartialState(cpu=cpu, timeout=timedelta(hours=24))
+        self._state = PartialState(cpu=not uses_gpu(), timeout=timedelta(hours=24))
         self.device: torch.device = self._state.device
         self.rank: int = self._state.process_index
         self.world: int = self._state.num_processes
@@ -50,10 +64,11 @@ class Runtime:
         native_bf16 = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
         return choose_precision(requested, launcher_choices().precision, gpu, native_bf16)
 
-    def autocast(self, precision: str) -> AbstractContextManager[Any]:
-        if precision == "fp32":
-            return torch.autocast(self.device.type, enabled=False)
-        return torch.autocast(self.device.type, DTYPES[precision])
+    @contextmanager
+    def autocast(self, precision: str) -> Iterator[None]:
+        reduced = precision != "fp32"
+        with without_tf32(), torch.autocast(self.device.type, DTYPES[precision] if reduced else None, reduced):
+            yield
 
     def accelerator(self, precision: str, unused_parameters: bool) -> Accelerator:
         # Accelerate fixes one precision for the life of a process, and a study trains many bases in one.

@@ -16,6 +16,7 @@ class SmallCnn(nn.Module):
         self.fc3 = nn.Linear(84, classes)
 
     def forward(self, x: Tensor) -> Tensor:
+        assert self.conv1.bias is not None
         # Two channels of zeros make six into eight, which fill a vector register: pooling six runs scalar code.
         first, bias = F.pad(self.conv1.weight, (0, 0, 0, 0, 0, 0, 0, 2)), F.pad(self.conv1.bias, (0, 2))
         second = F.pad(self.conv2.weight, (0, 0, 0, 0, 0, 2))

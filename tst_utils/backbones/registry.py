@@ -7,8 +7,11 @@ from typing import Any
 
 from torch import nn
 
-from tst_utils.backbones import networks, pretrained
+from tst_utils.backbones import networks
 from tst_utils.backbones.backbone import Backbone
+from tst_utils.backbones.from_timm import empty_timm, load_timm, timm_architecture
+from tst_utils.backbones.from_transformers import load_transformers, quiet_transformers
+from tst_utils.backbones.pretrained import Pretrained
 from tst_utils.config.names import wrn_shape
 from tst_utils.config.stages import BaseConfig
 from tst_utils.data.catalog import dataset_spec
@@ -31,9 +34,9 @@ def _built_in(model: str, classes: int, bn_momentum: float = 0.1) -> nn.Module:
     return networks.wide_resnet(classes, *shape, bn_momentum) if shape else NETWORKS[model](classes)
 
 
-def load_pretrained(model: str) -> pretrained.Pretrained:
+def load_pretrained(model: str) -> Pretrained:
     library, _, name = model.partition(":")
-    return pretrained.load_timm(name) if library == "timm" else pretrained.load_transformers(name)
+    return load_timm(name) if library == "timm" else load_transformers(name)
 
 
 def new_backbone(config: BaseConfig, classes: tuple[str, ...]) -> Backbone:
@@ -51,20 +54,21 @@ def new_backbone(config: BaseConfig, classes: tuple[str, ...]) -> Backbone:
         raise TstError(f"{config.model} takes images of {FIXED_SIDES[config.model]} pixels only. Drop --image-size.")
     preprocessing = Preprocessing(Geometry((side, side)), spec.mean, spec.std)
     if config.model == "vit-b16":
-        return _for_classes(pretrained.load_transformers(VIT_B16, preprocessing), classes)
+        return _for_classes(load_transformers(VIT_B16, preprocessing), classes)
     return Backbone(_built_in(config.model, len(classes), config.bn_momentum), preprocessing)
 
 
-def _for_classes(loaded: pretrained.Pretrained, classes: tuple[str, ...]) -> Backbone:
+def _for_classes(loaded: Pretrained, classes: tuple[str, ...]) -> Backbone:
     """Keep the classifier only for the same classes: an equal count of other classes is no reason to."""
     backbone = loaded.backbone
     network: Any = backbone.network
     if loaded.classes == classes:
         return backbone
+    own = backbone.classifier
+    network.set_submodule(backbone.classifier_name, nn.Linear(own.in_features, len(classes), own.bias is not None))
     if not _is_transformers(network):
-        network.reset_classifier(len(classes))
-        return Backbone(network, backbone.preprocessing)
-    network.set_submodule(backbone.classifier_name, nn.Linear(backbone.classifier.in_features, len(classes)))
+        network.num_classes = len(classes)  # Not reset_classifier, which can also reset the pooling.
+        return backbone
     network.num_labels = len(classes)
     network.config.id2label = dict(enumerate(classes))
     network.config.label2id = {name: label for label, name in enumerate(classes)}
@@ -80,17 +84,18 @@ def save_backbone(backbone: Backbone, model: str, folder: Path) -> dict[str, Any
     network: Any = backbone.network
     if _is_transformers(network):
         architecture = "transformers"
-        with atomic_path(folder / "model") as scratch, pretrained.quiet_transformers():
+        with atomic_path(folder / "model") as scratch, quiet_transformers():
             state = {name: tensor.contiguous() for name, tensor in network.state_dict().items()}
             network.save_pretrained(scratch, state_dict=state)
             for file in scratch.iterdir():  # safetensors ignores the umask.
                 file.chmod((scratch / "config.json").stat().st_mode)
     else:
         library, _, name = model.partition(":")
-        architecture = f"timm:{pretrained.timm_architecture(name, network)}" if library == "timm" else model
+        architecture = f"timm:{timm_architecture(name, network)}" if library == "timm" else model
         save_tensors(folder / "model.safetensors", network.state_dict())
     return {
         "architecture": architecture,
+        "model_args": getattr(network, "model_args", {}),
         "outputs": backbone.classifier.out_features,
         "preprocessing": backbone.preprocessing.to_dict(),
         "digest": _stored_digest(folder, architecture),
@@ -107,9 +112,9 @@ def load_backbone(stored: dict[str, Any], folder: Path) -> Backbone:
     if _stored_digest(folder, architecture) != stored["digest"]:
         raise TstError(f"The model's weights in {folder} are damaged or were replaced. Restore them from a good copy.")
     if architecture == "transformers":
-        return pretrained.load_transformers(str(folder / "model"), preprocessing, use_safetensors=True).backbone
+        return load_transformers(str(folder / "model"), preprocessing, use_safetensors=True).backbone
     if architecture.startswith("timm:"):
-        network = pretrained.empty_timm(architecture.removeprefix("timm:"), stored["outputs"])
+        network = empty_timm(architecture.removeprefix("timm:"), stored["outputs"], stored.get("model_args", {}))
     else:
         network = _built_in(architecture, stored["outputs"])
     load_weights(network, load_tensors(folder / "model.safetensors"), folder / "model.safetensors")

@@ -13,7 +13,7 @@ from tst_utils.config.products import CalibrateConfig
 from tst_utils.config.stages import HeadConfig
 from tst_utils.console import Notes, Progress, progress
 from tst_utils.data.splits import stratified_order
-from tst_utils.evaluation.candidates import fit_scaling, tempered_ensemble
+from tst_utils.evaluation.fitting import fit_scaling, tempered_ensemble
 from tst_utils.evaluation.predictors import outcomes_of
 from tst_utils.features import FeatureSet
 from tst_utils.heads import HeadShape, HeadStack

@@ -12,7 +12,7 @@ from tst_utils.backbones.backbone import Backbone
 from tst_utils.backbones.registry import load_pretrained
 from tst_utils.calibration.classes import match_classes
 from tst_utils.calibrators.scaling import rescaled
-from tst_utils.config.names import locate_dataset
+from tst_utils.config.names import check_trained_model, locate_dataset, same_dataset
 from tst_utils.config.products import CalibrateConfig
 from tst_utils.console import Notes
 from tst_utils.data.catalog import DATASETS
@@ -20,7 +20,7 @@ from tst_utils.data.images import ImageSet, distinct_names
 from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.data.splits import TEST_FRACTION, DataAccess, Part, Splits, data_warnings
 from tst_utils.errors import TstError, some
-from tst_utils.run import Run
+from tst_utils.run import Run, describe_split
 
 FEWEST_IMAGES = 20
 
@@ -37,17 +37,20 @@ class Subject:
 
     @classmethod
     def named(cls, model: str) -> "Subject":
+        check_trained_model(model)
         if model.startswith(("hf:", "timm:")):
             loaded = load_pretrained(model)
+            if loaded.classes is None:  # Its stand-in classifier is random, and the cache's keys cover all weights.
+                for parameter in loaded.backbone.classifier.parameters():
+                    nn.init.zeros_(parameter)
             return cls(loaded.backbone, loaded.classes, model)
         run = Run.open(Path(model))
         return cls(run.backbone, run.classes, run.result.model["architecture"], run)
 
     @classmethod
     def of_module(cls, module: nn.Module, outputs: tuple[str, ...] | None, preprocessing: Preprocessing) -> "Subject":
-        backbone = Backbone(
-            copy.deepcopy(module), preprocessing, foreign=True
-        )  # The caller's module keeps its mode and device.
+        # A copy, so that the caller's module keeps its mode and device.
+        backbone = Backbone(copy.deepcopy(module), preprocessing, foreign=True)
         if outputs is not None and len(outputs) != backbone.classifier.out_features:
             raise TstError(f"The model has {backbone.classifier.out_features} outputs, but {len(outputs)} class names.")
         return cls(backbone, outputs, None)
@@ -55,8 +58,7 @@ class Subject:
 
 def _parts(access: DataAccess, data: str) -> dict[str, Part]:
     """`val` is for the fit and the choice, `test` for the report, and `train`, if given, for heads."""
-    sources = access.sources(data)
-    parts = {split: Part.whole(source) for split, source in sources.items()}
+    parts = {split: Part.whole(source) for split, source in access.sources(data).items()}
     if len(parts) == 1:
         test, val = parts.popitem()[1].divide(TEST_FRACTION, access.split_seed, "test")
         return {"val": val, "test": test}
@@ -67,13 +69,27 @@ def _parts(access: DataAccess, data: str) -> dict[str, Part]:
     return {split: parts[split] for split in ("train", "val", "test") if split in parts}
 
 
+def _own_splits(run: Run, data: str, config: CalibrateConfig) -> Splits | None:
+    """The run's splits, if `data` is what it was trained on, or a copy of that."""
+    access, geometry = run.data_access(config), run.backbone.preprocessing.geometry
+    if same_dataset(data, run.config.dataset):
+        return run.load_splits(access, geometry)
+    if "train" not in (sources := access.sources(data)):
+        return None
+    parts = access.divide(data, sources)
+    sizes = {name: len(part.limited(access.limit, access.split_seed).rows) for name, part in parts.items()}
+    spare = [size - run.split[name]["images"] for name, size in sizes.items()]
+    if min(spare) < 0 or (max(spare) > 0 and not access.skip_damaged):
+        return None
+    splits = replace(access, skip_damaged=access.skip_damaged or config.skip_damaged).load(data, parts, geometry)
+    return splits if describe_split(splits) == run.split else None
+
+
 def load_images(subject: Subject, config: CalibrateConfig, notes: Notes) -> tuple[Splits, DataAccess]:
     data, geometry, run = locate_dataset(config.data), subject.backbone.preprocessing.geometry, subject.run
-    if run and run.config.dataset == data:
+    if run and (whole := _own_splits(run, data, config)):
         # Any other division would put images that the model learnt from among those that calibrate it.
-        access = run.data_access(config)
-        whole = run.load_splits(access, geometry)
-        access = replace(access, limit=config.limit or access.limit)
+        access = replace(run.data_access(config), limit=config.limit or run.config.limit)
         splits = access.load(data, whole.parts, geometry) if config.limit else whole
     else:
         access = DataAccess(config.data_dir, config.cache_dir, config.limit, config.split_seed, config.skip_damaged)

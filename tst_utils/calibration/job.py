@@ -11,12 +11,13 @@ from torch import nn
 from tst_utils.calibration import summary
 from tst_utils.calibration.contest import Contest, simplest_within_noise, standings
 from tst_utils.calibration.inputs import Subject, align, load_images
+from tst_utils.config.names import locate_dataset
 from tst_utils.config.products import CalibrateConfig
 from tst_utils.console import Notes, say
 from tst_utils.data.splits import stratified_order
 from tst_utils.errors import TstError
-from tst_utils.evaluation.candidates import SHIFT_TEMPERATURE, fit_shift_aware
 from tst_utils.evaluation.extra_data import ExtraData
+from tst_utils.evaluation.fitting import SHIFT_TEMPERATURE, fit_shift_aware
 from tst_utils.evaluation.predictors import outcomes_of, plain_predictor
 from tst_utils.evaluation.record import Evaluation
 from tst_utils.evaluation.scoring import EvaluationFeatures, score_all
@@ -28,6 +29,7 @@ from tst_utils.report.table import Table
 from tst_utils.runtime import explaining_out_of_memory, runtime
 from tst_utils.serving.assembly import assemble
 from tst_utils.serving.folder import RECORD, Served, read_model_record, save_served
+from tst_utils.serving.onnx import check_exportable
 from tst_utils.storage import digest, remove_partial_files
 
 # Content digests stand for the model and the data.
@@ -79,8 +81,12 @@ class Job:
         if config.shift_aware and self.classifier is None:
             raise TstError("--shift-aware rescales the model's own classifier, and that is for other classes.")
         self.extra = ExtraData()
-        self.extra.add_ood("", config.ood, backbone.preprocessing.geometry, access, self.notes.warn)
+        self.extra.add_ood(
+            locate_dataset(config.data), config.ood, backbone.preprocessing.geometry, access, self.notes.warn
+        )
         self.extra.add_shift("", self.sets["test"], config.shift, ["all"], access, self.notes.warn)
+        if subject.name is None:
+            check_exportable(backbone)  # It can only be stored as ONNX.
         self.store = FeatureStore(backbone, access.cache, self.precision)
 
     def inputs_digest(self) -> str:

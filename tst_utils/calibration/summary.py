@@ -5,6 +5,7 @@ import torch
 
 from tst_utils.calibration.contest import Standing
 from tst_utils.config.names import BASE_MODEL, TEMPERATURE
+from tst_utils.evaluation.predictors import CHUNK_IMAGES
 from tst_utils.evaluation.record import Evaluation
 from tst_utils.features import FeatureSet
 from tst_utils.metrics.predictions import Outcomes
@@ -31,8 +32,9 @@ def choice_table(table: list[Standing], chosen: str, images: int, folds: int) ->
     ]
     how = f"by {folds}-fold cross-validation" if folds > 1 else "held out from the fit"
     note = "From the simplest down. The first whose distance behind the best is within noise (one-sided 95%) wins."
+    asked = [] if chosen in (own.name for own in table) else [f"None of these is served: {chosen} was asked for."]
     header = ["Candidate", "Choice", "NLL", "Behind the best", "Noise"]
-    return Table("choice", f"The choice, on {images:,} images {how}", header, rows, [note])
+    return Table("choice", f"The choice, on {images:,} images {how}", header, rows, [note, *asked])
 
 
 def choice_sentences(evaluation: Evaluation, chosen: str, on_request: bool, dropped_classes: int) -> list[str]:
@@ -67,14 +69,11 @@ def choice_sentences(evaluation: Evaluation, chosen: str, on_request: bool, drop
 
 @torch.no_grad()
 def verdict_sentence(network: ServedNetwork, test: FeatureSet) -> str:
-    chunks = [network.from_features(test.chunk(start, start + 512)) for start in range(0, len(test), 512)]
-    predicted = torch.cat([chunk[0].argmax(1) for chunk in chunks]).cpu().numpy()
-    answered, flagged = (
-        ~torch.cat([chunk[1] for chunk in chunks]).cpu().numpy(),
-        torch.cat([chunk[3] for chunk in chunks]),
-    )
+    chunks = [network.from_features(test.chunk(at, at + CHUNK_IMAGES)) for at in range(0, len(test), CHUNK_IMAGES)]
+    probabilities, abstained, _, flagged = (torch.cat(parts).cpu().numpy() for parts in zip(*chunks, strict=True))
+    predicted, answered = probabilities.argmax(1), ~abstained
     errs = f" and errs on {np.mean((predicted != test.labels)[answered]):.1%} of those" if answered.any() else ""
     return (
         f"Aiming at an error rate of {network.thresholds.error_rate:.1%}, it answers {answered.mean():.1%} of the test "
-        f"images{errs}. It flags {flagged.float().mean():.1%} of them as OOD."
+        f"images{errs}. It flags {flagged.mean():.1%} of them as OOD."
     )

@@ -5,16 +5,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 from tst_utils.cli.output import show, start_torch
-from tst_utils.config.names import locate_dataset
+from tst_utils.config.names import check_trained_model, locate_dataset
 from tst_utils.config.products import CacheConfig, CalibrateConfig, ExportConfig, PredictConfig, ScoreConfig
 from tst_utils.console import say, size_on_disk
-from tst_utils.errors import TstError
 
 
 def calibrate(config: CalibrateConfig) -> None:
     locate_dataset(config.data)
-    if not (config.model.startswith(("hf:", "timm:")) or (Path(config.model) / "config.yaml").is_file()):
-        raise TstError(f"--model takes hf:ID_OR_FOLDER, timm:NAME or a run's folder. Did you mean hf:{config.model}?")
+    check_trained_model(config.model)
     start_torch()
     from tst_utils.calibration import job
     from tst_utils.calibration.inputs import Subject

@@ -1,6 +1,6 @@
 """What the commands share."""
 
-import os
+from tst_utils.console import speaks
 
 
 def start_torch(repeatable: bool = False) -> None:
@@ -11,5 +11,5 @@ def start_torch(repeatable: bool = False) -> None:
 
 def show(*paragraphs: str) -> None:
     """Results go to standard output, from the first process."""
-    if os.environ.get("RANK", "0") == "0":
+    if speaks():
         print("\n\n".join(paragraph for paragraph in paragraphs if paragraph), flush=True)

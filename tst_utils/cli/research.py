@@ -22,17 +22,18 @@ def _show_evaluation(evaluation: "Evaluation", folder: Path) -> None:
     show(*(table.text() for table in headline_tables(evaluation)), "\n".join(verdict(evaluation)), places)
 
 
+def _validation(figures: dict[str, float]) -> str:
+    return f"validation accuracy {figures['accuracy']:.2f}, ECE {figures['ece']:.2f} and NLL {figures['nll']:.4f}"
+
+
 def train_base(config: BaseConfig) -> None:
     locate_dataset(config.dataset)  # Here, as below, a wrong name need not wait for torch to load.
     start_torch()
     from tst_utils import stage1
 
     run = stage1.train_base(config)
-    figures = run.result.validation
-    show(
-        f"{run.folder}: kept epoch {run.result.selected_epoch} of {run.result.epochs}, with validation accuracy "
-        f"{figures['accuracy']:.2f}, ECE {figures['ece']:.2f} and NLL {figures['nll']:.4f}."
-    )
+    result = run.result
+    show(f"{run.folder}: kept epoch {result.selected_epoch} of {result.epochs}, with {_validation(result.validation)}.")
 
 
 def train_head(config: HeadConfig) -> None:
@@ -43,10 +44,8 @@ def train_head(config: HeadConfig) -> None:
     head = stage2.train_head(config)
     kept = [info["selection"] for info in head.seed_info().values()]
     means = {name: sum(own["validation"][name] for own in kept) / len(kept) for name in ("accuracy", "ece", "nll")}
-    show(
-        f"{head.folder}: the seeds kept epochs {some([own['epoch'] for own in kept], 10)}, with mean validation "
-        f"accuracy {means['accuracy']:.2f}, ECE {means['ece']:.2f} and NLL {means['nll']:.4f}."
-    )
+    epochs = some([own["epoch"] for own in kept], 10)
+    show(f"{head.folder}: the seeds kept epochs {epochs}, with mean {_validation(means)}.")
 
 
 def evaluate(config: EvalConfig) -> None:

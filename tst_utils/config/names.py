@@ -35,6 +35,11 @@ def check_model(model: str) -> None:
         raise unknown_name("model", model, [*MODELS, "wrn-28-10", "wrn-D-K", "hf:ID_OR_FOLDER", "timm:NAME"])
 
 
+def check_trained_model(model: str) -> None:
+    if not (model.startswith(("hf:", "timm:")) or (Path(model) / "config.yaml").is_file()):
+        raise TstError(f"--model takes hf:ID_OR_FOLDER, timm:NAME or a run's folder. Did you mean hf:{model}?")
+
+
 def is_hub_id(name: str) -> bool:
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or Path(name).suffix.lower() in (".csv", ".tsv", ".parquet"):
         return False
@@ -54,6 +59,17 @@ def locate_dataset(name: str, built_in: Iterable[str] = DATASETS) -> str:
         raise TstError(f"{name} does not exist. Give a folder, a table of paths and labels, or a Hub id.")
     nearby = difflib.get_close_matches(name, [entry.name for entry in Path().iterdir()], n=1)
     raise unknown_name("data set or folder", name, [*built_in, *nearby, "FOLDER", "HUB_ID"])
+
+
+def same_dataset(one: str, other: str) -> bool:
+    """Of two located data sets, whatever the spelling of their paths."""
+    return one == other or (Path(one).is_absolute() and Path(one).resolve() == Path(other).resolve())
+
+
+def check_ood(dataset: str, ood: Iterable[str]) -> None:
+    for name in set(ood) - {"auto", "none"}:
+        if same_dataset(locate_dataset(name, OOD_SETS), dataset):
+            raise TstError(f"--ood {name} is the model's own data. Name another set, or none.")
 
 
 def check_folder_name(kind: str, name: str) -> None:

@@ -10,6 +10,8 @@ from tst_utils.config.settings import Settings
 from tst_utils.config.stages import Locations
 from tst_utils.errors import TstError
 
+DEFAULT_ERROR_RATE = 0.05
+
 
 @dataclass(frozen=True, kw_only=True)
 class DemoConfig(Settings):
@@ -83,7 +85,7 @@ class CalibrateConfig(Locations):
     """Class folders, a table of paths and labels, parquet files, or a Hub id. Use images that the model never saw."""
     out: Path
     """A new folder for the calibrated model and its report."""
-    error_rate: float = 0.05
+    error_rate: float = DEFAULT_ERROR_RATE
     """The error rate to aim at among the images on which the model does not abstain."""
     latent_dims: tuple[int, ...] = (32, 64, 128)
     """The Z of the TST and V-TST candidates. With no value, no head is tried."""

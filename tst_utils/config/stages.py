@@ -148,7 +148,7 @@ class HeadConfig(Locations):
     name: str | None = None
     """The head's name in the run. Default: from the settings, such as vtst-z128."""
     precision: Precision | None = None
-    """Of the backbone's pass; the head itself is float32. Default: the run's."""
+    """Of the backbone's pass; the head itself is float32. Default: the run's setting, which may be auto."""
 
     def validate(self) -> None:
         self.at_least(1, "latent_dim", "train_samples", "epochs", "batch_size", "patience")
@@ -238,7 +238,7 @@ class EvalConfig(Locations):
     resamples: int = 1000
     """Bootstrap resamples of the test set."""
     precision: Precision | None = None
-    """Of the backbone's pass. Default: the run's."""
+    """Of the backbone's pass. Default: the run's setting, which may be auto."""
 
     def validate(self) -> None:
         names.parse_seeds(self.seeds or "0")

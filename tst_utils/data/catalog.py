@@ -87,7 +87,7 @@ def demo_source(part: str) -> Source:
 
 def built_in_source(name: str, split: str, data_dir: Path | None) -> Source:
     spec = DATASETS[name]
-    if spec.hub_id is None:
+    if name == "demo":
         return demo_source(split)
     pattern = f"{'valid' if split == 'val' else split}-*.parquet"
     if data_dir is not None:
@@ -101,6 +101,8 @@ def built_in_source(name: str, split: str, data_dir: Path | None) -> Source:
             for folder in folders + [root / spec.hub_folder] * (spec.hub_folder != "data"):
                 if files := sorted(folder.glob(pattern)):
                     return ParquetSource(files)
+    if spec.hub_id is None:
+        raise NotAvailable(f"{name} is not on the Hub. Pass --data-dir DIR, where DIR has its files.")
     return ParquetSource(_hub_files(name, spec.hub_id, f"{spec.hub_folder}/{pattern}", data_dir))
 
 

@@ -24,7 +24,7 @@ from tst_utils.arrays import cached_array
 from tst_utils.console import progress
 from tst_utils.data.images import ImageSet, Source
 from tst_utils.data.preprocessing import Geometry
-from tst_utils.errors import TstError, first_line
+from tst_utils.errors import TstError, first_line, some
 from tst_utils.machine import usable_cores
 from tst_utils.storage import digest, file_digest
 
@@ -160,15 +160,21 @@ class EncodedSource(Source):
                     bar.advance(len(block))
 
         key = digest(DECODER_VERSION, self.content_digest(rows), asdict(geometry))
-        store = cached_array(cache / "images" / f"{key}.npy", len(rows), blocks)
-        black = np.flatnonzero(store.reshape(len(store), -1).max(axis=1) == 0)
-        damaged = {}
-        for position, encoded in zip(black, self.encoded(rows[black]) if len(black) else (), strict=True):
-            try:
-                open_image(encoded)
-            except DamagedImage as error:
-                damaged[int(position)] = f"{self.describe(rows[position])}: {error}"
-        return ImageSet.whole(store, self.labels[rows]), damaged
+        path = cache / "images" / f"{key}.npy"
+        for _ in range(2):
+            store = cached_array(path, len(rows), blocks)
+            black = np.flatnonzero(store.reshape(len(store), -1).max(axis=1) == 0)
+            damaged, wrongly_black = {}, []
+            for position, encoded in zip(black, self.encoded(rows[black]) if len(black) else (), strict=True):
+                try:
+                    if geometry.apply(open_image(encoded)).any():
+                        wrongly_black.append(self.describe(rows[position]))
+                except DamagedImage as error:
+                    damaged[int(position)] = f"{self.describe(rows[position])}: {error}"
+            if not wrongly_black:
+                return ImageSet.whole(store, self.labels[rows]), damaged
+            path.unlink(missing_ok=True)  # A passing fault, or a decoder that has since been installed.
+        raise TstError(f"{some(wrongly_black)} can be read only some of the time. Check the disk and free memory.")
 
 
 class FileSource(EncodedSource):

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tst_utils.arrays import map_array
+from tst_utils.cache import mark_used
 from tst_utils.config.corruptions import SEVERITIES, corruption_names
 from tst_utils.data.corruptions import CorruptedSet
 from tst_utils.data.download import download, file_md5, unpack_folder
@@ -78,6 +79,8 @@ def _benchmark_folder(benchmark: Benchmark, access: DataAccess, may_download: bo
         [access.data / benchmark.name] + [access.data] * (access.data.name == benchmark.name) if access.data else []
     )
     if found := next((folder for folder in (*theirs, ours) if folder.is_dir()), None):
+        if found == ours:
+            mark_used(ours)
         return found
     their_archive = next((path for folder in theirs if (path := folder.with_suffix(".tar")).is_file()), None)
     if not (their_archive or may_download):

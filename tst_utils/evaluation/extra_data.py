@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tst_utils.config.corruptions import shift_kind
-from tst_utils.config.names import OOD_SETS, locate_dataset
+from tst_utils.config.names import OOD_SETS, check_ood, locate_dataset
 from tst_utils.data.catalog import dataset_spec
 from tst_utils.data.images import ImageSet
 from tst_utils.data.preprocessing import Geometry
@@ -49,12 +49,13 @@ class ExtraData:
     def add_ood(
         self, dataset: str, names: Sequence[str], geometry: Geometry, access: DataAccess, note: Callable[[str], None]
     ) -> None:
+        check_ood(dataset, names)
         by_default = tuple(names) == ("auto",)
         for name in dataset_spec(dataset).ood if by_default else [name for name in names if name != "none"]:
             location = locate_dataset(name, OOD_SETS)
             data = f"ood/{Path(location).name}"
-            if location == dataset or data in self.ood:
-                raise TstError(f"--ood {name} is the model's own data, or has the name of another OOD set.")
+            if data in self.ood:
+                raise TstError(f"--ood {name} has the name of another OOD set. Rename one of them.")
             try:
                 self.ood[data] = access.load_ood(location, geometry)
             except NotAvailable as error:

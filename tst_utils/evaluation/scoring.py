@@ -94,12 +94,12 @@ def _ood_scores(predict: Predict, name: str, features: FeatureSet, bank: Feature
     return _join_scores(_in_order(own), -1)
 
 
-def _record_tally(row: Row, data: str, total: Tally, diagram: bool = False) -> None:
-    row.figures[data] = {metric: values.tolist() for metric, values in total.figures().items()}
-    if diagram:
-        row.reliability[data] = {
-            name: getattr(total, name).mean(0).tolist() for name in ("count", "confidence", "correct")
-        }
+def _record_figures(row: Row, data: str, figures: Mapping[str, np.ndarray]) -> None:
+    row.figures[data] = {metric: values.tolist() for metric, values in figures.items()}
+
+
+def _record_diagram(row: Row, data: str, total: Tally) -> None:
+    row.reliability[data] = {name: getattr(total, name).mean(0).tolist() for name in ("count", "confidence", "correct")}
 
 
 def _record_shift(row: Row, tallies: Mapping[str, Tally]) -> None:
@@ -110,7 +110,9 @@ def _record_shift(row: Row, tallies: Mapping[str, Tally]) -> None:
             by_severity.setdefault(data.rpartition("/")[2], []).append(total)
     if by_severity:
         pooled = [functools.reduce(operator.add, parts) for parts in by_severity.values()]
-        _record_tally(row, "shift", functools.reduce(operator.add, pooled), diagram=True)
+        whole = functools.reduce(operator.add, pooled)
+        _record_figures(row, "shift", whole.figures())
+        _record_diagram(row, "shift", whole)
         if any(data.startswith("shift/synthetic-") for data in tallies):
             row.figures["shift"]["synthetic"] = [1.0] * len(row.seeds)  # The pooled lines say what they are, too.
         row.severity_ece = [float(total.figures()["ece"].mean()) for total in pooled]
@@ -129,8 +131,8 @@ def _record_ood(row: Row, inside: Scores, outside: Mapping[str, Scores]) -> None
 
 def record_test(row: Row, outcomes: Outcomes, gaps: np.ndarray, bins: int, resamples: int) -> Resampled:
     total, resampled = Tally.of(outcomes, bins), resample(outcomes, bins, resamples)
-    _record_tally(row, "test", total, diagram=True)
-    row.figures["test"] = {metric: values.tolist() for metric, values in all_figures(outcomes, gaps, bins).items()}
+    _record_figures(row, "test", all_figures(outcomes, gaps, bins))
+    _record_diagram(row, "test", total)
     row.intervals, row.noise_floor = resampled.intervals(), noise_floor(outcomes.confidence, bins)
     row.images_behind_mce = int(np.median(total.images_behind_mce))
     return resampled
@@ -153,7 +155,7 @@ def _score(predictor: Predictor, features: EvaluationFeatures, bins: int, resamp
     totals = {data: Tally.stack([group[data] for group in tallies]) for data in features.tallied}
     _record_shift(row, totals)
     for data, total in totals.items():
-        _record_tally(row, data, total)
+        _record_figures(row, data, total.figures())
     if features.ood:
         joined = {data: _join_scores([group[data] for group in scores], 0) for data in detected}
         _record_ood(row, joined.pop("test"), joined)

@@ -71,10 +71,10 @@ def _class_columns(table: Table, labels: list[str]) -> list[int]:
     named = {column_key(label) for label in labels}
     label_column, columns, left_out = table.require(LABEL_COLUMNS), [], []
     for column, header in enumerate(table.header):
-        cells = [row[column] for row in table.rows]
-        is_text = any(cells) and not any(map(_is_number, cells))
         if column == label_column:
             continue
+        cells = [row[column] for row in table.rows]
+        is_text = any(cells) and not any(map(_is_number, cells))
         if column_key(header) not in named and (column_key(header) in NOT_A_CLASS or is_text):
             left_out.append(header)
         else:

@@ -1,6 +1,7 @@
 """The calibrated model as a program uses it."""
 
 import shutil
+import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +15,14 @@ from tst_utils.data.decoding import DamagedImage, open_image, to_rgb
 from tst_utils.data.folders import image_files
 from tst_utils.data.transforms import ToInput
 from tst_utils.errors import TstError
+from tst_utils.runtime import uses_gpu, without_tf32
 from tst_utils.serving.folder import RECORD, Served, load_served, save_served
 from tst_utils.serving.network import ServedNetwork
 from tst_utils.serving.onnx import OnnxNetwork, export_onnx
 from tst_utils.storage import atomic_path
+
+# Threads take turns: features are caught by a hook on the shared network, and Pillow's and cuDNN's settings are global.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,8 @@ class CalibratedModel:
 
     def preprocess(self, image: str | Path | bytes | Image.Image) -> np.ndarray:
         """float32 of (3, height, width). A stack of these is the ONNX model's input."""
-        return self._pixels(image)[0].cpu().contiguous().numpy()
+        with _ONE_AT_A_TIME:
+            return self._pixels(image)[0].cpu().contiguous().numpy()
 
     def _pixels(self, image: str | Path | bytes | Image.Image) -> torch.Tensor:
         if not isinstance(image, str | Path | bytes | Image.Image):
@@ -70,7 +76,7 @@ class CalibratedModel:
 
     def predict(self, image: str | Path | bytes | Image.Image) -> Prediction:
         """One image at a time: in a batch, its neighbours would change the rounding, and so perhaps a verdict."""
-        with torch.inference_mode():
+        with _ONE_AT_A_TIME, without_tf32(), torch.inference_mode():
             probabilities, abstain, ood_score, ood = (
                 output[0].cpu() for output in self._served.network(self._pixels(image))
             )
@@ -106,9 +112,7 @@ def open_model(folder: Path, options: ServingOptions, device: str | None = None)
     if (folder / RECORD).exists():
         if options.head or options.error_rate:
             raise TstError(f"--head and --error-rate apply to a run. {folder} is a calibrated model, with its own.")
-        return CalibratedModel(
-            load_served(folder, torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
-        )
+        return CalibratedModel(load_served(folder, torch.device(device or ("cuda" if uses_gpu() else "cpu"))))
     if not (folder / "config.yaml").exists():
         raise TstError(f"{folder} is neither a calibrated model nor a run: it has no {RECORD} and no config.yaml.")
     from tst_utils.serving.of_run import serve_run

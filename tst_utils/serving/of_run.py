@@ -6,11 +6,12 @@ from torch import nn
 
 from tst_utils.calibrators.ensemble import HeadEnsemble
 from tst_utils.config.names import BASE_MODEL, TEMPERATURE
-from tst_utils.config.products import ServingOptions
+from tst_utils.config.products import DEFAULT_ERROR_RATE, ServingOptions
 from tst_utils.config.stages import EvalConfig
 from tst_utils.console import say, warn
 from tst_utils.errors import unknown_name
-from tst_utils.evaluation.candidates import FITTED, fit_calibrator, tempered_ensemble, usable_heads
+from tst_utils.evaluation.candidates import usable_heads
+from tst_utils.evaluation.fitting import FITTED, fit_calibrator, tempered_ensemble
 from tst_utils.evaluation.predictors import outcomes_of
 from tst_utils.run import Run
 from tst_utils.runtime import runtime
@@ -50,5 +51,6 @@ def serve_run(folder: Path, options: ServingOptions) -> Served:
         calibrator = tempered_ensemble(head.load(usable[0][1]), val, warn)
     outcomes = outcomes_of(calibrator, val)
     reference = store.of(sets["train"], "train").reference()
-    network = assemble(store.backbone, calibrator, reference, val, outcomes, options.error_rate or 0.05, warn)
+    error_rate = options.error_rate or DEFAULT_ERROR_RATE
+    network = assemble(store.backbone, calibrator, reference, val, outcomes, error_rate, warn)
     return Served(network, run.classes, store.backbone.preprocessing, name, run.result.model["architecture"])

@@ -6,18 +6,23 @@ import json
 import logging
 import warnings
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from tst_utils.backbones.backbone import Backbone
+from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.data.transforms import ToInput
 from tst_utils.errors import TstError, first_line
 from tst_utils.serving.network import OUTPUTS, ServedNetwork
 from tst_utils.storage import atomic_path
 
 TOLERANCE = 1e-4
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
 def require_onnx(purpose: str) -> None:
@@ -37,26 +42,29 @@ class OnnxNetwork:
         return tuple(map(torch.from_numpy, self._session.run(None, {"pixels": pixels.cpu().contiguous().numpy()})))
 
 
-def _probe_images(network: ServedNetwork, count: int) -> Tensor:
+def _probe_images(preprocessing: Preprocessing, count: int) -> Tensor:
     """Smooth blobs of colour, which keep a network nearer its usual range than white noise does."""
-    preprocessing = network.backbone.preprocessing
     coarse = 255 * torch.rand(count, 3, 6, 6, generator=torch.Generator().manual_seed(count))
     images = F.interpolate(coarse, preprocessing.geometry.size, mode="bilinear").byte().permute(0, 2, 3, 1)
     return ToInput(preprocessing, torch.device("cpu"))(images).contiguous()
 
 
-def export_onnx(network: ServedNetwork, classes: tuple[str, ...], path: Path) -> float:
-    """Returns the largest difference in a probability between onnxruntime and PyTorch, over two batch sizes."""
+def _on_cpu(module: Module) -> Module:
+    return copy.deepcopy(module).to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+
+
+def _program(module: nn.Module, preprocessing: Preprocessing, outputs: tuple[str, ...]) -> "torch.onnx.ONNXProgram":
     require_onnx("Export")
-    network = copy.deepcopy(network).to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    if sum(tensor.nbytes for tensor in module.state_dict().values()) > 2e9:
+        raise TstError("The model is over the 2 GB that one ONNX file can hold.")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                network,
-                (_probe_images(network, 2),),
+                module,
+                (_probe_images(preprocessing, 2),),
                 input_names=["pixels"],
-                output_names=OUTPUTS,
+                output_names=outputs,
                 dynamic_shapes=({0: torch.export.Dim("batch")},),
                 dynamo=True,
                 verbose=False,
@@ -64,16 +72,25 @@ def export_onnx(network: ServedNetwork, classes: tuple[str, ...], path: Path) ->
     except torch.onnx.OnnxExporterError as error:
         raise TstError(f"PyTorch cannot export this model to ONNX: {first_line(error.__cause__ or error)}.") from error
     assert program is not None
+    return program
+
+
+def check_exportable(backbone: Backbone) -> None:
+    _program(_on_cpu(backbone), backbone.preprocessing, ("logits",))
+
+
+def export_onnx(network: ServedNetwork, classes: tuple[str, ...], path: Path) -> float:
+    """Returns the largest difference in a probability between onnxruntime and PyTorch, over two batch sizes."""
+    network, preprocessing = _on_cpu(network), network.backbone.preprocessing
+    program = _program(network, preprocessing, OUTPUTS)
     for graph in (program.model.graph, *program.model.functions.values()):
         for node in graph:
             node.metadata_props.clear()  # Stack traces, with the paths of the machine that exported it.
-    facts = {"classes": classes, "preprocessing": network.backbone.preprocessing.to_dict()}
+    facts = {"classes": classes, "preprocessing": preprocessing.to_dict()}
     program.model.metadata_props.update({name: json.dumps(value) for name, value in facts.items()})
-    if sum(tensor.nbytes for tensor in network.state_dict().values()) > 2e9:
-        raise TstError("The model is over the 2 GB that one ONNX file can hold.")
     with atomic_path(path) as scratch:
         scratch.write_bytes(program.model_proto.SerializeToString())
-        exported, batches = OnnxNetwork(scratch), [_probe_images(network, count) for count in (1, 5)]
+        exported, batches = OnnxNetwork(scratch), [_probe_images(preprocessing, count) for count in (1, 5)]
         difference = float(np.max([(exported(pixels)[0] - network(pixels)[0]).abs().max() for pixels in batches]))
         if not difference <= TOLERANCE:
             raise TstError(

@@ -1,10 +1,19 @@
 """Whether a command may go on with what is already in its folder."""
 
+from pathlib import Path
+
 from tst_utils.checkpoint import checkpoint_info
+from tst_utils.config.names import same_dataset
 from tst_utils.config.stages import BaseConfig
 from tst_utils.errors import TstError
 from tst_utils.run import FREE_SETTINGS, Run
 from tst_utils.storage import file_digest
+
+
+def _same_or_moved(stored: str, given: str) -> bool:
+    old, new = Path(stored), Path(given)
+    moved = old.is_absolute() and new.is_absolute() and old.name == new.name and not old.exists()
+    return moved or same_dataset(stored, given)
 
 
 def run_to_continue(config: BaseConfig) -> Run | None:
@@ -23,7 +32,11 @@ def run_to_continue(config: BaseConfig) -> Run | None:
     same_start = (
         file_digest(file) == run.init_weights_digest if file and file.exists() else file == run.config.init_weights
     )
-    differences = config.differences(run.config, [*FREE_SETTINGS, "init_weights"])
+    finished = run.trained is not None and run.trained.epochs == config.epoch_count
+    free = [*FREE_SETTINGS, "init_weights"]
+    free += ["dataset"] * _same_or_moved(run.config.dataset, config.dataset)  # Its rows are checked once loaded.
+    free += ["precision"] * (config.precision == "fp32" and not finished)  # The way on from an fp16 overflow.
+    differences = config.differences(run.config, free)
     if not same_start:
         differences.append("--init-weights names other weights")
     if config.schedule != "constant" and config.epochs != run.config.epochs:
@@ -31,7 +44,7 @@ def run_to_continue(config: BaseConfig) -> Run | None:
     if differences:
         raise TstError(f"{folder} has other settings: {'; '.join(differences)}. Use those, or another --out.")
 
-    if run.trained and run.trained.epochs == config.epoch_count:
+    if finished:
         return run
     if not run.checkpoint.exists():
         raise TstError(

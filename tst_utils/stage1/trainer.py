@@ -67,9 +67,10 @@ class Trainer:
                 training, validation = self.train_epoch(bar), self.validate()
                 self.epoch += 1
                 if not math.isfinite(training["loss"] + validation["loss"]):
+                    in_fp32 = ", or go on with --precision fp32" if self.precision == "fp16" else ""
                     raise TstError(
                         f"The loss is no longer finite in epoch {self.epoch}; the epochs before it are kept. "
-                        f"Start again with a lower --lr{' or --precision fp32' * (self.precision == 'fp16')}."
+                        f"Start again with a lower --lr{in_fp32}."
                     )
                 if self.selection.consider(self.config.select, self.epoch, validation):
                     self.best = snapshot(self.backbone.state_dict())

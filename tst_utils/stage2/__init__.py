@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from tst_utils.checkpoint import checkpoint_info
+from tst_utils.checkpoint import STORED_BYTES_A_PARAMETER, checkpoint_info
 from tst_utils.config.names import format_seeds
 from tst_utils.config.stages import HeadConfig
 from tst_utils.console import say, warn
@@ -40,7 +40,7 @@ def train_head(config: HeadConfig) -> StoredHead:
         views = config.view_list(run.config)
         store.require_room([(sets["val"], None), *((sets["train"], view) for view in views)])
         seeds = len(head.unfinished()) + group_size(head.shape)
-        require_disk(run.folder, 5 * 4 * head.shape.parameters * seeds, "Training the head")
+        require_disk(run.folder, STORED_BYTES_A_PARAMETER * head.shape.parameters * seeds, "Training the head")
 
         def begin() -> list[tuple[int, ...]]:
             remove_partial_files(run.folder)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tst_utils.checkpoint import STORED_BYTES_A_PARAMETER
 from tst_utils.config.corruptions import SEVERITIES, shift_corruptions
 from tst_utils.config.names import wrn_shape
 from tst_utils.config.stages import BaseConfig, HeadConfig
@@ -21,7 +22,6 @@ MODEL_SIZES = {
     "vit-b16": (768, 86_000_000),
 }
 USUAL_CLASSES = 10  # The last layer is a small part of a head.
-STORED_BYTES_A_PARAMETER = 5 * 4  # The weights, and a checkpoint with the latest, the best and Adam's two moments.
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 
 from tst_utils.config.corruptions import shift_corruptions
-from tst_utils.config.names import locate_dataset
+from tst_utils.config.names import check_ood, locate_dataset
 from tst_utils.config.products import StudyConfig
 from tst_utils.config.settings import flag
 from tst_utils.config.stages import BaseConfig, EvalConfig, HeadConfig
@@ -104,7 +104,7 @@ def _base_config(spec: BaseSpec, config: StudyConfig, adopted: Path | None) -> B
 
 def _head_config(values: Values, base: BaseConfig, most_epochs: int | None = None) -> HeadConfig:
     """With a fresh view in every epoch unless the study says otherwise, as in the paper."""
-    head = HeadConfig(base=base.folder, data_dir=base.data_dir, cache_dir=base.cache_dir, **values)
+    head = HeadConfig(base=base.folder, **values)
     papers = HeadConfig(base=base.folder).resolved(base)
     epochs = head.resolved(base).epoch_count
     epochs = min(epochs, most_epochs or epochs)
@@ -132,6 +132,7 @@ def _plan_base(spec: BaseSpec, config: StudyConfig, adopted: Path | None) -> Pla
     values.setdefault("seeds", seeds)
     evaluation = EvalConfig(**values, run=base.folder, heads=tuple(heads), **places)
     shift_corruptions(evaluation.shift, evaluation.corruptions, base.dataset)  # A wrong name fails before training.
+    check_ood(base.dataset, evaluation.ood)
     signature = f"{original.dataset}/{original.model}/{original.loss}/{original.seed}"
     adopted_run = adopted if adopted and adopted.is_dir() else None
     return PlannedBase(spec.name, base, adopted_run, list(heads.values()), evaluation, signature, renamed)
