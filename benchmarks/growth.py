@@ -40,7 +40,7 @@ def all_stages(scratch: Path, images: int = 5000, classes: int = 10, seeds: int 
         return ArraySource(split, pixels, np.arange(count) % classes, tuple(map(str, range(classes))))
 
     sources = {split: source(split) for split in ("train", "test")}
-    catalog.DATASETS["svhn"] = catalog.DatasetSpec(hub_id="", own_files=lambda _, split: sources[split])
+    catalog.DATASETS["svhn"] = catalog.DatasetSpec(own_files=lambda _, split: sources[split])
     run, started = scratch / "run", time.perf_counter()
     train_base(
         BaseConfig(dataset="svhn", model="cnn", epochs=1, out=run, data_dir=scratch, cache_dir=scratch / "cache")

@@ -4,6 +4,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 
 import psutil
@@ -13,35 +15,33 @@ import psutil
 class Measured:
     seconds: float
     peak_bytes: int
-    """Of memory that is not file-mapped, over the process and its children, sampled ten times a second."""
+    """Of memory that is not file-mapped, sampled ten times a second. Forked workers, which share it, are left out."""
     output: str
 
 
-def _private_bytes(pid: int) -> int:
-    try:
+def _peak_private_bytes(pid: int) -> int:
+    peak = 0
+    with suppress(psutil.Error):
         process = psutil.Process(pid)
-        memories = [own.memory_info() for own in (process, *process.children(recursive=True))]
-    except psutil.Error:
-        return 0
-    return sum(memory.rss - getattr(memory, "shared", 0) for memory in memories)
+        while process.status() != psutil.STATUS_ZOMBIE:
+            memory = process.memory_info()
+            peak = max(peak, memory.rss - getattr(memory, "shared", 0))
+            time.sleep(0.1)
+    return peak
 
 
 def run_python(*words: object, status: int = 0) -> Measured:
-    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        started, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err, ThreadPoolExecutor(1) as watcher:
+        started = time.perf_counter()
         process = subprocess.Popen([sys.executable, *map(str, words)], stdout=out, stderr=err)
-        while True:
-            try:
-                returned = process.wait(0.1)
-                break
-            except subprocess.TimeoutExpired:
-                peak = max(peak, _private_bytes(process.pid))
+        peak = watcher.submit(_peak_private_bytes, process.pid)
+        returned = process.wait()
         seconds = time.perf_counter() - started
         out.seek(0)
         err.seek(0)
         if returned != status:
             raise SystemExit(f"{words} ended with status {returned}:\n{err.read()}")
-        return Measured(seconds, peak, out.read())
+        return Measured(seconds, peak.result(), out.read())
 
 
 def run_tst(*words: object, status: int = 0) -> Measured:

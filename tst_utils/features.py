@@ -23,9 +23,9 @@ from tst_utils.storage import derive_seed, digest, require_disk
 from tst_utils.tensors import load_tensors, read_only_tensor, save_tensors
 
 FEATURES_VERSION = 1
-CPU_BATCH_BYTES = 8 << 20  # Of the largest activation: a CPU is fastest while a batch fits its cache.
+CPU_BATCH_BYTES = 32 << 20  # Of the largest activation: a CPU is fastest while that fits its last cache.
 # The count for images of 32x32, and the least for larger ones.
-GPU_BATCH_IMAGES = (1024, 64)
+BATCH_IMAGES = (1024, 64)
 SHARD_IMAGES = (16384, 256)
 BN_BATCH_IMAGES = (256, 32)
 REFERENCE_IMAGES = 4096
@@ -64,9 +64,10 @@ class FeatureStore:
 
     @cached_property
     def _batch_images(self) -> int:
+        most = self._images(BATCH_IMAGES)
         if runtime().device.type == "cuda":
-            return self._images(GPU_BATCH_IMAGES)
-        return min(max(CPU_BATCH_BYTES // self.backbone.largest_activation_bytes(), 8), 256)
+            return most
+        return min(max(CPU_BATCH_BYTES // self.backbone.largest_activation_bytes(), 8), most)
 
     def _path(self, images: ImageSet, view: int | None) -> Path:
         return self._folder / f"{digest(FEATURES_VERSION, self._model_key, images.digest, view)}.npy"

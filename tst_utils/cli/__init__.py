@@ -1,5 +1,6 @@
 """The `tst` command and the three scripts: parse, call, print. Torch loads only after the flags are checked."""
 
+import atexit
 import errno
 import gc
 import io
@@ -48,13 +49,13 @@ def run_command(name: str, words: Sequence[str], program: str) -> int:
 
 def _exit_after(name: str, words: Sequence[str], program: str) -> NoReturn:
     signal.signal(signal.SIGTERM, _stop)
+    atexit.register(gc.freeze)  # Else Python collects torch's objects on the way out, for most of a second.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A ± or a file's name must not fail in an ASCII locale.
     status = run_command(name, words, program)
     distributed = sys.modules.get("torch.distributed")
     if status == 0 and distributed and distributed.is_available() and distributed.is_initialized():
         distributed.destroy_process_group()
-    gc.freeze()  # Every file is closed by now, and collecting torch's objects on the way out takes most of a second.
     sys.exit(status)
 
 

@@ -14,7 +14,6 @@ import tyro
 
 from tst_utils.config.settings import Settings, flag
 from tst_utils.errors import TstError, unknown_name
-from tst_utils.storage import read_yaml
 
 S = TypeVar("S", bound=Settings)
 
@@ -24,8 +23,7 @@ CONFIG_HELP = "A YAML file of `name: value` lines that sets any of these. Flags 
 def parse(settings: type[S], words: Sequence[str], program: str) -> S:
     words = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
     _check_names(settings, words)
-    file = Path(words[words.index("--config") + 1]) if "--config" in words[:-1] else None
-    command_line = _command_line(settings, settings.typed(read_yaml(file)) if file else {})
+    command_line = _command_line(settings, settings.typed(_config_file(words)))
     complaint = io.StringIO()
     try:
         with contextlib.redirect_stderr(complaint):
@@ -35,6 +33,14 @@ def parse(settings: type[S], words: Sequence[str], program: str) -> S:
             raise
         raise TstError(f"{_one_line(complaint.getvalue())}. See `{program} --help`.") from None
     return settings(**{name: value for name, value in vars(parsed).items() if name != "config"})
+
+
+def _config_file(words: Sequence[str]) -> dict[str, Any]:
+    if "--config" not in words[:-1]:
+        return {}
+    from tst_utils.storage import read_yaml  # A fifth of the time that --help would take.
+
+    return read_yaml(Path(words[words.index("--config") + 1]))
 
 
 def _command_line(settings: type[Settings], defaults: dict[str, Any]) -> Any:

@@ -8,7 +8,6 @@ from tst_utils.config.names import locate_dataset
 from tst_utils.config.products import DemoConfig, StudyConfig
 from tst_utils.config.stages import BaseConfig, EvalConfig, HeadConfig
 from tst_utils.errors import some
-from tst_utils.run import Run
 
 if TYPE_CHECKING:
     from tst_utils.evaluation.record import Evaluation
@@ -20,6 +19,12 @@ def _show_evaluation(evaluation: "Evaluation", folder: Path) -> None:
 
     places = f"Report: {folder / 'report.html'}\nDiagram: {folder / 'figures' / 'reliability.png'}"
     show(*(table.text() for table in headline_tables(evaluation)), "\n".join(verdict(evaluation)), places)
+
+
+def _check_run(folder: Path) -> None:
+    from tst_utils.run import Run
+
+    Run.open(folder)
 
 
 def _validation(figures: dict[str, float]) -> str:
@@ -37,7 +42,7 @@ def train_base(config: BaseConfig) -> None:
 
 
 def train_head(config: HeadConfig) -> None:
-    Run.open(config.base)
+    _check_run(config.base)
     start_torch()
     from tst_utils import stage2
 
@@ -49,7 +54,7 @@ def train_head(config: HeadConfig) -> None:
 
 
 def evaluate(config: EvalConfig) -> None:
-    Run.open(config.run)
+    _check_run(config.run)
     start_torch()
     from tst_utils.report.publish import evaluate_and_publish
 
