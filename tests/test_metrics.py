@@ -68,13 +68,14 @@ def test_streamed_tallies_equal_one_pass_and_keep_seeds_apart(cut):
 
 def test_training_meter_equals_the_tally():
     logits, labels = sample(0)
-    meter = Meter()
+    meter, expecting_more = Meter(600), Meter(601)
     for pair in zip(torch.from_numpy(logits).split(64), torch.from_numpy(labels).split(64), strict=True):
         meter.add(*pair)
+        expecting_more.add(*pair)
     whole = Tally.of(outcomes_of(logits, labels), 10).figures()
-    assert meter.figures(600) == pytest.approx({name: whole[name] for name in ("accuracy", "ece", "nll")})
+    assert meter.figures() == pytest.approx({name: whole[name] for name in ("accuracy", "ece", "nll")})
     with pytest.raises(RuntimeError, match="600 images of 601"):
-        meter.figures(601)
+        expecting_more.figures()
 
 
 def test_equal_mass_ece_equals_scikit_learns_quantile_bins():

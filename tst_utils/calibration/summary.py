@@ -5,7 +5,7 @@ import torch
 
 from tst_utils.calibration.contest import Standing
 from tst_utils.config.names import BASE_MODEL, TEMPERATURE
-from tst_utils.evaluation.predictors import CHUNK_IMAGES
+from tst_utils.evaluation.predictors import logits_of
 from tst_utils.evaluation.record import Evaluation
 from tst_utils.features import FeatureSet
 from tst_utils.metrics.predictions import Outcomes
@@ -67,11 +67,13 @@ def choice_sentences(evaluation: Evaluation, chosen: str, on_request: bool, drop
     return sentences
 
 
-@torch.no_grad()
 def verdict_sentence(network: ServedNetwork, test: FeatureSet) -> str:
-    chunks = [network.from_features(test.chunk(at, at + CHUNK_IMAGES)) for at in range(0, len(test), CHUNK_IMAGES)]
-    probabilities, abstained, _, flagged = (torch.cat(parts).cpu().numpy() for parts in zip(*chunks, strict=True))
-    predicted, answered = probabilities.argmax(1), ~abstained
+    def verdicts(features: torch.Tensor) -> torch.Tensor:
+        probabilities, abstain, _, ood = network.from_features(features)
+        return torch.stack([probabilities.argmax(1), abstain, ood], 1)
+
+    predicted, abstained, flagged = logits_of(verdicts, test).cpu().numpy().T
+    answered = abstained == 0
     errs = f" and errs on {np.mean((predicted != test.labels)[answered]):.1%} of those" if answered.any() else ""
     return (
         f"Aiming at an error rate of {network.thresholds.error_rate:.1%}, it answers {answered.mean():.1%} of the test "

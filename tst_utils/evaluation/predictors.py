@@ -37,7 +37,12 @@ def plain_predictor(model: str, seed: int, logits: Callable[[Tensor], Tensor], *
 
 @torch.no_grad()
 def logits_of(model: Callable[[Tensor], Tensor], features: FeatureSet) -> Tensor:
-    return torch.cat([model(features.chunk(at, at + CHUNK_IMAGES)) for at in range(0, len(features), CHUNK_IMAGES)])
+    """Written into one tensor, since small ones kept from every chunk would split the heap."""
+    first = model(features.chunk(0, CHUNK_IMAGES))
+    whole = first.new_empty(len(features), *first.shape[1:])
+    for at in range(0, len(features), CHUNK_IMAGES):
+        whole[at : at + CHUNK_IMAGES] = model(features.chunk(at, at + CHUNK_IMAGES)) if at else first
+    return whole
 
 
 def outcomes_of(model: Callable[[Tensor], Tensor], features: FeatureSet) -> Outcomes:

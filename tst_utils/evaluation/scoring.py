@@ -42,9 +42,25 @@ def _own_chunks(features: FeatureSet) -> Iterator[tuple[int, Tensor, np.ndarray]
         yield start, features.chunk(start, start + CHUNK_IMAGES), features.labels[start : start + CHUNK_IMAGES]
 
 
-def _in_order(own: list[tuple[int, T]]) -> list[T]:
-    everyones = [pair for share in runtime().gather(own) for pair in share]
-    return [value for _, value in sorted(everyones, key=operator.itemgetter(0))]
+class _Columns:
+    """Named arrays of (..., images), of which each process fills its own chunks.
+
+    They are allocated once: a small array kept from every chunk splits the heap, and memory grows by a chunk's logits.
+    """
+
+    def __init__(self, images: int) -> None:
+        self._images = images
+        self._arrays: Scores = {}
+
+    def put(self, start: int, chunk: Scores) -> None:
+        for name, values in chunk.items():
+            if name not in self._arrays:
+                self._arrays[name] = np.zeros((*values.shape[:-1], self._images))
+            self._arrays[name][..., start : start + values.shape[-1]] = values
+
+    def gathered(self) -> Scores:
+        shares = [share for share in runtime().gather(self._arrays) if share]
+        return {name: np.sum([share[name] for share in shares], 0) for name in shares[0]}
 
 
 def _total(own: T | None) -> T:
@@ -72,11 +88,11 @@ def tally(predict: Predict, name: str, sets: Sequence[FeatureSet], bins: int) ->
 
 
 def outcomes_and_gaps(predict: Predict, name: str, features: FeatureSet, bins: int) -> tuple[Outcomes, np.ndarray]:
-    own, gaps = [], None
+    columns, gaps = _Columns(len(features)), None
     for start, predictions, labels in _predictions(predict, name, features):
-        own.append((start, predictions.outcomes(labels)))
+        columns.put(start, vars(predictions.outcomes(labels)))
         gaps = predictions.classwise_gaps(labels, bins) + (0 if gaps is None else gaps)
-    return Outcomes.join(_in_order(own), -1), _total(gaps)
+    return Outcomes(**columns.gathered()), _total(gaps)
 
 
 def _join_scores(parts: Sequence[Scores], axis: int) -> Scores:
@@ -84,14 +100,14 @@ def _join_scores(parts: Sequence[Scores], axis: int) -> Scores:
 
 
 def _ood_scores(predict: Predict, name: str, features: FeatureSet, bank: FeatureSet | None) -> Scores:
-    own = []
+    columns = _Columns(len(features))
     for start, predictions, _ in _predictions(predict, name, features):
         scores = predictions.ood_scores()
         if bank is not None:
             similarities = ood.nearest_similarities(features.chunk(start, start + CHUNK_IMAGES), bank.values)
             scores["knn"] = similarities[None, :, -1].double().cpu().numpy()
-        own.append((start, scores))
-    return _join_scores(_in_order(own), -1)
+        columns.put(start, scores)
+    return columns.gathered()
 
 
 def _record_figures(row: Row, data: str, figures: Mapping[str, np.ndarray]) -> None:

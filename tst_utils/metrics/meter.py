@@ -13,8 +13,11 @@ TRAINING_BINS = 10
 
 
 class Meter:
-    def __init__(self) -> None:
-        self._columns: dict[str, list[Tensor]] = {}
+    def __init__(self, images: int) -> None:
+        """`images` counts those of all processes."""
+        self._images, self._added = images, 0
+        # Allocated once: a small tensor kept from every step splits the heap, and memory grows by a step's logits.
+        self._columns: dict[str, Tensor] = {}
 
     @torch.no_grad()
     def add(self, logits: Tensor, labels: Tensor, **others: Tensor) -> None:
@@ -22,19 +25,22 @@ class Meter:
         log_probs = log_probabilities(logits)
         top, predicted = log_probs.max(-1)
         log_true = log_probs.gather(-1, labels.expand(top.shape).unsqueeze(-1)).squeeze(-1)
+        start, self._added = self._added, self._added + top.shape[-1]
         for name, values in {"top": top, "accuracy": predicted == labels, "nll": -log_true, **others}.items():
-            self._columns.setdefault(name, []).append(values.detach())
+            if name not in self._columns:
+                self._columns[name] = top.new_empty(*top.shape[:-1], self._images)
+            self._columns[name][..., start : self._added] = values
 
     def figures(
-        self, images: int, gather: Callable[[dict[str, np.ndarray]], list[dict[str, np.ndarray]]] = lambda own: [own]
+        self, gather: Callable[[dict[str, np.ndarray]], list[dict[str, np.ndarray]]] = lambda own: [own]
     ) -> dict[str, np.ndarray]:
-        """Means over the `images` that all processes added, and their ECE."""
-        own = {name: torch.cat(parts, -1).float().cpu().numpy() for name, parts in self._columns.items()}
+        """Means over the images that all processes added, and their ECE."""
+        own = {name: column[..., : self._added].cpu().numpy() for name, column in self._columns.items()}
         shares = [share for share in gather(own) if share]
         columns = {name: np.concatenate([share[name] for share in shares], -1, dtype=np.float64) for name in shares[0]}
         confidence = np.nan_to_num(np.exp(columns.pop("top")))
-        if confidence.shape[-1] != images:
-            raise RuntimeError(f"Counted {confidence.shape[-1]} images of {images}")
+        if confidence.shape[-1] != self._images:
+            raise RuntimeError(f"Counted {confidence.shape[-1]} images of {self._images}")
         gaps = sum_by_bin(bin_of(confidence, TRAINING_BINS), confidence - columns["accuracy"], TRAINING_BINS)
         means = {name: column.mean(-1) for name, column in columns.items()}
-        return means | {"accuracy": 100 * means["accuracy"], "ece": 100 * np.abs(gaps).sum(-1) / images}
+        return means | {"accuracy": 100 * means["accuracy"], "ece": 100 * np.abs(gaps).sum(-1) / self._images}

@@ -83,8 +83,8 @@ class Trainer:
         return self.selection
 
     def train_epoch(self, bar: Progress) -> dict[str, float]:
-        config, images, meter = self.config, len(self.train_set), Meter()
-        started = time.perf_counter()
+        config, images = self.config, len(self.train_set)
+        meter, started = Meter(images), time.perf_counter()
         shuffler = torch.Generator().manual_seed(derive_seed(config.seed, "order", self.epoch))
         order = torch.randperm(images, generator=shuffler).to(self.train_set.home)
         draws = draw_augmentation(images, config.seed, self.epoch).to(order.device) if config.augmented else None
@@ -96,7 +96,7 @@ class Trainer:
                 group["lr"] = rate
             self.step(batch, draws, meter)
             bar.advance()
-        figures = self.figures(meter, images)
+        figures = self.figures(meter)
         return figures | {"images_per_second": images / (time.perf_counter() - started), "learning_rate": rate}
 
     def step(self, batch: Tensor, draws: Tensor | None, meter: Meter) -> None:
@@ -121,7 +121,7 @@ class Trainer:
         self.model.eval()
         for buffer in self.backbone.buffers():
             broadcast(buffer)  # Each process has its own BatchNorm statistics, and the first one's are stored.
-        meter = Meter()
+        meter = Meter(len(self.val_set))
         size = math.ceil(self.config.batch / (self.world.world * self.config.grad_accum))
         for batch in self.world.share(torch.arange(len(self.val_set), device=self.val_set.home).split(size)):
             pixels, labels = self.val_set.take(batch)
@@ -130,10 +130,10 @@ class Trainer:
             meter.add(
                 logits, labels, loss=classification_loss(self.config.loss, logits, labels, self.config.label_smoothing)
             )
-        return self.figures(meter, len(self.val_set))
+        return self.figures(meter)
 
-    def figures(self, meter: Meter, images: int) -> dict[str, float]:
-        return {name: float(value) for name, value in meter.figures(images, self.world.gather).items()}
+    def figures(self, meter: Meter) -> dict[str, float]:
+        return {name: float(value) for name, value in meter.figures(self.world.gather).items()}
 
     def commit(self, log: EventLog | None, training: dict[str, float], validation: dict[str, float]) -> None:
         def write() -> None:

@@ -74,7 +74,8 @@ class HeadTrainer:
 
     def _train_epoch(self) -> Figures:
         started = time.perf_counter()
-        view, meter = self.views[self.epoch % len(self.views)], Meter()
+        view = self.views[self.epoch % len(self.views)]
+        meter = Meter(len(view))
         home = self.device if runtime().has_room_for(view.values.nbytes) else torch.device("cpu")
         features, labels = read_only_tensor(view.values).to(home), torch.from_numpy(view.labels).to(home)
         shufflers = seeded_generators(self.seeds, torch.device("cpu"), "order", self.epoch)
@@ -86,19 +87,19 @@ class HeadTrainer:
             losses.mean(-1).sum().backward()
             self.optimizer.step()
             self.optimizer.zero_grad()
-        figures = self._figures(meter, len(view))
+        figures = self._figures(meter)
         speed = len(view) / (time.perf_counter() - started)
         return [own | {"images_per_second": speed} for own in figures]
 
     @torch.no_grad()
     def _validate(self) -> Figures:
-        meter, labels = Meter(), torch.from_numpy(self.val.labels).to(self.device)
+        meter, labels = Meter(len(self.val)), torch.from_numpy(self.val.labels).to(self.device)
         # The same noise in every epoch, so that luck does not choose between epochs.
         noise = seeded_generators(self.seeds, self.device, "validation noise")
         for start in range(0, len(self.val), VALIDATION_BATCH):
             stop = start + VALIDATION_BATCH
             self._objective(self.val.chunk(start, stop), labels[None, start:stop], noise, meter)
-        return self._figures(meter, len(self.val))
+        return self._figures(meter)
 
     def _objective(self, features: Tensor, labels: Tensor, noise: list[torch.Generator], meter: Meter) -> Tensor:
         """The loss of each seed on each image."""
@@ -115,8 +116,8 @@ class HeadTrainer:
         meter.add(prediction, labels, loss=loss, **latent)
         return loss
 
-    def _figures(self, meter: Meter, images: int) -> Figures:
-        figures = meter.figures(images)
+    def _figures(self, meter: Meter) -> Figures:
+        figures = meter.figures()
         return [{name: float(values[at]) for name, values in figures.items()} for at in range(len(self.seeds))]
 
 
