@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
+from benchmarks.kernels import median_seconds
 from benchmarks.processes import run_python
 from tst_utils.arrays import cached_array
 from tst_utils.config.stages import BaseConfig, EvalConfig, HeadConfig
@@ -58,9 +59,11 @@ def shifted(scratch: Path, predictions: int) -> float:
         return FeatureSet(values, RNG.integers(0, 10, 10_000))
 
     sets = {f"shift/{number // 5}/{number % 5 + 1}": [stored(number)] for number in range(predictions // 10_000)}
-    features, started = EvaluationFeatures(stored(0), sets), time.perf_counter()
-    score_all([plain_predictor("base", 0, nn.Linear(84, 10).to(runtime().device))], lambda _: features, 10, 100)
-    return time.perf_counter() - started
+    features, model = EvaluationFeatures(stored(0), sets), nn.Linear(84, 10).to(runtime().device)
+    # The usual size takes so little time that one run of it would be mostly noise.
+    return median_seconds(
+        lambda: score_all([plain_predictor("base", 0, model)], lambda _: features, 10, 100), repeats=3
+    )[0]
 
 
 CASES: dict[str, tuple[int, Callable[[Path, int], float]]] = {
