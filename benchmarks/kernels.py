@@ -67,8 +67,10 @@ def extraction_share(folder: Path) -> float:
         for batch in ready.split(size):
             backbone(batch)
 
+    loops = [partial(bare, size) for size in (64, 256, 1024)]
+    fastest = loops[np.argmin(median_seconds(*loops, repeats=3))]
+    # Timed again: the least of three noisy figures is too low, and the largest batch leaves the heap cold.
     with tempfile.TemporaryDirectory() as cache:
         store, views = FeatureStore(backbone, Path(cache), "fp32"), iter(range(100))
-        loops = (partial(bare, size) for size in (64, 256, 1024))
-        ours, *bare_seconds = median_seconds(lambda: store.of(images, "train", next(views)), *loops)
-    return min(bare_seconds) / ours
+        ours, theirs = median_seconds(lambda: store.of(images, "train", next(views)), fastest, repeats=15)
+    return theirs / ours
