@@ -85,8 +85,6 @@ class Job:
             locate_dataset(config.data), config.ood, backbone.preprocessing.geometry, access, self.notes.warn
         )
         self.extra.add_shift("", self.sets["test"], config.shift, ["all"], access, self.notes.warn)
-        if subject.name is None:
-            check_exportable(backbone)  # It can only be stored as ONNX.
         self.store = FeatureStore(backbone, access.cache, self.precision)
 
     def inputs_digest(self) -> str:
@@ -95,6 +93,8 @@ class Job:
 
     def run(self) -> Calibrated:
         config, notes, backbone = self.config, self.notes, self.subject.backbone
+        if self.subject.name is None:
+            check_exportable(backbone)  # It can only be stored as ONNX.
         stored = self.store.of_all(self.sets | self.extra.ood | self.extra.shift)
         pool, train = stored["val"], stored.get("train")
         if self.classifier and (suspicion := summary.suspicion_of_training_data(outcomes_of(self.classifier, pool))):
