@@ -2,13 +2,16 @@
 
 import json
 import shutil
+from dataclasses import make_dataclass, replace
 
 import pytest
-from helpers import QUICK_EVALUATION, ROOT, TINY, results, run_tst
+from helpers import QUICK_EVALUATION, ROOT, TINY, contents, results, run_tst
 
 import tst_utils
+from tst_utils.config.products import StudyConfig
 from tst_utils.evaluation.record import Evaluation
 from tst_utils.run import Run
+from tst_utils.study import plan
 
 V1 = ROOT / "tests/stored/v1"
 
@@ -34,3 +37,47 @@ def test_a_version_1_calibrated_model_gives_its_answer_again(name):
     answer = dict(vars(tst_utils.load(V1 / name).predict(V1 / "image.png")))
     assert answer.pop("probabilities") == pytest.approx(expected.pop("probabilities"), abs=1e-4)
     assert answer == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.fixture(params=["as released", "with a new setting"])
+def settings(request, monkeypatch):
+    if request.param == "with a new setting":
+        for name in ("BaseConfig", "HeadConfig", "EvalConfig"):
+            grown = make_dataclass(name, [("novel", int, 7)], bases=(getattr(plan, name),), frozen=True, kw_only=True)
+            monkeypatch.setattr(plan, name, grown)
+    return request.param
+
+
+def test_the_shipped_studies_keep_their_names(settings):
+    for study, expected in json.loads((V1 / "study-names.json").read_text()).items():
+        assert expected == {
+            base.config.folder.name: {"evaluation": base.key, "heads": " ".join(head.label for head in base.heads)}
+            for base in plan.make_plan(StudyConfig(study=study)).bases
+        }
+
+
+@pytest.mark.parametrize("settings", ["with a new setting"], indirect=True)
+def test_a_new_setting_enters_a_name_where_it_is_used(settings):
+    def planned(*changes):
+        return plan.make_plan(StudyConfig(study="cnn", set=changes)).bases[0]
+
+    usual = planned()
+    assert planned("base.novel=7") == usual
+    assert planned("base.novel=8").config.folder != usual.config.folder
+    assert planned("head.novel=8").heads[0].label == "tst-z32-novel8"
+    assert replace(usual, evaluation=planned("evaluation.novel=8").evaluation).key != usual.key
+
+
+def test_a_version_1_study_is_reported_and_extended_without_training_again(tmp_path):
+    out = shutil.copytree(V1 / "study", tmp_path / "out")
+    before = contents(out)
+    assert ": epoch" not in run_tst("study", V1 / "study.yaml", "--out", out).stderr
+    assert "vtst-z2-epochs2" in (out / "report.html").read_text()
+    assert before.items() <= contents(out).items()
+
+    trained = run_tst("study", V1 / "study.yaml", "--out", out, "--seeds", "0-1").stderr.splitlines()
+    assert {line.partition(": epoch")[0] for line in trained if ": epoch" in line} == {
+        "tst-z2-epochs2, seeds 1",
+        "vtst-z2-epochs2, seeds 1",
+    }
+    assert len(list(out.glob("bases/*"))) == 1

@@ -12,11 +12,9 @@ from tst_utils.config.settings import flag
 from tst_utils.config.stages import BaseConfig, EvalConfig, HeadConfig
 from tst_utils.errors import TstError, unknown_name
 from tst_utils.run import FREE_SETTINGS, Run
-from tst_utils.storage import digest, file_digest
+from tst_utils.study.naming import base_digest, evaluation_key, head_name
 from tst_utils.study.spec import BaseSpec, StudySpec, Values, load_study, study_settings
 
-# A head's default name leaves these out. In a study they are added where they differ from the paper's.
-UNNAMED_SETTINGS = ("epochs", "batch_size", "lr", "views", "select", "patience")
 OVERRIDES = ("model", "dataset", "limit", "epochs", "head_epochs", "seeds", "shift", "ood", "precision", "set", "base")
 
 
@@ -34,12 +32,7 @@ class PlannedBase:
 
     @property
     def key(self) -> str:
-        """Covers all that the evaluation depends on, so a stored one with this key is the finished work."""
-        parts = [self.config, self.evaluation, *self.heads]
-        return digest(
-            [_without(part.to_dict(), "data_dir", "cache_dir", "base", "run", "out") for part in parts],
-            self.config.folder.name,
-        )
+        return evaluation_key(self.config, self.evaluation, self.heads)
 
 
 @dataclass(frozen=True)
@@ -51,10 +44,6 @@ class Plan:
 
     def evaluation_file(self, base: PlannedBase) -> Path:
         return self.out / "evaluations" / f"{base.key}.json"
-
-
-def _without(values: Values, *names: str) -> Values:
-    return {name: value for name, value in values.items() if name not in names}
 
 
 def _given(config: StudyConfig, *names: str) -> Values:
@@ -96,8 +85,7 @@ def _base_config(spec: BaseSpec, config: StudyConfig, adopted: Path | None) -> B
         values |= _set_for(config, "base", BaseConfig) | ({"init_weights": adopted, "epochs": 0} if adopted else {})
         base = BaseConfig(**values, **places)
         base = replace(base, dataset=locate_dataset(base.dataset)).resolved()
-        settings = _without(base.to_dict(), *FREE_SETTINGS, "init_weights")
-        identity = digest(settings, base.epochs, base.init_weights and file_digest(base.init_weights))
+        identity = base_digest(base)
     # The folder follows from the settings alone, so studies that ask for the same base find each other's.
     return replace(base, out=config.out / "bases" / f"{replace(base, out=None).folder.name}-{identity[:8]}")
 
@@ -110,9 +98,7 @@ def _head_config(values: Values, base: BaseConfig, most_epochs: int | None = Non
     epochs = min(epochs, most_epochs or epochs)
     resolved = replace(head, epochs=epochs, views=epochs if head.views is None else head.views).resolved(base)
     papers = replace(papers, views=epochs).resolved(base)
-    departures = [name for name in UNNAMED_SETTINGS if getattr(resolved, name) != getattr(papers, name)]
-    suffix = "".join(f"-{name.replace('_', '')}{getattr(resolved, name)}" for name in departures)
-    return replace(resolved, name=resolved.label + suffix)
+    return replace(resolved, name=head_name(resolved, papers))
 
 
 def _plan_base(spec: BaseSpec, config: StudyConfig, adopted: Path | None) -> PlannedBase:
