@@ -2,8 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
+OLDEST := .venv-oldest
+# Without a venv of ours, the machine's own packages, as on Colab.
+GPU_PYTHON := $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
 
-.PHONY: install demo test test-download test-gpu test-install lint format bench growth
+.PHONY: install demo test test-download test-gpu test-install test-notebook test-oldest gpu-check gpu-check-pretend
+.PHONY: lint format bench bench-busy growth
 
 install: $(VENV)/.installed
 
@@ -16,17 +20,38 @@ demo: install
 	$(BIN)/tst demo
 
 test: install
-	$(PYTEST) -m "not download"
+	$(PYTEST) -m "not download and not notebook"
 
 test-download: install
 	HF_HUB_OFFLINE=0 $(PYTEST) -m download
 
 test-gpu: install
-	TST_TEST_GPU=1 $(BIN)/pytest -m gpu
+	TST_TEST_GPU=1 $(BIN)/pytest tests/test_gpu.py
 
 test-install: install
 	$(BIN)/python -m build --wheel --outdir build/wheel .
 	PYTHON=$(PYTHON) scripts/check_install.sh build/wheel/*.whl
+
+test-notebook: install
+	$(BIN)/pytest tests/test_notebook.py
+
+# TensorBoard's server needs pkg_resources before 2.21, and setuptools dropped that in 82.
+$(OLDEST)/.installed: pyproject.toml requirements.txt
+	$(PYTHON) -m venv --clear $(OLDEST)
+	sed 's/>=/==/' requirements.txt > $(OLDEST)/pinned.txt
+	$(OLDEST)/bin/python -m pip install --quiet -r $(OLDEST)/pinned.txt -e . "setuptools<82" \
+		pytest pytest-xdist hypothesis nbclient ipykernel
+	touch $@
+
+test-oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/pytest -n 2 --dist loadgroup $(addprefix tests/test_,$(addsuffix .py, \
+		paper distributed datasets hub shift user_images transforms checkpoints machine notebook))
+
+gpu-check:
+	$(GPU_PYTHON) -m benchmarks.gpu_check
+
+gpu-check-pretend: install
+	PYTHONPATH=$(CURDIR)/tests/pretend_gpu GLOO_SOCKET_IFNAME=lo $(BIN)/python -m benchmarks.gpu_check --small
 
 lint: install
 	$(BIN)/ruff check .
@@ -40,6 +65,9 @@ format: install
 
 bench: install
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-busy: install
+	$(BIN)/python -m benchmarks.busy_core $(ARGS)
 
 growth: install
 	$(BIN)/python -m benchmarks.growth $(ARGS)

@@ -25,10 +25,12 @@ from tst_utils.backbones.networks import SmallCnn
 from tst_utils.backbones.registry import new_backbone
 from tst_utils.config.stages import Locations
 from tst_utils.data.images import ImageSet
+from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.heads import HeadShape, HeadStack
 from tst_utils.metrics.calibration import Tally
 from tst_utils.metrics.predictions import Predictions
 from tst_utils.run import Run
+from tst_utils.run_images import load_splits
 from tst_utils.storage import derive_seed
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -100,15 +102,30 @@ def evaluate(model: nn.Module, loader: DataLoader) -> tuple[float, dict[str, flo
     return seconds, {name: float(value) for name, value in figures.items()}
 
 
+def transform(preprocessing: Preprocessing, training: bool) -> transforms.Compose:
+    augmentation = [transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip()] if training else []
+    return transforms.Compose(
+        [*augmentation, transforms.ToTensor(), transforms.Normalize(preprocessing.mean, preprocessing.std)]
+    )
+
+
+def training_rate(run: Run, batch: int, steps: int) -> float:
+    """Images a second in stage 1, over `steps` steps, after as many to warm up."""
+    train = load_splits(run, run.data_access(Locations())).sets["train"]
+    images = Images(train, transform(run.backbone.preprocessing, training=True))
+    loader = DataLoader(images, batch, shuffle=True, num_workers=2, persistent_workers=True)
+    model = starting_model(run, 1)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-4)
+    return steps * batch / min(train_epoch(model, optimizer, loader, steps) for _ in range(2))
+
+
 def measure(folder: Path, stage: int, epochs: int) -> dict[str, object]:
     run = Run.open(folder)
     preprocessing = run.backbone.preprocessing
-    sets = run.load_splits(run.data_access(Locations()), preprocessing.geometry).sets
-    plain = [transforms.ToTensor(), transforms.Normalize(preprocessing.mean, preprocessing.std)]
-    augmented = transforms.Compose([transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip(), *plain])
+    sets = load_splits(run, run.data_access(Locations())).sets
 
     def loader(split: str, workers: int, training: bool = False) -> DataLoader:
-        images = Images(sets[split], augmented if training else transforms.Compose(plain))
+        images = Images(sets[split], transform(preprocessing, training))
         return DataLoader(images, 256, shuffle=training, num_workers=workers, persistent_workers=workers > 0)
 
     def fresh() -> tuple[nn.Module, torch.optim.Optimizer]:

@@ -16,6 +16,7 @@ from tst_utils.data.transforms import ToInput
 from tst_utils.features import FeatureSet, FeatureStore
 from tst_utils.heads import HeadShape
 from tst_utils.run import Run
+from tst_utils.run_images import load_splits
 from tst_utils.runtime import runtime
 from tst_utils.stage2.trainer import HeadTrainer
 
@@ -59,7 +60,7 @@ def extraction_share(folder: Path) -> float:
     """Extraction's speed, with reading, augmenting and storing, as a share of a bare loop's at its best batch size."""
     run, device = Run.open(folder), runtime().device
     backbone: Backbone = run.backbone.place(device)
-    images = run.load_splits(run.data_access(Locations()), backbone.preprocessing.geometry).sets["train"]
+    images = load_splits(run, run.data_access(Locations())).sets["train"]
     ready = ToInput(backbone.preprocessing, device)(torch.from_numpy(images.read(0, len(images))).to(device))
 
     @torch.inference_mode()

@@ -1,5 +1,7 @@
+import contextlib
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -11,11 +13,42 @@ os.environ.setdefault("HF_HUB_OFFLINE", "1")
 if not os.environ.get("TST_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Exact comparisons hold on a CPU only.
 
-from helpers import TINY, run_tst  # noqa: E402
-from hypothesis import settings  # noqa: E402
+from helpers import TINY, loopback_server, run_tst  # noqa: E402
+from loopback_hub import Hub  # noqa: E402
 
-settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
-settings.load_profile("quick")
+HUB, SESSION = Hub(), contextlib.ExitStack()
+if os.environ["HF_HUB_OFFLINE"] == "1":
+    # The libraries read these once. So a test that turns offline mode off can reach nothing but our own Hub.
+    os.environ["HF_ENDPOINT"] = SESSION.enter_context(loopback_server(HUB.respond))
+    os.environ["HF_HOME"] = SESSION.enter_context(tempfile.TemporaryDirectory())
+    os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_XET="1")
+
+if not os.environ.get("TST_TEST_GPU"):  # The GPU tests need only pytest, which Colab and Kaggle ship.
+    from hypothesis import settings
+
+    settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
+    settings.load_profile("quick")
+
+
+def pytest_unconfigure():
+    SESSION.close()
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path_factory):
+    """An empty Hub on loopback, for this process and those that it starts."""
+    import datasets
+    from huggingface_hub import HfFileSystem, constants
+
+    assert constants.ENDPOINT.startswith("http://127.0.0.1:"), "Run this test without HF_HUB_OFFLINE=0."
+    for name, value in {"HF_HUB_OFFLINE": 0, "HF_HUB_CACHE": str(tmp_path_factory.mktemp("hub"))}.items():
+        monkeypatch.setenv(name, str(value))
+        monkeypatch.setattr(constants, name, value)
+    for name in ("HF_HUB_OFFLINE", "USE_PARQUET_EXPORT"):
+        monkeypatch.setattr(datasets.config, name, False)
+    HfFileSystem.clear_instance_cache()
+    HUB.__init__()
+    return HUB
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -109,18 +109,23 @@ def write_class_folders(folder, per_class, classes=("Trouser", "Sandal", "Coat")
 
 @contextlib.contextmanager
 def loopback_server(respond):
-    """`respond(request)` gives a status, headers and a body. A Content-Length among the headers may promise more."""
+    """`respond(request)` gives a status, headers and a body. A Content-Length among the headers may promise more.
+
+    A status of 0 drops the connection.
+    """
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             status, headers, body = respond(self)
+            if not status:
+                return
             self.send_response(status)
             for name, value in ({"Content-Length": len(body)} | headers).items():
                 self.send_header(name, str(value))
             self.end_headers()
             self.wfile.write(b"" if self.command == "HEAD" else body)
 
-        do_HEAD = do_GET
+        do_HEAD = do_POST = do_GET
 
         def log_message(self, *_):
             pass

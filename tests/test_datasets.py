@@ -1,16 +1,12 @@
-import hashlib
-import json
 import os
 import pickle
 import shutil
-import sys
 import tarfile
 import zipfile
-from urllib.parse import unquote, urlparse
 
 import numpy as np
 import pytest
-from helpers import QUICK_EVALUATION, contents, finish, loopback_server, refusal, results, run_tst, start
+from helpers import QUICK_EVALUATION, contents, refusal, results, run_tst
 from hypothesis import given
 from hypothesis import strategies as st
 from layouts import HUB, split_of, write_hub_layout, write_tiny_imagenet_zip, write_torchvision_layout
@@ -159,46 +155,6 @@ def test_default_sets_that_are_not_at_hand_are_named_and_the_rest_is_reported(tm
     batch = other / "cifar-10-batches-py/test_batch"
     batch.write_bytes(pickle.dumps(pickle.loads(batch.read_bytes()) | {"labels": [0] * 20}, 2))
     assert "not the one that" in refusal("evaluate", run, *QUICK_EVALUATION, "--data-dir", other)
-
-
-def test_only_the_needed_files_come_from_a_hub_and_they_serve_offline_after(tmp_path):
-    repository = write_hub_layout(tmp_path, "svhn") / "svhn"
-    (repository / "cropped_digits/extra-00000-of-00001.parquet").write_bytes(b"a gigabyte")
-    files, fetched = {str(name): data for name, data in contents(repository).items()}, set()
-
-    def hub(request):
-        path = unquote(urlparse(request.path).path)
-        digests = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
-        if (name := path.partition(f"/resolve/{'0' * 40}/")[2]) in files:
-            fetched.add(name)
-            return 200, {"ETag": f'"{digests[name]}"', "X-Repo-Commit": "0" * 40}, files[name]
-        if "/tree/" in path:
-            listing = [{"type": "file", "path": name, "size": len(files[name]), "oid": digests[name]} for name in files]
-            return 200, {}, json.dumps(listing).encode()
-        info = {"id": "ufldl-stanford/svhn", "sha": "0" * 40, "siblings": [{"rfilename": name} for name in files]}
-        return (200, {}, json.dumps(info).encode()) if "ufldl-stanford/svhn" in path else (404, {}, b"{}")
-
-    def train(dataset, status, **variables):
-        words = (
-            "train_base.py",
-            "--dataset",
-            dataset,
-            "--model",
-            "cnn",
-            "--epochs",
-            1,
-            "--out",
-            tmp_path / str(len(variables)) / dataset,
-        )
-        return finish(
-            start(sys.executable, *words, env=os.environ | {"HF_HOME": str(tmp_path / "hf")} | variables), status
-        ).stderr
-
-    with loopback_server(hub) as url:
-        assert "48 training" in train("svhn", 0, HF_ENDPOINT=url, HF_HUB_OFFLINE="0")
-        assert "--data-dir" in train("cifar10", 2, HF_ENDPOINT=url, HF_HUB_OFFLINE="0")
-    assert fetched == {name for name in files if "extra" not in name}
-    assert "48 training" in train("svhn", 0)
 
 
 def test_a_data_set_without_a_hub_id_is_read_from_its_files_or_missed(monkeypatch):

@@ -108,4 +108,4 @@ def test_every_shipped_config_loads():
     counts = {
         path.stem: load_config_from_file(str(path)).num_processes for path in ROOT.glob("accelerate_configs/*.yaml")
     }
-    assert counts == {"cpu": 1, "cpu_2proc": 2, "single_t4": 1, "multi_gpu": 4, "multi_node": 8}
+    assert counts == {"cpu": 1, "cpu_2proc": 2, "single_t4": 1, "multi_gpu": "auto", "multi_node": 8}

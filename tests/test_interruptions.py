@@ -1,5 +1,6 @@
 """Kills and full disks. TST_KILLS=10 gives the long form."""
 
+import contextlib
 import os
 import random
 import resource
@@ -7,8 +8,11 @@ import signal
 import sys
 import time
 
+import psutil
 import pytest
-from helpers import QUICK_HEAD, TINY, finish, run_tst, same_tensors, start, tensorboard_steps
+from helpers import LAUNCH, QUICK_HEAD, TINY, finish, run_tst, same_tensors, start, tensorboard_steps
+
+from tst_utils.checkpoint import checkpoint_info
 
 KILLS = int(os.environ.get("TST_KILLS", "2"))
 EPOCHS = 5 * KILLS + 5
@@ -49,7 +53,7 @@ def interrupt(words, number, moment):
 def kill_and_resume(*words):
     moments = random.Random(0)
     for _ in range(KILLS):
-        interrupt(words, signal.SIGKILL, moments.random())
+        interrupt((*words, "--checkpoint-minutes", 0.001), signal.SIGKILL, moments.random())
     finish(start(sys.executable, *words))
 
 
@@ -94,3 +98,19 @@ def test_signals_and_a_failed_write_end_in_one_line_and_lose_nothing(unbroken, t
     assert "checkpoint.safetensors. Free some space" in finish(limited, 2).stderr.splitlines()[-1]
     run_tst("train-base", *BASE, "--out", tmp_path)
     assert_as_if_unbroken(tmp_path, unbroken)
+
+
+@pytest.mark.parametrize("config", ["cpu", "cpu_2proc"])
+def test_stopping_the_launcher_or_one_of_its_processes_saves_a_checkpoint(tmp_path, config):
+    words = "train_base.py", *TINY, "--limit", 200, "--epochs", 10_000, "--out", tmp_path
+    launcher = start(*LAUNCH, "--config_file", f"accelerate_configs/{config}.yaml", *words)
+    next(line for line in launcher.stderr if ": epoch 3/" in line)
+    workers = psutil.Process(launcher.pid).children()
+    try:
+        (launcher if config == "cpu" else workers[-1]).terminate()
+        assert "Stopped." in launcher.communicate(timeout=120)[1]
+    finally:
+        for worker in workers:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                worker.kill()
+    assert checkpoint_info(tmp_path / "checkpoint.safetensors")["epoch"] >= 3

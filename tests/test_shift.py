@@ -2,6 +2,7 @@ import hashlib
 import io
 import os
 import tarfile
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from helpers import contents, loopback_server, random_images, results, run_tst
 from layouts import write_torchvision_layout
 
-from tst_utils import TstError
+from tst_utils import TstError, __version__
 from tst_utils.cache import prune
 from tst_utils.config.corruptions import OFFICIAL, corruption_names
 from tst_utils.data.download import download, unpack_folder
@@ -115,6 +116,20 @@ def test_a_download_that_is_cut_off_resumes(tmp_path, ranges):
         download(url, tmp_path / "file", len(PAYLOAD), MD5)
     assert requests == [None, *(f"bytes={n * 2**16}-" for n in (1, 2, 3))]
     assert list(contents(tmp_path).values()) == [PAYLOAD]
+
+
+def test_a_download_names_its_client_and_waits_out_a_busy_server(tmp_path):
+    answers, seen = [(503, {}, b""), (429, {"Retry-After": 2}, b""), (200, {}, PAYLOAD)], []
+
+    def respond(request):
+        seen.append((request.headers["User-Agent"], time.monotonic()))
+        return answers.pop(0)
+
+    with loopback_server(respond) as url:
+        download(url, tmp_path / "file", len(PAYLOAD), MD5)
+    assert (tmp_path / "file").read_bytes() == PAYLOAD
+    assert {client for client, _ in seen} == {f"tst-calibration/{__version__}"}
+    assert seen[2][1] - seen[1][1] >= 2
 
 
 def test_a_wrong_checksum_or_a_missing_file_leaves_no_download(tmp_path):

@@ -12,6 +12,7 @@ from tst_utils.backbones.registry import new_backbone
 from tst_utils.config.stages import BaseConfig, Locations
 from tst_utils.data.transforms import ToInput, draw_augmentation
 from tst_utils.run import Run
+from tst_utils.run_images import load_splits
 from tst_utils.runtime import choose_precision
 from tst_utils.stage1 import forecast
 from tst_utils.stage1.optimization import learning_rate
@@ -71,7 +72,7 @@ def test_training_equals_a_plain_loop(tmp_path, modern):
     torch.manual_seed(derive_seed(1, "initial weights"))
     backbone = new_backbone(run.config, run.classes)
     model, to_input = backbone.network.train(), ToInput(backbone.preprocessing, torch.device("cpu"))
-    images = run.load_splits(run.data_access(Locations()), backbone.preprocessing.geometry).sets["train"]
+    images = load_splits(run, run.data_access(Locations())).sets["train"]
     pixels, labels = torch.from_numpy(images.read(0, 70)), torch.from_numpy(images.labels)
     groups = [{"params": [p], "weight_decay": 0.01 * (p.ndim > 1)} for p in model.parameters()]
     optimizer = (

@@ -11,6 +11,7 @@ from tst_utils.config.corruptions import SYNTHETIC
 from tst_utils.data.catalog import demo_source
 from tst_utils.data.corruptions import CORRUPTIONS, CorruptedSet
 from tst_utils.data.distortions import distorted_views
+from tst_utils.data.preprocessing import Geometry
 from tst_utils.data.transforms import ToInput, draw_augmentation
 
 MEAN, STD, CPU = (0.5, 0.4, 0.3), (0.2, 0.25, 0.3), torch.device("cpu")
@@ -47,6 +48,16 @@ def test_resizing_on_the_device_and_of_files_equals_torchvision(interpolation, s
     torch.testing.assert_close(to_input(torch.tensor(preprocessing.geometry.apply(image))[None])[0], expected)
     one_level = 1.01 / 255 / min(STD)
     torch.testing.assert_close(to_input(torch.tensor(np.asarray(image))[None])[0], expected, atol=one_level, rtol=0)
+
+
+@pytest.mark.parametrize("interpolation", ["lanczos", "hamming", "box"])
+@pytest.mark.parametrize("resize", [24, 224])
+def test_the_filters_that_torch_lacks_equal_pillows(interpolation, resize):
+    image, geometry = random_images(1, 50)[0, :37], Geometry((21, 21), resize, interpolation)
+    ours = ToInput(Preprocessing(geometry, (0.0,) * 3, (1 / 255,) * 3), CPU)(torch.tensor(image)[None])[0]
+    difference = np.abs(ours.permute(1, 2, 0).numpy() - geometry.apply(Image.fromarray(image)))
+    assert difference.max() <= 2.01
+    assert difference.mean() < 0.5
 
 
 @pytest.fixture(scope="module")

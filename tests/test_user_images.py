@@ -8,8 +8,9 @@ import unicodedata
 import zlib
 from types import SimpleNamespace
 
-import datasets
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from helpers import QUICK_EVALUATION, encode, mean_result, random_images, refusal, run_tst, write_class_folders
 from PIL import Image
@@ -17,8 +18,9 @@ from PIL import Image
 from tst_utils import TstError
 from tst_utils.data import decoding
 from tst_utils.data.decoding import open_image
+from tst_utils.data.flaws import data_warnings
 from tst_utils.data.preprocessing import Geometry
-from tst_utils.data.splits import DataAccess, data_warnings
+from tst_utils.data.splits import DataAccess
 from tst_utils.run import Run
 
 RGB = random_images(1, 12)[0][:8]
@@ -248,20 +250,18 @@ def test_a_faulty_table_is_explained(tmp_path, text, message):
         listing(tmp_path / "list.csv")
 
 
-def test_parquet_files_and_hub_ids_give_the_same_images(tmp_path, monkeypatch):
-    pixels, names = random_images(10, 8), ["b", "a"] * 5
-    columns = {"Image": [{"bytes": encode(image), "path": None} for image in pixels], "label": names}
-    dataset = datasets.Dataset.from_dict(columns).cast_column("Image", datasets.Image())
+@pytest.mark.parametrize(
+    "cell", [lambda image: {"bytes": encode(image), "path": None}, encode], ids=["struct", "bytes"]
+)
+def test_parquet_files_give_their_images_across_row_groups(tmp_path, cell):
+    pixels, names = random_images(600, 8), ["b", "a"] * 300
     for name in ("train-0", "test-0"):
-        dataset.to_parquet(tmp_path / "data" / f"{name}.parquet")
-    monkeypatch.setattr(
-        datasets, "load_dataset", lambda _: {"train": dataset.select(range(5)), "test": dataset, "unlabelled": dataset}
-    )
-    for place in (tmp_path, "someone/images"):
-        splits = load(place)
-        assert np.array_equal(splits.sets["test"].read(0, 10), pixels)
-        assert [splits.classes[label] for label in splits.sets["test"].labels] == names
-    assert sum(map(len, load(tmp_path / "data/train-0.parquet").sets.values())) == 10
+        pq.write_table(pa.table({"Image": list(map(cell, pixels)), "label": names}), tmp_path / f"{name}.parquet", 70)
+    splits = load(tmp_path, limit=50)
+    rows = splits.parts["test"].rows
+    assert np.array_equal(splits.sets["test"].read(0, 50), pixels[rows])
+    assert [splits.classes[label] for label in splits.sets["test"].labels] == [names[row] for row in rows]
+    assert sum(map(len, load(tmp_path / "train-0.parquet", limit=10).sets.values())) == 30
 
 
 def test_a_run_trains_on_a_folder_and_finds_it_again_after_a_move(tmp_path):

@@ -34,6 +34,7 @@ def calibrate(
 
     name = f"module:{type(model).__name__}" if isinstance(model, nn.Module) else str(model)
     config = CalibrateConfig.from_dict(settings | {"model": name, "data": str(data), "out": out})
+    config.check_limits()
     if not isinstance(model, nn.Module):
         if classes is not None or preprocessing is not None:
             raise TstError(f"{name} brings its own classes and preprocessing. Those arguments are for an nn.Module.")

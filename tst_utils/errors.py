@@ -45,3 +45,13 @@ def reading(path: object, remedy: str = "Restore it from a good copy.") -> Itera
         if isinstance(error, OSError) and error.errno == errno.ENOSPC:
             raise
         raise TstError(f"Cannot read {path}: {first_line(error)}. {remedy}") from error
+
+
+@contextmanager
+def checking(path: object) -> Iterator[None]:
+    """As `reading`, and a check that fails inside names `path` too."""
+    with reading(path):
+        try:
+            yield
+        except TstError as error:
+            raise TstError(f"In {path}: {error}") from error

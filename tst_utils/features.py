@@ -65,7 +65,7 @@ class FeatureStore:
     @cached_property
     def _batch_images(self) -> int:
         most = self._images(BATCH_IMAGES)
-        if runtime().device.type == "cuda":
+        if runtime().on_gpu:
             return most
         return min(max(CPU_BATCH_BYTES // self.backbone.largest_activation_bytes(), 8), most)
 

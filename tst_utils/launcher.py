@@ -20,6 +20,8 @@ class LauncherChoices:
     threads: bool
     cpu: bool
     processes: int | None
+    """None also where the launcher counts the GPUs itself."""
+    launched: bool
 
 
 def _launcher() -> psutil.Process | None:
@@ -51,9 +53,11 @@ def launcher_choices() -> LauncherChoices:
     precision = os.environ.get("ACCELERATE_MIXED_PRECISION")
     if launcher and precision == "no" and options.get("mixed_precision") is None:
         precision = None
+    processes = str(options.get("num_processes"))
     return LauncherChoices(
         precision="fp32" if precision == "no" else precision,
         threads="OMP_NUM_THREADS" in users_environment or bool(options.get("num_cpu_threads_per_process")),
         cpu=bool(options.get("use_cpu")) or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"),
-        processes=int(str(options["num_processes"])) if "num_processes" in options else None,
+        processes=int(processes) if processes.isdecimal() else None,
+        launched=launcher is not None,
     )

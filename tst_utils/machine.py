@@ -12,8 +12,17 @@ def usable_cores() -> int:
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
-def processor_name() -> str:
+def _processor_fact(*names: str) -> str | None:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return f"CPU ({next(names, platform.machine())})"
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(names)), None)
+
+
+def processor_name() -> str:
+    return f"CPU ({_processor_fact('model name') or platform.machine()})"
+
+
+def processor_lacks_bf16() -> bool:
+    """False where the system does not tell."""
+    features = _processor_fact("flags", "Features")
+    return features is not None and "bf16" not in features

@@ -1,25 +1,32 @@
 """A run's folder: what stage 1 recorded, and the way back to its model and its data."""
 
-import io
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tst_utils.config.names import check_classes
 from tst_utils.config.stages import BaseConfig, Locations
-from tst_utils.console import warn
-from tst_utils.errors import TstError, reading
-from tst_utils.storage import digest, read_record, write_atomically, write_record
+from tst_utils.errors import TstError, checking, reading
+from tst_utils.storage import read_record, write_record
 
 if TYPE_CHECKING:
     from tst_utils.backbones.backbone import Backbone
-    from tst_utils.data.preprocessing import Geometry
-    from tst_utils.data.splits import DataAccess, Splits
+    from tst_utils.data.splits import DataAccess
 
 RUN_FORMAT = ("tst run", 1)
 # These say where and how a run computes, not what: they may change when it goes on.
-FREE_SETTINGS = ("out", "data_dir", "cache_dir", "grad_accum", "compile", "skip_damaged", "epochs")
+FREE_SETTINGS = (
+    "out",
+    "data_dir",
+    "cache_dir",
+    "grad_accum",
+    "compile",
+    "skip_damaged",
+    "epochs",
+    "checkpoint_minutes",
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,8 @@ class Run:
     environments: list[dict[str, Any]]
     """The precision, hardware and versions of each stretch of training that differed from the one before."""
     trained: Trained | None = None
+    files: dict[str, str] = field(default_factory=dict)
+    """By split, a digest of its files and labels. Optional: without it, images are decoded to be compared."""
 
     @classmethod
     def open(cls, folder: Path) -> "Run":
@@ -50,15 +59,16 @@ class Run:
                 f"{folder} is not a run: it has no config.yaml. Train one with train_base.py --out {folder}."
             )
         record = read_record(path, *RUN_FORMAT)
-        with reading(path):
+        with checking(path):
             return cls(
                 folder,
                 BaseConfig.from_dict(record["settings"]),
-                tuple(record["classes"]),
+                check_classes(record["classes"]),
                 record["split"],
                 record["init_weights_digest"],
                 record["environments"],
                 Trained(**record["trained"]) if record["trained"] else None,
+                record.get("files", {}),
             )
 
     def save(self) -> None:
@@ -68,6 +78,7 @@ class Run:
             "environments": self.environments,
             "init_weights_digest": self.init_weights_digest,
             "split": self.split,
+            "files": self.files,
             "classes": list(self.classes),
         }
         write_record(self.folder / "config.yaml", *RUN_FORMAT, record)
@@ -111,41 +122,6 @@ class Run:
 
     def data_access(self, given: Locations) -> "DataAccess":
         return data_access(replace(self.config, **vars(self.locations(given))))
-
-    def load_splits(self, access: "DataAccess", geometry: "Geometry") -> "Splits":
-        name = self.config.dataset
-        splits = access.load(name, access.divide(name, access.sources(name)), geometry)
-        self.check_split(splits)
-        return splits
-
-    def check_split(self, splits: "Splits") -> None:
-        for name, found in describe_split(splits).items():
-            if found["rows"] != self.split[name]["rows"] or splits.classes != self.classes:
-                raise TstError(
-                    f"The {name} split of {self.config.dataset} is not the one that {self.folder} was trained with: "
-                    "its images, order or labels differ. Give the same data with --data-dir, or train a new run."
-                )
-            if found["pixels"] != self.split[name]["pixels"]:
-                warn(f"The {name} images have other pixels than in training: files changed, or Pillow's decoder did.")
-
-
-def describe_split(splits: "Splits") -> dict[str, dict[str, Any]]:
-    return {
-        name: {
-            "images": len(images),
-            "rows": digest(splits.parts[name].rows.data, images.labels.data),
-            "pixels": images.digest,
-        }
-        for name, images in splits.sets.items()
-    }
-
-
-def save_split_rows(folder: Path, splits: "Splits") -> None:
-    import numpy as np
-
-    buffer = io.BytesIO()
-    np.savez_compressed(buffer, allow_pickle=False, **{name: part.rows for name, part in splits.parts.items()})
-    write_atomically(folder / "split.npz", buffer.getvalue())
 
 
 def data_access(config: BaseConfig) -> "DataAccess":

@@ -17,9 +17,12 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedDataParallelKwargs, gather_object
 
 from tst_utils import storage
+from tst_utils.config.names import check_weights_path
+from tst_utils.console import warn
 from tst_utils.errors import TstError
 from tst_utils.launcher import launcher_choices
-from tst_utils.machine import processor_name, usable_cores
+from tst_utils.machine import processor_lacks_bf16, processor_name, usable_cores
+from tst_utils.spinning import spin_only_when_alone
 from tst_utils.version import VERSION
 
 T = TypeVar("T")
@@ -30,6 +33,10 @@ LIBRARIES = ("torch", "torchvision", "accelerate", "datasets", "transformers", "
 
 def uses_gpu() -> bool:
     return torch.cuda.is_available() and not launcher_choices().cpu
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if uses_gpu() else "cpu")
 
 
 @contextmanager
@@ -58,11 +65,22 @@ class Runtime:
                 "For several CPU processes use accelerate_configs/cpu_2proc.yaml."
             )
 
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type != "cpu"
+
+    @property
+    def device_name(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self.on_gpu else processor_name()
+
     def precision(self, requested: str) -> str:
         """What will really run."""
-        gpu = self.device.type == "cuda"
-        native_bf16 = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-        return choose_precision(requested, launcher_choices().precision, gpu, native_bf16)
+        native_bf16 = self.on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+        chosen = choose_precision(requested, launcher_choices().precision, self.on_gpu, native_bf16)
+        if chosen == "bf16" and (not native_bf16 if self.on_gpu else processor_lacks_bf16()):
+            faster = "fp16" if self.on_gpu else "fp32"
+            warn(f"bf16 is only emulated on this {self.device_name}, which is slow. --precision {faster} is faster.")
+        return chosen
 
     @contextmanager
     def autocast(self, precision: str) -> Iterator[None]:
@@ -75,14 +93,20 @@ class Runtime:
         AcceleratorState._reset_state()
         parallel = DistributedDataParallelKwargs(find_unused_parameters=unused_parameters)
         return Accelerator(
-            cpu=self.device.type == "cpu",
+            cpu=not self.on_gpu,
             mixed_precision="no" if precision == "fp32" else precision,
             kwargs_handlers=[parallel],
         )
 
+    def seed_device(self, seed: int) -> None:
+        """For dropout. Quick enough for every step, unlike `torch.manual_seed`, which visits every kind of device."""
+        torch.default_generator.manual_seed(seed)
+        if self.on_gpu:
+            torch.cuda.manual_seed(seed)
+
     def has_room_for(self, size: int) -> bool:
         """Whether data of this many bytes may live on the device and leave room to compute."""
-        return self.device.type == "cpu" or size < torch.cuda.mem_get_info(self.device)[0] // 4
+        return not self.on_gpu or size < torch.cuda.mem_get_info(self.device)[0] // 4
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
         """This process's items. Nothing is padded, so nothing is counted twice."""
@@ -112,9 +136,17 @@ class Runtime:
         """Run `work` on the first process and give everyone its result."""
         return self.together(lambda: [work()] if self.is_main else [])[0][0]
 
+    def main_first(self, work: Callable[[], T]) -> T:
+        """Run `work` on the first process, then on the others, which find what it fetched. Errors are shared."""
+        own: list[T] = []
+        self.together(lambda: own.append(work()) if self.is_main else None)
+        self.together(lambda: None if self.is_main else own.append(work()))
+        return own[0]
+
     @contextmanager
     def writing(self, folder: Path) -> Iterator[None]:
         """Be the only job that writes to `folder`."""
+        check_weights_path(folder)
         with ExitStack() as stack:
             self.on_main(lambda: stack.enter_context(storage.sole_writer(folder)))
             if not all(self.gather(folder.is_dir())):
@@ -123,9 +155,8 @@ class Runtime:
             self.barrier()
 
     def describe(self) -> dict[str, Any]:
-        device = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else processor_name()
         return {
-            "hardware": {"device": device, "processes": self.world, "threads": torch.get_num_threads()},
+            "hardware": {"device": self.device_name, "processes": self.world, "threads": torch.get_num_threads()},
             "versions": {"tst": VERSION, "python": platform.python_version()}
             | {name: metadata.version(name) for name in LIBRARIES},
         }
@@ -149,6 +180,7 @@ def tune_process(repeatable: bool = False) -> None:
     """Process-wide speed settings, for the command line only: a library must not impose them."""
     if not launcher_choices().threads:
         torch.set_num_threads(max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    spin_only_when_alone()
     torch.backends.cudnn.benchmark = not repeatable  # Timing picks the algorithm, and so the rounding.
     torch.backends.cudnn.allow_tf32 = False  # fp32 means fp32.
     if platform.libc_ver()[0] == "glibc":

@@ -7,7 +7,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +15,53 @@ import filelock
 import xxhash
 import yaml
 
+from tst_utils.config import limits
 from tst_utils.console import size_on_disk
 from tst_utils.errors import TstError, reading
+from tst_utils.yaml_text import read_yaml
 
 PARTIAL_SUFFIX = ".partial"
+
+
+@contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """A free name that is cleared afterwards. Its lock tells it from what a killed process left behind."""
+    scratch = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    lock = _scratch_lock(scratch)
+    try:
+        with lock:
+            try:
+                yield scratch
+            finally:
+                remove(scratch)
+    except OSError as error:
+        if error.filename in (None, str(scratch), lock.lock_file):
+            error.filename = str(path)
+        raise
+    finally:
+        remove(Path(lock.lock_file))
+
+
+def _scratch_lock(scratch: Path) -> filelock.BaseFileLock:
+    return filelock.FileLock(scratch.with_name(f"{scratch.name}.lock"))
+
+
+def remove_partial_files(folder: Path, pattern: str = "**/") -> None:
+    """Clear what killed writers left under `folder`. A writer that is still at work holds its lock, and is spared."""
+    for path in list(folder.glob(f"{pattern}.{'[0-9a-f]' * 32}{PARTIAL_SUFFIX}*")):
+        scratch = path.with_name(path.name.removesuffix(".lock"))
+        lock = _scratch_lock(scratch)
+        with suppress(filelock.Timeout, PermissionError), lock.acquire(blocking=False):
+            remove(scratch)
+            remove(Path(lock.lock_file))
 
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a scratch path for a file or a folder, which takes the place of `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
-    try:
+    remove_partial_files(path.parent, "")
+    with scratch_beside(path) as scratch:
         yield scratch
         for file in [scratch, *scratch.rglob("*")]:
             if file.is_file():
@@ -34,17 +69,11 @@ def atomic_path(path: Path) -> Iterator[Path]:
                     os.fsync(stream.fileno())
         if scratch.is_dir() and path.exists():
             # A rename cannot replace a folder, so the old one steps aside until the new one is in place.
-            old = path.rename(path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"))
-            scratch.rename(path)
-            remove(old)
+            with scratch_beside(path) as old:
+                path.rename(old)
+                scratch.rename(path)
         else:
             scratch.replace(path)
-    except OSError as error:
-        if error.filename in (None, str(scratch)):
-            error.filename = str(path)
-        raise
-    finally:
-        remove(scratch)
 
 
 def remove(path: Path) -> None:
@@ -56,7 +85,7 @@ def remove(path: Path) -> None:
 
 def write_atomically(path: Path, content: str | bytes) -> None:
     with atomic_path(path) as scratch:
-        scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+        scratch.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
@@ -78,35 +107,13 @@ def write_record(path: Path, kind: str, version: int, content: dict[str, Any]) -
 
 def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
     with reading(path):
-        text = path.read_text(encoding="utf-8")
-        record = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
+        record = json.loads(path.read_bytes()) if path.suffix == ".json" else read_yaml(path, limits.RECORD_BYTES)
     if not isinstance(record, dict) or record.pop("format", None) != kind:
         raise TstError(f"{path} is damaged, or is not in the format '{kind}'.")
     found = record.pop("format_version", None)
     if found != version:
         raise TstError(f"{path} has format version {found}, and this release reads version {version}. Upgrade tst.")
     return record
-
-
-class _StrictLoader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
-        if repeated := [key for key in keys if keys.count(key) > 1]:
-            raise ValueError(f"'{repeated[0]}' is given twice")
-        return super().construct_mapping(node, deep)
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    """A file that a person wrote."""
-    with reading(path, "Mend the file."), path.open("rb") as stream:
-        try:
-            content = yaml.load(stream, _StrictLoader)
-        except yaml.MarkedYAMLError as error:
-            line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-            raise TstError(f"{path}{line} is not valid YAML: {error.problem}.") from error
-    if not isinstance(content, dict):
-        raise TstError(f"{path} must hold lines of the form `name: value`.")
-    return content
 
 
 @contextmanager
@@ -126,12 +133,6 @@ def sole_writer(folder: Path) -> Iterator[None]:
         lock.release()
         if unused:
             remove(folder)
-
-
-def remove_partial_files(folder: Path) -> None:
-    """Clear what a killed writer left. Only the folder's sole writer may call this."""
-    for path in list(folder.rglob(f".*{PARTIAL_SUFFIX}")):
-        remove(path)
 
 
 def waiting_lock(path: Path) -> filelock.BaseFileLock:

@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from tst_utils.config.names import check_weights_path
 from tst_utils.errors import TstError, reading, some
 from tst_utils.storage import digest, write_atomically
 
@@ -40,11 +41,13 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], info: dict[str, Any]
 
 
 def load_info(path: Path) -> dict[str, Any]:
+    check_weights_path(path)
     with reading(path), safetensors.safe_open(path, "pt") as file:
         return json.loads((file.metadata() or {}).get("tst", "{}"))
 
 
 def load_tensors(path: Path) -> Tensors:
+    check_weights_path(path)
     if not path.is_file():
         raise TstError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
     with reading(path, "It must be a whole .safetensors file."):

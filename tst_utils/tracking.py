@@ -12,6 +12,8 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from tst_utils.config.names import printable
+
 Curves = dict[str, dict[int, float]]
 
 
@@ -41,7 +43,9 @@ class EventLog:
     def hyperparameters(self, settings: Mapping[str, Any], metrics: Mapping[str, float]) -> None:
         from torch.utils.tensorboard.summary import hparams
 
-        plain = {name: value if isinstance(value, int | float) else str(value) for name, value in settings.items()}
+        plain = {
+            name: value if isinstance(value, int | float) else printable(str(value)) for name, value in settings.items()
+        }
         _, start, end = hparams(plain, dict(metrics))  # Without the first part, TensorBoard lists every run's columns.
         self.event(summary=start)
         self.event(summary=end)

@@ -1,5 +1,6 @@
 """Models from timm, with their own preprocessing and class names."""
 
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 
 from tst_utils.backbones.backbone import Backbone
-from tst_utils.backbones.pretrained import Pretrained, loading
+from tst_utils.backbones.pretrained import Pretrained, check_size, loading
 from tst_utils.data.preprocessing import Geometry, Preprocessing
 from tst_utils.errors import TstError
 
@@ -24,11 +25,13 @@ def _timm() -> Any:
 def load_timm(name: str) -> Pretrained:
     timm = _timm()
     with loading(f"timm:{name}"):
+        if model_args := _model_args(name):  # Without them it is one of timm's own, which are within the limits.
+            check_size(f"timm:{name}", lambda: timm.create_model(name, pretrained=False))
         network = timm.create_model(name, pretrained=True)
         has_classifier = bool(network.num_classes)
         if not has_classifier:
             network = timm.create_model(name, pretrained=True, num_classes=2)
-        network.model_args = _model_args(name)
+        network.model_args = model_args
         settings = timm.data.resolve_model_data_config(network)
     _, height, width = settings["input_size"]
     if settings["crop_mode"] not in ("center", "squash") or height != width:
@@ -77,6 +80,9 @@ def timm_architecture(name: str, network: Any) -> str:
 def empty_timm(architecture: str, classes: int, model_args: dict[str, Any]) -> nn.Module:
     ours = {"pretrained": False, "checkpoint_path": None, "num_classes": classes}
     with loading(f"timm:{architecture}"):
-        network = _timm().create_model(architecture, **model_args | ours)
+        build = functools.partial(_timm().create_model, architecture, **model_args | ours)
+        if model_args:
+            check_size(f"timm:{architecture}", build)
+        network = build()
     network.model_args = model_args
     return network

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from tst_utils.backbones.backbone import Backbone
-from tst_utils.backbones.pretrained import Pretrained, loading
+from tst_utils.backbones.pretrained import Pretrained, check_size, loading
 from tst_utils.data.preprocessing import Geometry, Preprocessing
 from tst_utils.errors import TstError, some
 
@@ -31,9 +31,11 @@ def quiet_transformers() -> Iterator[None]:
 
 
 def load_transformers(source: str, preprocessing: Preprocessing | None = None, **options: Any) -> Pretrained:
-    from transformers import AutoImageProcessor, AutoModelForImageClassification
+    from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification
 
     with loading(f"hf:{source}"), quiet_transformers():
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        check_size(f"hf:{source}", lambda: AutoModelForImageClassification.from_config(config, trust_remote_code=False))
         network, report = AutoModelForImageClassification.from_pretrained(
             source, dtype=torch.float32, output_loading_info=True, trust_remote_code=False, **options
         )

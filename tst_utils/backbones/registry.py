@@ -12,11 +12,13 @@ from tst_utils.backbones.backbone import Backbone
 from tst_utils.backbones.from_timm import empty_timm, load_timm, timm_architecture
 from tst_utils.backbones.from_transformers import load_transformers, quiet_transformers
 from tst_utils.backbones.pretrained import Pretrained
-from tst_utils.config.names import wrn_shape
+from tst_utils.config.names import check_model, check_model_size, wrn_shape
 from tst_utils.config.stages import BaseConfig
 from tst_utils.data.catalog import dataset_spec
 from tst_utils.data.preprocessing import Geometry, Preprocessing
-from tst_utils.errors import TstError
+from tst_utils.errors import TstError, checking
+from tst_utils.retries import retrying_hub_requests
+from tst_utils.runtime import runtime
 from tst_utils.storage import atomic_path, digest, file_digest
 from tst_utils.tensors import load_tensors, load_weights, save_tensors
 
@@ -30,13 +32,19 @@ FIXED_SIDES = {"cnn": 32, "vit-b16": 224}
 
 
 def _built_in(model: str, classes: int, bn_momentum: float = 0.1) -> nn.Module:
+    check_model_size(model)
     shape = wrn_shape(model)
     return networks.wide_resnet(classes, *shape, bn_momentum) if shape else NETWORKS[model](classes)
 
 
+def _fetching(load: Callable[[], Pretrained]) -> Pretrained:
+    with retrying_hub_requests():
+        return runtime().main_first(load)
+
+
 def load_pretrained(model: str) -> Pretrained:
     library, _, name = model.partition(":")
-    return load_timm(name) if library == "timm" else load_transformers(name)
+    return _fetching(lambda: load_timm(name) if library == "timm" else load_transformers(name))
 
 
 def new_backbone(config: BaseConfig, classes: tuple[str, ...]) -> Backbone:
@@ -54,7 +62,7 @@ def new_backbone(config: BaseConfig, classes: tuple[str, ...]) -> Backbone:
         raise TstError(f"{config.model} takes images of {FIXED_SIDES[config.model]} pixels only. Drop --image-size.")
     preprocessing = Preprocessing(Geometry((side, side)), spec.mean, spec.std)
     if config.model == "vit-b16":
-        return _for_classes(load_transformers(VIT_B16, preprocessing), classes)
+        return _for_classes(_fetching(lambda: load_transformers(VIT_B16, preprocessing)), classes)
     return Backbone(_built_in(config.model, len(classes), config.bn_momentum), preprocessing)
 
 
@@ -107,15 +115,27 @@ def _stored_digest(folder: Path, architecture: str) -> str:
     return digest([file_digest(file) for file in files or [folder / "model.safetensors"]])
 
 
+def has_its_weights(stored: dict[str, Any], folder: Path) -> bool:
+    try:
+        return _stored_digest(folder, stored["architecture"]) == stored["digest"]
+    except TstError:
+        return False
+
+
 def load_backbone(stored: dict[str, Any], folder: Path) -> Backbone:
-    architecture, preprocessing = stored["architecture"], Preprocessing.from_dict(stored["preprocessing"])
+    with checking(f"the record of {folder}"):
+        architecture, preprocessing = stored["architecture"], Preprocessing.from_dict(stored["preprocessing"])
     if _stored_digest(folder, architecture) != stored["digest"]:
         raise TstError(f"The model's weights in {folder} are damaged or were replaced. Restore them from a good copy.")
     if architecture == "transformers":
         return load_transformers(str(folder / "model"), preprocessing, use_safetensors=True).backbone
+    weights, outputs = load_tensors(folder / "model.safetensors"), stored["outputs"]
+    if not any(tensor.shape[:1] == (outputs,) for tensor in weights.values()):
+        raise TstError(f"The record of {folder} gives `outputs` as {outputs!r}, which its weights do not have.")
     if architecture.startswith("timm:"):
-        network = empty_timm(architecture.removeprefix("timm:"), stored["outputs"], stored.get("model_args", {}))
+        network = empty_timm(architecture.removeprefix("timm:"), outputs, stored.get("model_args", {}))
     else:
-        network = _built_in(architecture, stored["outputs"])
-    load_weights(network, load_tensors(folder / "model.safetensors"), folder / "model.safetensors")
+        check_model(architecture)
+        network = _built_in(architecture, outputs)
+    load_weights(network, weights, folder / "model.safetensors")
     return Backbone(network, preprocessing)

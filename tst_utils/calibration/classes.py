@@ -49,3 +49,14 @@ def match_classes(
         )
         return None
     return [index for index in matched if index is not None]
+
+
+def match_further(classes: Sequence[str], matched: dict[str, int], outputs: Sequence[str]) -> dict[str, int]:
+    """`matched`, and those other `classes` that name an output in the same way."""
+    by_number = all(name == str(output) for name, output in matched.items())
+    further = {
+        name: int(name) if by_number and name.isdecimal() else _output_named(name, outputs)
+        for name in classes
+        if name not in matched
+    }
+    return matched | {name: output for name, output in further.items() if output is not None}

@@ -10,17 +10,17 @@ from torch import nn
 
 from tst_utils.backbones.backbone import Backbone
 from tst_utils.backbones.registry import load_pretrained
-from tst_utils.calibration.classes import match_classes
+from tst_utils.calibration.classes import match_classes, match_further
 from tst_utils.calibrators.scaling import rescaled
 from tst_utils.config.names import check_trained_model, locate_dataset, same_dataset
 from tst_utils.config.products import CalibrateConfig
 from tst_utils.console import Notes
-from tst_utils.data.catalog import DATASETS
-from tst_utils.data.images import ImageSet, distinct_names
+from tst_utils.data.images import distinct_names
 from tst_utils.data.preprocessing import Preprocessing
-from tst_utils.data.splits import TEST_FRACTION, DataAccess, Part, Splits, data_warnings
+from tst_utils.data.splits import TEST_FRACTION, DataAccess, Part, Splits, fitted_classes
 from tst_utils.errors import TstError, some
-from tst_utils.run import Run, describe_split
+from tst_utils.run import Run
+from tst_utils.run_images import differing, load_splits
 
 FEWEST_IMAGES = 20
 
@@ -69,47 +69,56 @@ def _parts(access: DataAccess, data: str) -> dict[str, Part]:
     return {split: parts[split] for split in ("train", "val", "test") if split in parts}
 
 
-def _own_splits(run: Run, data: str, config: CalibrateConfig) -> Splits | None:
-    """The run's splits, if `data` is what it was trained on, or a copy of that."""
-    access, geometry = run.data_access(config), run.backbone.preprocessing.geometry
+def _own_splits(run: Run, data: str, config: CalibrateConfig, notes: Notes) -> Splits | None:
+    """The run's splits, if `data` is what it was trained on, or a copy of that. The test split has no say."""
+    access, geometry, fitted = run.data_access(config), run.backbone.preprocessing.geometry, ("train", "val")
     if same_dataset(data, run.config.dataset):
-        return run.load_splits(access, geometry)
+        return load_splits(run, access, notes.warn, fitted)
     if "train" not in (sources := access.sources(data)):
         return None
     parts = access.divide(data, sources)
-    sizes = {name: len(part.limited(access.limit, access.split_seed).rows) for name, part in parts.items()}
-    spare = [size - run.split[name]["images"] for name, size in sizes.items()]
+    spare = [
+        len(parts[name].limited(access.limit, access.split_seed).rows) - run.split[name]["images"] for name in fitted
+    ]
     if min(spare) < 0 or (max(spare) > 0 and not access.skip_damaged):
         return None
-    splits = replace(access, skip_damaged=access.skip_damaged or config.skip_damaged).load(data, parts, geometry)
-    return splits if describe_split(splits) == run.split else None
+    if not all(set(part.source.classes) & set(run.classes) for part in parts.values()):
+        return None
+    access = replace(access, skip_damaged=access.skip_damaged or config.skip_damaged)
+    splits = access.load(data, parts, geometry, run.classes)
+    return None if differing(run, splits, "rows", fitted) or differing(run, splits, "pixels", fitted) else splits
 
 
 def load_images(subject: Subject, config: CalibrateConfig, notes: Notes) -> tuple[Splits, DataAccess]:
     data, geometry, run = locate_dataset(config.data), subject.backbone.preprocessing.geometry, subject.run
-    if run and (whole := _own_splits(run, data, config)):
+    if run and (whole := _own_splits(run, data, config, notes)):
         # Any other division would put images that the model learnt from among those that calibrate it.
         access = replace(run.data_access(config), limit=config.limit or run.config.limit)
-        splits = access.load(data, whole.parts, geometry) if config.limit else whole
+        splits = access.load(data, whole.parts, geometry, whole.classes) if config.limit else whole
     else:
         access = DataAccess(config.data_dir, config.cache_dir, config.limit, config.split_seed, config.skip_damaged)
         splits = access.load(data, _parts(access, data), geometry)
-    if len(splits.classes) < 2:
-        raise TstError(f"{config.data} has a single class, '{splits.classes[0]}'. Calibration needs at least two.")
-    if (count := len(splits.sets["val"])) < FEWEST_IMAGES:
-        raise TstError(f"{config.data} leaves {count} images to calibrate on, and at least {FEWEST_IMAGES} are needed.")
-    if data not in DATASETS:
-        notes.lines += data_warnings(splits)
+    if len(classes := fitted_classes(splits.parts)) < 2:
+        raise TstError(f"{config.data} has a single class, '{classes[0]}'. Calibration needs at least two.")
     return splits, access
 
 
-def align(
-    subject: Subject, splits: Splits, keep_all: bool, notes: Notes
-) -> tuple[nn.Linear | None, tuple[str, ...], dict[str, ImageSet]]:
-    """The model's own classifier if it has these classes, the classes to serve, and the images labelled with them."""
-    matched = match_classes(splits.classes, subject.outputs, notes.warn)
+def check_enough(data: str, splits: Splits) -> None:
+    if (count := len(splits.sets["val"])) < FEWEST_IMAGES:
+        raise TstError(f"{data} leaves {count} images to calibrate on, and at least {FEWEST_IMAGES} are needed.")
+    if not len(splits.sets["test"]):
+        raise TstError(f"{data} leaves no image to test on. The test split needs other images of the same classes.")
+
+
+def align(subject: Subject, splits: Splits, keep_all: bool, notes: Notes) -> tuple[nn.Linear | None, Splits]:
+    """The model's own classifier if it has these classes, and the images labelled with the classes to serve.
+
+    The test split has no say in them. Its images of other classes get the label -1.
+    """
+    fitted = fitted_classes(splits.parts)
+    matched = match_classes(fitted, subject.outputs, notes.warn)
     if matched is None or subject.outputs is None:
-        return None, splits.classes, splits.sets
+        return None, _relabelled(splits, fitted, {name: label for label, name in enumerate(fitted)})
     keep_all |= 2 * len(matched) > len(subject.outputs)  # Then the others are rare here, not beside the point.
     kept = list(range(len(subject.outputs))) if keep_all else sorted(matched)
     if absent := [name.partition(",")[0] for index, name in enumerate(subject.outputs) if index not in matched]:
@@ -118,7 +127,7 @@ def align(
             if keep_all
             else "They are dropped; --keep-all-classes keeps them."
         )
-        notes.warn(f"The data has no image of {len(absent)} of the model's classes: {some(absent)}. {fate}")
+        notes.warn(f"The data has no image to calibrate {len(absent)} of the model's classes: {some(absent)}. {fate}")
     classifier = rescaled(subject.backbone.classifier)
     with torch.no_grad():
         classifier.weight, classifier.bias = (
@@ -126,7 +135,16 @@ def align(
         )
     classifier.out_features = len(kept)
     # The data's spelling wins over the model's list of synonyms, and over a bare output number.
-    spelt = {index: name for index, name in zip(matched, splits.classes, strict=True) if not name.isdecimal()}
+    spelt = {index: name for index, name in zip(matched, fitted, strict=True) if not name.isdecimal()}
     classes = distinct_names([spelt.get(index, subject.outputs[index]) for index in kept])
-    relabel = np.searchsorted(kept, matched)
-    return classifier, classes, {split: replace(own, labels=relabel[own.labels]) for split, own in splits.sets.items()}
+    output_of = match_further(splits.classes, dict(zip(fitted, matched, strict=True)), subject.outputs)
+    label_of = {name: kept.index(output) for name, output in output_of.items() if output in kept}
+    return classifier, _relabelled(splits, classes, label_of)
+
+
+def _relabelled(splits: Splits, classes: tuple[str, ...], label_of: dict[str, int]) -> Splits:
+    labels = np.array([label_of.get(name, -1) for name in splits.classes])
+    sets = {split: replace(images, labels=labels[images.labels]) for split, images in splits.sets.items()}
+    tested = [splits.classes[label] for label in np.unique(splits.sets["test"].labels)]
+    test_only = (*splits.test_only, *(name for name in tested if name not in label_of))
+    return replace(splits, sets=sets, classes=classes, test_only=test_only)

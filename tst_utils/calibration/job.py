@@ -2,20 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 from torch import nn
 
 from tst_utils.calibration import summary
 from tst_utils.calibration.contest import Contest, simplest_within_noise, standings
-from tst_utils.calibration.inputs import Subject, align, load_images
+from tst_utils.calibration.earlier import STARTED, earlier_origin, reason_to_redo
+from tst_utils.calibration.eligible import ineligible_images
+from tst_utils.calibration.inputs import Subject, align, check_enough, load_images
 from tst_utils.config.names import locate_dataset
 from tst_utils.config.products import CalibrateConfig
-from tst_utils.console import Notes, say
+from tst_utils.console import Notes, say, warn
+from tst_utils.data.catalog import DATASETS
+from tst_utils.data.flaws import data_warnings
 from tst_utils.data.splits import stratified_order
-from tst_utils.errors import TstError
+from tst_utils.errors import TstError, reading
 from tst_utils.evaluation.extra_data import ExtraData
 from tst_utils.evaluation.fitting import SHIFT_TEMPERATURE, fit_shift_aware
 from tst_utils.evaluation.predictors import outcomes_of, plain_predictor
@@ -28,13 +30,10 @@ from tst_utils.report.publish import write_results
 from tst_utils.report.table import Table
 from tst_utils.runtime import explaining_out_of_memory, runtime
 from tst_utils.serving.assembly import assemble
-from tst_utils.serving.folder import RECORD, Served, read_model_record, save_served
+from tst_utils.serving.folder import RECORD, Served, save_served
 from tst_utils.serving.onnx import check_exportable
-from tst_utils.storage import digest, remove_partial_files
+from tst_utils.storage import digest, remove, remove_partial_files
 
-# Content digests stand for the model and the data.
-FREE_SETTINGS = ("out", "model", "data", "data_dir", "cache_dir", "skip_damaged")
-STARTED = ".calibrating"
 BINS, RESAMPLES = 10, 1000
 
 
@@ -49,25 +48,21 @@ class Calibrated:
 def calibrate(config: CalibrateConfig, load_subject: Callable[[], Subject]) -> Calibrated:
     world = runtime()
     with world.writing(config.out), explaining_out_of_memory("Pass fewer or smaller --latent-dims, or --limit."):
-        earlier = world.on_main(lambda: _earlier_origin(config))
+        earlier = world.on_main(lambda: earlier_origin(config))
         job = Job(config, load_subject())
         if not earlier:
             return job.run()
-        if earlier["inputs"] != job.inputs_digest():
+        if earlier.get("inputs") != job.inputs_digest:
             raise TstError(f"{config.out} was calibrated from another model or other images. Choose another --out.")
-        say(f"{config.out} is already calibrated from this model and these images.")
-        return Calibrated(Evaluation.load(config.out / "evaluation.json"), earlier["summary"], earlier["choice"])
-
-
-def _earlier_origin(config: CalibrateConfig) -> dict[str, Any] | None:
-    out: Path = config.out
-    if (out / RECORD).exists() and (origin := read_model_record(out)["origin"]):
-        if differences := config.differences(CalibrateConfig.from_dict(origin["settings"]), FREE_SETTINGS):
-            raise TstError(f"{out} has other settings: {'; '.join(differences)}. Use those, or another --out.")
-        return origin
-    if not (out / STARTED).exists() and any(not path.name.startswith(".") for path in out.iterdir()):
-        raise TstError(f"{out} already holds other files. Choose a new or empty folder for --out.")
-    return None
+        if reason := world.on_main(lambda: reason_to_redo(config.out, earlier, job.ood_digests)):
+            say(f"{config.out} is calibrated again. {reason}")
+            return job.run()
+        if job.left_out > earlier.get("left_out", 0):
+            warn(f"{config.out} was made with the images that are now left out. Calibrate with another --out.")
+        else:
+            say(f"{config.out} is already calibrated from this model and these images.")
+        with reading(config.out / RECORD):
+            return Calibrated(Evaluation.load(config.out / "evaluation.json"), earlier["summary"], earlier["choice"])
 
 
 class Job:
@@ -75,21 +70,28 @@ class Job:
         """Load and check all input, before any long work."""
         self.config, self.subject, self.notes = config, subject, Notes()
         self.precision = runtime().precision(config.precision)
-        backbone = subject.backbone.place(runtime().device)
+        backbone, data = subject.backbone.place(runtime().device), locate_dataset(config.data)
         splits, access = load_images(subject, config, self.notes)
-        self.classifier, self.classes, self.sets = align(subject, splits, config.keep_all_classes, self.notes)
+        self.classifier, splits = align(subject, splits, config.keep_all_classes, self.notes)
         if config.shift_aware and self.classifier is None:
             raise TstError("--shift-aware rescales the model's own classifier, and that is for other classes.")
-        self.extra = ExtraData()
-        self.extra.add_ood(
-            locate_dataset(config.data), config.ood, backbone.preprocessing.geometry, access, self.notes.warn
-        )
-        self.extra.add_shift("", self.sets["test"], config.shift, ["all"], access, self.notes.warn)
-        self.store = FeatureStore(backbone, access.cache, self.precision)
+        contents = [(images.digest, images.labels.tolist()) for images in splits.sets.values()]
+        self.inputs_digest = digest(backbone.digest(), splits.classes, contents)
 
-    def inputs_digest(self) -> str:
-        contents = [(images.digest, images.labels.tolist()) for images in self.sets.values()]
-        return digest(self.subject.backbone.digest(), self.classes, contents)
+        splits = splits.without({"test": splits.sets["test"].labels < 0})
+        ineligible = ineligible_images(splits, subject.run, access, self.notes)
+        self.left_out = sum(int(mask.sum()) for mask in ineligible.values())
+        splits = splits.without(ineligible)
+        check_enough(config.data, splits)
+        if data not in DATASETS:
+            self.notes.lines += data_warnings(splits)
+        self.classes, self.sets = splits.classes, splits.sets
+
+        self.extra = ExtraData()
+        self.extra.add_ood(data, config.ood, backbone.preprocessing.geometry, access, self.notes.warn)
+        self.extra.add_shift("", self.sets["test"], config.shift, ["all"], access, self.notes.warn)
+        self.ood_digests = {name: images.digest for name, images in self.extra.ood.items()}
+        self.store = FeatureStore(backbone, access.cache, self.precision)
 
     def run(self) -> Calibrated:
         config, notes, backbone = self.config, self.notes, self.subject.backbone
@@ -152,6 +154,7 @@ class Job:
     def _write(self, served: Served, result: Calibrated, choice: Table) -> None:
         out = self.config.out
         (out / STARTED).touch()  # Tells a later attempt that the files here are ours.
+        remove(out / RECORD)  # An earlier one must not vouch for files that are half replaced.
         remove_partial_files(out)
         section = evaluation_section(result.evaluation, None)
         section.tables.insert(0, choice)
@@ -162,7 +165,9 @@ class Job:
             out,
             {
                 "settings": self.config.to_dict(),
-                "inputs": self.inputs_digest(),
+                "inputs": self.inputs_digest,
+                "ood": self.ood_digests,
+                "left_out": self.left_out,
                 "summary": result.sentences,
                 "choice": result.choice,
             },

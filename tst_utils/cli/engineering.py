@@ -2,10 +2,9 @@
 
 import json
 from dataclasses import asdict
-from pathlib import Path
 
-from tst_utils.cli.output import show, start_torch
-from tst_utils.config.names import check_trained_model, locate_dataset
+from tst_utils.cli.output import show, start_torch, tab_separated
+from tst_utils.config.names import check_trained_model, locate_dataset, printable
 from tst_utils.config.products import CacheConfig, CalibrateConfig, ExportConfig, PredictConfig, ScoreConfig
 from tst_utils.console import say, size_on_disk
 
@@ -48,7 +47,7 @@ def predict(config: PredictConfig) -> None:
             show(json.dumps({"path": str(path), **asdict(answer)}))
         else:
             verdicts = "abstain" if answer.abstain else "accept", "ood" if answer.ood else "in-distribution"
-            show("\t".join([str(path), answer.label, f"{answer.confidence:.4f}", *verdicts]))
+            show(tab_separated(str(path), answer.label, f"{answer.confidence:.4f}", *verdicts))
     report_damaged(problems, config.skip_damaged)
 
 
@@ -69,8 +68,12 @@ def export(config: ExportConfig) -> None:
 
 
 def score(config: ScoreConfig) -> None:
+    from tst_utils.outputs import SCORE, check_owner, default_score_folder
     from tst_utils.scoring.files import read_predictions
 
+    out = config.out or (None if config.json else default_score_folder(config.predictions))
+    if out:
+        check_owner(out, SCORE)
     stored = read_predictions(config.predictions)
     start_torch()
     from tst_utils.report.tables import evidence_tables, headline_tables
@@ -78,13 +81,12 @@ def score(config: ScoreConfig) -> None:
 
     kind = stored.kind if config.kind == "auto" else config.kind
     result, evaluation = score_predictions(
-        stored.values, stored.labels, kind, config.bins, config.predictions.stem, stored.row
+        stored.values, stored.labels, kind, config.bins, printable(config.predictions.stem), stored.row
     )
     for note in evaluation.notes:
         say(note)
-    out = config.out or (None if config.json else Path("runs") / f"score-{config.predictions.stem}")
     if out:
-        write_score_report(out, result, evaluation)
+        write_score_report(out, result, evaluation, config.predictions)
     if config.json:
         show(json.dumps(asdict(result)))
     else:

@@ -32,13 +32,15 @@ def parse(settings: type[S], words: Sequence[str], program: str) -> S:
         if not stop.code:
             raise
         raise TstError(f"{_one_line(complaint.getvalue())}. See `{program} --help`.") from None
-    return settings(**{name: value for name, value in vars(parsed).items() if name != "config"})
+    config = settings(**{name: value for name, value in vars(parsed).items() if name != "config"})
+    config.check_limits()
+    return config
 
 
 def _config_file(words: Sequence[str]) -> dict[str, Any]:
     if "--config" not in words[:-1]:
         return {}
-    from tst_utils.storage import read_yaml  # A fifth of the time that --help would take.
+    from tst_utils.yaml_text import read_yaml  # A fifth of the time that --help would take.
 
     return read_yaml(Path(words[words.index("--config") + 1]))
 

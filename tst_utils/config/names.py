@@ -2,10 +2,13 @@
 
 import difflib
 import re
+import reprlib
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
+from tst_utils.config import limits
 from tst_utils.errors import TstError, unknown_name
 
 LossName = Literal["ce", "fl", "fla"]
@@ -16,18 +19,30 @@ CalibratorName = Literal["temperature-truncated", "vector-scaling", "shift-tempe
 DATASETS = ("cifar10", "cifar100", "svhn", "tiny-imagenet", "demo")
 OOD_SETS = (*DATASETS, "demo-held-out")
 MODELS = ("cnn", "resnet50", "efficientnet-b5", "vit-b16")
+NOT_IN_A_NAME = r"[/\\\x00-\x1f\ud800-\udfff]"
 BASE_MODEL, TEMPERATURE = "base", "temperature"
-MAX_SEEDS = 10_000
 
 
 def wrn_shape(model: str) -> tuple[int, int] | None:
     """Depth and width of `wrn-D-K`; None for any other name."""
-    if not (match := re.fullmatch(r"wrn-(\d+)-(\d+)", model)):
+    if not (match := re.fullmatch(r"wrn-(\d{1,99})-(\d{1,99})", model)):
         return None
     depth, width = map(int, match.groups())
     if depth < 10 or depth % 6 != 4 or width < 1:
         raise TstError(f"'{model}' is no WRN: the depth must be 10, 16, 22, 28, ... and the width at least 1.")
     return depth, width
+
+
+def wrn_parameters(depth: int, width: int) -> int:
+    """Those of the 3x3 convolutions, which are nearly all."""
+    blocks = (depth - 4) // 6
+    return 9 * (16 * width) ** 2 * (42 * blocks - 12)
+
+
+def check_model_size(model: str) -> None:
+    if shape := wrn_shape(model):
+        limits.WRN_DEPTH.check(model, shape[0])
+        limits.WRN_PARAMETERS.check(model, wrn_parameters(*shape))
 
 
 def check_model(model: str) -> None:
@@ -40,8 +55,36 @@ def check_trained_model(model: str) -> None:
         raise TstError(f"--model takes hf:ID_OR_FOLDER, timm:NAME or a run's folder. Did you mean hf:{model}?")
 
 
+def is_utf8(name: str) -> bool:
+    """Python gives the bytes of a file's name that are not UTF-8 as lone surrogates."""
+    return not re.search("[\ud800-\udfff]", name)
+
+
+def printable(name: str) -> str:
+    """With each byte that is not UTF-8 written as an escape."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def check_weights_path(path: Path) -> None:
+    if not is_utf8(str(path)):
+        raise TstError(f"The name of {printable(str(path))} is not UTF-8, which files of weights need. Rename it.")
+
+
+def check_classes(classes: object) -> tuple[str, ...]:
+    """The classes of a stored record."""
+    if not (isinstance(classes, list) and len(classes) > 1):
+        raise TstError("`classes` must be a list of at least two names.")
+    if odd := [name for name in classes if not isinstance(name, str)]:
+        raise TstError(f"`classes` must hold text, not {reprlib.repr(odd[0])}. Put it in quotes.")
+    if repeated := [name for name, count in Counter(classes).items() if count > 1]:
+        raise TstError(f"`classes` has '{repeated[0]}' more than once.")
+    return tuple(classes)
+
+
 def is_hub_id(name: str) -> bool:
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or Path(name).suffix.lower() in (".csv", ".tsv", ".parquet"):
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:[^:/]+)?", name):
+        return False
+    if Path(name).suffix.lower() in (".csv", ".tsv", ".parquet"):
         return False
     return not Path(name).parent.exists()  # With a folder of that name here, it is a mistyped path.
 
@@ -73,7 +116,7 @@ def check_ood(dataset: str, ood: Iterable[str]) -> None:
 
 
 def check_folder_name(kind: str, name: str) -> None:
-    if not name or name != name.strip() or name.startswith(".") or len(name) > 80 or re.search(r"[/\\\x00-\x1f]", name):
+    if not name or name != name.strip() or name.startswith(".") or len(name) > 80 or re.search(NOT_IN_A_NAME, name):
         raise TstError(f"{name!r} cannot name a {kind}: use up to 80 characters, with no slash and no leading dot.")
 
 
@@ -83,9 +126,10 @@ def parse_seeds(parts: Iterable[str]) -> tuple[int, ...]:
     for part in ",".join(parts).split(","):
         match = re.fullmatch(r"(\d+)(?:-(\d+))?", part.strip())
         span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
-        if not span or span.stop - span.start > MAX_SEEDS:
-            raise TstError(f"--seeds takes numbers and rising ranges of up to {MAX_SEEDS}, such as 0-9, not '{part}'.")
-        seeds.update(span)
+        if not span:
+            raise TstError(f"--seeds takes numbers and rising ranges, such as 0-9, not '{part}'.")
+        seeds.update(span[: limits.SEEDS.most + 1])
+        limits.SEEDS.check("--seeds", len(seeds))
     return tuple(sorted(seeds))
 
 

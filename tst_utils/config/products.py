@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from tst_utils.config import names
+from tst_utils.config import limits, names
 from tst_utils.config.names import Precision
 from tst_utils.config.settings import Settings
 from tst_utils.config.stages import Locations
@@ -114,6 +114,12 @@ class CalibrateConfig(Locations):
         self.at_least(0, "split_seed")
         if min(self.latent_dims, default=1) < 1:
             raise TstError(f"--latent-dims takes numbers of at least 1, not {list(self.latent_dims)}.")
+
+    def check_limits(self) -> None:
+        limits.LATENT_DIM.check("--latent-dims", *self.latent_dims)
+        limits.CANDIDATE_VALUES.check("--latent-dims", len(self.latent_dims))
+        limits.MEMBERS.check("--members", self.members)
+        limits.ENSEMBLE_SIZE.check("--members with --latent-dims", *(self.members * z**2 for z in self.latent_dims))
 
 
 @dataclass(frozen=True, kw_only=True)

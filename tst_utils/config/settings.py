@@ -1,7 +1,9 @@
 """What all settings share: type checks, range checks, and the way to and from plain values."""
 
 import dataclasses
+import functools
 import math
+import reprlib
 import types
 import typing
 from collections.abc import Collection, Mapping
@@ -9,6 +11,8 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from tst_utils.errors import TstError, unknown_name
+
+_type_hints = functools.cache(typing.get_type_hints)  # Slow, and a study's grid builds thousands of settings.
 
 
 def flag(name: str) -> str:
@@ -20,13 +24,16 @@ class Settings:
     POSITIONAL: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
-        hints = typing.get_type_hints(type(self))
+        hints = _type_hints(type(self))
         for field in dataclasses.fields(self):
             object.__setattr__(self, field.name, coerce(field.name, getattr(self, field.name), hints[field.name]))
         self.validate()
 
     def validate(self) -> None:
         """Raise TstError for a value out of range."""
+
+    def check_limits(self) -> None:
+        """Raise TstError for new work that is too large. What is already stored opens whatever its size."""
 
     def at_least(self, least: int, *names: str) -> None:
         for name in names:
@@ -49,7 +56,7 @@ class Settings:
     @classmethod
     def typed(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         """Some settings as a file gives them, checked for name and type."""
-        hints, known = typing.get_type_hints(cls), [field.name for field in dataclasses.fields(cls)]
+        hints, known = _type_hints(cls), [field.name for field in dataclasses.fields(cls)]
         renamed = {str(name).lstrip("-").replace("-", "_"): value for name, value in values.items()}
         for name in renamed.keys() - known:
             raise unknown_name("setting", name, known)
@@ -96,4 +103,4 @@ def coerce(name: str, value: Any, hint: Any) -> Any:
     elif type(value) is hint:
         return value
     wanted = {int: "a whole number", float: "a finite number", bool: "true or false", Path: "a path"}.get(hint, "text")
-    raise TstError(f"{flag(name)} must be {wanted}, not {value!r}.")
+    raise TstError(f"{flag(name)} must be {wanted}, not {reprlib.repr(value)}.")

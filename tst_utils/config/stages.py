@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from tst_utils.config import names
+from tst_utils.config import limits, names
 from tst_utils.config.names import CalibratorName, Criterion, LossName, Precision
 from tst_utils.config.settings import Settings
 from tst_utils.errors import TstError
@@ -27,7 +27,7 @@ class BaseConfig(Locations):
     """Stage 1: train a base classifier. With no flags, the paper's WRN-28-10 on CIFAR-10."""
 
     dataset: str = "cifar10"
-    """cifar10, cifar100, svhn, tiny-imagenet, demo, a folder, a table of paths and labels, or a Hub id."""
+    """cifar10, cifar100, svhn, tiny-imagenet, demo, a folder, a table of paths and labels, or a Hub id[:CONFIG]."""
     model: str = "wrn-28-10"
     """wrn-D-K, resnet50, efficientnet-b5, cnn, vit-b16, hf:ID_OR_FOLDER or timm:NAME."""
     out: Path | None = None
@@ -72,10 +72,12 @@ class BaseConfig(Locations):
     """Run each batch in this many pieces, to need less memory. The global batch stays the same."""
     compile: bool = False
     """Train through torch.compile."""
+    checkpoint_minutes: float = 10.0
+    """Save the state this often, and on a stop signal. 0 saves it after every epoch."""
 
     def validate(self) -> None:
         names.check_model(self.model)
-        self.at_least(0, "epochs", "seed", "split_seed", "weight_decay")
+        self.at_least(0, "epochs", "seed", "split_seed", "weight_decay", "checkpoint_minutes")
         self.at_least(1, "batch_size", "limit", "grad_accum")
         self.at_least(8, "image_size")
         self.between(0, math.inf, "lr")
@@ -83,6 +85,10 @@ class BaseConfig(Locations):
         self.between(0, 1, "bn_momentum")
         if self.epochs == 0 and self.init_weights is None:
             raise TstError("--epochs 0 adopts trained weights, so it needs --init-weights FILE.")
+
+    def check_limits(self) -> None:
+        names.check_model_size(self.model)
+        limits.IMAGE_SIDE.check("--image-size", self.image_size)
 
     @property
     def pretrained(self) -> bool:
@@ -149,10 +155,12 @@ class HeadConfig(Locations):
     """The head's name in the run. Default: from the settings, such as vtst-z128."""
     precision: Precision | None = None
     """Of the backbone's pass; the head itself is float32. Default: the run's setting, which may be auto."""
+    checkpoint_minutes: float = 10.0
+    """Save the state at the first epoch's end after this long, and on a stop signal. 0 saves it after every epoch."""
 
     def validate(self) -> None:
         self.at_least(1, "latent_dim", "train_samples", "epochs", "batch_size", "patience")
-        self.at_least(0, "views", "kl_weight")
+        self.at_least(0, "views", "kl_weight", "checkpoint_minutes")
         self.between(0, math.inf, "lr")
         names.parse_seeds(self.seeds)
         names.check_folder_name("head", self.label)
@@ -162,6 +170,11 @@ class HeadConfig(Locations):
             raise TstError("V-TST needs a latent layer: use --layers 3 or 4, or --method tst.")
         if not self.variational and (self.train_samples, self.kl_weight) != (1, 1):
             raise TstError("--train-samples and --kl-weight apply to V-TST only: add --method vtst.")
+
+    def check_limits(self) -> None:
+        limits.LATENT_DIM.check("--latent-dim", self.latent_dim)
+        limits.SAMPLES.check("--train-samples", self.train_samples)
+        limits.VIEWS.check("--views", min(self.views or 0, self.epoch_count))
 
     @property
     def variational(self) -> bool:
@@ -252,3 +265,9 @@ class EvalConfig(Locations):
             raise TstError("--ood takes none, auto, or the names of data sets, and does not mix them.")
         for name in self.ood:
             names.locate_dataset(name, ("auto", "none", *names.OOD_SETS))
+
+    def check_limits(self) -> None:
+        limits.SAMPLES.check("--mc-samples", *self.mc_samples)
+        limits.CANDIDATE_VALUES.check("--mc-samples", len(self.mc_samples))
+        limits.RESAMPLES.check("--resamples", self.resamples)
+        limits.RESAMPLED_BINS.check("--resamples with --bins", self.resamples * self.bins)

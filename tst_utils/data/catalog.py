@@ -13,6 +13,7 @@ from tst_utils.data.parquet import ParquetSource, missing_shards
 from tst_utils.data.tiny_imagenet import tiny_imagenet_files
 from tst_utils.data.torchvision_files import cifar10_files, cifar100_files, svhn_files
 from tst_utils.errors import NotAvailable, first_line
+from tst_utils.retries import retrying_hub_requests
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 DEMO_SAMPLE = Path(__file__).parent / "demo_sample" / "fashion-mnist.npz"
@@ -85,7 +86,7 @@ def demo_source(part: str) -> Source:
         return ArraySource(f"demo ({part})", gray[..., None].repeat(3, -1), sample[f"{part}_labels"], classes)
 
 
-def built_in_source(name: str, split: str, data_dir: Path | None) -> Source:
+def built_in_source(name: str, split: str, data_dir: Path | None, may_fetch: bool) -> Source:
     spec = DATASETS[name]
     if name == "demo":
         return demo_source(split)
@@ -103,19 +104,22 @@ def built_in_source(name: str, split: str, data_dir: Path | None) -> Source:
                     return ParquetSource(files)
     if spec.hub_id is None:
         raise NotAvailable(f"{name} is not on the Hub. Pass --data-dir DIR, where DIR has its files.")
-    return ParquetSource(_hub_files(name, spec.hub_id, f"{spec.hub_folder}/{pattern}", data_dir))
+    return ParquetSource(_hub_files(name, spec.hub_id, f"{spec.hub_folder}/{pattern}", data_dir, may_fetch))
 
 
-def _hub_files(name: str, hub_id: str, pattern: str, data_dir: Path | None) -> list[Path]:
+def _hub_files(name: str, hub_id: str, pattern: str, data_dir: Path | None, may_fetch: bool) -> list[Path]:
     """Only this split's files: SVHN's `extra` alone is 1 GB."""
     from huggingface_hub import snapshot_download
 
     problem = "it has no such files"
-    for offline in (True, False):
+    for offline in (True, False) if may_fetch else (True,):
         try:
             if not offline:
                 say(f"Fetching {pattern} of {hub_id} from the Hub.")
-            folder = snapshot_download(hub_id, repo_type="dataset", allow_patterns=pattern, local_files_only=offline)
+            with retrying_hub_requests():
+                folder = snapshot_download(
+                    hub_id, repo_type="dataset", allow_patterns=pattern, local_files_only=offline
+                )
         except Exception as error:
             if isinstance(error, OSError) and error.errno == errno.ENOSPC:
                 raise

@@ -21,12 +21,13 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from tst_utils.arrays import cached_array
+from tst_utils.cache import files_digest
 from tst_utils.console import progress
 from tst_utils.data.images import ImageSet, Source
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.errors import TstError, first_line, some
 from tst_utils.machine import usable_cores
-from tst_utils.storage import digest, file_digest
+from tst_utils.storage import digest
 
 MAX_PIXELS = 256_000_000  # The largest phone cameras take 200 million.
 MAX_FILE_BYTES = 1 << 30
@@ -60,8 +61,10 @@ def _without_pillows_limit() -> Iterator[None]:
         Image.MAX_IMAGE_PIXELS = limit
 
 
-def open_image(encoded: Encoded) -> Image.Image:
+def open_image(encoded: Encoded | Image.Image) -> Image.Image:
     try:
+        if isinstance(encoded, Image.Image):  # Pillow reads its pixels only now.
+            return to_rgb(encoded)
         size = encoded.stat().st_size if isinstance(encoded, Path) else len(encoded)
         if not 0 < size <= MAX_FILE_BYTES:
             raise DamagedImage(f"over the limit of {MAX_FILE_BYTES >> 30} GiB a file" if size else "the file is empty")
@@ -149,9 +152,6 @@ class EncodedSource(Source):
     @abstractmethod
     def encoded(self, rows: np.ndarray) -> Iterable[Encoded]: ...
 
-    @abstractmethod
-    def content_digest(self, rows: np.ndarray) -> str: ...
-
     def load(self, rows: np.ndarray, geometry: Geometry, cache: Path) -> tuple[ImageSet, dict[int, str]]:
         def blocks() -> Iterator[np.ndarray]:
             with progress("decoding images", len(rows)) as bar:
@@ -159,7 +159,7 @@ class EncodedSource(Source):
                     yield block
                     bar.advance(len(block))
 
-        key = digest(DECODER_VERSION, self.content_digest(rows), asdict(geometry))
+        key = digest(DECODER_VERSION, self.content_digest(rows, cache), asdict(geometry))
         path = cache / "images" / f"{key}.npy"
         for _ in range(2):
             store = cached_array(path, len(rows), blocks)
@@ -185,12 +185,8 @@ class FileSource(EncodedSource):
     def encoded(self, rows: np.ndarray) -> Iterable[Encoded]:
         return (self._paths[row] for row in rows)
 
-    def content_digest(self, rows: np.ndarray) -> str:
-        def of(path: Path) -> str:
-            readable = path.is_file() and os.access(path, os.R_OK) and path.stat().st_size <= MAX_FILE_BYTES
-            return file_digest(path) if readable else "unreadable"
-
-        return digest([of(self._paths[row]) for row in rows])
+    def content_digest(self, rows: np.ndarray, cache: Path) -> str:
+        return files_digest([self._paths[row] for row in rows], cache, MAX_FILE_BYTES)
 
     def describe(self, row: int) -> str:
         return str(self._paths[row])

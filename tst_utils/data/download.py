@@ -6,13 +6,15 @@ import tarfile
 from pathlib import Path, PurePosixPath
 
 import requests
+from requests.adapters import HTTPAdapter
 
 from tst_utils.console import progress, say, size_on_disk
 from tst_utils.errors import NotAvailable, TstError, first_line, reading
+from tst_utils.retries import RETRY, TIMEOUT_SECONDS
 from tst_utils.storage import atomic_path
+from tst_utils.version import VERSION
 
-TIMEOUT_SECONDS = 60
-ATTEMPTS = 3
+ATTEMPTS = 3  # Of a transfer that breaks off. A request that is refused has `RETRY`.
 BLOCK_BYTES = 1 << 16
 
 
@@ -40,10 +42,18 @@ def download(url: str, path: Path, size: int, md5: str) -> None:
     part.replace(path)
 
 
+def _session() -> requests.Session:
+    session = requests.Session()
+    session.headers.update({"User-Agent": f"tst-calibration/{VERSION}", "Accept-Encoding": "identity"})
+    for scheme in ("http://", "https://"):
+        session.mount(scheme, HTTPAdapter(max_retries=RETRY))
+    return session
+
+
 def _fetch_rest(url: str, part: Path, size: int) -> None:
     have = part.stat().st_size
-    headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
-    with requests.get(url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS) as response:
+    headers = {"Range": f"bytes={have}-"} if have else {}
+    with _session() as session, session.get(url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS) as response:
         response.raise_for_status()
         resumed = response.status_code == 206  # Any other success sends the file from its start.
         with part.open("ab" if resumed else "wb") as file, progress("download", size, have * resumed) as bar:

@@ -5,13 +5,15 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
+from tst_utils.config.names import is_utf8, printable
 from tst_utils.console import warn
 from tst_utils.data.decoding import FileSource
+from tst_utils.data.hub import hub_sources
 from tst_utils.data.images import Source, number_classes
-from tst_utils.data.names import PATH_COLUMNS, SPLIT_NAMES
-from tst_utils.data.parquet import hub_sources, parquet_sources
+from tst_utils.data.names import PATH_COLUMNS, SPLIT_NAMES, SPLITS
+from tst_utils.data.parquet import parquet_sources
 from tst_utils.data.tables import read_table
-from tst_utils.errors import TstError, some
+from tst_utils.errors import NotAvailable, TstError, some
 
 IMAGE_SUFFIXES = frozenset(
     {
@@ -71,6 +73,8 @@ def _class_folders(folder: Path) -> list[tuple[Path, str]]:
         images = [(path, unicodedata.normalize("NFC", entry.name)) for path in files if _is_image(path)]
         others += [path for path in files if not _is_image(path)]
         empty += [entry] * (not images)
+        if images and not is_utf8(entry.name):
+            raise TstError(f"The name of the class folder {printable(str(entry))} is not UTF-8. Rename it.")
         pairs += images
     for paths, reason in ((empty, "no images there"), (others, "not images"), (loose, "not in a class's folder")):
         if paths and pairs:
@@ -126,7 +130,7 @@ def _table_sources(path: Path) -> dict[str, Source]:
     return {split: _file_source(f"{path} ({split})", pairs) for split, pairs in splits.items()}
 
 
-def user_sources(location: str) -> dict[str, Source]:
+def user_sources(location: str, cache: Path) -> dict[str, Source]:
     """The splits that the user's data has, by the names train, val and test."""
     path = Path(location)
     if path.is_dir():
@@ -134,13 +138,19 @@ def user_sources(location: str) -> dict[str, Source]:
     if path.is_file():
         return parquet_sources([path]) if path.suffix.lower() == ".parquet" else _table_sources(path)
     if path.is_absolute():
-        raise TstError(f"{path} does not exist. If the data has moved, give its new place with --data-dir.")
-    return hub_sources(location)
+        raise NotAvailable(f"{path} does not exist. If the data has moved, give its new place with --data-dir.")
+    if not (sources := hub_sources(location, SPLITS, cache)):
+        raise TstError(f"{location} has no split with images and labels.")
+    return sources
 
 
-def unlabelled_source(location: str) -> Source:
+def unlabelled_source(location: str, cache: Path) -> Source:
     """Images for OOD detection: every image in a folder, or the last split of any other data."""
-    if Path(location).is_dir() and (files := image_files(Path(location))):
+    path = Path(location)
+    if path.is_dir() and (files := image_files(path)):
         return _file_source(location, [(file, "unknown") for file in files])
-    sources = user_sources(location)
-    return next(sources[split] for split in ("test", "val", "train") if split in sources)
+    on_disk = user_sources(location, cache) if path.is_absolute() or path.exists() else None
+    for split in reversed(SPLITS):
+        if split in (sources := on_disk or hub_sources(location, [split], cache)):
+            return sources[split]
+    raise TstError(f"{location} has no split with images and labels.")

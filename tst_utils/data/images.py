@@ -2,17 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 import numpy as np
+import xxhash
+from PIL import Image
 
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.errors import TstError
 from tst_utils.storage import digest
+
+
+def _fingerprints(images: Iterable[np.ndarray]) -> np.ndarray:
+    return np.fromiter((xxhash.xxh3_64_intdigest(np.ascontiguousarray(image).data) for image in images), np.uint64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +42,13 @@ class ImageSet:
     def subset(self, positions: np.ndarray) -> Self:
         return replace(self, rows=self.rows[positions], labels=self.labels[positions])
 
-    def image_digests(self) -> list[str]:
-        return [digest(np.ascontiguousarray(self.store[row]).data) for row in self.rows]
+    @cached_property
+    def fingerprints(self) -> np.ndarray:
+        """A 64-bit digest of each image's pixels."""
+        return _fingerprints(self.store[row] for row in self.rows)
+
+    def fingerprints_at(self, geometry: Geometry) -> np.ndarray:
+        return _fingerprints(geometry.apply(Image.fromarray(self.store[row])) for row in self.rows)
 
     @cached_property
     def digest(self) -> str:
@@ -60,6 +71,10 @@ class Source(ABC):
     def load(self, rows: np.ndarray, geometry: Geometry, cache: Path) -> tuple[ImageSet, dict[int, str]]:
         """The images of the sorted `rows`, and what is wrong with any of them, by position."""
 
+    @abstractmethod
+    def content_digest(self, rows: np.ndarray, cache: Path) -> str:
+        """Of these rows' images as they are stored, without decoding them."""
+
     def describe(self, row: int) -> str:
         return f"{self.name}, row {row}"
 
@@ -73,6 +88,9 @@ class ArraySource(Source):
 
     def load(self, rows: np.ndarray, geometry: Geometry, cache: Path) -> tuple[ImageSet, dict[int, str]]:
         return ImageSet(self._images, rows, self.labels[rows]), {}
+
+    def content_digest(self, rows: np.ndarray, cache: Path) -> str:
+        return ImageSet(self._images, rows, self.labels[rows]).digest
 
 
 def number_classes(names: list[str]) -> tuple[np.ndarray, tuple[str, ...]]:

@@ -1,5 +1,6 @@
 """What people call their splits and columns, in order of preference."""
 
+SPLITS = ("train", "val", "test")
 SPLIT_NAMES = {
     "train": "train",
     "training": "train",

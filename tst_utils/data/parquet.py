@@ -1,6 +1,5 @@
-"""Parquet files and Hub data sets, through `datasets`."""
+"""Images and labels in columns: parquet files, and what they share with the Hub's data sets."""
 
-import glob
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,15 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from tst_utils.cache import files_digest
 from tst_utils.console import warn
 from tst_utils.data.decoding import Encoded, EncodedSource
 from tst_utils.data.images import Source, distinct_names, number_classes
 from tst_utils.data.names import IMAGE_COLUMNS, LABEL_COLUMNS, SPLIT_NAMES
-from tst_utils.errors import NotAvailable, TstError, first_line, reading, some
-from tst_utils.storage import digest, file_digest
+from tst_utils.errors import TstError, reading, some
+from tst_utils.storage import digest
+
+BATCH_ROWS = 256
 
 
-def _column(source: str, columns: Sequence[str], wanted: Sequence[str]) -> str:
+def find_column(source: str, columns: Sequence[str], wanted: Sequence[str]) -> str:
     by_lower_case = {column.lower(): column for column in columns}
     for name in wanted:
         if name in by_lower_case:
@@ -26,7 +28,7 @@ def _column(source: str, columns: Sequence[str], wanted: Sequence[str]) -> str:
     raise TstError(f"{source} needs a column named {' or '.join(wanted[:3])}, and has {some(columns, 8)}.")
 
 
-def _labels(source: str, values: list[Any], declared: list[str] | None) -> tuple[np.ndarray, tuple[str, ...]]:
+def read_labels(source: str, values: list[Any], declared: list[str] | None) -> tuple[np.ndarray, tuple[str, ...]]:
     if None in values or -1 in values:
         raise TstError(f"{source} has rows without a label. Remove them.")
     return (
@@ -34,21 +36,40 @@ def _labels(source: str, values: list[Any], declared: list[str] | None) -> tuple
     )
 
 
-def _encoded_rows(dataset: Any, column: str, rows: np.ndarray) -> Iterator[Encoded]:
-    import datasets
+def _as_bytes_and_paths(cells: Any) -> Any:
+    import pyarrow as pa
 
-    images = dataset.select_columns([column]).cast_column(column, datasets.Image(decode=False))
-    wanted, start = set(rows.tolist()), 0
-    for batch in images.with_format("arrow").iter(batch_size=256):
-        for row, cell in enumerate(batch[column].to_pylist(), start):
-            if row in wanted:
-                yield (cell["bytes"] or Path(cell["path"] or "")) if cell else b""
-        start += len(batch)
+    if pa.types.is_struct(cells.type):
+        return cells
+    import datasets  # Slow to load, and needed only for bare bytes, paths or arrays of pixels.
+
+    return datasets.Image().cast_storage(cells)
+
+
+def encoded_rows(batches: Iterable[Any], rows: np.ndarray) -> Iterator[Encoded]:
+    """The sorted `rows` of a column of images, which comes as consecutive Arrow arrays."""
+    start = 0
+    for cells in batches:
+        first, last = np.searchsorted(rows, [start, start + len(cells)])
+        for cell in _as_bytes_and_paths(cells.take(rows[first:last] - start)).to_pylist():
+            yield (cell.get("bytes") or Path(cell.get("path") or "")) if cell else b""
+        if last == len(rows):
+            return
+        start += len(cells)
+
+
+def _holds_every_image(metadata: Any, column: str) -> bool:
+    """Whether a file's own statistics show that no row merely names an image file."""
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        chunks = map(group.column, range(group.num_columns))
+        statistics = next((chunk.statistics for chunk in chunks if chunk.path_in_schema == f"{column}.bytes"), None)
+        if statistics is None or statistics.null_count != 0:
+            return False
+    return True
 
 
 class ParquetSource(EncodedSource):
     def __init__(self, files: Sequence[Path]) -> None:
-        # Labels come straight from pyarrow, which spares a warm start the import of `datasets`.
         import pyarrow.parquet as pq
 
         self._files = files
@@ -56,44 +77,36 @@ class ParquetSource(EncodedSource):
         if missing := missing_shards(files):
             raise TstError(f"{name} lacks shard {some(missing)}. Copy or download the data set again.")
         values = []
+        self._self_contained = True
         for file in files:
-            with reading(file), pq.ParquetFile(file) as table:
+            with reading(file), file.open("rb") as stream, pq.ParquetFile(stream) as table:
                 schema = table.schema_arrow
-                self._image_column = _column(name, schema.names, IMAGE_COLUMNS)
-                label_column = _column(name, schema.names, LABEL_COLUMNS)
-                values += table.read([label_column])[label_column].to_pylist()
+                self._image_column = find_column(name, schema.names, IMAGE_COLUMNS)
+                label_column = find_column(name, schema.names, LABEL_COLUMNS)
+                values += table.read([label_column], use_threads=False)[label_column].to_pylist()
                 info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
-        super().__init__(name, *_labels(name, values, info.get("features", {}).get(label_column, {}).get("names")))
+                self._self_contained &= _holds_every_image(table.metadata, self._image_column)
+        super().__init__(name, *read_labels(name, values, info.get("features", {}).get(label_column, {}).get("names")))
+
+    def _batches(self) -> Iterator[Any]:
+        import pyarrow.parquet as pq
+
+        for file in self._files:
+            with file.open("rb") as stream, pq.ParquetFile(stream, pre_buffer=False) as table:
+                for batch in table.iter_batches(BATCH_ROWS, columns=[self._image_column], use_threads=False):
+                    yield batch.column(0)
 
     def encoded(self, rows: np.ndarray) -> Iterable[Encoded]:
-        import datasets
-
         with reading(self.name):
-            files = [glob.escape(str(file.absolute())) for file in self._files]
-            dataset = datasets.IterableDataset.from_parquet(files, batch_size=256)
-            yield from _encoded_rows(dataset, self._image_column, rows)
+            yield from encoded_rows(self._batches(), rows)
 
     @cached_property
-    def _file_digests(self) -> list[str]:
-        return [file_digest(file) for file in self._files]
+    def _named_files(self) -> list[Path]:
+        cells = () if self._self_contained else self.encoded(np.arange(len(self.labels)))
+        return [cell for cell in cells if isinstance(cell, Path)]
 
-    def content_digest(self, rows: np.ndarray) -> str:
-        return digest(self._file_digests, rows.data)
-
-
-class HubSource(EncodedSource):
-    def __init__(self, name: str, dataset: Any) -> None:
-        self._dataset = dataset
-        self._image_column = _column(name, dataset.column_names, IMAGE_COLUMNS)
-        column = _column(name, dataset.column_names, LABEL_COLUMNS)
-        declared = getattr(dataset.features[column], "names", None)
-        super().__init__(name, *_labels(name, list(dataset[column][:]), declared))
-
-    def encoded(self, rows: np.ndarray) -> Iterable[Encoded]:
-        return _encoded_rows(self._dataset, self._image_column, rows)
-
-    def content_digest(self, rows: np.ndarray) -> str:
-        return digest(self.name, self._dataset._fingerprint, rows.data)
+    def content_digest(self, rows: np.ndarray, cache: Path) -> str:
+        return digest(files_digest([*self._files, *self._named_files], cache), rows.data)
 
 
 def missing_shards(files: Sequence[Path]) -> list[int]:
@@ -112,24 +125,3 @@ def parquet_sources(files: Sequence[Path]) -> dict[str, Source]:
     if None in splits:
         warn(f"Leaving out {some(splits[None])}: not named train, val or test.")
     return {split: ParquetSource(own) for split, own in splits.items() if split}
-
-
-def hub_sources(hub_id: str) -> dict[str, Source]:
-    import datasets
-
-    try:
-        loaded = datasets.load_dataset(hub_id)
-    except Exception as error:
-        raise NotAvailable(
-            f"Cannot load '{hub_id}' from the Hub ({first_line(error)}), and no folder has that name. "
-            "Check the id, or download its parquet files and give their folder."
-        ) from error
-    sources: dict[str, Source] = {}
-    for name, dataset in loaded.items():
-        try:
-            sources[SPLIT_NAMES[name.lower()]] = HubSource(f"{hub_id} ({name})", dataset)
-        except (KeyError, TstError) as error:
-            if name == "train" or len(loaded) == 1:
-                raise TstError(f"Cannot use the '{name}' split of {hub_id}: {error}") from error
-            warn(f"Leaving out the '{name}' split of {hub_id}: it has no labels, or is not train, val or test.")
-    return sources

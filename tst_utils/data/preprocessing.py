@@ -1,13 +1,24 @@
 """How an image becomes a model's input, as plain values that are stored with the weights."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from numbers import Integral, Real
 from typing import Any, Literal, Self
 
 import numpy as np
 from PIL import Image
 
+from tst_utils.config import limits
 from tst_utils.errors import TstError
+
+
+def _are_sides(values: Any) -> bool:
+    return isinstance(values, tuple) and len(values) == 2 and all(isinstance(v, Integral) and v > 0 for v in values)
+
+
+def _are_channel_values(values: Any) -> bool:
+    return len(values) == 3 and all(isinstance(value, Real) and math.isfinite(value) for value in values)
 
 
 @dataclass(frozen=True)
@@ -20,6 +31,18 @@ class Geometry:
     interpolation: str = "bicubic"
     round_crop: bool = False
     """Where margins are odd, torchvision rounds the crop's corner and transformers rounds it down."""
+
+    def __post_init__(self) -> None:
+        resize = (self.resize,) * 2 if isinstance(self.resize, int) else self.resize or self.size
+        if not (_are_sides(self.size) and _are_sides(resize)):
+            raise TstError(
+                f"`size` and `resize` must be positive numbers of pixels, not {self.size} and {self.resize}."
+            )
+        limits.IMAGE_SIDE.check("The model's input", *self.size, *resize)
+        if str(self.interpolation).upper() not in Image.Resampling.__members__:
+            raise TstError(f"`interpolation` must name a filter of Pillow's, not {self.interpolation!r}.")
+        if not isinstance(self.round_crop, bool):
+            raise TstError(f"`round_crop` must be true or false, not {self.round_crop!r}.")
 
     def resized(self, height: int, width: int) -> tuple[int, int]:
         if not isinstance(self.resize, int):
@@ -48,6 +71,10 @@ class Preprocessing:
     geometry: Geometry
     mean: tuple[float, ...]
     std: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        if not (_are_channel_values(self.mean) and _are_channel_values(self.std) and min(self.std) > 0):
+            raise TstError(f"`mean` must be three numbers and `std` three positive ones, not {self.mean}, {self.std}.")
 
     @classmethod
     def of(

@@ -14,6 +14,7 @@ from tst_utils.data.download import download, file_md5, unpack_folder
 from tst_utils.data.images import ImageSet
 from tst_utils.data.splits import DataAccess, stratified_sample
 from tst_utils.errors import NotAvailable, TstError, reading
+from tst_utils.runtime import runtime
 from tst_utils.storage import require_disk, waiting_lock
 
 ShiftSets = dict[tuple[str, int], ImageSet]
@@ -55,7 +56,7 @@ def official_sets(dataset: str, corruptions: Sequence[str], access: DataAccess, 
     if dataset not in BENCHMARKS:
         raise NotAvailable(f"{dataset} has no official shifted test set. Pass --shift synthetic.")
     names = corruption_names(corruptions, dataset)
-    folder = _benchmark_folder(BENCHMARKS[dataset], access, may_download)
+    folder = benchmark_folder(dataset, access, may_download)
     remedy = f"Unpack the archive again, or remove {folder} and pass --shift official."
     with reading(folder / "labels.npy", remedy):
         labels = np.load(folder / "labels.npy").astype(np.int64).reshape(len(SEVERITIES), -1)
@@ -73,7 +74,12 @@ def official_sets(dataset: str, corruptions: Sequence[str], access: DataAccess, 
     return sets
 
 
-def _benchmark_folder(benchmark: Benchmark, access: DataAccess, may_download: bool) -> Path:
+def benchmark_folder(dataset: str, access: DataAccess, may_download: bool) -> Path:
+    """All processes must call this. One fetches, and all get its outcome."""
+    return runtime().main_first(lambda: _find_or_fetch(BENCHMARKS[dataset], access, may_download))
+
+
+def _find_or_fetch(benchmark: Benchmark, access: DataAccess, may_download: bool) -> Path:
     ours = access.cache / "downloads" / benchmark.name
     theirs = (
         [access.data / benchmark.name] + [access.data] * (access.data.name == benchmark.name) if access.data else []

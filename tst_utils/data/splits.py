@@ -1,18 +1,21 @@
 """Training, validation and test sets: seeded, stratified, and the same in every stage."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from tst_utils.console import say, warn
+from tst_utils.console import say
 from tst_utils.data.catalog import DATASETS, built_in_source, dataset_spec, demo_source
 from tst_utils.data.folders import unlabelled_source, user_sources
 from tst_utils.data.images import ImageSet, Source, sorted_classes
+from tst_utils.data.names import SPLITS
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.errors import TstError, some
-from tst_utils.storage import cache_root, derive_seed
+from tst_utils.runtime import runtime
+from tst_utils.storage import cache_root, derive_seed, digest
 
 TEST_FRACTION = 0.2
 
@@ -62,6 +65,16 @@ class Splits:
     parts: dict[str, Part]
     classes: tuple[str, ...]
     val_from_train: bool
+    test_only: tuple[str, ...] = ()
+    """Classes whose test images were left out, since `classes` lacks them."""
+
+    def without(self, masks: Mapping[str, np.ndarray]) -> "Splits":
+        sets, parts = dict(self.sets), dict(self.parts)
+        for split, mask in masks.items():
+            if mask.any():
+                sets[split] = sets[split].subset(np.flatnonzero(~mask))
+                parts[split] = replace(parts[split], rows=parts[split].rows[~mask])
+        return replace(self, sets=sets, parts=parts)
 
 
 @dataclass(frozen=True)
@@ -73,6 +86,7 @@ class DataAccess:
     limit: int | None = None
     split_seed: int = 0
     skip_damaged: bool = False
+    fetch_built_in: bool = True
 
     @property
     def cache(self) -> Path:
@@ -86,13 +100,18 @@ class DataAccess:
         return Path(chosen) if chosen else None
 
     def sources(self, dataset: str) -> dict[str, Source]:
+        """All processes must call this. One fetches, and all get its outcome."""
+        return runtime().main_first(lambda: self._sources(dataset))
+
+    def _sources(self, dataset: str) -> dict[str, Source]:
         if dataset in DATASETS:
-            return {split: built_in_source(dataset, split, self.data) for split in DATASETS[dataset].splits}
+            splits = DATASETS[dataset].splits
+            return {split: built_in_source(dataset, split, self.data, self.fetch_built_in) for split in splits}
         if self.data and not Path(dataset).exists():  # A Hub id, or a run's data that has moved.
             places = [self.data / dataset.lstrip("/"), self.data / Path(dataset).name]
             places += [self.data] * (self.data.name == Path(dataset).name)
             dataset = next((str(place) for place in places if place.exists()), dataset)
-        return user_sources(dataset)
+        return user_sources(dataset, self.cache)
 
     def divide(self, dataset: str, sources: dict[str, Source]) -> dict[str, Part]:
         """Make the splits that the data lacks."""
@@ -106,41 +125,72 @@ class DataAccess:
         if "val" not in parts:
             fraction = dataset_spec(dataset).val_fraction
             parts["val"], parts["train"] = parts["train"].divide(fraction, self.split_seed, "val")
-        return {split: parts[split] for split in ("train", "val", "test")}
+        return {split: parts[split] for split in SPLITS}
 
-    def load(self, dataset: str, parts: dict[str, Part], geometry: Geometry) -> Splits:
-        """Decode the parts. Built-in sets keep their own size, and are resized on the device."""
+    def digests(self, parts: dict[str, Part]) -> dict[str, str]:
+        """Of the files and labels behind each part, without decoding an image."""
+        found = {}
+        for split, whole in parts.items():
+            source, rows = whole.source, whole.limited(self.limit, self.split_seed).rows
+            labels = source.labels[rows]
+            found[split] = digest(source.content_digest(rows, self.cache), rows.data, labels.data, source.classes)
+        return found
+
+    def load(
+        self, dataset: str, parts: dict[str, Part], geometry: Geometry, classes: tuple[str, ...] | None = None
+    ) -> Splits:
+        """Decode the parts. Of classes that are not among `classes`, test images are left out and others get -1."""
         parts = {split: part.limited(self.limit, self.split_seed) for split, part in parts.items()}
-        if empty := [split for split, part in parts.items() if not len(part.rows)]:
-            raise TstError(f"{dataset} has too few images to fill its {empty[0]} split.")
-        if dataset in DATASETS:
-            geometry = Geometry((DATASETS[dataset].side,) * 2)
-        classes = classes_of([part.source for part in parts.values()])
+        classes = classes or classes_of([part.source for part in parts.values()])
         index = {name: label for label, name in enumerate(classes)}
+        test_only: tuple[str, ...] = ()
+        if test := parts.get("test"):
+            known = np.array([name in index for name in test.source.classes])
+            labels = test.source.labels[test.rows]
+            test_only = tuple(test.source.classes[label] for label in np.unique(labels[~known[labels]]))
+            parts["test"] = replace(test, rows=test.rows[known[labels]])
+        if empty := [split for split, part in parts.items() if not len(part.rows)]:
+            others = f" Its classes {some(test_only)} are in no other split." if test_only else ""
+            raise TstError(f"{dataset} has too few images to fill its {empty[0]} split.{others}")
+        geometry = stored_geometry(dataset, geometry)
         sets = {}
         problems: list[str] = []
         for split, part in parts.items():
             images, damaged = part.source.load(part.rows, geometry, self.cache)
             problems += damaged.values()
             whole = np.delete(np.arange(len(images)), list(damaged))
-            renumbered = np.array([index[name] for name in part.source.classes])
+            renumbered = np.array([index.get(name, -1) for name in part.source.classes])
             sets[split] = replace(images, labels=renumbered[images.labels]).subset(whole)
             parts[split] = replace(part, rows=part.rows[whole])
         report_damaged(problems, self.skip_damaged)
         if empty := [split for split, images in sets.items() if not len(images)]:
             raise TstError(f"No image in the {empty[0]} split of {dataset} can be read.")
         val_from_train = "val" in parts and "train" in parts and parts["val"].source is parts["train"].source
-        return Splits(sets, parts, classes, val_from_train)
+        return Splits(sets, parts, classes, val_from_train, test_only)
 
     def ood_source(self, name: str) -> Source:
+        """All processes must call this too."""
+        return runtime().main_first(lambda: self._ood_source(name))
+
+    def _ood_source(self, name: str) -> Source:
         if name == "demo-held-out":
             return demo_source("held_out")
         if name in DATASETS:
-            return built_in_source(name, DATASETS[name].splits[-1], self.data)
-        return unlabelled_source(name)
+            return built_in_source(name, DATASETS[name].splits[-1], self.data, self.fetch_built_in)
+        return unlabelled_source(name, self.cache)
 
     def load_ood(self, name: str, geometry: Geometry) -> ImageSet:
         return self.load(name, {"ood": Part.whole(self.ood_source(name))}, geometry).sets["ood"]
+
+
+def stored_geometry(dataset: str, geometry: Geometry) -> Geometry:
+    """Built-in sets keep their own size, and are resized on the device."""
+    return Geometry((DATASETS[dataset].side,) * 2) if dataset in DATASETS else geometry
+
+
+def fitted_classes(parts: dict[str, Part]) -> tuple[str, ...]:
+    """The classes to train or calibrate for. The test split has no say in them."""
+    return classes_of([part.source for split, part in parts.items() if split != "test"])
 
 
 def classes_of(sources: list[Source]) -> tuple[str, ...]:
@@ -155,24 +205,3 @@ def report_damaged(problems: list[str], skip: bool) -> None:
         raise TstError(f"Cannot read {len(problems)} of the images. Mend them, or pass --skip-damaged:{listing}")
     if problems:
         say(f"Skipping {len(problems)} of the images:{listing}")
-
-
-def data_warnings(splits: Splits) -> list[str]:
-    """Warn of what would make figures on a user's data misleading, and return the warnings."""
-    warnings = []
-    first_seen: dict[str, tuple[str, int]] = {}
-    leaks = []
-    for split, images in splits.sets.items():
-        for row, image in zip(splits.parts[split].rows, images.image_digests(), strict=True):
-            other, other_row = first_seen.setdefault(image, (split, row))
-            if other != split:
-                twin = splits.parts[other].source.describe(other_row)
-                leaks.append(f"{splits.parts[split].source.describe(row)} ({split}) = {twin} ({other})")
-        present = set(images.labels.tolist())
-        if absent := [name for label, name in enumerate(splits.classes) if label not in present]:
-            warnings.append(f"The {split} split has no image of {some(absent)}.")
-    if leaks:
-        warnings.append(f"Identical images in two splits flatter the figures ({len(leaks)} found): {some(leaks, 2)}.")
-    for warning in warnings:
-        warn(warning)
-    return warnings

@@ -25,7 +25,7 @@ class ZipSource(EncodedSource):
         with reading(self._path, "Download it again."), zipfile.ZipFile(self._path) as archive:
             yield from (archive.read(self._members[row]) for row in rows)
 
-    def content_digest(self, rows: np.ndarray) -> str:
+    def content_digest(self, rows: np.ndarray, cache: Path) -> str:
         return digest([(self._members[row].CRC, self._members[row].file_size) for row in rows])
 
     def describe(self, row: int) -> str:

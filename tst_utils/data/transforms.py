@@ -1,14 +1,19 @@
 """Augmentation, resizing and normalisation: a batch at a time, on the device, with no host sync."""
 
+import functools
+
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
 from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.storage import derive_seed
 
 PADDING = 4
+# The filters that torch has on every device. Its antialias selects Pillow's kernels, also when enlarging.
+TORCH_MODES = {"nearest": "nearest-exact", "bilinear": "bilinear", "bicubic": "bicubic"}
 
 
 def draw_augmentation(count: int, *purpose: str | int) -> Tensor:
@@ -30,6 +35,26 @@ def augment(images: Tensor, draws: Tensor) -> Tensor:
     return torch.cat([cropped, cropped.flip(2)]).index_select(0, own + flip * count)
 
 
+@functools.lru_cache(maxsize=32)
+def _filter_weights(source: int, target: int, interpolation: str, device: torch.device) -> Tensor:
+    """Pillow's filter along one axis, as a matrix of (source, target): what it makes of the identity."""
+    identity = Image.fromarray(np.eye(source, dtype=np.float32))
+    with torch.inference_mode(False):
+        return torch.tensor(np.asarray(identity.resize((target, source), Image.Resampling[interpolation.upper()]))).to(
+            device
+        )
+
+
+def resize(pixels: Tensor, size: tuple[int, int], interpolation: str) -> Tensor:
+    """Of (count, 3, height, width), with any of Pillow's filters, on the pixels' own device."""
+    if mode := TORCH_MODES.get(interpolation):
+        return F.interpolate(pixels, size, mode=mode, antialias=interpolation != "nearest")
+    down, across = (
+        _filter_weights(*sides, interpolation, pixels.device) for sides in zip(pixels.shape[2:], size, strict=True)
+    )
+    return down.T @ (pixels @ across).round_().clamp_(0, 255)  # Pillow goes back to bytes between its two passes.
+
+
 class ToInput:
     """uint8 images of (count, height, width, 3) in; float32, channels-last (count, 3, height, width) out."""
 
@@ -49,9 +74,7 @@ class ToInput:
     def _resize(self, pixels: Tensor) -> Tensor:
         geometry = self._geometry
         size = geometry.resized(*pixels.shape[1:3])
-        mode = "nearest-exact" if geometry.interpolation == "nearest" else geometry.interpolation
-        # antialias selects PIL's kernels, also when enlarging.
-        resized = F.interpolate(pixels.permute(0, 3, 1, 2), size, mode=mode, antialias=mode != "nearest-exact")
+        resized = resize(pixels.permute(0, 3, 1, 2), size, geometry.interpolation)
         (top, left), (height, width) = geometry.corner(*size), geometry.size
         cropped = resized[:, :, top : top + height, left : left + width]
         return cropped.permute(0, 2, 3, 1).contiguous().round_().clamp_(0, 255)

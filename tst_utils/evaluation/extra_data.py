@@ -5,13 +5,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tst_utils.config.corruptions import shift_kind
-from tst_utils.config.names import OOD_SETS, check_ood, locate_dataset
+from tst_utils.config.names import OOD_SETS, check_ood, locate_dataset, printable
 from tst_utils.data.catalog import dataset_spec
 from tst_utils.data.images import ImageSet
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.data.shift import BENCHMARKS, official_sets, synthetic_sets
 from tst_utils.data.splits import DataAccess
 from tst_utils.errors import NotAvailable, TstError
+
+
+def ood_label(location: str) -> str:
+    """Its name in the results."""
+    return f"ood/{printable(Path(location).name)}"
+
+
+def ood_names(dataset: str, names: Sequence[str]) -> Sequence[str]:
+    return dataset_spec(dataset).ood if tuple(names) == ("auto",) else [name for name in names if name != "none"]
 
 
 @dataclass
@@ -51,9 +60,9 @@ class ExtraData:
     ) -> None:
         check_ood(dataset, names)
         by_default = tuple(names) == ("auto",)
-        for name in dataset_spec(dataset).ood if by_default else [name for name in names if name != "none"]:
+        for name in ood_names(dataset, names):
             location = locate_dataset(name, OOD_SETS)
-            data = f"ood/{Path(location).name}"
+            data = ood_label(location)
             if data in self.ood:
                 raise TstError(f"--ood {name} has the name of another OOD set. Rename one of them.")
             try:

@@ -16,6 +16,7 @@ def evaluate_run(run: Run, config: EvalConfig) -> Evaluation:
     notes = Notes()
     heads = usable_heads(run, config, notes.warn)
     workspace = Workspace(run, config)
+    notes.lines += workspace.notes.lines
     sets, dataset = workspace.splits.sets, run.config.dataset
     extra = ExtraData()
     extra.add_ood(dataset, config.ood, workspace.geometry, workspace.access, notes.warn)

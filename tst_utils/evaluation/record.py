@@ -71,6 +71,8 @@ class Evaluation:
     """The official benchmark's name, or `synthetic`."""
     notes: list[str] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
+    inputs: dict[str, str] = field(default_factory=dict)
+    """In a study: digests of the weights and images behind it. Optional."""
 
     @property
     def ood_sets(self) -> list[str]:

@@ -11,6 +11,12 @@ from tst_utils.metrics.predictions import bin_of, sum_by_bin
 
 TRAINING_BINS = 10
 
+Gather = Callable[[dict[str, np.ndarray]], list[dict[str, np.ndarray]]]
+
+
+def _alone(own: dict[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
+    return [own]
+
 
 class Meter:
     def __init__(self, images: int) -> None:
@@ -25,19 +31,25 @@ class Meter:
         log_probs = log_probabilities(logits)
         top, predicted = log_probs.max(-1)
         log_true = log_probs.gather(-1, labels.expand(top.shape).unsqueeze(-1)).squeeze(-1)
+        self.extend({"top": top, "accuracy": predicted == labels, "nll": -log_true, **others})
+
+    def extend(self, columns: dict[str, Tensor]) -> None:
+        top = columns["top"]
         start, self._added = self._added, self._added + top.shape[-1]
-        for name, values in {"top": top, "accuracy": predicted == labels, "nll": -log_true, **others}.items():
+        for name, values in columns.items():
             if name not in self._columns:
                 self._columns[name] = top.new_empty(*top.shape[:-1], self._images)
             self._columns[name][..., start : self._added] = values
 
-    def figures(
-        self, gather: Callable[[dict[str, np.ndarray]], list[dict[str, np.ndarray]]] = lambda own: [own]
-    ) -> dict[str, np.ndarray]:
-        """Means over the images that all processes added, and their ECE."""
+    def columns(self, gather: Gather = _alone) -> dict[str, np.ndarray]:
+        """All that the processes have added so far."""
         own = {name: column[..., : self._added].cpu().numpy() for name, column in self._columns.items()}
         shares = [share for share in gather(own) if share]
-        columns = {name: np.concatenate([share[name] for share in shares], -1, dtype=np.float64) for name in shares[0]}
+        return {name: np.concatenate([share[name] for share in shares], -1) for name in shares[0]}
+
+    def figures(self, gather: Gather = _alone) -> dict[str, np.ndarray]:
+        """Means over the images that all processes added, and their ECE."""
+        columns = {name: column.astype(np.float64) for name, column in self.columns(gather).items()}
         confidence = np.nan_to_num(np.exp(columns.pop("top")))
         if confidence.shape[-1] != self._images:
             raise RuntimeError(f"Counted {confidence.shape[-1]} images of {self._images}")

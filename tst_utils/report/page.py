@@ -9,6 +9,7 @@ import yaml
 
 from tst_utils.errors import TstError
 from tst_utils.evaluation.record import Evaluation
+from tst_utils.outputs import REPORT_MARKER
 from tst_utils.report.figures import evaluation_sheets
 from tst_utils.report.sheet import Sheet
 from tst_utils.report.table import Table
@@ -16,8 +17,6 @@ from tst_utils.report.tables import detail_tables, evidence_tables, headline_tab
 from tst_utils.run import Run
 from tst_utils.storage import atomic_path, write_atomically
 from tst_utils.version import VERSION
-
-MARKER = ".from-tst"
 
 
 @dataclass
@@ -35,7 +34,7 @@ class Section:
 def check_replaceable(folder: Path) -> None:
     """Refuse a folder where a report would replace files that no report wrote."""
     for path in (folder / "tables", folder / "figures"):
-        if path.exists() and not (path / MARKER).exists():
+        if path.exists() and not (path / REPORT_MARKER).exists():
             raise TstError(
                 f"{path} is not from a report, and a report would replace it. Move it, or use another folder."
             )
@@ -78,7 +77,7 @@ def write_page(
     # Whole folders are replaced, so that nothing from an earlier evaluation lingers.
     with atomic_path(folder / "tables") as tables, atomic_path(folder / "figures") as figures:
         for part in (tables, figures):
-            write_atomically(part / MARKER, "This folder is replaced by every new report.\n")
+            write_atomically(part / REPORT_MARKER, "This folder is replaced by every new report.\n")
         for section in sections:
             for table in section.tables + section.details:
                 table.save(tables / section.folder)

@@ -11,7 +11,9 @@ import torch
 from tst_utils.evaluation.record import Evaluation, Row
 from tst_utils.evaluation.scoring import record_test
 from tst_utils.metrics.predictions import Outcomes, Predictions
+from tst_utils.outputs import SCORED_FILE, scored_file_note
 from tst_utils.scoring.interpret import PROBABILITY_FLOOR, as_array, check, to_logits
+from tst_utils.storage import sole_writer, write_atomically
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ def score_predictions(
     return score, Evaluation(name, [result], {"test": len(truth)}, bins, notes=notes)
 
 
-def write_score_report(folder: Path, score: Score, evaluation: Evaluation) -> None:
+def write_score_report(folder: Path, score: Score, evaluation: Evaluation, predictions: Path) -> None:
     from tst_utils.report.page import evaluation_section, write_page
 
     low, high = score.intervals["ece"]
@@ -82,4 +84,7 @@ def write_score_report(folder: Path, score: Score, evaluation: Evaluation) -> No
         f"On {score.n:,} images the ECE is {score.ece:.2f}, and the true one lies between {low:.2f} and {high:.2f} "
         f"(95%). A perfectly calibrated model would show about {score.ece_noise_floor:.2f}."
     )
-    write_page(folder, f"Calibration of {evaluation.title}", {"": [sentence]}, [evaluation_section(evaluation, None)])
+    section = evaluation_section(evaluation, None)
+    with sole_writer(folder):
+        write_page(folder, f"Calibration of {evaluation.title}", {"": [sentence]}, [section])
+        write_atomically(folder / SCORED_FILE, scored_file_note(predictions))

@@ -12,10 +12,11 @@ from tst_utils.calibrators.ensemble import HeadEnsemble
 from tst_utils.calibrators.neighbours import Neighbours
 from tst_utils.calibrators.shift_temperature import ShiftTemperature
 from tst_utils.data.preprocessing import Preprocessing
-from tst_utils.errors import TstError, reading
+from tst_utils.errors import TstError, checking, reading
 from tst_utils.heads import HeadShape, HeadStack
 from tst_utils.serving.network import ServedNetwork, Thresholds
 from tst_utils.serving.onnx import OnnxNetwork, export_onnx
+from tst_utils.serving.record import check_model_record
 from tst_utils.storage import file_digest, read_record, write_record
 from tst_utils.tensors import Tensors, load_tensors, load_weights, prefixed, save_tensors, section
 
@@ -41,7 +42,10 @@ def _describe(calibrator: nn.Module) -> dict[str, Any]:
 
 def _rebuild(description: dict[str, Any], weights: Tensors) -> nn.Module:
     if description["kind"] == "head":
-        return HeadEnsemble(HeadStack(HeadShape(**description["shape"]), description["seeds"]))
+        shape, seeds = HeadShape(**description["shape"]), description["seeds"]
+        if shape.parameters * len(seeds) > sum(tensor.numel() for tensor in weights.values()):
+            raise TstError("The calibrator's `shape` and `seeds` are larger than its stored weights.")
+        return HeadEnsemble(HeadStack(shape, seeds))
     if description["kind"] == "shift-temperature":
         return ShiftTemperature(nn.Linear(*weights["classifier.weight"].shape[::-1]), weights["neighbours.bank"])
     return nn.Linear(*weights["weight"].shape[::-1])
@@ -68,18 +72,29 @@ def read_model_record(folder: Path) -> dict[str, Any]:
     return read_record(folder / RECORD, *MODEL_FORMAT)
 
 
+def _check_class_count(folder: Path, classes: tuple[str, ...], outputs: int) -> None:
+    if len(classes) != outputs:
+        raise TstError(f"In {folder / RECORD}: `classes` has {len(classes)} names, and the model {outputs} outputs.")
+
+
 def load_served(folder: Path, device: torch.device) -> Served:
     record = read_model_record(folder)
+    with checking(folder / RECORD):
+        check_model_record(record)
     with reading(folder / RECORD):
         stored, classes = record["backbone"], tuple(record["classes"])
         preprocessing = Preprocessing.from_dict(stored["preprocessing"])
         if stored["architecture"] == "onnx":
             if file_digest(folder / "model.onnx") != stored["digest"]:
                 raise TstError(f"{folder / 'model.onnx'} is damaged or was replaced. Restore it from a good copy.")
-            return Served(OnnxNetwork(folder / "model.onnx"), classes, preprocessing, record["method"], None)
+            exported = OnnxNetwork(folder / "model.onnx")
+            _check_class_count(folder, classes, exported.classes)
+            return Served(exported, classes, preprocessing, record["method"], None)
         tensors = load_tensors(folder / "calibrator.safetensors")
-        calibrator = _rebuild(record["calibrator"], section("calibrator", tensors))
+        with checking(folder / RECORD):
+            calibrator = _rebuild(record["calibrator"], section("calibrator", tensors))
         load_weights(calibrator, section("calibrator", tensors), folder / "calibrator.safetensors")
+        _check_class_count(folder, classes, calibrator(tensors["ood/bank"][:1]).shape[1])
         thresholds = Thresholds(**record["thresholds"])
         network = ServedNetwork(load_backbone(stored, folder), calibrator, Neighbours(tensors["ood/bank"]), thresholds)
         return Served(network.to(device), classes, preprocessing, record["method"], stored["architecture"])

@@ -1,8 +1,11 @@
 """The calibrated model as a program uses it."""
 
+import filecmp
+import os
 import shutil
 import threading
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,19 +13,36 @@ import numpy as np
 import torch
 from PIL import Image
 
+from tst_utils.config.names import check_weights_path
 from tst_utils.config.products import ServingOptions
-from tst_utils.data.decoding import DamagedImage, open_image, to_rgb
+from tst_utils.console import say
+from tst_utils.data.decoding import DamagedImage, open_image
 from tst_utils.data.folders import image_files
 from tst_utils.data.transforms import ToInput
 from tst_utils.errors import TstError
-from tst_utils.runtime import uses_gpu, without_tf32
-from tst_utils.serving.folder import RECORD, Served, load_served, save_served
+from tst_utils.outputs import owner_of
+from tst_utils.runtime import default_device, without_tf32
+from tst_utils.serving.folder import RECORD, Served, load_served, read_model_record, save_served
 from tst_utils.serving.network import ServedNetwork
 from tst_utils.serving.onnx import OnnxNetwork, export_onnx
-from tst_utils.storage import atomic_path
+from tst_utils.storage import atomic_path, remove_partial_files, scratch_beside
 
 # Threads take turns: features are caught by a hook on the shared network, and Pillow's and cuDNN's settings are global.
-_ONE_AT_A_TIME = threading.Lock()
+_ONE_AT_A_TIME = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    # A fork takes its turn too. Else the child would inherit a lock, and a hook, of a thread that it does not have.
+    os.register_at_fork(
+        before=_ONE_AT_A_TIME.acquire, after_in_parent=_ONE_AT_A_TIME.release, after_in_child=_ONE_AT_A_TIME.release
+    )
+_FIRST_PROCESS = os.getpid()
+
+
+@contextmanager
+def _own_turn() -> Iterator[None]:
+    with _ONE_AT_A_TIME:
+        if os.getpid() != _FIRST_PROCESS:
+            torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and torch would wait for them for ever.
+        yield
 
 
 @dataclass(frozen=True)
@@ -58,25 +78,21 @@ class CalibratedModel:
 
     def preprocess(self, image: str | Path | bytes | Image.Image) -> np.ndarray:
         """float32 of (3, height, width). A stack of these is the ONNX model's input."""
-        with _ONE_AT_A_TIME:
+        with _own_turn():
             return self._pixels(image)[0].cpu().contiguous().numpy()
 
     def _pixels(self, image: str | Path | bytes | Image.Image) -> torch.Tensor:
         if not isinstance(image, str | Path | bytes | Image.Image):
             raise TstError(f"Expected a path, an image file's bytes or a PIL image, not {type(image).__name__}.")
         try:
-            rgb = (
-                to_rgb(image)
-                if isinstance(image, Image.Image)
-                else open_image(Path(image) if isinstance(image, str) else image)
-            )
+            rgb = open_image(Path(image) if isinstance(image, str) else image)
         except DamagedImage as error:
             raise DamagedImage(f"{image if isinstance(image, str | Path) else 'The image'}: {error}") from error
         return self._to_input(torch.tensor(self._served.preprocessing.geometry.apply(rgb), device=self._device)[None])
 
     def predict(self, image: str | Path | bytes | Image.Image) -> Prediction:
         """One image at a time: in a batch, its neighbours would change the rounding, and so perhaps a verdict."""
-        with _ONE_AT_A_TIME, without_tf32(), torch.inference_mode():
+        with _own_turn(), without_tf32(), torch.inference_mode():
             probabilities, abstain, ood_score, ood = (
                 output[0].cpu() for output in self._served.network(self._pixels(image))
             )
@@ -90,6 +106,9 @@ class CalibratedModel:
         Returns its largest difference from PyTorch in a probability, or None if the model is stored as ONNX already.
         """
         network = self._served.network
+        if isinstance(network, OnnxNetwork) and Path(path).resolve() == network.path.resolve():
+            return None
+        _check_not_anothers(Path(path))
         if isinstance(network, ServedNetwork):
             return export_onnx(network, self.classes, Path(path))
         with atomic_path(Path(path)) as scratch:
@@ -97,22 +116,49 @@ class CalibratedModel:
         return None
 
     def save(self, folder: str | Path) -> None:
-        """Write a folder that stands alone. It must be new or empty."""
+        """Write a folder that stands alone. It must be new or empty, or hold this very model already."""
         folder = Path(folder)
-        if folder.exists() and any(folder.iterdir()):
+        check_weights_path(folder)
+        remove_partial_files(folder.parent, "")
+        if not (folder.exists() and any(folder.iterdir())):
+            with atomic_path(folder) as scratch:
+                self._write(scratch)
+        elif not self._is_stored_in(folder):
             raise TstError(f"{folder} is not empty. Choose a new folder.")
-        with atomic_path(folder) as scratch:
-            if isinstance(self._served.network, OnnxNetwork):
-                shutil.copytree(self._served.network.path.parent, scratch)
-            else:
-                save_served(self._served, scratch, {})
+
+    def _write(self, folder: Path) -> None:
+        if isinstance(self._served.network, OnnxNetwork):
+            shutil.copytree(self._served.network.path.parent, folder, ignore=shutil.ignore_patterns("*.partial*"))
+        else:
+            save_served(self._served, folder, {})
+
+    def _is_stored_in(self, folder: Path) -> bool:
+        if not (folder / RECORD).exists():
+            return False
+        with scratch_beside(folder.resolve()) as scratch:
+            self._write(scratch)
+            names = [path.relative_to(scratch) for path in scratch.rglob("[!.]*") if path.is_file()]
+            return len(filecmp.cmpfiles(scratch, folder, names, shallow=False)[0]) == len(names)
+
+
+def _check_not_anothers(path: Path) -> None:
+    """An export may replace an earlier export, but no file that a stored model or run needs."""
+    if path.exists() and (owner := owner_of(path.parent)):
+        is_network = path.name == "model.onnx" and (path.parent / RECORD).exists()
+        is_network = is_network and read_model_record(path.parent)["backbone"]["architecture"] == "onnx"
+        if is_network or path.suffix != ".onnx":
+            raise TstError(f"{path} is part of {owner}, and an export would write over it. Choose another name.")
 
 
 def open_model(folder: Path, options: ServingOptions, device: str | None = None) -> CalibratedModel:
     if (folder / RECORD).exists():
         if options.head or options.error_rate:
             raise TstError(f"--head and --error-rate apply to a run. {folder} is a calibrated model, with its own.")
-        return CalibratedModel(load_served(folder, torch.device(device or ("cuda" if uses_gpu() else "cpu"))))
+        place = torch.device(device) if device else default_device()
+        served = load_served(folder, place)
+        if isinstance(served.network, OnnxNetwork) and place.type != "cpu":
+            say(f"{folder} is stored as ONNX, so it runs on the CPU.")
+        return CalibratedModel(served)
     if not (folder / "config.yaml").exists():
         raise TstError(f"{folder} is neither a calibrated model nor a run: it has no {RECORD} and no config.yaml.")
     from tst_utils.serving.of_run import serve_run

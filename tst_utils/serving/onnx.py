@@ -35,8 +35,16 @@ class OnnxNetwork:
         require_onnx(f"Running {path}")
         import onnxruntime
 
-        self.path = path
-        self._session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        self.path = path.absolute()
+        self._session = onnxruntime.InferenceSession(path.read_bytes(), providers=["CPUExecutionProvider"])
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        """A session cannot be pickled, so another process opens the file again."""
+        return OnnxNetwork, (self.path,)
+
+    @property
+    def classes(self) -> int:
+        return self._session.get_outputs()[0].shape[1]
 
     def __call__(self, pixels: Tensor) -> tuple[Tensor, ...]:
         return tuple(map(torch.from_numpy, self._session.run(None, {"pixels": pixels.cpu().contiguous().numpy()})))

@@ -9,25 +9,31 @@ from tst_utils.config.names import locate_dataset
 from tst_utils.config.stages import BaseConfig
 from tst_utils.console import say
 from tst_utils.data.catalog import DATASETS
-from tst_utils.data.splits import classes_of, data_warnings
+from tst_utils.data.flaws import data_warnings
+from tst_utils.data.splits import fitted_classes
 from tst_utils.errors import TstError
-from tst_utils.run import Run, Trained, data_access, describe_split, remembering_locations, save_split_rows
+from tst_utils.outputs import RUN, check_owner
+from tst_utils.run import Run, Trained, data_access, remembering_locations
+from tst_utils.run_images import check_same_images, check_unchanged, describe_split, save_split
 from tst_utils.runtime import explaining_out_of_memory, runtime
-from tst_utils.stage1.continuation import run_to_continue
+from tst_utils.stage1.continuation import is_finished, run_to_continue
 from tst_utils.stage1.trainer import Trainer
-from tst_utils.storage import derive_seed, file_digest, remove_partial_files, require_disk
+from tst_utils.storage import derive_seed, file_digest, remove, remove_partial_files, require_disk
 from tst_utils.tensors import load_tensors, load_weights
 
 
 def train_base(config: BaseConfig) -> Run:
     config = remembering_locations(replace(config, dataset=locate_dataset(config.dataset)).resolved())
     with runtime().writing(config.folder):
+        check_owner(config.folder, RUN)
         earlier = runtime().on_main(lambda: run_to_continue(config))
-        if earlier and earlier.trained and earlier.trained.epochs == config.epoch_count:
-            say(f"{config.folder} is already trained for {config.epoch_count} epochs.")
-            return earlier
         if earlier:
             config = replace(config, **vars(earlier.locations(config)))
+        if earlier and runtime().on_main(lambda: is_finished(earlier, config)):
+            skip_damaged = config.skip_damaged or earlier.config.skip_damaged
+            check_unchanged(replace(earlier, config=replace(config, skip_damaged=skip_damaged)), config)
+            say(f"{config.folder} is already trained for {config.epoch_count} epochs.")
+            return earlier
         with explaining_out_of_memory(f"Pass --grad-accum {2 * config.grad_accum}, which keeps the global batch."):
             return _train(config, earlier)
 
@@ -37,7 +43,7 @@ def _train(config: BaseConfig, earlier: Run | None) -> Run:
     precision = world.precision(config.precision)
     access = data_access(config)
     parts = access.divide(config.dataset, access.sources(config.dataset))
-    classes = classes_of([part.source for part in parts.values()])
+    classes = earlier.classes if earlier else fitted_classes(parts)
     if len(classes) < 2:
         raise TstError(f"{config.dataset} has a single class, '{classes[0]}'. A classifier needs at least two.")
 
@@ -49,16 +55,17 @@ def _train(config: BaseConfig, earlier: Run | None) -> Run:
     weight_bytes = sum(tensor.nbytes for tensor in backbone.state_dict().values())
     require_disk(config.folder, weight_bytes * (5 if earlier else 9), "Training")
 
-    splits = access.load(config.dataset, parts, backbone.preprocessing.geometry)
+    files = access.digests(parts)
+    splits = access.load(config.dataset, parts, backbone.preprocessing.geometry, classes)
+    if earlier:
+        check_same_images(earlier, splits, files)
     if config.dataset not in DATASETS:
         data_warnings(splits)
-    if earlier:
-        earlier.check_split(splits)
     init_digest = file_digest(config.init_weights) if config.init_weights and not earlier else None
     run = (
-        replace(earlier, config=config)
+        replace(earlier, config=config, files=files)
         if earlier
-        else Run(config.folder, config, classes, describe_split(splits), init_digest, [])
+        else Run(config.folder, config, classes, describe_split(splits), init_digest, [], files=files)
     )
     environment = {"precision": precision, **world.describe()}
     if run.environments[-1:] != [environment]:
@@ -66,7 +73,9 @@ def _train(config: BaseConfig, earlier: Run | None) -> Run:
 
     def begin() -> None:
         remove_partial_files(run.folder)
-        save_split_rows(run.folder, splits)
+        if not earlier:
+            remove(run.checkpoint)  # Part of a first epoch, under other settings.
+        save_split(run, splits)
         run.save()
 
     world.on_main(begin)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from tst_utils.console import say, size_on_disk
 from tst_utils.data.images import ImageSet
 from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.data.transforms import ToInput
@@ -14,6 +15,8 @@ class Batches:
     def __init__(self, images: ImageSet, preprocessing: Preprocessing) -> None:
         self._device = runtime().device
         self.home = self._device if runtime().has_room_for(images.store.nbytes) else torch.device("cpu")
+        if self.home != self._device:
+            say(f"{size_on_disk(images.store.nbytes)} of images do not fit on the GPU, so each batch is sent to it.")
         self._store = read_only_tensor(images.store).to(self.home)
         self._rows = torch.from_numpy(images.rows).to(self.home)
         self._labels = torch.from_numpy(images.labels).to(self.home)

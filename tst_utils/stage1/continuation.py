@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+from tst_utils.backbones.registry import has_its_weights
 from tst_utils.checkpoint import checkpoint_info
 from tst_utils.config.names import same_dataset
 from tst_utils.config.stages import BaseConfig
+from tst_utils.console import say
 from tst_utils.errors import TstError
 from tst_utils.run import FREE_SETTINGS, Run
 from tst_utils.storage import file_digest
@@ -14,6 +16,12 @@ def _same_or_moved(stored: str, given: str) -> bool:
     old, new = Path(stored), Path(given)
     moved = old.is_absolute() and new.is_absolute() and old.name == new.name and not old.exists()
     return moved or same_dataset(stored, given)
+
+
+def is_finished(run: Run, config: BaseConfig) -> bool:
+    return bool(
+        run.trained and run.trained.epochs == config.epoch_count and has_its_weights(run.trained.model, run.folder)
+    )
 
 
 def run_to_continue(config: BaseConfig) -> Run | None:
@@ -32,25 +40,31 @@ def run_to_continue(config: BaseConfig) -> Run | None:
     same_start = (
         file_digest(file) == run.init_weights_digest if file and file.exists() else file == run.config.init_weights
     )
-    finished = run.trained is not None and run.trained.epochs == config.epoch_count
+    has_all_epochs = run.trained is not None and run.trained.epochs == config.epoch_count
     free = [*FREE_SETTINGS, "init_weights"]
     free += ["dataset"] * _same_or_moved(run.config.dataset, config.dataset)  # Its rows are checked once loaded.
-    free += ["precision"] * (config.precision == "fp32" and not finished)  # The way on from an fp16 overflow.
+    free += ["precision"] * (config.precision == "fp32" and not has_all_epochs)  # The way on from an fp16 overflow.
     differences = config.differences(run.config, free)
     if not same_start:
         differences.append("--init-weights names other weights")
     if config.schedule != "constant" and config.epochs != run.config.epochs:
         differences.append(f"--epochs is {run.config.epochs} there, and the {config.schedule} schedule depends on it")
+    if differences and not run.trained and checkpoint_info(run.checkpoint)["epoch"] == 0:
+        say(f"{folder} was stopped in its first epoch under other settings, so it starts afresh.")
+        return None
     if differences:
         raise TstError(f"{folder} has other settings: {'; '.join(differences)}. Use those, or another --out.")
 
-    if finished:
+    if is_finished(run, config):
         return run
+    if has_all_epochs and not run.checkpoint.exists():
+        raise TstError(f"The weights in {folder} are missing or damaged. Restore them, or train with another --out.")
     if not run.checkpoint.exists():
         raise TstError(
             f"{folder} has no checkpoint to go on from. Start a new run from its weights with --init-weights."
         )
-    if (done := checkpoint_info(run.checkpoint)["epoch"]) > config.epoch_count:
+    info = checkpoint_info(run.checkpoint)
+    if (done := info["epoch"] + (info["step"] > 0)) > config.epoch_count:
         raise TstError(
             f"{folder} has already trained for {done} epochs. Pass --epochs {done} or more, or another --out."
         )

@@ -17,7 +17,7 @@ def warn_if_slow(backbone: Backbone, images: int, batch: int, precision: str) ->
     """Time a few images on a copy: one full step of the paper's WRN would keep the user waiting for a minute."""
     world = runtime()
     work = images * sum(parameter.numel() for parameter in backbone.parameters())
-    if world.device.type != "cpu" or not world.is_main or work < SHORT_FOR_CERTAIN:
+    if world.on_gpu or not world.is_main or work < SHORT_FOR_CERTAIN:
         return
     model = copy.deepcopy(backbone).train()
 

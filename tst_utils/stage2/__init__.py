@@ -9,6 +9,7 @@ from tst_utils.config.stages import HeadConfig
 from tst_utils.console import say, warn
 from tst_utils.errors import TstError
 from tst_utils.run import Run
+from tst_utils.run_images import check_unchanged
 from tst_utils.runtime import explaining_out_of_memory, runtime
 from tst_utils.stage2.stored import FREE_SETTINGS, StoredHead, group_size, head_events, head_folder
 from tst_utils.stage2.trainer import HeadTrainer, train_stored_group
@@ -23,6 +24,7 @@ def train_head(config: HeadConfig) -> StoredHead:
         if config.views and config.views > 1 and not run.config.augmented:
             warn(f"{run.folder} was trained without augmentation, so there is one view, not {config.views}.")
         config = config.resolved(run.config)
+        check_unchanged(run, config, ["train", "val"])
         earlier = world.on_main(lambda: _head_to_continue(run, config))
         if earlier:
             config = replace(config, seeds=(format_seeds({*config.seed_list, *earlier.config.seed_list}),))

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from tst_utils.heads import HeadShape, HeadStack
 
 HEAD_FORMAT = ("tst head", 1)
-FREE_SETTINGS = ("base", "data_dir", "cache_dir", "precision", "seeds", "epochs", "name")
+FREE_SETTINGS = ("base", "data_dir", "cache_dir", "precision", "seeds", "epochs", "name", "checkpoint_minutes")
 GROUP_SEEDS = 10
 GROUP_PARAMETERS = 25_000_000  # With gradients, Adam's moments and the best copy, half a gigabyte.
 

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tst_utils.checkpoint import Selection, restore_checkpoint, save_checkpoint
+from tst_utils.checkpoint import CheckpointTimer, Selection, restore_checkpoint, save_checkpoint
 from tst_utils.config.names import format_seeds
 from tst_utils.config.stages import HeadConfig
 from tst_utils.console import progress
@@ -27,6 +27,7 @@ from tst_utils.losses import classification_loss, kl_per_dimension
 from tst_utils.metrics.meter import Meter
 from tst_utils.runtime import runtime
 from tst_utils.stage2.stored import StoredHead
+from tst_utils.stopping import StopRequest
 from tst_utils.tensors import read_only_tensor, save_tensors
 from tst_utils.tracking import event_log
 
@@ -65,7 +66,7 @@ class HeadTrainer:
             if not math.isfinite(training[position]["loss"] + validation[position]["loss"]):
                 raise TstError(
                     f"The loss of seed {self.seeds[position]} is no longer finite in epoch {self.epoch}; "
-                    "the epochs before it are kept. Train a head with a lower --lr."
+                    "the last checkpoint is kept. Train a head with a lower --lr."
                 )
             if self.selections[position].consider(self.config.select, self.epoch, validation[position]):
                 for name, tensor in self.stack.state_dict().items():
@@ -122,23 +123,29 @@ class HeadTrainer:
 
 
 def train_stored_group(trainer: HeadTrainer, head: StoredHead, event_folders: Sequence[Path]) -> None:
-    """Run the trainer to its end, with events and a checkpoint after each epoch, and store each seed's weights."""
+    """Run the trainer to its end, with events and checkpoints, and store each seed's weights."""
     checkpoint = head.checkpoints / f"from-seed-{trainer.seeds[0]}.safetensors"
     if checkpoint.exists():
-        best, info = restore_checkpoint(checkpoint, trainer.stack, trainer.optimizer)
-        trainer.best = {name: tensor.to(trainer.device) for name, tensor in best.items()}
+        kept, info = restore_checkpoint(checkpoint, trainer.stack, trainer.optimizer)
+        trainer.best = {name: tensor.to(trainer.device) for name, tensor in kept["best"].items()}
         trainer.epoch, trainer.selections = info["epoch"], [Selection(**own) for own in info["selections"]]
     epochs = trainer.config.epoch_count
     with ExitStack() as stack:
         logs = [stack.enter_context(event_log(folder, trainer.epoch + 1)) for folder in event_folders]
         bar = stack.enter_context(progress(f"{head.name}, seeds {format_seeds(trainer.seeds)}", epochs, trainer.epoch))
+        timer, stop = CheckpointTimer(trainer.config.checkpoint_minutes), stack.enter_context(StopRequest())
         while not trainer.finished:
             learning = trainer.learning
             training, validation = trainer.advance()
             for log, *figures in itertools.compress(zip(logs, training, validation, strict=True), learning):
                 log.epoch(trainer.epoch, *figures)
-            info = {"epoch": trainer.epoch, "seeds": trainer.seeds, "selections": list(map(asdict, trainer.selections))}
-            save_checkpoint(checkpoint, trainer.stack, trainer.best, trainer.optimizer, info)
+            if (stop_signal := stop.number) or timer.is_due_after(trainer.epoch, trainer.finished):
+                selections = list(map(asdict, trainer.selections))
+                info = {"epoch": trainer.epoch, "seeds": trainer.seeds, "selections": selections}
+                save_checkpoint(checkpoint, trainer.stack, {"best": trainer.best}, trainer.optimizer, info)
+                timer.restart()
+            if stop_signal:
+                raise KeyboardInterrupt(stop_signal)
             loss, accuracy, ece = (np.mean([own[name] for own in validation]) for name in ("loss", "accuracy", "ece"))
             bar.advance()
             bar.report(f"epoch {trainer.epoch}/{epochs}, val loss {loss:.4f}, accuracy {accuracy:.2f}, ECE {ece:.2f}")

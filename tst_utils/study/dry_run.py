@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tst_utils.checkpoint import STORED_BYTES_A_PARAMETER
 from tst_utils.config.corruptions import SEVERITIES, shift_corruptions
-from tst_utils.config.names import wrn_shape
+from tst_utils.config.names import wrn_parameters, wrn_shape
 from tst_utils.config.stages import BaseConfig, HeadConfig
 from tst_utils.console import size_on_disk
 from tst_utils.data.catalog import dataset_spec
@@ -35,9 +35,7 @@ class Step:
 
 def model_size(model: str) -> tuple[int, int] | None:
     if shape := wrn_shape(model):
-        depth, width = shape
-        blocks = (depth - 4) // 6
-        return 64 * width, 9 * (16 * width) ** 2 * (42 * blocks - 12)
+        return 64 * shape[1], wrn_parameters(*shape)
     return MODEL_SIZES.get(model)
 
 
@@ -110,6 +108,7 @@ def work_table(plan: Plan) -> Table:
         for name, step in [*((base.name, step) for base, step in work), ("total", total)]
     ]
     notes = ["Backbone passes count images, and are upper bounds: features already in the cache cost none."]
+    notes.append("Images are not read here. The study itself checks that those behind its finished work are unchanged.")
     if any(base.evaluation.shift == "official" for base in plan.bases):
         notes.append(
             "An official shift benchmark that is not at hand adds a download of 2.9 GB, twice that while it unpacks."

@@ -26,7 +26,7 @@ EVALUATION_SETTINGS = (
     *("shift", "corruptions", "ood", "mc_samples", "bins", "calibrators", "heads", "seeds", "resamples", "precision"),
 )
 # These change no result.
-UNNAMED = ("data_dir", "cache_dir", "out", "base", "run")
+UNNAMED = ("data_dir", "cache_dir", "out", "base", "run", "checkpoint_minutes")
 
 
 def _later_settings(config: Settings, listed: Collection[str]) -> list[str]:

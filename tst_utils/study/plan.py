@@ -3,8 +3,6 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import yaml
-
 from tst_utils.config.corruptions import shift_corruptions
 from tst_utils.config.names import check_ood, locate_dataset
 from tst_utils.config.products import StudyConfig
@@ -14,6 +12,7 @@ from tst_utils.errors import TstError, unknown_name
 from tst_utils.run import FREE_SETTINGS, Run
 from tst_utils.study.naming import base_digest, evaluation_key, head_name
 from tst_utils.study.spec import BaseSpec, StudySpec, Values, load_study, study_settings
+from tst_utils.yaml_text import parse_yaml
 
 OVERRIDES = ("model", "dataset", "limit", "epochs", "head_epochs", "seeds", "shift", "ood", "precision", "set", "base")
 
@@ -52,10 +51,7 @@ def _given(config: StudyConfig, *names: str) -> Values:
 
 def _set_for(config: StudyConfig, part: str, kind: type[BaseConfig | HeadConfig | EvalConfig]) -> Values:
     pairs = (entry.removeprefix(f"{part}.").split("=", 1) for entry in config.set if entry.startswith(f"{part}."))
-    try:
-        return study_settings(kind, {name: yaml.safe_load(value) for name, value in pairs})
-    except yaml.YAMLError:
-        raise TstError(f"A value of --set {part}.NAME=VALUE is not valid YAML.") from None
+    return study_settings(kind, {name: parse_yaml(value, f"--set {part}.{name}") for name, value in pairs})
 
 
 def _adopted(config: StudyConfig, study: StudySpec) -> dict[str, Path]:
@@ -113,7 +109,7 @@ def _plan_base(spec: BaseSpec, config: StudyConfig, adopted: Path | None) -> Pla
             raise TstError(f"Two different heads of '{spec.name}' are both named {known.label}. Give one a `name`.")
         renamed[_head_config(values, original).label] = head.label
     values = spec.evaluation | _given(config, "shift", "ood") | _set_for(config, "evaluation", EvalConfig)
-    seeds = tuple(part for head in heads.values() for part in head.seeds) or None
+    seeds = tuple({part: None for head in heads.values() for part in head.seeds}) or None
     places = _given(config, "data_dir", "cache_dir")
     values.setdefault("seeds", seeds)
     evaluation = EvalConfig(**values, run=base.folder, heads=tuple(heads), **places)
@@ -121,6 +117,8 @@ def _plan_base(spec: BaseSpec, config: StudyConfig, adopted: Path | None) -> Pla
     check_ood(base.dataset, evaluation.ood)
     signature = f"{original.dataset}/{original.model}/{original.loss}/{original.seed}"
     adopted_run = adopted if adopted and adopted.is_dir() else None
+    for settings in (base, evaluation, *heads.values()):
+        settings.check_limits()
     return PlannedBase(spec.name, base, adopted_run, list(heads.values()), evaluation, signature, renamed)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tst_utils.storage import read_yaml
+from tst_utils.yaml_text import read_yaml
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Run a study's unfinished steps, and write its report."""
 
-import functools
 import shutil
 from dataclasses import replace
 
@@ -9,39 +8,43 @@ from tst_utils.console import say
 from tst_utils.data.shift import official_sets
 from tst_utils.evaluation.of_run import evaluate_run
 from tst_utils.evaluation.record import Evaluation, Result
+from tst_utils.outputs import STUDY, check_owner
 from tst_utils.report.page import Section, check_own_page, check_replaceable, evaluation_section, write_page
 from tst_utils.report.publish import log_evaluation
 from tst_utils.report.verdict import verdict
-from tst_utils.run import Run, data_access
+from tst_utils.run import Run
+from tst_utils.run_images import TRAINED_ON
 from tst_utils.runtime import runtime
 from tst_utils.stage1 import train_base
 from tst_utils.stage2 import train_head
 from tst_utils.storage import atomic_path, write_atomically, write_csv
 from tst_utils.study.comparison import Findings, choice_table, choices, published_figure, published_table
+from tst_utils.study.finished import access_for, evaluation_inputs, is_finished
 from tst_utils.study.plan import Plan, PlannedBase
 
 
 def run_study(plan: Plan) -> list[str]:
     """Returns the paragraphs to print."""
     world = runtime()
+    check_owner(plan.out, STUDY)
     check_replaceable(plan.out / "reports" / plan.study.name)
     check_own_page(plan.out / "report.html")
-    left = world.on_main(lambda: [base for base in plan.bases if not plan.evaluation_file(base).exists()])
+    distinct = {base.key: base for base in plan.bases}.values()  # Overrides can make two bases one.
+    left = [base for base in distinct if not is_finished(plan, base)]
     for base in left:
-        world.on_main(functools.partial(_check_data, base))
+        _check_data(base)
     for position, base in enumerate(left, 1):
-        if not world.on_main(plan.evaluation_file(base).exists):  # Overrides can make two bases one.
-            say(f"Base {position} of {len(left)}: {base.name}, in {base.config.folder}")
-            _run_base(plan, base)
+        say(f"Base {position} of {len(left)}: {base.name}, in {base.config.folder}")
+        _run_base(plan, base)
     return world.on_main(lambda: _write_report(plan))
 
 
 def _check_data(base: PlannedBase) -> None:
     """Fetch or miss every data set now, not after days of training."""
     config, evaluation = base.config, base.evaluation
-    access = Run.open(base.adopted_run).data_access(evaluation) if base.adopted_run else data_access(config)
+    access = access_for(base)
     access.sources(config.dataset)
-    for name in set(evaluation.ood) - {"auto", "none"}:
+    for name in sorted(set(evaluation.ood) - {"auto", "none"}):
         access.ood_source(locate_dataset(name, OOD_SETS))
     if evaluation.shift == "official":
         official_sets(config.dataset, evaluation.corruptions, access, may_download=True)
@@ -50,7 +53,7 @@ def _check_data(base: PlannedBase) -> None:
 def _adopt(base: PlannedBase) -> None:
     """Copy the trained base, so that the study's heads never touch the user's run."""
     if base.adopted_run and not base.config.folder.exists():
-        wanted = ("config.yaml", "split.npz", "model.safetensors", "model", "tensorboard/base")
+        wanted = ("config.yaml", "split.npz", TRAINED_ON, "model.safetensors", "model", "tensorboard/base")
         with atomic_path(base.config.folder) as scratch:
             scratch.mkdir()
             for name in wanted:
@@ -68,6 +71,7 @@ def _run_base(plan: Plan, base: PlannedBase) -> None:
         train_head(replace(head, data_dir=base.evaluation.data_dir, cache_dir=base.evaluation.cache_dir))
     with world.writing(base.config.folder):
         evaluation = evaluate_run(Run.open(base.config.folder), base.evaluation)
+        evaluation.inputs = evaluation_inputs(base)
         world.on_main(lambda: evaluation.save(plan.evaluation_file(base)))
 
 

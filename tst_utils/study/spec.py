@@ -1,15 +1,18 @@
 """A study's YAML file, checked and with its grid of heads written out."""
 
 import itertools
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tst_utils.config import limits
 from tst_utils.config.names import check_folder_name
 from tst_utils.config.stages import BaseConfig, EvalConfig, HeadConfig
 from tst_utils.errors import TstError, unknown_name
-from tst_utils.storage import read_yaml
 from tst_utils.study.published import published
+from tst_utils.yaml_text import read_yaml
 
 SHIPPED = Path(__file__).with_name("shipped")
 SECTIONS: dict[str, type | tuple[type, ...]] = {
@@ -55,6 +58,8 @@ class StudySpec:
             known.heads += [head for head in base.heads if head not in known.heads]
         else:
             raise TstError(f"Two bases named '{base.name}' differ in their settings or evaluation. Rename one.")
+        limits.STUDY_BASES.check("'bases'", len(self.bases))
+        limits.STUDY_HEADS.check("'heads'", sum(len(known.heads) for known in self.bases))
 
 
 def shipped_studies() -> list[str]:
@@ -70,7 +75,12 @@ def study_settings(kind: type[BaseConfig | HeadConfig | EvalConfig], values: obj
     return typed
 
 
-def load_study(name: str, including: tuple[Path, ...] = ()) -> StudySpec:
+def load_study(name: str) -> StudySpec:
+    return _load(name, (), itertools.count())
+
+
+def _load(name: str, including: tuple[Path, ...], files_read: Iterator[int]) -> StudySpec:
+    limits.STUDY_FILES.check("'include'", next(files_read))
     beside = including[-1].parent if including else Path()
     path = SHIPPED / f"{name}.yaml" if name in shipped_studies() else beside / name
     if not path.is_file() and path.suffix.lower() not in (".yaml", ".yml"):
@@ -79,12 +89,12 @@ def load_study(name: str, including: tuple[Path, ...] = ()) -> StudySpec:
         raise TstError(f"{path} includes itself.")
     content = read_yaml(path)
     try:
-        return _build(path, content, including)
+        return _build(path, content, including, files_read)
     except TstError as error:
         raise TstError(f"{path}: {error}") from error
 
 
-def _build(path: Path, content: Values, including: tuple[Path, ...]) -> StudySpec:
+def _build(path: Path, content: Values, including: tuple[Path, ...], files_read: Iterator[int]) -> StudySpec:
     for section, value in content.items():
         if section not in SECTIONS:
             raise unknown_name("section", str(section), SECTIONS)
@@ -93,7 +103,7 @@ def _build(path: Path, content: Values, including: tuple[Path, ...]) -> StudySpe
     study = StudySpec(path.stem, content.get("title", path.stem), choose=content.get("choose"))
     if study.choose and study.choose not in (choosable := HeadConfig.__dataclass_fields__):
         raise unknown_name("setting to choose", study.choose, choosable)
-    included = [load_study(str(name), (*including, path.resolve())) for name in content.get("include", [])]
+    included = [_load(str(name), (*including, path.resolve()), files_read) for name in content.get("include", [])]
     for kind in ("tables", "figures"):
         numbers = content.get(kind, []) + [number for other in included for number in getattr(other, kind)]
         if unknown := [number for number in numbers if number not in list(published(kind))]:
@@ -122,6 +132,8 @@ def _bases(content: Values) -> list[BaseSpec]:
             raise TstError(f"'{empty[0]}' in 'heads' is an empty list, which leaves no head to train.")
         on = [str(name) for name in grid.pop("bases", bases)]
         seeds = grid.pop("seeds", content.get("seeds", "0-9"))
+        planned = sum(len(base.heads) for base in bases.values())
+        limits.STUDY_HEADS.check("'heads'", planned + max(len(on), 1) * math.prod(map(len, grid.values())))
         for name, values in itertools.product(on, itertools.product(*grid.values())):
             if name not in bases:
                 raise unknown_name("base", name, bases)

@@ -1,0 +1,143 @@
+"""A GPU for machines that have none: CPU tensors that call themselves CUDA tensors, and are held to CUDA's rules.
+
+A mark on a tensor's storage says that it is on the GPU. Every torch call is checked and passes the mark on, so it is an
+error to mix devices, to hand a GPU tensor to NumPy, or to draw from the other device's generator. Below Python all is
+on the CPU, so autograd, autocast, the loss scaler and DDP over gloo run for real, and CUDA's kernels and NCCL do not.
+"""
+
+import os
+from types import SimpleNamespace
+
+import torch
+import torch.distributed
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+GPU = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+MEMORY = 15_000_000_000
+MAY_MIX = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "_parse_to"}
+INDEXING = {"__getitem__", "__setitem__"}
+READS_A_VALUE = {"item", "tolist", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
+CPU_ONLY_MODES = {"lanczos"}
+
+state = SimpleNamespace(refuse_waits=False)
+
+
+def is_on_gpu(tensor):
+    return getattr(tensor.untyped_storage(), "on_gpu", False)
+
+
+def tensors_in(*values):
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def wait_for_gpu(reason):
+    if state.refuse_waits:
+        raise RuntimeError(f"{reason} waits for the GPU")
+
+
+def move(tensor, *args, copy=False, **kwargs):
+    device, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **kwargs)
+    if args and isinstance(args[0], Tensor):
+        to_gpu = is_on_gpu(args[0])
+    else:
+        to_gpu = is_on_gpu(tensor) if device is None else device.type == "cuda"
+    crosses = to_gpu != is_on_gpu(tensor)
+    if crosses and not non_blocking:
+        wait_for_gpu("A copy between devices")
+    target = "cpu" if to_gpu or device is None else device
+    moved = tensor.to(target, dtype, copy=copy or crosses, memory_format=layout or torch.preserve_format)
+    moved.untyped_storage().on_gpu = to_gpu
+    return moved
+
+
+def check(name, args, kwargs, on_gpu):
+    if name in INDEXING and is_on_gpu(args[0]):
+        args = args[0], *args[2:]  # A GPU tensor takes indices from either device.
+    given = tensors_in(args, kwargs)
+    from_gpu = any(map(is_on_gpu, given))
+    if from_gpu and name not in MAY_MIX and any(tensor.ndim and not is_on_gpu(tensor) for tensor in given):
+        raise RuntimeError(f"Expected all tensors of {name} to be on the same device, but found {GPU} and cpu")
+    if from_gpu and name in ("numpy", "__array__"):
+        raise TypeError(f"can't convert {GPU} device type tensor to numpy")
+    if from_gpu and kwargs.get("mode") in CPU_ONLY_MODES:
+        raise NotImplementedError(f"{kwargs['mode']} runs on the CPU only")
+    if from_gpu and name in READS_A_VALUE:
+        wait_for_gpu(name)
+    if (generator := kwargs.get("generator")) is not None and getattr(generator, "on_gpu", False) != on_gpu:
+        raise RuntimeError(f"The generator of {name} is for the other device")
+
+
+class CudasRules(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs, name = dict(kwargs or {}), getattr(function, "__name__", "")
+        if name == "__get__" and (attribute := function.__self__.__name__) in ("device", "is_cuda", "is_cpu"):
+            return (
+                {"device": GPU, "is_cuda": True, "is_cpu": False}[attribute] if is_on_gpu(args[0]) else function(*args)
+            )
+        if name in ("cpu", "cuda"):
+            return move(args[0], name)
+        if name == "to":
+            return move(*args, **kwargs)
+        if name == "pin_memory":
+            return args[0]
+        if name == "_parse_to":
+            return function(*args, **kwargs)
+        given = tensors_in(args, kwargs)
+        on_gpu = any(map(is_on_gpu, given))
+        if kwargs.get("device") is not None:
+            on_gpu = torch.device(kwargs["device"]).type == "cuda"
+            kwargs |= {"device": "cpu"} if on_gpu else {}
+            if on_gpu and name == "as_tensor":  # It must not mark memory that it shares with its argument.
+                return move(function(*args, **kwargs), GPU)
+        check(name, args, kwargs, on_gpu)
+        result = function(*args, **kwargs)
+        for tensor in tensors_in(result) if on_gpu else ():
+            if not any(tensor is own for own in given):
+                tensor.untyped_storage().on_gpu = True
+        return result
+
+
+class Generator(torch.Generator):
+    def __new__(cls, device="cpu"):
+        return super().__new__(cls)
+
+    def __init__(self, device="cpu"):
+        self.on_gpu = torch.device(device).type == "cuda"
+
+
+CUDA = {
+    "is_available": lambda: True,
+    "device_count": lambda: 2,
+    "current_device": lambda: GPU.index,
+    "get_device_name": lambda *_: "pretend T4",
+    "get_device_capability": lambda *_: (7, 5),
+    "get_device_properties": lambda *_: SimpleNamespace(total_memory=MEMORY, major=7, minor=5, name="pretend T4"),
+    "is_bf16_supported": lambda including_emulation=True: including_emulation,
+    "is_current_stream_capturing": lambda: False,
+    "mem_get_info": lambda *_: (MEMORY, MEMORY),
+    "max_memory_reserved": lambda *_: 0,
+    "set_sync_debug_mode": lambda mode: setattr(state, "refuse_waits", mode == "error"),
+    **dict.fromkeys(
+        ("set_device", "synchronize", "empty_cache", "reset_peak_memory_stats", "set_per_process_memory_fraction"),
+        lambda *_: None,
+    ),
+}
+
+
+def install():
+    autocast, join, parallel = (
+        torch.autocast.__init__,
+        torch.distributed.init_process_group,
+        torch.nn.parallel.DistributedDataParallel.__init__,
+    )
+    torch.autocast.__init__ = lambda self, device_type, *args, **kwargs: autocast(self, "cpu", *args, **kwargs)
+    torch.distributed.init_process_group = lambda backend, device_id=None, **options: join("gloo", **options)
+    torch.nn.parallel.DistributedDataParallel.__init__ = lambda self, module, device_ids, output_device, **options: (
+        parallel(self, module, **options)
+    )
+    torch.Generator = Generator
+    for name, stand_in in CUDA.items():
+        setattr(torch.cuda, name, stand_in)
+    CudasRules().__enter__()

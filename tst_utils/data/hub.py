@@ -1,0 +1,142 @@
+"""A user's data set on the Hub, named `OWNER/NAME` or `OWNER/NAME:CONFIGURATION`."""
+
+import errno
+import json
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tst_utils.cache import files_digest, mark_used
+from tst_utils.console import speaks, warn
+from tst_utils.data.decoding import Encoded, EncodedSource
+from tst_utils.data.images import Source
+from tst_utils.data.names import IMAGE_COLUMNS, LABEL_COLUMNS, SPLIT_NAMES
+from tst_utils.data.parquet import BATCH_ROWS, encoded_rows, find_column, read_labels
+from tst_utils.errors import NotAvailable, TstError, first_line, reading, some
+from tst_utils.retries import retrying_hub_requests
+from tst_utils.storage import digest, write_atomically
+
+# A WebDataset's columns are the extensions of its files.
+WEBDATASET_IMAGES = ("jpg", "jpeg", "png", "webp", "tif", "tiff", "bmp", "ppm")
+WEBDATASET_LABELS = ("cls", "cls2", "json.label", "json.cls", "json.class")
+
+ArrowFiles = dict[str, list[str]]
+"""Where `datasets` keeps each split, by the split's name on the Hub."""
+
+
+class HubSource(EncodedSource):
+    def __init__(self, name: str, files: list[str]) -> None:
+        import datasets
+
+        self._files = [Path(file) for file in files]
+        with reading(name, f"Remove {self._files[0].parent}, and it is fetched again."):
+            dataset = datasets.concatenate_datasets([datasets.Dataset.from_file(file) for file in files])
+        image_column = find_column(name, dataset.column_names, (*IMAGE_COLUMNS, *WEBDATASET_IMAGES))
+        self._images = dataset.data.table.select([image_column])
+        columns = dataset.data.table.flatten()  # A field of a WebDataset's JSON becomes `json.FIELD`.
+        label_column = find_column(name, columns.column_names, (*LABEL_COLUMNS, *WEBDATASET_LABELS))
+        declared = getattr(dataset.features.get(label_column), "names", None)
+        super().__init__(name, *read_labels(name, columns[label_column].to_pylist(), declared))
+
+    def encoded(self, rows: np.ndarray) -> Iterable[Encoded]:
+        return encoded_rows((batch.column(0) for batch in self._images.to_batches(BATCH_ROWS)), rows)
+
+    def content_digest(self, rows: np.ndarray, cache: Path) -> str:
+        return digest(files_digest(self._files, cache), rows.data)
+
+
+def _builder(hub_id: str, configuration: str | None) -> Any:
+    import datasets
+
+    try:
+        return datasets.load_dataset_builder(hub_id, configuration)
+    except ValueError as error:
+        if not str(error).startswith(("Config name is missing", "BuilderConfig")):
+            raise
+        known = [f"{hub_id}:{name}" for name in datasets.get_dataset_config_names(hub_id)]
+        raise TstError(f"Name one of the configurations of {hub_id}: {some(known, 12)}.") from error
+
+
+def _fetch(location: str, wanted: Collection[str]) -> ArrowFiles | None:
+    """None if the Hub cannot be reached, and `datasets` has some earlier copy."""
+    import datasets
+
+    hub_id, _, configuration = location.partition(":")
+    listed = _builder(hub_id, configuration or None).config.data_files
+    if not listed:
+        return None
+    if others := [str(name) for name in listed if str(name).lower() not in SPLIT_NAMES]:
+        if len(others) == len(listed):
+            raise TstError(f"{location} has no split named train, val or test, only {some(others)}.")
+        warn(f"Leaving out {some(others)} of {location}: not train, val or test.")
+    files = {str(name): list(own) for name, own in listed.items() if SPLIT_NAMES.get(str(name).lower()) in wanted}
+    if not files:
+        return {}
+    # Asked for by `split`, the others would be fetched too. The card's list of splits then no longer applies.
+    return _arrow_files(
+        datasets.load_dataset(hub_id, configuration or None, data_files=files, verification_mode="no_checks")
+    )
+
+
+def _arrow_files(loaded: Any) -> ArrowFiles:
+    return {str(name): [file["filename"] for file in dataset.cache_files] for name, dataset in loaded.items()}
+
+
+def _fetched_earlier(note: Path) -> ArrowFiles | None:
+    if not note.exists():
+        return None
+    mark_used(note)
+    with reading(note, "Remove it."):
+        files = json.loads(note.read_text())
+        return files if all(Path(file).exists() for own in files.values() for file in own) else None
+
+
+def _files_of(location: str, wanted: Collection[str], cache: Path) -> ArrowFiles:
+    """The first process asks the Hub, and leaves a note of the outcome for the others and for use offline."""
+    import datasets
+
+    note = cache / "downloads" / f"{digest(location, sorted(wanted))}.json"
+    earlier = _fetched_earlier(note)
+    if earlier is not None and not speaks():
+        return earlier
+    try:
+        with retrying_hub_requests():
+            files = _fetch(location, wanted)
+            if files is None and earlier is None:
+                return _arrow_files(datasets.load_dataset(*location.split(":")))
+    except Exception as error:
+        is_mistake = isinstance(error, TstError) and not isinstance(error, NotAvailable)
+        if is_mistake or (isinstance(error, OSError) and error.errno == errno.ENOSPC):
+            raise
+        if earlier is None:
+            raise NotAvailable(
+                f"Cannot load '{location}' from the Hub ({first_line(error)}), and no folder has that name. "
+                "Check the id, or download its parquet files and give their folder."
+            ) from error
+        files = None
+    if files is None:
+        assert earlier is not None
+        warn(f"The Hub did not give {location}, so the copy that was fetched earlier is used.")
+        return earlier
+    write_atomically(note, json.dumps(files))
+    return files
+
+
+def hub_sources(location: str, wanted: Collection[str], cache: Path) -> dict[str, Source]:
+    """Those of the `wanted` splits that the data set has with labels. No other split is fetched."""
+    sources: dict[str, Source] = {}
+    problems = []
+    for name, files in _files_of(location, wanted, cache).items():
+        if (split := SPLIT_NAMES.get(name.lower())) not in wanted:
+            continue
+        try:
+            sources[split] = HubSource(f"{location} ({name})", files)
+        except TstError as error:
+            if split == "train":
+                raise TstError(f"Cannot use the '{name}' split of {location}: {error}") from error
+            problems.append(f"Leaving out the '{name}' split of {location}: {error}")
+    for problem in problems:
+        warn(problem)
+    return sources
