@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import platform
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
@@ -182,7 +183,8 @@ def tune_process(repeatable: bool = False) -> None:
         torch.set_num_threads(max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
     spin_only_when_alone()
     torch.backends.cudnn.benchmark = not repeatable  # Timing picks the algorithm, and so the rounding.
-    torch.backends.cudnn.allow_tf32 = False  # fp32 means fp32.
+    with warnings.catch_warnings(action="ignore"):  # torch 2.9 calls this flag outdated, yet its exporter reads it.
+        torch.backends.cudnn.allow_tf32 = False  # fp32 means fp32.
     if platform.libc_ver()[0] == "glibc":
         # By default glibc hands every large tensor back to the kernel, and the next step faults it in again.
         trim_threshold, mmap_threshold = -1, -3

@@ -52,6 +52,13 @@ def move(tensor, *args, copy=False, **kwargs):
     return moved
 
 
+def convolve_as_tensor_cores_do(*args):
+    """16 bits in and out, and float32 sums. A CPU's own 16-bit convolution is ten times as slow."""
+    dtype = torch.get_autocast_dtype("cpu")
+    with torch.autocast("cpu", enabled=False):
+        return torch.conv2d(*(arg.to(dtype).float() if isinstance(arg, Tensor) else arg for arg in args)).to(dtype)
+
+
 def check(name, args, kwargs, on_gpu):
     if name in INDEXING and is_on_gpu(args[0]):
         args = args[0], *args[2:]  # A GPU tensor takes indices from either device.
@@ -84,6 +91,10 @@ class CudasRules(TorchFunctionMode):
             return args[0]
         if name == "_parse_to":
             return function(*args, **kwargs)
+        if name == "__deepcopy__":
+            copy = function(*args)
+            copy.untyped_storage().on_gpu = is_on_gpu(args[0])
+            return copy
         given = tensors_in(args, kwargs)
         on_gpu = any(map(is_on_gpu, given))
         if kwargs.get("device") is not None:
@@ -92,7 +103,8 @@ class CudasRules(TorchFunctionMode):
             if on_gpu and name == "as_tensor":  # It must not mark memory that it shares with its argument.
                 return move(function(*args, **kwargs), GPU)
         check(name, args, kwargs, on_gpu)
-        result = function(*args, **kwargs)
+        reduced = name == "conv2d" and torch.is_autocast_enabled("cpu")
+        result = convolve_as_tensor_cores_do(*args) if reduced else function(*args, **kwargs)
         for tensor in tensors_in(result) if on_gpu else ():
             if not any(tensor is own for own in given):
                 tensor.untyped_storage().on_gpu = True
@@ -119,10 +131,10 @@ CUDA = {
     "mem_get_info": lambda *_: (MEMORY, MEMORY),
     "max_memory_reserved": lambda *_: 0,
     "set_sync_debug_mode": lambda mode: setattr(state, "refuse_waits", mode == "error"),
-    **dict.fromkeys(
-        ("set_device", "synchronize", "empty_cache", "reset_peak_memory_stats", "set_per_process_memory_fraction"),
-        lambda *_: None,
-    ),
+    "set_device": lambda *_: None,
+    "synchronize": lambda *_: None,
+    "empty_cache": lambda: None,
+    "set_per_process_memory_fraction": lambda *_: None,
 }
 
 
@@ -138,6 +150,7 @@ def install():
         parallel(self, module, **options)
     )
     torch.Generator = Generator
+    torch.accelerator.current_stream = lambda *_: SimpleNamespace(is_capturing=lambda: False)
     for name, stand_in in CUDA.items():
         setattr(torch.cuda, name, stand_in)
     CudasRules().__enter__()

@@ -6,13 +6,14 @@ import math
 import reprlib
 import types
 import typing
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from tst_utils.errors import TstError, unknown_name
 
-_type_hints = functools.cache(typing.get_type_hints)  # Slow, and a study's grid builds thousands of settings.
+# Slow, and a study's grid builds thousands of settings.
+_type_hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 
 def flag(name: str) -> str:

@@ -123,7 +123,7 @@ def _hub_files(name: str, hub_id: str, pattern: str, data_dir: Path | None, may_
         except Exception as error:
             if isinstance(error, OSError) and error.errno == errno.ENOSPC:
                 raise
-            problem = first_line(error)
+            problem = first_line(error.__cause__ or error)
             continue
         if (files := sorted(Path(folder).glob(pattern))) and not missing_shards(files):
             return files

@@ -129,7 +129,7 @@ def hub_sources(location: str, wanted: Collection[str], cache: Path) -> dict[str
     sources: dict[str, Source] = {}
     problems = []
     for name, files in _files_of(location, wanted, cache).items():
-        if (split := SPLIT_NAMES.get(name.lower())) not in wanted:
+        if (split := SPLIT_NAMES.get(name.lower(), "")) not in wanted:
             continue
         try:
             sources[split] = HubSource(f"{location} ({name})", files)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -14,7 +14,11 @@ from tst_utils.errors import TstError
 
 
 def _are_sides(values: Any) -> bool:
-    return isinstance(values, tuple) and len(values) == 2 and all(isinstance(v, Integral) and v > 0 for v in values)
+    return (
+        isinstance(values, tuple)
+        and len(values) == 2
+        and all(isinstance(v, int | np.integer) and v > 0 for v in values)
+    )
 
 
 def _are_channel_values(values: Any) -> bool:
