@@ -5,7 +5,7 @@ import shutil
 from dataclasses import make_dataclass, replace
 
 import pytest
-from helpers import QUICK_EVALUATION, ROOT, TINY, contents, results, run_tst
+from helpers import QUICK_EVALUATION, ROOT, TINY, contents, results, run_tst, same_tensors
 
 import tst_utils
 from tst_utils.config.products import StudyConfig
@@ -29,6 +29,13 @@ def test_a_version_1_run_gives_its_results_again_and_can_be_extended(tmp_path):
     base = *TINY, "--limit", 45, "--optimizer", "sgd", "--lr", 0.05, "--epochs", 4
     assert "Going on from epoch 3" in run_tst("train-base", *base, "--out", run).stderr
     assert Run.open(run).result.epochs == 4
+
+
+def test_a_version_2_checkpoint_goes_on_within_its_epoch_to_the_version_1_runs_weights(tmp_path):
+    run = shutil.copytree(ROOT / "tests/stored/v2/run", tmp_path / "run")
+    base = *TINY, "--limit", 45, "--optimizer", "sgd", "--lr", 0.05, "--epochs", 3
+    assert "from epoch 0 and 1 of the next one's 2 steps" in run_tst("train-base", *base, "--out", run).stderr
+    same_tensors(run / "model.safetensors", V1 / "run/model.safetensors", 1e-4)
 
 
 @pytest.mark.parametrize("name", ["model-linear", "model-head", "model-shift", "model-onnx"])
