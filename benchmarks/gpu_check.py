@@ -78,17 +78,17 @@ def evaluation_flags(run: Path) -> list[object]:
 
 
 def pace(folder: Path) -> tuple[float, float]:
-    """Training images a second, and the default run's hours. cuDNN tunes in the first epoch, which is left out."""
-    epochs = EventAccumulator(str(folder / "tensorboard/base")).Reload().Scalars("train/images_per_second")
-    seconds_an_image = (
-        np.median(np.diff([epoch.wall_time for epoch in epochs])) / Run.open(folder).split["train"]["images"]
-    )
+    """Training images a second, and the default run's hours.
+
+    The first epoch is left out, in which cuDNN tunes, and so is the checkpoint after it.
+    """
+    epochs = EventAccumulator(str(folder / "tensorboard/base")).Reload().Scalars("train/images_per_second")[1:]
+    epoch_seconds = np.median(np.diff([epoch.wall_time for epoch in epochs]))
     default = BaseConfig()
     sizes = dataset_spec(default.dataset).sizes
     assert sizes is not None
-    return statistics.median(epoch.value for epoch in epochs[1:]), default.epoch_count * sizes[
-        0
-    ] * seconds_an_image / 3600
+    such_epochs = default.epoch_count * sizes[0] / Run.open(folder).split["train"]["images"]
+    return statistics.median(epoch.value for epoch in epochs), such_epochs * epoch_seconds / 3600
 
 
 def calibrate_and_predict(run: Path, scratch: Path) -> None:
@@ -153,7 +153,7 @@ def on_two_gpus(size: Size, scratch: Path) -> list[Cell]:
         "--num_processes",
         2,
     )
-    python(*launch, "train_base.py", *base_flags(size, 3, run))
+    python(*launch, "train_base.py", *base_flags(size, min(size.epochs, 5), run))
     python(*launch, "train_head.py", *head_flags(run))
     python(*launch, "evaluate.py", *evaluation_flags(run))
     rate, hours = pace(run)

@@ -10,6 +10,7 @@ import pytest
 REAL_DATA = os.environ.pop("TST_DATA_DIR", None) or os.environ.get("TST_TEST_DATA")
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TST_TEST_DATA=REAL_DATA or "")
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 if not os.environ.get("TST_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Exact comparisons hold on a CPU only.
 

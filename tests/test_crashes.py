@@ -114,6 +114,31 @@ def test_a_fork_while_another_thread_predicts_answers_in_the_child():
     assert child.exitcode == 0
 
 
+FORKING = """
+import os, signal, sys, torch, tst_utils
+torch.set_num_threads(2)
+torch.ones(1 << 20).exp()
+folder, image = sys.argv[1:]
+inherited = tst_utils.load(f"{folder}/model-onnx")
+expected = inherited.predict(image)
+if os.fork() == 0:
+    signal.alarm(30)
+    assert inherited.predict(image) == expected
+    del inherited
+    sys.exit(0)
+if os.fork() == 0:
+    signal.alarm(30)
+    tst_utils.load(f"{folder}/run").predict(image)
+    sys.exit(0)
+print([os.wait()[1] for _ in range(2)])
+"""
+
+
+def test_a_forked_child_loads_a_model_frees_an_inherited_one_and_ends(monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")  # The product must set it.
+    assert finish(start(sys.executable, "-c", FORKING, V1, IMAGE)).stdout == "[0, 0]\n"
+
+
 def test_a_tab_or_a_line_break_in_a_name_keeps_the_columns(tmp_path):
     for name in ("a\tb.png", "c\nd.png", "e\rf\u2028.png"):
         shutil.copy(IMAGE, tmp_path / name)

@@ -157,7 +157,8 @@ def test_a_run_that_lost_its_weights_gets_them_from_its_checkpoint_or_says_so(im
     assert "missing or damaged" in refusal(*training(images, run))
 
 
-def test_a_study_notices_new_ood_images_and_new_training_images(images, tmp_path, backbone_passes):
+@pytest.mark.parametrize("released", [False, True])
+def test_a_study_notices_new_ood_images_and_new_training_images(images, tmp_path, backbone_passes, released):
     ood, out = write_class_folders(tmp_path / "ood", 5, ["Shirt"]), tmp_path / "out"
     settings = {"bases": {"b": {"dataset": str(images), "model": "cnn", "epochs": 1}}}
     (tmp_path / "s.yaml").write_text(yaml.safe_dump(settings | {"evaluation": {"ood": str(ood), "resamples": 100}}))
@@ -174,7 +175,10 @@ def test_a_study_notices_new_ood_images_and_new_training_images(images, tmp_path
     assert (": epoch" in log, sum(backbone_passes), second == first) == (False, 5, False)
 
     invert(min(images.glob("Coat/*")))
-    [base] = out.glob("bases/*")
+    [base], [evaluation] = out.glob("bases/*"), out.glob("evaluations/*")
+    if released:
+        as_released(base)
+        evaluation.write_text(json.dumps(json.loads(evaluation.read_text()) | {"inputs": {}}))
     status, log, _ = study()
     assert (status, f"remove {base}" in log) == (2, True)
     shutil.rmtree(base)
@@ -197,6 +201,8 @@ def test_a_calibration_is_redone_for_new_ood_images_and_for_lost_files(stored_ru
         assert "is calibrated again" in run_tst(*words).stderr
     assert (out / "calibrator.safetensors").read_bytes() == weights
     assert tst_utils.load(out).classes == ("Trouser", "Coat", "Sandal")
+    (out / "calibrated.yaml").write_text((out / "calibrated.yaml").read_text().replace("left_out: ", "left_out: x"))
+    assert "`left_out` must be a whole number" in refusal(*words)
 
 
 @pytest.mark.parametrize("released", [False, True])
@@ -271,13 +277,33 @@ def test_a_runs_temperature_is_not_fitted_on_copies_of_its_training_images(image
     train, val = ([image.tobytes() for image in workspace.splits.sets[name].read(0, 999)] for name in ("train", "val"))
     assert len(set(val) - set(train)) == len(val) > 0
     assert "validation images are copies" in "".join(workspace.notes.lines)
+    as_released(tmp_path / "run")  # It must keep its answers, so it is only warned of.
+    workspace = Workspace(Run.open(tmp_path / "run"), EvalConfig(run=tmp_path / "run"))
+    assert len(workspace.splits.sets["val"]) == workspace.run.split["val"]["images"]
+    assert "Identical images in two splits" in "".join(workspace.notes.lines)
 
 
-@pytest.mark.parametrize("added", ["Hat", "Dress"])
-def test_a_class_in_the_test_split_alone_decides_nothing(stored_run, tmp_path, added):
+def test_a_run_inherits_the_training_images_of_the_weights_that_it_starts_from(images, tmp_path):
+    run_tst(*training(images, tmp_path / "first"))
+    run_tst(
+        *training(images, tmp_path / "second"),
+        "--split-seed",
+        1,
+        "--init-weights",
+        tmp_path / "first/model.safetensors",
+    )
+    first, second = (
+        Workspace(Run.open(tmp_path / name), EvalConfig(run=tmp_path)).splits for name in ("first", "second")
+    )
+    assert 0 < len(second.parts["val"].rows) < len(first.parts["val"].rows)
+    assert not set(second.parts["val"].rows) & set(first.parts["train"].rows)
+
+
+@pytest.mark.parametrize(("added", "other"), [("Hat", "val"), ("Dress", "val"), ("Ant", "train")])
+def test_a_class_in_the_test_split_alone_decides_nothing(stored_run, tmp_path, added, other):
     for name in ("one", "two"):
-        write_class_folders(tmp_path / name / "val", 30, ["Shirt", "Coat"])
-        write_class_folders(tmp_path / name / "test", 10, ["Shirt", "Coat"], skip=30)
+        write_class_folders(tmp_path / name / other, 30, ["Shirt", "Coat"])
+        write_class_folders(tmp_path / name / "test", 25, ["Shirt", "Coat"], skip=30)
     (write_class_folders(tmp_path / "spare", 5, ["Dress"]) / "Dress").rename(tmp_path / "two/test" / added)
     for name in ("one", "two"):
         run_tst(
@@ -314,6 +340,7 @@ def test_a_class_in_the_test_split_alone_changes_no_run_and_not_its_calibration_
     assert "Test images of Dress are left out" in run_tst(*training(tmp_path / "data", tmp_path / "two")).stderr
     same_tensors(tmp_path / "one/model.safetensors", tmp_path / "two/model.safetensors")
     assert job_for(tmp_path / "one", tmp_path / "data").sets["val"].digest == before
+    run_tst("train-head", "--base", tmp_path / "one", *QUICK_HEAD)
 
 
 def test_very_unequal_classes_stand_in_the_report(stored_run, tmp_path):
@@ -337,7 +364,7 @@ def test_no_job_writes_over_another_kinds_folder(tmp_path, owner):
     }
     for kind in commands.keys() - {owner}:
         assert "would write over it" in refusal(*commands[kind], "--out", out)
-    for file in [*out.glob("model.*"), *out.glob("*.yaml")]:
+    for file in [*out.glob("model.*"), *out.rglob("*.yaml")]:
         assert "would write over it" in refusal("export", ROOT / "tests/stored/v1/model-onnx", "--onnx", file)
     assert contents(out) == before
 
@@ -368,6 +395,9 @@ def test_two_files_of_one_name_get_a_score_report_each(tmp_path, monkeypatch):
         ("onnx", "std:\n    - 0.5", "std:\n    - 0", "three positive ones"),
         ("head", "interpolation: bilinear", "interpolation: smooth", "`interpolation` must name"),
         ("head", "size:\n    - 8\n    - 8\n    resize", "size: eight\n    resize", "positive numbers of pixels"),
+        ("head", "mean:\n    - 0.5", "mean:\n    - true", "`mean` must be three numbers"),
+        ("onnx", "std:\n    - 0.5", "std:\n    - 1.0e-60", "three positive ones"),
+        ("onnx", "resize: null", "resize: true", "positive numbers of pixels"),
         ("head", "kind: head", "kind: tail", "Unknown kind of calibrator"),
         ("head", "latent_dim: 2", "latent_dim: 200000", "larger than its stored weights"),
     ],

@@ -37,11 +37,15 @@ def scored_file_note(predictions: Path) -> bytes:
     return os.fsencode(predictions.resolve())
 
 
+def holds_another_score(folder: Path, predictions: Path) -> bool:
+    note = folder / SCORED_FILE
+    return note.exists() and note.read_bytes() != scored_file_note(predictions)
+
+
 def default_score_folder(predictions: Path) -> Path:
     """runs/score-NAME, with a number if that holds the report of another file of the same name."""
     for number in itertools.count(1):
         folder = Path("runs") / f"score-{predictions.stem}{f'-{number}' if number > 1 else ''}"
-        note = folder / SCORED_FILE
-        if not note.exists() or note.read_bytes() == scored_file_note(predictions):
+        if not holds_another_score(folder, predictions):
             break
     return folder

@@ -4,6 +4,7 @@ import io
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,10 +33,20 @@ def describe_split(splits: Splits) -> dict[str, dict[str, Any]]:
     }
 
 
+def recorded_training_images(folder: Path) -> np.ndarray | None:
+    if not (path := folder / TRAINED_ON).exists():
+        return None
+    with reading(path):
+        return np.load(path)
+
+
 def save_split(run: Run, splits: Splits) -> None:
+    """A run that starts from another's weights has learnt from that one's images too."""
+    inherited = recorded_training_images(run.config.init_weights.parent) if run.config.init_weights else None
+    own = splits.sets["train"].fingerprints
     rows, trained_on = io.BytesIO(), io.BytesIO()
     np.savez_compressed(rows, allow_pickle=False, **{name: part.rows for name, part in splits.parts.items()})
-    np.save(trained_on, np.unique(splits.sets["train"].fingerprints))
+    np.save(trained_on, np.union1d(own, own if inherited is None else inherited))
     write_atomically(run.folder / "split.npz", rows.getvalue())
     write_atomically(run.folder / TRAINED_ON, trained_on.getvalue())
 
@@ -103,12 +114,14 @@ def check_unchanged(run: Run, given: Locations, names: Collection[str] = SPLITS)
         check_same_images(run, access.load(dataset, parts, _geometry(run), run.classes), files, names)
 
 
-def _training_fingerprints(run: Run, given: Locations) -> np.ndarray | None:
-    if (path := run.folder / TRAINED_ON).exists():
-        with reading(path):
-            return np.load(path)
-    try:  # A run without that file needs its own data, unchanged.
-        splits = _read_splits(run, run.data_access(given))
+def _training_fingerprints(run: Run, given: Splits, access: DataAccess) -> np.ndarray | None:
+    if (recorded := recorded_training_images(run.folder)) is not None:
+        return recorded
+    # A run without that record needs its own training images, unchanged: among those given, or in their old place.
+    if "train" in given.sets and given.sets["train"].digest == run.split["train"]["pixels"]:
+        return given.sets["train"].fingerprints
+    try:
+        splits = _read_splits(run, run.data_access(Locations(data_dir=access.data_dir, cache_dir=access.cache_dir)))
     except TstError:
         return None
     return None if differing(run, splits, "pixels", ["train"]) else splits.sets["train"].fingerprints
@@ -116,7 +129,7 @@ def _training_fingerprints(run: Run, given: Locations) -> np.ndarray | None:
 
 def find_trained_on(run: Run, splits: Splits, access: DataAccess) -> dict[str, np.ndarray] | None:
     """For val and test, a mask of the images that the run trained on. None if it cannot tell."""
-    trained_on = _training_fingerprints(run, Locations(data_dir=access.data_dir, cache_dir=access.cache_dir))
+    trained_on = _training_fingerprints(run, splits, access)
     if trained_on is None:
         return None
     geometry = stored_geometry(run.config.dataset, _geometry(run))

@@ -112,7 +112,7 @@ def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
         raise TstError(f"{path} is damaged, or is not in the format '{kind}'.")
     found = record.pop("format_version", None)
     if found != version:
-        raise TstError(f"{path} has format version {found}, and this release reads version {version}. Upgrade tst.")
+        raise TstError(f"{path} has format version {found!r}, and this release reads version {version}. Upgrade tst.")
     return record
 
 

@@ -2,38 +2,48 @@
 
 from functools import cached_property
 
+import numpy as np
+
 from tst_utils.config.stages import EvalConfig, HeadConfig
 from tst_utils.console import Notes
 from tst_utils.data.catalog import DATASETS
 from tst_utils.data.copies import find_copies
 from tst_utils.data.flaws import data_warnings
+from tst_utils.data.names import SPLITS
 from tst_utils.features import FeatureStore
 from tst_utils.run import Run
-from tst_utils.run_images import load_splits
+from tst_utils.run_images import load_splits, recorded_training_images
 from tst_utils.runtime import runtime
 
 
 class Workspace:
-    def __init__(self, run: Run, config: HeadConfig | EvalConfig) -> None:
+    def __init__(self, run: Run, config: HeadConfig | EvalConfig, for_testing: bool = False) -> None:
+        """Only what is `for_testing` needs the test split to be the run's own."""
         self.run = run
         self.access = run.data_access(config)
         self.precision = runtime().precision(config.precision or run.config.precision)
         self.geometry = run.backbone.preprocessing.geometry
         self.notes = Notes()
-        self.splits = load_splits(run, self.access, self.notes.warn)
-        if run.config.dataset not in DATASETS:  # Built-in data keeps the published splits.
+        self.splits = load_splits(run, self.access, self.notes.warn, SPLITS if for_testing else ("train", "val"))
+        if run.config.dataset not in DATASETS:
             self.notes.lines += data_warnings(self.splits)
-            self._leave_out_copies()
+        # Built-in data keeps the published splits, and a run without the record keeps the answers that it always gave.
+        may_leak = run.config.dataset not in DATASETS or run.config.init_weights
+        if may_leak and (trained_on := recorded_training_images(run.folder)) is not None:
+            self._leave_out_copies(trained_on)
         self._plain = FeatureStore(run.backbone, self.access.cache, self.precision)
 
-    def _leave_out_copies(self) -> None:
+    def _leave_out_copies(self, trained_on: np.ndarray) -> None:
         """Calibrators are fitted on the validation set, so it must hold no training image, and none twice."""
-        copies = find_copies(self.splits, ["train", "val"])
-        if copies.spare["val"].all():
+        spare = np.isin(self.splits.sets["val"].fingerprints, trained_on)
+        spare |= find_copies(self.splits, ["train", "val"]).spare["val"]
+        if spare.all():
             self.notes.warn("Every validation image is also a training image, so no calibration here can be trusted.")
-        elif copies.count:
-            self.notes.warn(f"{copies.count:,} validation images are copies of others, and are left out.")
-            self.splits = self.splits.without(copies.spare)
+        elif spare.any():
+            self.notes.warn(
+                f"{spare.sum():,} validation images are copies of training images or of each other, and are left out."
+            )
+            self.splits = self.splits.without({"val": spare})
 
     def store(self, reestimated_bn: bool = False) -> FeatureStore:
         return self._reestimated if reestimated_bn else self._plain

@@ -62,6 +62,8 @@ def _parts(access: DataAccess, data: str) -> dict[str, Part]:
     if len(parts) == 1:
         test, val = parts.popitem()[1].divide(TEST_FRACTION, access.split_seed, "test")
         return {"val": val, "test": test}
+    if "val" not in parts:
+        parts["test"] = parts["test"].only(parts["train"].classes)  # Half of it will calibrate, but brings no class.
     if "val" not in parts or "test" not in parts:
         # The model may have learnt from `train`, so the missing split is cut from the other one.
         held_out = parts.pop("val", None) or parts.pop("test")

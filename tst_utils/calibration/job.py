@@ -17,7 +17,7 @@ from tst_utils.console import Notes, say, warn
 from tst_utils.data.catalog import DATASETS
 from tst_utils.data.flaws import data_warnings
 from tst_utils.data.splits import stratified_order
-from tst_utils.errors import TstError, reading
+from tst_utils.errors import TstError
 from tst_utils.evaluation.extra_data import ExtraData
 from tst_utils.evaluation.fitting import SHIFT_TEMPERATURE, fit_shift_aware
 from tst_utils.evaluation.predictors import outcomes_of, plain_predictor
@@ -25,7 +25,7 @@ from tst_utils.evaluation.record import Evaluation
 from tst_utils.evaluation.scoring import EvaluationFeatures, score_all
 from tst_utils.features import FeatureSet, FeatureStore
 from tst_utils.metrics.predictions import Outcomes
-from tst_utils.report.page import evaluation_section, write_page
+from tst_utils.report.page import check_replaceable, evaluation_section, write_page
 from tst_utils.report.publish import write_results
 from tst_utils.report.table import Table
 from tst_utils.runtime import explaining_out_of_memory, runtime
@@ -53,16 +53,19 @@ def calibrate(config: CalibrateConfig, load_subject: Callable[[], Subject]) -> C
         if not earlier:
             return job.run()
         if earlier.get("inputs") != job.inputs_digest:
-            raise TstError(f"{config.out} was calibrated from another model or other images. Choose another --out.")
+            raise TstError(
+                f"{config.out} was calibrated from another model, on other images or for other classes. "
+                "Choose another --out."
+            )
         if reason := world.on_main(lambda: reason_to_redo(config.out, earlier, job.ood_digests)):
+            check_replaceable(config.out)
             say(f"{config.out} is calibrated again. {reason}")
             return job.run()
         if job.left_out > earlier.get("left_out", 0):
             warn(f"{config.out} was made with the images that are now left out. Calibrate with another --out.")
         else:
             say(f"{config.out} is already calibrated from this model and these images.")
-        with reading(config.out / RECORD):
-            return Calibrated(Evaluation.load(config.out / "evaluation.json"), earlier["summary"], earlier["choice"])
+        return Calibrated(Evaluation.load(config.out / "evaluation.json"), earlier["summary"], earlier["choice"])
 
 
 class Job:

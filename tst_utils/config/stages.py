@@ -89,6 +89,7 @@ class BaseConfig(Locations):
     def check_limits(self) -> None:
         names.check_model_size(self.model)
         limits.IMAGE_SIDE.check("--image-size", self.image_size)
+        limits.BATCH.check("--batch-size", self.batch_size)
 
     @property
     def pretrained(self) -> bool:
@@ -172,6 +173,7 @@ class HeadConfig(Locations):
             raise TstError("--train-samples and --kl-weight apply to V-TST only: add --method vtst.")
 
     def check_limits(self) -> None:
+        limits.BATCH.check("--batch-size", self.batch_size)
         limits.LATENT_DIM.check("--latent-dim", self.latent_dim)
         limits.SAMPLES.check("--train-samples", self.train_samples)
         limits.VIEWS.check("--views", min(self.views or 0, self.epoch_count))

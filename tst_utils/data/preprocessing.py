@@ -1,9 +1,8 @@
 """How an image becomes a model's input, as plain values that are stored with the weights."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -12,17 +11,19 @@ from PIL import Image
 from tst_utils.config import limits
 from tst_utils.errors import TstError
 
+CHANNEL_RANGE = 1e9  # Far beyond any mean or deviation, and well within float32.
+
+
+def _is_number(value: Any, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
 
 def _are_sides(values: Any) -> bool:
-    return (
-        isinstance(values, tuple)
-        and len(values) == 2
-        and all(isinstance(v, int | np.integer) and v > 0 for v in values)
-    )
+    return isinstance(values, tuple) and len(values) == 2 and all(_is_number(v, Integral) and v > 0 for v in values)
 
 
-def _are_channel_values(values: Any) -> bool:
-    return len(values) == 3 and all(isinstance(value, Real) and math.isfinite(value) for value in values)
+def _are_channel_values(values: Any, least: float) -> bool:
+    return len(values) == 3 and all(_is_number(value, Real) and least < value < CHANNEL_RANGE for value in values)
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Preprocessing:
     std: tuple[float, ...]
 
     def __post_init__(self) -> None:
-        if not (_are_channel_values(self.mean) and _are_channel_values(self.std) and min(self.std) > 0):
+        if not (_are_channel_values(self.mean, -CHANNEL_RANGE) and _are_channel_values(self.std, 1 / CHANNEL_RANGE)):
             raise TstError(f"`mean` must be three numbers and `std` three positive ones, not {self.mean}, {self.std}.")
 
     @classmethod

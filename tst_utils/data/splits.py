@@ -1,7 +1,7 @@
 """Training, validation and test sets: seeded, stratified, and the same in every stage."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -44,10 +44,21 @@ class Part:
 
     source: Source
     rows: np.ndarray
+    dropped: tuple[str, ...] = ()
+    """Classes of the source that it has given up."""
 
     @classmethod
     def whole(cls, source: Source) -> "Part":
         return cls(source, np.arange(len(source.labels)))
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return tuple(name for name in self.source.classes if name not in self.dropped)
+
+    def only(self, classes: Collection[str]) -> "Part":
+        known, labels = np.isin(self.source.classes, list(classes)), self.source.labels[self.rows]
+        dropped = (self.source.classes[label] for label in np.unique(labels[~known[labels]]))
+        return Part(self.source, self.rows[known[labels]], (*self.dropped, *dropped))
 
     def divide(self, fraction: float, *purpose: str | int) -> tuple["Part", "Part"]:
         """That fraction of the rows, and the rest."""
@@ -141,14 +152,11 @@ class DataAccess:
     ) -> Splits:
         """Decode the parts. Of classes that are not among `classes`, test images are left out and others get -1."""
         parts = {split: part.limited(self.limit, self.split_seed) for split, part in parts.items()}
-        classes = classes or classes_of([part.source for part in parts.values()])
+        classes = classes or classes_of(list(parts.values()))
         index = {name: label for label, name in enumerate(classes)}
-        test_only: tuple[str, ...] = ()
-        if test := parts.get("test"):
-            known = np.array([name in index for name in test.source.classes])
-            labels = test.source.labels[test.rows]
-            test_only = tuple(test.source.classes[label] for label in np.unique(labels[~known[labels]]))
-            parts["test"] = replace(test, rows=test.rows[known[labels]])
+        if "test" in parts:
+            parts["test"] = parts["test"].only(classes)
+        test_only = parts["test"].dropped if "test" in parts else ()
         if empty := [split for split, part in parts.items() if not len(part.rows)]:
             others = f" Its classes {some(test_only)} are in no other split." if test_only else ""
             raise TstError(f"{dataset} has too few images to fill its {empty[0]} split.{others}")
@@ -190,13 +198,13 @@ def stored_geometry(dataset: str, geometry: Geometry) -> Geometry:
 
 def fitted_classes(parts: dict[str, Part]) -> tuple[str, ...]:
     """The classes to train or calibrate for. The test split has no say in them."""
-    return classes_of([part.source for split, part in parts.items() if split != "test"])
+    return classes_of([part for split, part in parts.items() if split != "test"])
 
 
-def classes_of(sources: list[Source]) -> tuple[str, ...]:
+def classes_of(parts: list[Part]) -> tuple[str, ...]:
     """One list for all splits, so that labels keep their meaning where a split lacks a class."""
-    names = {name for source in sources for name in source.classes}
-    return next((source.classes for source in sources if set(source.classes) == names), None) or sorted_classes(names)
+    names = {name for part in parts for name in part.classes}
+    return next((part.classes for part in parts if set(part.classes) == names), None) or sorted_classes(names)
 
 
 def report_damaged(problems: list[str], skip: bool) -> None:

@@ -15,7 +15,7 @@ def evaluate_run(run: Run, config: EvalConfig) -> Evaluation:
     """The caller holds the run's lock, and decides where the result goes."""
     notes = Notes()
     heads = usable_heads(run, config, notes.warn)
-    workspace = Workspace(run, config)
+    workspace = Workspace(run, config, for_testing=True)
     notes.lines += workspace.notes.lines
     sets, dataset = workspace.splits.sets, run.config.dataset
     extra = ExtraData()

@@ -42,7 +42,7 @@ def check_replaceable(folder: Path) -> None:
 
 
 def check_own_page(page: Path) -> None:
-    if page.exists() and b"Made by tst" not in page.read_bytes():
+    if page.exists() and page.stat().st_size and b"Made by tst" not in page.read_bytes():
         raise TstError(f"{page} is not a report of ours, and would be replaced. Move it, or use another folder.")
 
 

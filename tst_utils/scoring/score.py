@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from tst_utils.console import warn
 from tst_utils.evaluation.record import Evaluation, Row
 from tst_utils.evaluation.scoring import record_test
 from tst_utils.metrics.predictions import Outcomes, Predictions
-from tst_utils.outputs import SCORED_FILE, scored_file_note
+from tst_utils.outputs import SCORED_FILE, holds_another_score, scored_file_note
 from tst_utils.scoring.interpret import PROBABILITY_FLOOR, as_array, check, to_logits
 from tst_utils.storage import sole_writer, write_atomically
 
@@ -86,5 +87,7 @@ def write_score_report(folder: Path, score: Score, evaluation: Evaluation, predi
     )
     section = evaluation_section(evaluation, None)
     with sole_writer(folder):
+        if holds_another_score(folder, predictions):
+            warn(f"{folder} held the report of another file, which this one replaces.")
         write_page(folder, f"Calibration of {evaluation.title}", {"": [sentence]}, [section])
         write_atomically(folder / SCORED_FILE, scored_file_note(predictions))

@@ -1,11 +1,8 @@
 """The calibrated model as a program uses it."""
 
 import filecmp
-import os
 import shutil
-import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,24 +22,8 @@ from tst_utils.runtime import default_device, without_tf32
 from tst_utils.serving.folder import RECORD, Served, load_served, read_model_record, save_served
 from tst_utils.serving.network import ServedNetwork
 from tst_utils.serving.onnx import OnnxNetwork, export_onnx
+from tst_utils.serving.turns import one_thread_after_a_fork, own_turn
 from tst_utils.storage import atomic_path, remove_partial_files, scratch_beside
-
-# Threads take turns: features are caught by a hook on the shared network, and Pillow's and cuDNN's settings are global.
-_ONE_AT_A_TIME = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    # A fork takes its turn too. Else the child would inherit a lock, and a hook, of a thread that it does not have.
-    os.register_at_fork(
-        before=_ONE_AT_A_TIME.acquire, after_in_parent=_ONE_AT_A_TIME.release, after_in_child=_ONE_AT_A_TIME.release
-    )
-_FIRST_PROCESS = os.getpid()
-
-
-@contextmanager
-def _own_turn() -> Iterator[None]:
-    with _ONE_AT_A_TIME:
-        if os.getpid() != _FIRST_PROCESS:
-            torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and torch would wait for them for ever.
-        yield
 
 
 @dataclass(frozen=True)
@@ -78,7 +59,7 @@ class CalibratedModel:
 
     def preprocess(self, image: str | Path | bytes | Image.Image) -> np.ndarray:
         """float32 of (3, height, width). A stack of these is the ONNX model's input."""
-        with _own_turn():
+        with own_turn():
             return self._pixels(image)[0].cpu().contiguous().numpy()
 
     def _pixels(self, image: str | Path | bytes | Image.Image) -> torch.Tensor:
@@ -92,7 +73,7 @@ class CalibratedModel:
 
     def predict(self, image: str | Path | bytes | Image.Image) -> Prediction:
         """One image at a time: in a batch, its neighbours would change the rounding, and so perhaps a verdict."""
-        with _own_turn(), without_tf32(), torch.inference_mode():
+        with own_turn(), without_tf32(), torch.inference_mode():
             probabilities, abstain, ood_score, ood = (
                 output[0].cpu() for output in self._served.network(self._pixels(image))
             )
@@ -143,7 +124,8 @@ class CalibratedModel:
 
 def _check_not_anothers(path: Path) -> None:
     """An export may replace an earlier export, but no file that a stored model or run needs."""
-    if path.exists() and (owner := owner_of(path.parent)):
+    owners = filter(None, map(owner_of, path.absolute().parents))
+    if path.exists() and (owner := next(owners, None)):
         is_network = path.name == "model.onnx" and (path.parent / RECORD).exists()
         is_network = is_network and read_model_record(path.parent)["backbone"]["architecture"] == "onnx"
         if is_network or path.suffix != ".onnx":
@@ -151,6 +133,7 @@ def _check_not_anothers(path: Path) -> None:
 
 
 def open_model(folder: Path, options: ServingOptions, device: str | None = None) -> CalibratedModel:
+    one_thread_after_a_fork()
     if (folder / RECORD).exists():
         if options.head or options.error_rate:
             raise TstError(f"--head and --error-rate apply to a run. {folder} is a calibrated model, with its own.")

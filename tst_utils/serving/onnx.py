@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import json
 import logging
+import os
 import warnings
 from pathlib import Path
 from typing import TypeVar
@@ -18,6 +19,7 @@ from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.data.transforms import ToInput
 from tst_utils.errors import TstError, first_line
 from tst_utils.serving.network import OUTPUTS, ServedNetwork
+from tst_utils.serving.turns import never_free_after_a_fork
 from tst_utils.storage import atomic_path
 
 TOLERANCE = 1e-4
@@ -28,6 +30,8 @@ Module = TypeVar("Module", bound=nn.Module)
 def require_onnx(purpose: str) -> None:
     if not all(importlib.util.find_spec(name) for name in ("onnx", "onnxscript", "onnxruntime")):
         raise TstError(f"{purpose} needs ONNX. Run `pip install onnx onnxscript onnxruntime`.")
+    # Else importing onnxruntime starts a thread that uploads telemetry, and for which a forked child waits at its exit.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 class OnnxNetwork:
@@ -37,6 +41,7 @@ class OnnxNetwork:
 
         self.path = path.absolute()
         self._session = onnxruntime.InferenceSession(path.read_bytes(), providers=["CPUExecutionProvider"])
+        never_free_after_a_fork(self._session)
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         """A session cannot be pickled, so another process opens the file again."""

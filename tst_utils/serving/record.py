@@ -61,3 +61,12 @@ def check_model_record(record: dict[str, Any]) -> None:
     if _field(backbone, "architecture", str) != "onnx":
         _field(backbone, "outputs", int)
         _check_calibrator(_field(record, "calibrator", dict))
+
+
+def check_origin(origin: Any) -> None:
+    """Serving does not need this part. A repeated calibration does."""
+    record = {"ood": {}, "left_out": 0} | _field({"origin": origin}, "origin", dict)
+    for name, kind in {"settings": dict, "inputs": str, "ood": dict, "left_out": int, "choice": str}.items():
+        _field(record, name, kind)
+    for sentence in _field(record, "summary", list):
+        _field({"summary": sentence}, "summary", str)

@@ -75,7 +75,7 @@ def _train(config: BaseConfig, earlier: Run | None) -> Run:
         remove_partial_files(run.folder)
         if not earlier:
             remove(run.checkpoint)  # Part of a first epoch, under other settings.
-        save_split(run, splits)
+            save_split(run, splits)
         run.save()
 
     world.on_main(begin)

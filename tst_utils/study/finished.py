@@ -48,14 +48,19 @@ def evaluation_inputs(base: PlannedBase) -> dict[str, str]:
 
 
 def _stands_without_digests(base: PlannedBase, stored: Evaluation, inputs: dict[str, str]) -> bool:
-    """An evaluation that names no inputs stands if it has every set that is at hand, and none is the user's own."""
+    """For an evaluation that names no inputs: only what can be shown to be unchanged, or cannot be done again."""
     own_ood = any(name not in OOD_SETS for name in ood_names(base.config.dataset, base.evaluation.ood))
-    if "weights" not in inputs:
-        if own_ood or base.config.dataset not in DATASETS:
+    if (run := _trained_run(base)) is None:
+        own_data = base.config.dataset not in DATASETS
+        if own_data and "images" in inputs:
+            return False
+        if own_data or own_ood:
             warn(f"{base.config.folder} is gone, so whether the images of {base.name} have changed is not checked.")
         return True
+    if run.files or own_ood:  # A run with digests of its files is younger than this evaluation.
+        return False
     has_every_ood_set = all(name in stored.images for name in inputs if name.startswith("ood/"))
-    return not own_ood and has_every_ood_set and ("shift" not in inputs or stored.shift is not None)
+    return has_every_ood_set and ("shift" not in inputs or stored.shift is not None)
 
 
 def is_finished(plan: Plan, base: PlannedBase) -> bool:
