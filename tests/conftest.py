@@ -18,7 +18,7 @@ from helpers import TINY, loopback_server, run_tst  # noqa: E402
 from loopback_hub import Hub  # noqa: E402
 
 HUB, SESSION = Hub(), contextlib.ExitStack()
-if os.environ["HF_HUB_OFFLINE"] == "1":
+if os.environ["HF_HUB_OFFLINE"] != "0":
     # The libraries read these once. So a test that turns offline mode off can reach nothing but our own Hub.
     os.environ["HF_ENDPOINT"] = SESSION.enter_context(loopback_server(HUB.respond))
     os.environ["HF_HOME"] = SESSION.enter_context(tempfile.TemporaryDirectory())

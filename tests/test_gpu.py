@@ -107,7 +107,7 @@ def test_a_step_never_waits_for_the_device(tmp_path, monkeypatch, precision, fit
 @pytest.mark.parametrize("interpolation", [name.lower() for name in Image.Resampling.__members__])
 def test_every_filter_resizes_on_the_device(interpolation):
     images = torch.from_numpy(random_images(2) // 2 + 64)
-    preprocessing = tst_utils.Preprocessing(Geometry((40, 40), 47, interpolation), (0.0,) * 3, (1 / 255,) * 3)
+    preprocessing = tst_utils.Preprocessing(Geometry((40, 40), 64, interpolation), (0.0,) * 3, (1 / 255,) * 3)
     resized = ToInput(preprocessing, torch.device("cuda"))(images.cuda())
     assert resized.is_cuda
     np.testing.assert_allclose(resized.cpu(), ToInput(preprocessing, torch.device("cpu"))(images), atol=2.01)

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from tst_utils.cache import files_digest, mark_used
-from tst_utils.console import speaks, warn
+from tst_utils.console import warn
 from tst_utils.data.decoding import Encoded, EncodedSource
 from tst_utils.data.images import Source
 from tst_utils.data.names import IMAGE_COLUMNS, LABEL_COLUMNS, SPLIT_NAMES
 from tst_utils.data.parquet import BATCH_ROWS, encoded_rows, find_column, read_labels
 from tst_utils.errors import NotAvailable, TstError, first_line, reading, some
 from tst_utils.retries import retrying_hub_requests
+from tst_utils.runtime import runtime
 from tst_utils.storage import digest, write_atomically
 
 # A WebDataset's columns are the extensions of its files.
@@ -99,7 +100,7 @@ def _files_of(location: str, wanted: Collection[str], cache: Path) -> ArrowFiles
 
     note = cache / "downloads" / f"{digest(location, sorted(wanted))}.json"
     earlier = _fetched_earlier(note)
-    if earlier is not None and not speaks():
+    if earlier is not None and not runtime().is_main:
         return earlier
     try:
         with retrying_hub_requests():
