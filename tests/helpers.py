@@ -136,3 +136,12 @@ def loopback_server(respond):
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+def saved_timm(folder, classes, **model_args):
+    import timm
+    from timm.models._hub import save_for_hf
+
+    network = timm.create_model("test_resnet", num_classes=classes, **model_args).eval()
+    save_for_hf(network, folder, model_args=model_args, safe_serialization=True)
+    return network, f"timm:local-dir:{folder}"

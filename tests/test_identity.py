@@ -19,9 +19,11 @@ from helpers import (
     results,
     run_tst,
     same_tensors,
+    saved_timm,
     write_class_folders,
 )
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 import tst_utils
 from tst_utils import cache
@@ -59,7 +61,7 @@ def training(images, run, epochs=1):
 def as_released(run):
     """Without what the release did not record."""
     record = yaml.safe_load((run / "config.yaml").read_text())
-    del record["files"], record["settings"]["checkpoint_minutes"]
+    del record["files"], record["model_files"], record["settings"]["checkpoint_minutes"]
     (run / "config.yaml").write_text(yaml.safe_dump(record))
     (run / "trained-on.npy").unlink()
 
@@ -144,6 +146,30 @@ def test_altered_images_stop_a_head_and_stand_in_the_report(images, tmp_path):
     assert "have changed since" in refusal("train-head", "--base", run, *QUICK_HEAD)
     run_tst("evaluate", run, *QUICK_EVALUATION)
     assert "other pixels than when the run was trained" in (run / "report.html").read_text()
+
+
+@pytest.mark.parametrize("library", ["hf", "timm"])
+def test_new_weights_in_the_folder_that_a_run_started_from_are_named(images, tiny_vit, tmp_path, library):
+    source = tmp_path / "source"
+    if library == "hf":
+        model = f"hf:{shutil.copytree(tiny_vit, source)}"
+    else:
+        _, model = saved_timm(source, 3)
+    base = {"dataset": str(images), "model": model, "epochs": 1, "limit": 12}
+    (tmp_path / "s.yaml").write_text(yaml.safe_dump({"bases": {"b": base}, "evaluation": {"resamples": 100}}))
+    study = "study", tmp_path / "s.yaml", "--out", tmp_path / "study"
+    train = "train-base", *(word for key in base for word in (f"--{key}", base[key])), "--out", tmp_path / "run"
+    run_tst(*study)
+    run_tst(*train)
+    (source / "README.md").write_text("No part of the model.")
+    assert "already trained" in run_tst(*train).stderr
+
+    weights = load_file(source / "model.safetensors")
+    save_file({name: tensor + 1 for name, tensor in weights.items()}, source / "model.safetensors")
+    for words in (train, study):
+        assert f"files of {model} have changed" in refusal(*words)
+    shutil.rmtree(source)
+    assert "already trained" in run_tst(*train).stderr
 
 
 def test_a_run_that_lost_its_weights_gets_them_from_its_checkpoint_or_says_so(images, tmp_path):

@@ -16,6 +16,7 @@ from helpers import (
     random_images,
     refusal,
     run_tst,
+    saved_timm,
     write_class_folders,
 )
 from hypothesis import given
@@ -191,15 +192,6 @@ def test_the_python_api_turns_tf32_off_and_puts_the_callers_choice_back(stored_r
     model.predict(next(images.rglob("*.png")))
     assert (seen, convolutions.fp32_precision) == ({"ieee"}, callers)
     assert callers != "ieee"
-
-
-def saved_timm(folder, classes, **model_args):
-    import timm
-    from timm.models._hub import save_for_hf
-
-    network = timm.create_model("test_resnet", num_classes=classes, **model_args).eval()
-    save_for_hf(network, folder, model_args=model_args, safe_serialization=True)
-    return network, f"timm:local-dir:{folder}"
 
 
 @pytest.mark.parametrize("classes", [0, 5])

@@ -50,6 +50,8 @@ class Run:
     trained: Trained | None = None
     files: dict[str, str] = field(default_factory=dict)
     """By split, a digest of its files and labels. Optional: without it, images are decoded to be compared."""
+    model_files: str | None = None
+    """A digest of the local `hf:` or `timm:` folder that it started from. Optional."""
 
     @classmethod
     def open(cls, folder: Path) -> "Run":
@@ -69,6 +71,7 @@ class Run:
                 record["environments"],
                 Trained(**record["trained"]) if record["trained"] else None,
                 record.get("files", {}),
+                record.get("model_files"),
             )
 
     def save(self) -> None:
@@ -79,6 +82,7 @@ class Run:
             "init_weights_digest": self.init_weights_digest,
             "split": self.split,
             "files": self.files,
+            "model_files": self.model_files,
             "classes": list(self.classes),
         }
         write_record(self.folder / "config.yaml", *RUN_FORMAT, record)

@@ -10,13 +10,13 @@ from tst_utils.config.stages import BaseConfig
 from tst_utils.console import say
 from tst_utils.data.catalog import DATASETS
 from tst_utils.data.flaws import data_warnings
-from tst_utils.data.splits import fitted_classes
+from tst_utils.data.splits import Splits, fitted_classes
 from tst_utils.errors import TstError
 from tst_utils.outputs import RUN, check_owner
 from tst_utils.run import Run, Trained, data_access, remembering_locations
 from tst_utils.run_images import check_same_images, check_unchanged, describe_split, save_split
 from tst_utils.runtime import explaining_out_of_memory, runtime
-from tst_utils.stage1.continuation import is_finished, run_to_continue
+from tst_utils.stage1.continuation import is_finished, model_files_digest, run_to_continue
 from tst_utils.stage1.trainer import Trainer
 from tst_utils.storage import derive_seed, file_digest, remove, remove_partial_files, require_disk
 from tst_utils.tensors import load_tensors, load_weights
@@ -36,6 +36,19 @@ def train_base(config: BaseConfig) -> Run:
             return earlier
         with explaining_out_of_memory(f"Pass --grad-accum {2 * config.grad_accum}, which keeps the global batch."):
             return _train(config, earlier)
+
+
+def _new_run(config: BaseConfig, splits: Splits, files: dict[str, str]) -> Run:
+    return Run(
+        config.folder,
+        config,
+        splits.classes,
+        describe_split(splits),
+        init_weights_digest=file_digest(config.init_weights) if config.init_weights else None,
+        environments=[],
+        files=files,
+        model_files=model_files_digest(config),
+    )
 
 
 def _train(config: BaseConfig, earlier: Run | None) -> Run:
@@ -61,12 +74,7 @@ def _train(config: BaseConfig, earlier: Run | None) -> Run:
         check_same_images(earlier, splits, files)
     if config.dataset not in DATASETS:
         data_warnings(splits)
-    init_digest = file_digest(config.init_weights) if config.init_weights and not earlier else None
-    run = (
-        replace(earlier, config=config, files=files)
-        if earlier
-        else Run(config.folder, config, classes, describe_split(splits), init_digest, [], files=files)
-    )
+    run = replace(earlier, config=config, files=files) if earlier else _new_run(config, splits, files)
     environment = {"precision": precision, **world.describe()}
     if run.environments[-1:] != [environment]:
         run = replace(run, environments=[*run.environments, environment])

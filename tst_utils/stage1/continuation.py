@@ -3,19 +3,37 @@
 from pathlib import Path
 
 from tst_utils.backbones.registry import has_its_weights
+from tst_utils.cache import files_digest
 from tst_utils.checkpoint import checkpoint_info
 from tst_utils.config.names import same_dataset
 from tst_utils.config.stages import BaseConfig
 from tst_utils.console import say
 from tst_utils.errors import TstError
 from tst_utils.run import FREE_SETTINGS, Run
-from tst_utils.storage import file_digest
+from tst_utils.storage import cache_root, file_digest
+
+MODEL_FILES = ("*config.json", "*.safetensors", "*.bin", "*.pth*")
 
 
 def _same_or_moved(stored: str, given: str) -> bool:
     old, new = Path(stored), Path(given)
     moved = old.is_absolute() and new.is_absolute() and old.name == new.name and not old.exists()
     return moved or same_dataset(stored, given)
+
+
+def model_files_digest(config: BaseConfig) -> str | None:
+    """Of the local folder that --model names. None if it names none."""
+    _, _, name = config.model.partition(":")
+    folder = Path(name.removeprefix("local-dir:"))
+    if not (name and (folder / "config.json").is_file()):
+        return None
+    files = sorted({file for pattern in MODEL_FILES for file in folder.glob(pattern)})
+    return files_digest(files, cache_root(config.cache_dir))
+
+
+def started_from_other_files(run: Run, config: BaseConfig) -> bool:
+    """False where that is unknown: the run has no digest of them, or the folder is gone."""
+    return run.model_files is not None and model_files_digest(config) not in (None, run.model_files)
 
 
 def is_finished(run: Run, config: BaseConfig) -> bool:
@@ -47,6 +65,8 @@ def run_to_continue(config: BaseConfig) -> Run | None:
     differences = config.differences(run.config, free)
     if not same_start:
         differences.append("--init-weights names other weights")
+    if config.model == run.config.model and started_from_other_files(run, config):
+        differences.append(f"the files of {config.model} have changed since it started from them")
     if config.schedule != "constant" and config.epochs != run.config.epochs:
         differences.append(f"--epochs is {run.config.epochs} there, and the {config.schedule} schedule depends on it")
     if differences and not run.trained and checkpoint_info(run.checkpoint)["epoch"] == 0:

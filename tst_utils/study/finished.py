@@ -16,6 +16,7 @@ from tst_utils.evaluation.record import Evaluation
 from tst_utils.run import Run, data_access
 from tst_utils.run_images import check_unchanged
 from tst_utils.runtime import runtime
+from tst_utils.stage1.continuation import started_from_other_files
 from tst_utils.storage import digest
 from tst_utils.study.plan import Plan, PlannedBase
 
@@ -63,11 +64,17 @@ def _stands_without_digests(base: PlannedBase, stored: Evaluation, inputs: dict[
     return has_every_ood_set and ("shift" not in inputs or stored.shift is not None)
 
 
+def _check_inputs(run: Run, base: PlannedBase) -> None:
+    check_unchanged(run, base.evaluation)
+    if not base.adopted_run and started_from_other_files(run, base.config):
+        raise TstError(f"The files of {base.config.model} have changed since {run.folder} started from them.")
+
+
 def is_finished(plan: Plan, base: PlannedBase) -> bool:
-    """A base that was trained on other images than today's is an error. All processes must call this."""
+    """A base that was trained from other files than today's is an error. All processes must call this."""
     if run := _trained_run(base):
         try:
-            check_unchanged(run, base.evaluation)
+            _check_inputs(run, base)
         except TstError as error:
             raise TstError(f"{error}\nTo train {base.name} again in this study, remove {run.folder}.") from error
     if not runtime().on_main(plan.evaluation_file(base).exists):
