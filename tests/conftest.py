@@ -14,7 +14,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 if not os.environ.get("TST_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Exact comparisons hold on a CPU only.
 
-from helpers import TINY, loopback_server, run_tst  # noqa: E402
+from helpers import TINY, loopback_server, run_tst, write_class_folders  # noqa: E402
 from loopback_hub import Hub  # noqa: E402
 
 HUB, SESSION = Hub(), contextlib.ExitStack()
@@ -75,6 +75,11 @@ def stored_run(tmp_path_factory):
 @pytest.fixture
 def run(stored_run, tmp_path):
     return shutil.copytree(stored_run, tmp_path / "run")
+
+
+@pytest.fixture
+def images(tmp_path):
+    return write_class_folders(tmp_path / "images", 40)
 
 
 @pytest.fixture

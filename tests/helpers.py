@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import yaml
 from PIL import Image
 
 from tst_utils.cli import run_command
@@ -16,6 +17,7 @@ ROOT = Path(__file__).parent.parent
 TINY = ("--dataset", "demo", "--model", "cnn", "--batch-size", 32)
 QUICK_HEAD = ("--latent-dim", 8, "--seeds", "0-1", "--epochs", 2, "--lr", 3e-3)
 QUICK_EVALUATION = ("--shift", "none", "--ood", "none", "--resamples", 100)
+NO_HEADS = ("--latent-dims",)
 LAUNCH = (sys.executable, "-m", "accelerate.commands.launch")
 
 
@@ -145,3 +147,15 @@ def saved_timm(folder, classes, **model_args):
     network = timm.create_model("test_resnet", num_classes=classes, **model_args).eval()
     save_for_hf(network, folder, model_args=model_args, safe_serialization=True)
     return network, f"timm:local-dir:{folder}"
+
+
+def training(images, run, epochs=1):
+    return "train-base", "--model", "cnn", "--dataset", images, "--epochs", epochs, "--out", run
+
+
+def as_released(run):
+    """Without what the release did not record."""
+    record = yaml.safe_load((run / "config.yaml").read_text())
+    del record["files"], record["model_files"], record["settings"]["checkpoint_minutes"]
+    (run / "config.yaml").write_text(yaml.safe_dump(record))
+    (run / "trained-on.npy").unlink()

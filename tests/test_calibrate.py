@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import contents, mean_result, refusal, run_tst, write_class_folders
+from helpers import NO_HEADS, contents, mean_result, refusal, run_tst, write_class_folders
 from safetensors.torch import load_file, save_file
 
 from tst_utils import TstError, calibrate
@@ -20,8 +20,6 @@ from tst_utils.features import FeatureSet
 from tst_utils.metrics.predictions import Outcomes
 from tst_utils.run import Run
 from tst_utils.serving.folder import read_model_record
-
-NO_HEADS = ("--latent-dims",)
 
 
 def choose(distort, images=1500, latent_dims=()):
@@ -201,3 +199,12 @@ def test_a_class_that_the_data_happens_to_lack_is_still_served(stored_run, tmp_p
     classes = Run.open(stored_run).classes
     images = write_class_folders(tmp_path / "images", 6, classes[1:])
     assert calibrate(stored_run, images, tmp_path / "model", latent_dims=[]).classes == classes
+
+
+def test_very_unequal_classes_stand_in_the_report(stored_run, tmp_path):
+    write_class_folders(write_class_folders(tmp_path / "images", 100, ["Coat"]), 5, ["Shirt"])
+    run_tst("calibrate", "--model", stored_run, "--data", tmp_path / "images", "--out", tmp_path / "model", *NO_HEADS)
+    assert (
+        "very unequal: the val split has 80 images of Coat and 4 of Shirt"
+        in (tmp_path / "model/report.html").read_text()
+    )

@@ -1,0 +1,48 @@
+"""A wrong value in a stored record is named."""
+
+import shutil
+
+import pytest
+from helpers import QUICK_EVALUATION, ROOT, refusal
+
+
+@pytest.mark.parametrize(
+    ("model", "old", "new", "message"),
+    [
+        ("head", "abstain_below: 2.0", "abstain_below: .nan", "`abstain_below` must be a number"),
+        ("onnx", "abstain_below: 2.0", "abstain_below: high", "`abstain_below` must be a number"),
+        ("head", "error_rate: 0.05", "error_rate: true", "`error_rate` must be a number"),
+        ("head", "error_rate: 0.05", "error_rate: 0.05\n  error_rate: 0.1", "given twice"),
+        ("head", "- Dress", "- Coat", "'Coat' more than once"),
+        ("head", "- Dress", "- 7", "must hold text"),
+        ("head", "- Dress\n", "", "8 names, and the model 9 outputs"),
+        ("onnx", "- Sandal\n", "", "2 names, and the model 3 outputs"),
+        ("onnx", "classes:\n- Coat\n- Sandal\n- Trouser", "classes: abc", "must be a list"),
+        ("head", "method: vtst-z2+ensemble", "method: [1]", "`method` must be text"),
+        ("head", "mean:\n    - 0.5", "mean:\n    - .nan", "`mean` must be three numbers"),
+        ("onnx", "std:\n    - 0.5", "std:\n    - 0", "three positive ones"),
+        ("head", "interpolation: bilinear", "interpolation: smooth", "`interpolation` must name"),
+        ("head", "size:\n    - 8\n    - 8\n    resize", "size: eight\n    resize", "positive numbers of pixels"),
+        ("head", "mean:\n    - 0.5", "mean:\n    - true", "`mean` must be three numbers"),
+        ("onnx", "std:\n    - 0.5", "std:\n    - 1.0e-60", "three positive ones"),
+        ("onnx", "resize: null", "resize: true", "positive numbers of pixels"),
+        ("head", "kind: head", "kind: tail", "Unknown kind of calibrator"),
+        ("head", "latent_dim: 2", "latent_dim: 200000", "larger than its stored weights"),
+    ],
+)
+def test_a_wrong_value_in_a_calibrated_models_record_is_named(tmp_path, model, old, new, message):
+    record = shutil.copytree(ROOT / f"tests/stored/v1/model-{model}", tmp_path / "model") / "calibrated.yaml"
+    assert old in record.read_text()
+    record.write_text(record.read_text().replace(old, new))
+    error = refusal("predict", tmp_path / "model", ROOT / "tests/stored/v1/image.png")
+    assert message in error
+    assert "calibrated.yaml" in error
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("- Dress", "- Coat"), ("- 0.21", "- .nan"), ("outputs: 9", "outputs: 900000000")]
+)
+def test_a_wrong_value_in_a_runs_record_is_named(tmp_path, old, new):
+    record = shutil.copytree(ROOT / "tests/stored/v1/run", tmp_path / "run") / "config.yaml"
+    record.write_text(record.read_text().replace(old, new))
+    assert "`" in refusal("evaluate", tmp_path / "run", *QUICK_EVALUATION)
