@@ -44,8 +44,8 @@ $(OLDEST)/.installed: pyproject.toml requirements.txt
 	touch $@
 
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/pytest -n 2 --dist loadgroup $(addprefix tests/test_,$(addsuffix .py, \
-		paper distributed datasets hub shift user_images transforms checkpoints machine notebook))
+	$(OLDEST)/bin/pytest -n 2 --dist loadgroup tests/data tests/system tests/jobs/test_paper.py \
+		tests/training/test_distributed.py tests/training/test_checkpoints.py tests/test_notebook.py
 
 gpu-check:
 	$(GPU_PYTHON) -m benchmarks.gpu_check

@@ -6,6 +6,6 @@ if __name__ == "__main__":
     run_script("evaluate")
 elif __name__ == "evaluate":
     # `import evaluate` found this script, but it means Hugging Face's library.
-    from tst_utils.evaluate_library import import_evaluate
+    from tst_utils.system.evaluate_library import import_evaluate
 
     import_evaluate()

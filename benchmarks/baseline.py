@@ -21,17 +21,17 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
-from tst_utils.backbones.networks import SmallCnn
-from tst_utils.backbones.registry import new_backbone
-from tst_utils.config.stages import Locations
+from tst_utils.config.stage_settings import Locations
 from tst_utils.data.images import ImageSet
 from tst_utils.data.preprocessing import Preprocessing
-from tst_utils.heads import HeadShape, HeadStack
-from tst_utils.metrics.calibration import Tally
-from tst_utils.metrics.predictions import Predictions
-from tst_utils.run import Run
-from tst_utils.run_images import load_splits
-from tst_utils.storage import derive_seed
+from tst_utils.metrics.calibration_error import Tally
+from tst_utils.metrics.outcomes import Predictions
+from tst_utils.models.backbones.architectures import SmallCnn
+from tst_utils.models.backbones.building import new_backbone
+from tst_utils.models.heads.stack import HeadShape, HeadStack
+from tst_utils.storage.files import derive_seed
+from tst_utils.training.run import Run
+from tst_utils.training.run_images import load_splits
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 LATENT_DIM = 32

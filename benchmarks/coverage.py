@@ -6,7 +6,7 @@ import numpy as np
 from scipy import stats
 
 from tst_utils.metrics.bootstrap import resample
-from tst_utils.metrics.predictions import Outcomes
+from tst_utils.metrics.outcomes import Outcomes
 from tst_utils.report.table import Cell, Number, Table
 
 CONFIDENCE = stats.beta(3, 1, loc=0.3, scale=0.699)

@@ -20,12 +20,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from benchmarks import baseline
 from tst_utils.cli import run_command
-from tst_utils.config.stages import BaseConfig, Locations
-from tst_utils.console import duration, say, size_on_disk
+from tst_utils.config.stage_settings import BaseConfig, Locations
 from tst_utils.data.catalog import dataset_spec
 from tst_utils.report.table import Cell, Table
-from tst_utils.run import Run
-from tst_utils.run_images import load_splits
+from tst_utils.system.console import duration, say, size_on_disk
+from tst_utils.training.run import Run
+from tst_utils.training.run_images import load_splits
 
 ROOT = Path(__file__).parent.parent
 T4_BYTES = 15_000_000_000

@@ -14,19 +14,19 @@ from torch import nn
 
 from benchmarks.kernels import median_seconds
 from benchmarks.processes import run_python
-from tst_utils.arrays import cached_array
-from tst_utils.config.stages import BaseConfig, EvalConfig, HeadConfig
-from tst_utils.console import say, size_on_disk
+from tst_utils.config.stage_settings import BaseConfig, EvalConfig, HeadConfig
 from tst_utils.data import catalog
 from tst_utils.data.images import ArraySource, Source
 from tst_utils.evaluation.predictors import plain_predictor
-from tst_utils.evaluation.scoring import EvaluationFeatures, score_all
-from tst_utils.features import FeatureSet
-from tst_utils.report.publish import evaluate_and_publish
+from tst_utils.evaluation.rows import EvaluationFeatures, score_all
+from tst_utils.jobs.evaluate.publish import evaluate_and_publish
 from tst_utils.report.table import Cell, Table
-from tst_utils.runtime import runtime, tune_process
-from tst_utils.stage1 import train_base
-from tst_utils.stage2 import train_head
+from tst_utils.storage.arrays import cached_array
+from tst_utils.system.console import say, size_on_disk
+from tst_utils.training.feature_store import FeatureSet
+from tst_utils.training.runtime import runtime, tune_process
+from tst_utils.training.stage1.train_base import train_base
+from tst_utils.training.stage2.train_head import train_head
 
 RNG = np.random.default_rng(0)
 

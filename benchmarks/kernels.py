@@ -10,15 +10,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tst_utils.backbones.backbone import Backbone
-from tst_utils.config.stages import HeadConfig, Locations
+from tst_utils.config.stage_settings import HeadConfig, Locations
 from tst_utils.data.transforms import ToInput
-from tst_utils.features import FeatureSet, FeatureStore
-from tst_utils.heads import HeadShape
-from tst_utils.run import Run
-from tst_utils.run_images import load_splits
-from tst_utils.runtime import runtime
-from tst_utils.stage2.trainer import HeadTrainer
+from tst_utils.models.backbones.feature_extractor import Backbone
+from tst_utils.models.heads.stack import HeadShape
+from tst_utils.training.feature_store import FeatureSet, FeatureStore
+from tst_utils.training.run import Run
+from tst_utils.training.run_images import load_splits
+from tst_utils.training.runtime import runtime
+from tst_utils.training.stage2.head_loop import HeadTrainer
 
 
 def median_seconds(*works: Callable[[], object], repeats: int = 5) -> list[float]:

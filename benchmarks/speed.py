@@ -11,11 +11,11 @@ from typing import Any
 from benchmarks import kernels
 from benchmarks.baseline import LATENT_DIM
 from benchmarks.processes import Measured, run_python, run_tst
-from tst_utils.console import say, size_on_disk
 from tst_utils.report.table import Cell, Table
-from tst_utils.runtime import runtime, tune_process
-from tst_utils.storage import remove
-from tst_utils.tracking import read_curves
+from tst_utils.storage.files import remove
+from tst_utils.system.console import say, size_on_disk
+from tst_utils.training.runtime import runtime, tune_process
+from tst_utils.training.tracking import read_curves
 
 SEEDS, HEAD_EPOCHS, CNN_EPOCHS = 10, 40, 10
 HEAD = ("--latent-dim", LATENT_DIM, "--views", 8, "--epochs", HEAD_EPOCHS)

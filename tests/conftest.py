@@ -85,7 +85,7 @@ def images(tmp_path):
 @pytest.fixture
 def backbone_passes(monkeypatch):
     """The size of every batch that goes through a backbone for its features."""
-    from tst_utils.backbones.backbone import Backbone
+    from tst_utils.models.backbones.feature_extractor import Backbone
 
     sizes, features = [], Backbone.features
     monkeypatch.setattr(Backbone, "features", lambda self, pixels: sizes.append(len(pixels)) or features(self, pixels))

@@ -27,10 +27,10 @@ from PIL import Image
 import tst_utils
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.data.transforms import ToInput
-from tst_utils.run import Run
-from tst_utils.runtime import Runtime
-from tst_utils.stage1 import pauses
-from tst_utils.stage1.trainer import Trainer
+from tst_utils.training.run import Run
+from tst_utils.training.runtime import Runtime
+from tst_utils.training.stage1 import pauses
+from tst_utils.training.stage1.base_loop import Trainer
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
@@ -115,7 +115,7 @@ def test_every_filter_resizes_on_the_device(interpolation):
 
 @pytest.mark.parametrize("flags", [(), ("--shift-aware",)])
 def test_a_model_is_calibrated_and_served(stored_run, tmp_path, monkeypatch, flags):
-    monkeypatch.setattr("tst_utils.calibration.contest.MOST_EPOCHS", 3)
+    monkeypatch.setattr("tst_utils.calibrators.choice.MOST_EPOCHS", 3)
     images, model = write_class_folders(tmp_path / "images", 40), tmp_path / "model"
     run_tst("calibrate", "--model", stored_run, "--data", images, "--latent-dims", 4, *flags, "--out", model)
     answers = [json.loads(line) for line in run_tst("predict", model, images / "Trouser", "--json").stdout.splitlines()]

@@ -9,9 +9,9 @@ from tst_utils.version import VERSION as __version__
 if TYPE_CHECKING:
     from tst_utils.api import calibrate, load, score
     from tst_utils.data.preprocessing import Preprocessing
-    from tst_utils.scoring.metric import CalibrationMetric
-    from tst_utils.scoring.score import Score
-    from tst_utils.serving.model import CalibratedModel, Prediction
+    from tst_utils.jobs.hf_metric import CalibrationMetric
+    from tst_utils.jobs.score import Score
+    from tst_utils.serving.calibrated_model import CalibratedModel, Prediction
 
 __all__ = [
     "CalibratedModel",
@@ -28,11 +28,11 @@ __all__ = [
 
 # Loaded on first use, so that the command line starts without torch.
 _HOMES = {
-    "CalibratedModel": "serving.model",
-    "CalibrationMetric": "scoring.metric",
-    "Prediction": "serving.model",
+    "CalibratedModel": "serving.calibrated_model",
+    "CalibrationMetric": "jobs.hf_metric",
+    "Prediction": "serving.calibrated_model",
     "Preprocessing": "data.preprocessing",
-    "Score": "scoring.score",
+    "Score": "jobs.score",
     "calibrate": "api",
     "load": "api",
     "score": "api",

@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 from torch import nn
 
-from tst_utils.config.products import CalibrateConfig, ScoreConfig, ServingOptions
+from tst_utils.config.job_settings import CalibrateConfig, ScoreConfig, ServingOptions
 from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.errors import TstError
-from tst_utils.scoring.score import Score, score_predictions
-from tst_utils.serving.model import CalibratedModel, open_model
+from tst_utils.jobs.score import Score, score_predictions
+from tst_utils.serving.calibrated_model import CalibratedModel, open_model
 
 
 def calibrate(
@@ -28,8 +28,8 @@ def calibrate(
     `preprocessing`, and `classes` names its outputs; without them a new classifier is trained. `settings` are the
     command's other flags, such as `error_rate=0.01`.
     """
-    from tst_utils.calibration import job
-    from tst_utils.calibration.inputs import Subject
+    from tst_utils.jobs.calibrate import from_images as job
+    from tst_utils.jobs.calibrate.subject import Subject
     from tst_utils.serving.onnx import require_onnx
 
     name = f"module:{type(model).__name__}" if isinstance(model, nn.Module) else str(model)

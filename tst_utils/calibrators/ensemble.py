@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from tst_utils.heads import HeadStack, average_samples, seeded_generators
+from tst_utils.models.heads.stack import HeadStack, average_samples, seeded_generators
 
 FIXED_SAMPLES = 32
 

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tst_utils.calibrators.neighbours import Neighbours
-from tst_utils.calibrators.scaling import fit_temperature
-from tst_utils.storage import derive_seed
+from tst_utils.calibrators.temperature import fit_temperature
+from tst_utils.decisions.neighbours import Neighbours
+from tst_utils.storage.files import derive_seed
 
 SIGNALS, HIDDEN = 9, 16
 PRINCIPAL_AXES, SHRINKAGE = 256, 0.01

@@ -4,18 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 from tst_utils.cli import engineering, research
-from tst_utils.config import products, stages
+from tst_utils.config import job_settings, stage_settings
 from tst_utils.config.settings import Settings
 
 COMMANDS: dict[str, tuple[type[Settings], Callable[[Any], None]]] = {
-    "demo": (products.DemoConfig, research.demo),
-    "train-base": (stages.BaseConfig, research.train_base),
-    "train-head": (stages.HeadConfig, research.train_head),
-    "evaluate": (stages.EvalConfig, research.evaluate),
-    "study": (products.StudyConfig, research.study),
-    "calibrate": (products.CalibrateConfig, engineering.calibrate),
-    "predict": (products.PredictConfig, engineering.predict),
-    "export": (products.ExportConfig, engineering.export),
-    "score": (products.ScoreConfig, engineering.score),
-    "cache": (products.CacheConfig, engineering.cache),
+    "demo": (job_settings.DemoConfig, research.demo),
+    "train-base": (stage_settings.BaseConfig, research.train_base),
+    "train-head": (stage_settings.HeadConfig, research.train_head),
+    "evaluate": (stage_settings.EvalConfig, research.evaluate),
+    "study": (job_settings.StudyConfig, research.study),
+    "calibrate": (job_settings.CalibrateConfig, engineering.calibrate),
+    "predict": (job_settings.PredictConfig, engineering.predict),
+    "export": (job_settings.ExportConfig, engineering.export),
+    "score": (job_settings.ScoreConfig, engineering.score),
+    "cache": (job_settings.CacheConfig, engineering.cache),
 }

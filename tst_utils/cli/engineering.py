@@ -3,19 +3,19 @@
 import json
 from dataclasses import asdict
 
-from tst_utils.cli.output import show, start_torch, tab_separated
+from tst_utils.cli.printing import show, start_torch, tab_separated
+from tst_utils.config.job_settings import CacheConfig, CalibrateConfig, ExportConfig, PredictConfig, ScoreConfig
 from tst_utils.config.names import check_trained_model, locate_dataset, printable
-from tst_utils.config.products import CacheConfig, CalibrateConfig, ExportConfig, PredictConfig, ScoreConfig
-from tst_utils.console import say, size_on_disk
+from tst_utils.system.console import say, size_on_disk
 
 
 def calibrate(config: CalibrateConfig) -> None:
     locate_dataset(config.data)
     check_trained_model(config.model)
     start_torch()
-    from tst_utils.calibration import job
-    from tst_utils.calibration.inputs import Subject
-    from tst_utils.report.tables import headline_tables
+    from tst_utils.jobs.calibrate import from_images as job
+    from tst_utils.jobs.calibrate.subject import Subject
+    from tst_utils.report.result_tables import headline_tables
 
     result = job.calibrate(config, lambda: Subject.named(config.model))
     tables = (table.text() for table in headline_tables(result.evaluation))
@@ -31,7 +31,7 @@ def predict(config: PredictConfig) -> None:
     start_torch(repeatable=True)
     from tst_utils.data.decoding import DamagedImage
     from tst_utils.data.splits import report_damaged
-    from tst_utils.serving.model import images_to_predict, open_model
+    from tst_utils.serving.calibrated_model import images_to_predict, open_model
 
     paths = list(images_to_predict(config.images))
     model, problems = open_model(config.folder, config), []
@@ -53,7 +53,7 @@ def predict(config: PredictConfig) -> None:
 
 def export(config: ExportConfig) -> None:
     start_torch()
-    from tst_utils.serving.model import open_model
+    from tst_utils.serving.calibrated_model import open_model
 
     model = open_model(config.folder, config)
     if config.out:
@@ -68,16 +68,16 @@ def export(config: ExportConfig) -> None:
 
 
 def score(config: ScoreConfig) -> None:
-    from tst_utils.outputs import SCORE, check_owner, default_score_folder
-    from tst_utils.scoring.files import read_predictions
+    from tst_utils.data.prediction_files import read_predictions
+    from tst_utils.storage.ownership import SCORE, check_owner, default_score_folder
 
     out = config.out or (None if config.json else default_score_folder(config.predictions))
     if out:
         check_owner(out, SCORE)
     stored = read_predictions(config.predictions)
     start_torch()
-    from tst_utils.report.tables import evidence_tables, headline_tables
-    from tst_utils.scoring.score import score_predictions, write_score_report
+    from tst_utils.jobs.score import score_predictions, write_score_report
+    from tst_utils.report.result_tables import evidence_tables, headline_tables
 
     kind = stored.kind if config.kind == "auto" else config.kind
     result, evaluation = score_predictions(
@@ -97,8 +97,8 @@ def score(config: ScoreConfig) -> None:
 
 
 def cache(config: CacheConfig) -> None:
-    from tst_utils.cache import KINDS, entries, prune
-    from tst_utils.storage import cache_root
+    from tst_utils.storage.cache import KINDS, entries, prune
+    from tst_utils.storage.files import cache_root
 
     root = cache_root(config.cache_dir)
     most = None if config.max_gb is None else config.max_gb * 1e9

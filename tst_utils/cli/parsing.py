@@ -40,7 +40,7 @@ def parse(settings: type[S], words: Sequence[str], program: str) -> S:
 def _config_file(words: Sequence[str]) -> dict[str, Any]:
     if "--config" not in words[:-1]:
         return {}
-    from tst_utils.yaml_text import read_yaml  # A fifth of the time that --help would take.
+    from tst_utils.storage.yaml_text import read_yaml  # A fifth of the time that --help would take.
 
     return read_yaml(Path(words[words.index("--config") + 1]))
 

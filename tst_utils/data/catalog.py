@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from tst_utils.console import say
 from tst_utils.data.images import ArraySource, Source
 from tst_utils.data.parquet import ParquetSource, missing_shards
 from tst_utils.data.tiny_imagenet import tiny_imagenet_files
 from tst_utils.data.torchvision_files import cifar10_files, cifar100_files, svhn_files
 from tst_utils.errors import NotAvailable, first_line
-from tst_utils.retries import retrying_hub_requests
+from tst_utils.system.console import say
+from tst_utils.system.retries import retrying_hub_requests
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 DEMO_SAMPLE = Path(__file__).parent / "demo_sample" / "fashion-mnist.npz"

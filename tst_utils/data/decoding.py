@@ -20,14 +20,14 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from tst_utils.arrays import cached_array
-from tst_utils.cache import files_digest
-from tst_utils.console import progress
 from tst_utils.data.images import ImageSet, Source
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.errors import TstError, first_line, some
-from tst_utils.machine import usable_cores
-from tst_utils.storage import digest
+from tst_utils.storage.arrays import cached_array
+from tst_utils.storage.cache import files_digest
+from tst_utils.storage.files import digest
+from tst_utils.system.console import progress
+from tst_utils.system.machine import usable_cores
 
 MAX_PIXELS = 256_000_000  # The largest phone cameras take 200 million.
 MAX_FILE_BYTES = 1 << 30

@@ -8,10 +8,10 @@ from pathlib import Path, PurePosixPath
 import requests
 from requests.adapters import HTTPAdapter
 
-from tst_utils.console import progress, say, size_on_disk
 from tst_utils.errors import NotAvailable, TstError, first_line, reading
-from tst_utils.retries import RETRY, TIMEOUT_SECONDS
-from tst_utils.storage import atomic_path
+from tst_utils.storage.files import atomic_path
+from tst_utils.system.console import progress, say, size_on_disk
+from tst_utils.system.retries import RETRY, TIMEOUT_SECONDS
 from tst_utils.version import VERSION
 
 ATTEMPTS = 3  # Of a transfer that breaks off. A request that is refused has `RETRY`.

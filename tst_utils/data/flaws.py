@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tst_utils.console import warn
 from tst_utils.data.splits import Splits
 from tst_utils.errors import some
+from tst_utils.system.console import warn
 
 UNEQUAL_RATIO = 5
 

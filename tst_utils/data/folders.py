@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tst_utils.config.names import is_utf8, printable
-from tst_utils.console import warn
 from tst_utils.data.decoding import FileSource
+from tst_utils.data.delimited_text import read_table
 from tst_utils.data.hub import hub_sources
 from tst_utils.data.images import Source, number_classes
-from tst_utils.data.names import PATH_COLUMNS, SPLIT_NAMES, SPLITS
 from tst_utils.data.parquet import parquet_sources
-from tst_utils.data.tables import read_table
+from tst_utils.data.vocabulary import PATH_COLUMNS, SPLIT_NAMES, SPLITS
 from tst_utils.errors import NotAvailable, TstError, some
+from tst_utils.system.console import warn
 
 IMAGE_SUFFIXES = frozenset(
     {

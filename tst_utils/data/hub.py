@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from tst_utils.cache import files_digest, mark_used
-from tst_utils.console import warn
 from tst_utils.data.decoding import Encoded, EncodedSource
 from tst_utils.data.images import Source
-from tst_utils.data.names import IMAGE_COLUMNS, LABEL_COLUMNS, SPLIT_NAMES
 from tst_utils.data.parquet import BATCH_ROWS, encoded_rows, find_column, read_labels
+from tst_utils.data.vocabulary import IMAGE_COLUMNS, LABEL_COLUMNS, SPLIT_NAMES
 from tst_utils.errors import NotAvailable, TstError, first_line, reading, some
-from tst_utils.retries import retrying_hub_requests
-from tst_utils.runtime import runtime
-from tst_utils.storage import digest, write_atomically
+from tst_utils.storage.cache import files_digest, mark_used
+from tst_utils.storage.files import digest, write_atomically
+from tst_utils.system.console import warn
+from tst_utils.system.retries import retrying_hub_requests
+from tst_utils.training.runtime import runtime
 
 # A WebDataset's columns are the extensions of its files.
 WEBDATASET_IMAGES = ("jpg", "jpeg", "png", "webp", "tif", "tiff", "bmp", "ppm")

@@ -14,7 +14,7 @@ from PIL import Image
 
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.errors import TstError
-from tst_utils.storage import digest
+from tst_utils.storage.files import digest
 
 
 def _fingerprints(images: Iterable[np.ndarray]) -> np.ndarray:

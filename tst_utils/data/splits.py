@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from tst_utils.console import say
 from tst_utils.data.catalog import DATASETS, built_in_source, dataset_spec, demo_source
 from tst_utils.data.folders import unlabelled_source, user_sources
 from tst_utils.data.images import ImageSet, Source, sorted_classes
-from tst_utils.data.names import SPLITS
 from tst_utils.data.preprocessing import Geometry
+from tst_utils.data.vocabulary import SPLITS
 from tst_utils.errors import TstError, some
-from tst_utils.runtime import runtime
-from tst_utils.storage import cache_root, derive_seed, digest
+from tst_utils.storage.files import cache_root, derive_seed, digest
+from tst_utils.system.console import say
+from tst_utils.training.runtime import runtime
 
 TEST_FRACTION = 0.2
 

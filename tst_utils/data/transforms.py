@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from tst_utils.data.preprocessing import Preprocessing
-from tst_utils.storage import derive_seed
+from tst_utils.storage.files import derive_seed
 
 PADDING = 4
 # The filters that torch has on every device. Its antialias selects Pillow's kernels, also when enlarging.

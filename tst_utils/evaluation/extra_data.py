@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tst_utils.config.corruptions import shift_kind
 from tst_utils.config.names import OOD_SETS, check_ood, locate_dataset, printable
+from tst_utils.config.shift_choices import shift_kind
 from tst_utils.data.catalog import dataset_spec
 from tst_utils.data.images import ImageSet
 from tst_utils.data.preprocessing import Geometry

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tst_utils.features import FeatureSet
-from tst_utils.heads import HeadStack, seeded_generators
-from tst_utils.metrics.predictions import Outcomes, Predictions
-from tst_utils.runtime import runtime
-from tst_utils.stage2.stored import StoredHead, group_size
+from tst_utils.metrics.outcomes import Outcomes, Predictions
+from tst_utils.models.heads.stack import HeadStack, seeded_generators
+from tst_utils.training.feature_store import FeatureSet
+from tst_utils.training.runtime import runtime
+from tst_utils.training.stage2.stored_head import StoredHead, group_size
 
 CHUNK_IMAGES = 512
 

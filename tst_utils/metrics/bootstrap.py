@@ -11,8 +11,8 @@ import numpy as np
 from scipy import sparse
 from scipy.optimize import brentq
 
-from tst_utils.metrics.predictions import Outcomes, bin_of, sum_by_bin
-from tst_utils.storage import derive_seed
+from tst_utils.metrics.outcomes import Outcomes, bin_of, sum_by_bin
+from tst_utils.storage.files import derive_seed
 
 LOW, HIGH = 0.025, 0.975
 BLOCK_VALUES = 4_000_000

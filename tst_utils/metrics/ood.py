@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tst_utils.tensors import read_only_tensor
+from tst_utils.storage.tensors import read_only_tensor
 
 NEIGHBOURS = 10
 

@@ -9,12 +9,12 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from tst_utils.config.names import BASE_MODEL
-from tst_utils.evaluation.record import Evaluation, Row
+from tst_utils.evaluation.results import Evaluation, Row
+from tst_utils.report.result_tables import shift_name
 from tst_utils.report.sheet import BLUE, COLOURS, GREY, VERMILION, Sheet
-from tst_utils.report.tables import shift_name
-from tst_utils.run import Run
-from tst_utils.stage2.stored import head_events
-from tst_utils.tracking import read_curves
+from tst_utils.training.run import Run
+from tst_utils.training.stage2.stored_head import head_events
+from tst_utils.training.tracking import read_curves
 
 RELIABILITY_CAPTION = (
     "Each point is a bin of confidence: below the diagonal is overconfident, above it underconfident. "

@@ -8,14 +8,14 @@ import jinja2
 import yaml
 
 from tst_utils.errors import TstError
-from tst_utils.evaluation.record import Evaluation
-from tst_utils.outputs import REPORT_MARKER
+from tst_utils.evaluation.results import Evaluation
 from tst_utils.report.figures import evaluation_sheets
+from tst_utils.report.result_tables import detail_tables, evidence_tables, headline_tables
 from tst_utils.report.sheet import Sheet
 from tst_utils.report.table import Table
-from tst_utils.report.tables import detail_tables, evidence_tables, headline_tables
-from tst_utils.run import Run
-from tst_utils.storage import atomic_path, write_atomically
+from tst_utils.storage.files import atomic_path, write_atomically
+from tst_utils.storage.ownership import REPORT_MARKER
+from tst_utils.training.run import Run
 from tst_utils.version import VERSION
 
 

@@ -17,7 +17,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
-from tst_utils.storage import write_atomically
+from tst_utils.storage.files import write_atomically
 
 PANEL_INCHES, DPI, MOST_COLUMNS = 3.2, 150, 4
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Lines differ in dash and marker as well.

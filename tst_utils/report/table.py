@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tst_utils.storage import write_atomically, write_csv
+from tst_utils.storage.files import write_atomically, write_csv
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """A few plain sentences on which method is best, computed from the results."""
 
 from tst_utils.config.names import BASE_MODEL, TEMPERATURE
-from tst_utils.evaluation.record import Evaluation, Row
+from tst_utils.evaluation.results import Evaluation, Row
 from tst_utils.metrics.bootstrap import Interval
-from tst_utils.report.tables import REFERENCES, shift_name
+from tst_utils.report.result_tables import REFERENCES, shift_name
 
 FORMS = {"ece": ".2f", "nll": ".4f"}
 

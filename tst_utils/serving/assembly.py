@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tst_utils.backbones.backbone import Backbone
-from tst_utils.calibrators.neighbours import Neighbours
+from tst_utils.decisions.neighbours import Neighbours
 from tst_utils.evaluation.predictors import logits_of
-from tst_utils.features import FeatureSet
 from tst_utils.metrics.ood import acceptance_threshold
-from tst_utils.metrics.predictions import Outcomes
-from tst_utils.serving.network import NEVER, ServedNetwork, Thresholds, abstention_threshold
+from tst_utils.metrics.outcomes import Outcomes
+from tst_utils.models.backbones.feature_extractor import Backbone
+from tst_utils.serving.decider import NEVER, ServedNetwork, Thresholds, abstention_threshold
+from tst_utils.training.feature_store import FeatureSet
 
 OOD_ACCEPTANCE = 0.95
 

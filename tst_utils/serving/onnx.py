@@ -14,13 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tst_utils.backbones.backbone import Backbone
 from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.data.transforms import ToInput
 from tst_utils.errors import TstError, first_line
-from tst_utils.serving.network import OUTPUTS, ServedNetwork
+from tst_utils.models.backbones.feature_extractor import Backbone
+from tst_utils.serving.decider import OUTPUTS, ServedNetwork
 from tst_utils.serving.turns import never_free_after_a_fork
-from tst_utils.storage import atomic_path
+from tst_utils.storage.files import atomic_path
 
 TOLERANCE = 1e-4
 

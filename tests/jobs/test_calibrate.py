@@ -1,0 +1,210 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from helpers import NO_HEADS, contents, mean_result, refusal, run_tst, write_class_folders
+from safetensors.torch import load_file, save_file
+
+from tst_utils import TstError, calibrate
+from tst_utils.calibrators import choice as contest
+from tst_utils.calibrators.choice import Contest, held_out_folds, simplest_within_noise, standings
+from tst_utils.calibrators.temperature import rescaled
+from tst_utils.config.job_settings import CalibrateConfig
+from tst_utils.jobs.calibrate.class_matching import match_classes
+from tst_utils.jobs.calibrate.subject import Subject, load_images
+from tst_utils.jobs.calibrate.summary import suspicion_of_training_data
+from tst_utils.metrics.outcomes import Outcomes
+from tst_utils.serving.model_folder import read_model_record
+from tst_utils.system.console import Notes
+from tst_utils.training.feature_store import FeatureSet
+from tst_utils.training.run import Run
+
+
+def choose(distort, images=1500, latent_dims=()):
+    """Features whose first four values are the true logits, read by a classifier that `distort` spoils."""
+    torch.manual_seed(0)
+    features = 2 * torch.randn(images, 4)
+    labels = torch.multinomial(features.softmax(1), 1)[:, 0]
+    classifier = torch.nn.Linear(4, 4, bias=False)
+    classifier.weight.data = torch.eye(4)
+    config = CalibrateConfig(model="", data="", out="", latent_dims=latent_dims, members=2)
+    pool = FeatureSet(features.numpy(), labels.numpy())
+    _, outcomes, _ = Contest(config, distort(rescaled(classifier)), 4, pool, None).run(Notes())
+    return simplest_within_noise(standings(outcomes))
+
+
+def test_the_simplest_sufficient_candidate_is_chosen():
+    assert choose(lambda layer: layer) == "base"
+    assert choose(lambda layer: rescaled(layer, 3)) == "temperature"
+    assert choose(lambda layer: rescaled(layer, 3, torch.tensor([4.0, 0, 0, 0]))) == "vector-scaling"
+
+    def shuffled(layer):
+        layer.weight.data = layer.weight.data.roll(1, 0)
+        return layer
+
+    assert choose(shuffled, 2000, (8,)).startswith("tst-z8")
+
+
+@pytest.mark.parametrize(("images", "folds"), [(100, 5), (3000, 1)])
+def test_a_candidate_is_never_judged_on_images_of_its_fit(monkeypatch, images, folds):
+    fitted_on, fit = [], Contest._fit
+    monkeypatch.setattr(
+        Contest, "_fit", lambda self, data, *rest: fitted_on.append(set(data.values[:, 0])) or fit(self, data, *rest)
+    )
+    judged_on, outcomes_of = [], contest.outcomes_of
+    monkeypatch.setattr(
+        contest, "outcomes_of", lambda model, data: judged_on.append(set(data.values[:, 0])) or outcomes_of(model, data)
+    )
+    choose(lambda layer: layer, images)
+    assert len(judged_on) == 3 * folds == 3 * len(held_out_folds(np.zeros(images, int), 0))
+    assert all(not judged & fitted_on[position // 3] for position, judged in enumerate(judged_on))
+
+
+@pytest.mark.parametrize(
+    ("classes", "outputs", "expected"),
+    [
+        (["cat", "Golden_Retriever"], ["golden retriever", "bird", "cat"], [2, 0]),
+        (["tabby", "bullfrog"], ["bullfrog, Rana catesbeiana", "tabby, tabby cat"], [1, 0]),
+        (["0", "1", "2"], ["a", "b", "c"], [0, 1, 2]),
+        (["1", "2"], ["2", "1"], [1, 0]),
+        (["0", "1"], list("abcdefgh"), None),
+        (["cat", "dgo"], ["cat", "dog"], None),
+        (["crane", "cat"], ["crane", "crane", "cat"], None),
+        (["a", "b"], None, None),
+    ],
+)
+def test_classes_are_matched_by_name(classes, outputs, expected):
+    notes = Notes()
+    assert match_classes(classes, outputs, notes.add) == expected
+    assert ("new classifier" in "".join(notes.lines)) == (expected is None)
+
+
+def test_a_nearly_perfect_calibration_set_is_suspected():
+    def outcomes(wrong):
+        return Outcomes(*[1.0 * (np.arange(1000) >= wrong)] * 4)
+
+    assert "probably trained on" in suspicion_of_training_data(outcomes(2))
+    assert suspicion_of_training_data(outcomes(30)) is None
+
+
+@pytest.fixture(scope="module")
+def overconfident(stored_run, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("overconfident")
+    weights = load_file(stored_run / "model.safetensors")
+    save_file(
+        {name: tensor * (5 if name.startswith("fc3") else 1) for name, tensor in weights.items()},
+        folder / "w.safetensors",
+    )
+    run_tst(
+        "train-base",
+        "--dataset",
+        "demo",
+        "--model",
+        "cnn",
+        "--limit",
+        300,
+        "--init-weights",
+        folder / "w.safetensors",
+        "--epochs",
+        0,
+        "--out",
+        folder / "run",
+    )
+    return folder / "run"
+
+
+def test_an_overconfident_model_is_mended_from_one_pass(overconfident, tmp_path, backbone_passes):
+    images, out = write_class_folders(tmp_path / "images", 60, ["Shirt", "Pullover", "Coat"]), tmp_path / "model"
+    words = "--model", overconfident, "--data", images, "--out", out, "--cache-dir", tmp_path / "cache", *NO_HEADS
+    output = run_tst("calibrate", *words)
+    record = read_model_record(out)
+    assert sum(backbone_passes) == 180
+    assert record["classes"] == ["Pullover", "Coat", "Shirt"]
+    assert "--keep-all-classes" in output.stderr
+    assert mean_result(out, record["method"], "test", "nll") < 0.8 * mean_result(out, "base", "test", "nll")
+    assert "The calibrated model uses" in (out / "report.html").read_text()
+
+    before = contents(out)
+    assert run_tst("calibrate", *words).stdout == output.stdout
+    assert "--error-rate is 0.05 there" in refusal("calibrate", *words, "--error-rate", 0.2)
+    next(images.rglob("*.png")).unlink()
+    assert "other images" in refusal("calibrate", *words)
+    assert contents(out) == before
+
+
+def test_test_images_take_no_part_in_the_fit_the_choice_or_the_thresholds(overconfident, tmp_path):
+    for name, skip in (("one", 40), ("two", 80)):
+        write_class_folders(tmp_path / name / "val", 40, ["Shirt", "Coat"])
+        write_class_folders(tmp_path / name / "test", 10, ["Shirt", "Coat"], skip=skip)
+        flags = "--latent-dims", 2, "--members", 1, "--shift-aware", "--error-rate", 0.4
+        run_tst(
+            "calibrate",
+            "--model",
+            overconfident,
+            "--data",
+            tmp_path / name,
+            "--out",
+            tmp_path / f"{name}.model",
+            *flags,
+        )
+    for name in ("calibrator.safetensors", "tables/choice.csv"):
+        assert (tmp_path / "one.model" / name).read_bytes() == (tmp_path / "two.model" / name).read_bytes()
+    one, two = (read_model_record(tmp_path / f"{name}.model") for name in ("one", "two"))
+    assert (one["method"], one["thresholds"]) == ("shift-temperature", two["thresholds"])
+    assert "shift-temperature was asked for" in one["origin"]["choice"]
+
+
+def test_other_classes_get_a_new_classifier_and_say_so(stored_run, tmp_path):
+    images = write_class_folders(tmp_path / "images", 30, ["Trouser", "Sandal"])
+    (images / "Trouser").rename(images / "<b>legs")
+    output = run_tst("calibrate", "--model", stored_run, "--data", images, "--out", tmp_path / "model", *NO_HEADS)
+    assert "new classifier" in output.stderr
+    page = (tmp_path / "model/report.html").read_text()
+    assert "new classifier" in page
+    assert "<b>" not in page
+    answers = run_tst("predict", tmp_path / "model", images / "<b>legs", "--json").stdout.splitlines()
+    assert [json.loads(line)["label"] for line in answers].count("<b>legs") >= 27
+
+
+def test_unusable_input_is_refused_early(stored_run, tmp_path, backbone_passes):
+    def refused(images, out="model", *flags):
+        return refusal("calibrate", "--model", stored_run, "--data", images, "--out", tmp_path / out, *flags)
+
+    assert "single class" in refused(write_class_folders(tmp_path / "single", 40, ["Coat"]))
+    assert "at least 20" in refused(write_class_folders(tmp_path / "few", 5))
+    shutil.copytree(tmp_path / "few", tmp_path / "taken")
+    assert "already holds other files" in refused(tmp_path / "few", "taken")
+    enough = write_class_folders(tmp_path / "enough", 15)
+    assert "own data" in refused(enough, "model", "--ood", tmp_path / "few/../enough")
+    with pytest.raises(TstError, match="Did you mean hf:microsoft/resnet-50"):
+        calibrate("microsoft/resnet-50", enough, tmp_path / "model")
+    assert backbone_passes == []
+
+
+@pytest.mark.parametrize("spelling", ["images", "run/../images", "link", "copy"])
+def test_a_run_is_calibrated_on_its_own_validation_images_whatever_the_path_and_the_limit(tmp_path, spelling):
+    images, run = write_class_folders(tmp_path / "images", 60), tmp_path / "run"
+    run_tst("train-base", "--model", "cnn", "--dataset", images, "--epochs", 1, "--out", run)
+    (tmp_path / "link").symlink_to(images)
+    shutil.copytree(images, tmp_path / "copy")
+    config = CalibrateConfig(model=str(run), data=str(tmp_path / spelling), out="", limit=21)
+    rows = load_images(Subject.named(str(run)), config, Notes())[0].parts["val"].rows
+    assert len(rows) == 21
+    assert set(rows) < set(np.load(run / "split.npz")["val"])
+
+
+def test_a_class_that_the_data_happens_to_lack_is_still_served(stored_run, tmp_path):
+    classes = Run.open(stored_run).classes
+    images = write_class_folders(tmp_path / "images", 6, classes[1:])
+    assert calibrate(stored_run, images, tmp_path / "model", latent_dims=[]).classes == classes
+
+
+def test_very_unequal_classes_stand_in_the_report(stored_run, tmp_path):
+    write_class_folders(write_class_folders(tmp_path / "images", 100, ["Coat"]), 5, ["Shirt"])
+    run_tst("calibrate", "--model", stored_run, "--data", tmp_path / "images", "--out", tmp_path / "model", *NO_HEADS)
+    assert (
+        "very unequal: the val split has 80 images of Coat and 4 of Shirt"
+        in (tmp_path / "model/report.html").read_text()
+    )

@@ -1,0 +1,124 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import QUICK_EVALUATION, QUICK_HEAD, mean_result, refusal, run_tst
+from torch import nn
+
+from tst_utils import Preprocessing, TstError
+from tst_utils.config.names import MODELS
+from tst_utils.config.stage_settings import BaseConfig
+from tst_utils.jobs.study.dry_run import model_size
+from tst_utils.models.backbones import architectures, building
+from tst_utils.models.backbones.feature_extractor import Backbone
+from tst_utils.training.run import Run
+
+PLAIN = Preprocessing.of(8, [0] * 3, [1] * 3)
+
+
+def parameters(network):
+    return sum(parameter.numel() for parameter in network.parameters())
+
+
+def test_networks_have_the_papers_sizes():
+    with torch.device("meta"):
+        x = torch.empty(2, 3, 32, 32)
+        wrn, resnet, efficientnet = (
+            architectures.wide_resnet(10, 28, 10, 0.01),
+            architectures.resnet50(10),
+            architectures.efficientnet_b5(10),
+        )
+        assert parameters(wrn) == 36_479_194
+        assert round(parameters(architectures.efficientnet_b5(1000)) / 1e6, 1) == 30.4
+        assert nn.Sequential(*list(resnet.children())[:-2])(x).shape[1:] == (2048, 4, 4)
+        assert efficientnet.features(x).shape[1:] == (2048, 2, 2)
+    for name, network in {"wrn-28-10": wrn, "resnet50": resnet, "efficientnet-b5": efficientnet}.items():
+        assert model_size(name)[1] == pytest.approx(parameters(network), rel=0.02)
+
+
+def test_the_cnn_and_its_gradients_equal_the_papers_layers():
+    cnn, x = architectures.SmallCnn(10), torch.randn(4, 3, 32, 32)
+    maps = F.max_pool2d(F.relu(cnn.conv2(F.max_pool2d(F.relu(cnn.conv1(x)), 2))), 2)
+    fast, plain = cnn(x), cnn.fc3(F.relu(cnn.fc2(F.relu(cnn.fc1(maps.flatten(1))))))
+    torch.testing.assert_close(fast, plain)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(own.square().sum(), list(cnn.parameters())) for own in (fast, plain))
+    )
+
+
+@pytest.mark.parametrize("model", [*MODELS, "wrn-10-2"])
+def test_every_backbone_goes_through_all_three_scripts(model, tiny_vit, tmp_path, monkeypatch):
+    monkeypatch.setattr(building, "VIT_B16", str(tiny_vit))
+    run_tst("train-base", "--dataset", "demo", "--model", model, "--limit", 9, "--epochs", 1, "--out", tmp_path)
+    run_tst("train-head", "--base", tmp_path, *QUICK_HEAD)
+    run_tst("evaluate", tmp_path, *QUICK_EVALUATION)
+    # Stored weights, stored features and the classifier together give what training saw.
+    validation = Run.open(tmp_path).result.validation
+    assert mean_result(tmp_path, "base", "val", "nll") == pytest.approx(validation["nll"], rel=1e-4)
+    assert mean_result(tmp_path, "tst-z8", "test", "nll") > 0
+    assert (tmp_path / ("model/config.json" if model == "vit-b16" else "model.safetensors")).is_file()
+
+
+def test_vit_features_are_the_cls_token_after_the_last_layer_norm(tiny_vit):
+    backbone, x = building.load_pretrained(f"hf:{tiny_vit}").backbone, torch.randn(2, 3, 224, 224)
+    torch.testing.assert_close(backbone.features(x), backbone.network.vit(x).last_hidden_state[:, 0])
+
+
+def test_a_pretrained_classifier_is_kept_only_for_the_same_classes(tiny_vit):
+    config, own = BaseConfig(model=f"hf:{tiny_vit}"), building.load_pretrained(f"hf:{tiny_vit}")
+    assert torch.equal(building.new_backbone(config, own.classes).classifier.weight, own.backbone.classifier.weight)
+    assert not torch.equal(
+        building.new_backbone(config, ("a", "b", "c")).classifier.weight, own.backbone.classifier.weight
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("ViTImageProcessor", {}),
+        ("ConvNextImageProcessor", {"size": {"shortest_edge": 224}}),
+        ("ConvNextImageProcessor", {"size": {"shortest_edge": 384}}),
+        ("BitImageProcessor", {"size": {"shortest_edge": 256}}),
+        ("DeiTImageProcessor", {}),
+    ],
+)
+def test_image_processors_are_restated_exactly(name, options):
+    import transformers
+    from helpers import random_images
+    from PIL import Image
+
+    from tst_utils.data.transforms import ToInput
+    from tst_utils.models.backbones.from_transformers import _from_processor
+
+    processor = getattr(transformers, name)(**options)
+    preprocessing = _from_processor(name, processor)
+    image = Image.fromarray(random_images(1, 20)[0]).resize((251, 333))
+    ours = ToInput(preprocessing, torch.device("cpu"))(torch.tensor(preprocessing.geometry.apply(image))[None])
+    torch.testing.assert_close(ours, processor(image, return_tensors="pt")["pixel_values"], atol=0.04, rtol=0)
+
+
+def test_a_processor_that_does_more_is_refused():
+    from transformers import MobileViTImageProcessor
+
+    from tst_utils.models.backbones.from_transformers import _from_processor
+
+    with pytest.raises(TstError, match="does more than resize"):
+        _from_processor("swaps red and blue", MobileViTImageProcessor())
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"),
+    [
+        ([nn.Flatten(), nn.Linear(192, 3), nn.Softmax(1)], "softmax"),
+        ([nn.Conv2d(3, 3, 8), nn.Flatten()], "no nn.Linear"),
+        ([nn.Flatten(), nn.Linear(100, 3)], "does not run on"),
+    ],
+)
+def test_a_model_that_does_not_end_in_a_linear_layer_is_refused(layers, message):
+    with pytest.raises(TstError, match=message):
+        Backbone(nn.Sequential(*layers), PLAIN)
+
+
+def test_an_unreachable_model_says_what_to_do(tmp_path):
+    message = refusal("train-base", "--dataset", "demo", "--model", "hf:nobody/nothing", "--out", tmp_path / "run")
+    assert "hf:FOLDER" in message
+    assert not (tmp_path / "run").exists()

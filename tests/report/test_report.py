@@ -1,0 +1,127 @@
+import csv
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from helpers import QUICK_HEAD, run_tst
+
+from tst_utils.evaluation.results import Evaluation, Row
+from tst_utils.evaluation.rows import record_test
+from tst_utils.metrics.outcomes import Outcomes
+from tst_utils.report.result_tables import headline_tables
+from tst_utils.report.table import Number, Table
+from tst_utils.report.verdict import verdict
+
+NAME = "=<b id=injected>$x_1$ & 100%|"
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+
+
+@pytest.fixture(scope="module")
+def reported(stored_run, tmp_path_factory):
+    run = shutil.copytree(stored_run, tmp_path_factory.mktemp("report") / "<i id=injected>run")
+    run_tst("train-head", "--base", run, *QUICK_HEAD, "--name", NAME)
+    run_tst("evaluate", run, "--corruptions", "noise", "--resamples", 100)
+    return run
+
+
+def test_the_page_is_one_file_and_names_stay_text(reported):
+    page = (reported / "report.html").read_text()
+    assert html.escape(NAME) in page
+    assert not re.search("<[bi] id", page)
+    assert all(link.startswith("data:") for link in re.findall(r'(?:src|href)="([^"]{5})', page))
+    for path in (reported / "results.csv", reported / "tables/test.csv"):
+        with path.open(newline="") as file:
+            assert list(csv.reader(file))[-1][0] == f"'{NAME}"
+    assert (
+        r"=\textless{}b id=injected\textgreater{}\$x\_1\$ \& 100\%\textbar{} &"
+        in (reported / "tables/test.tex").read_text()
+    )
+    assert r"| =\<b id=injected\>\$x\_1\$ \& 100%\| |" in (reported / "tables/test.md").read_text()
+    figures = {"reliability", "reliability-shift", "ece-by-severity", "roc", "training"}
+    assert {path.name for path in reported.glob("figures/[!.]*")} == {
+        f"{name}.{kind}" for name in figures for kind in ("png", "pdf")
+    }
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")
+def test_the_page_opens_in_chromium_and_fits_wide_and_narrow_screens(reported, tmp_path):
+    shutil.copy(reported / "report.html", tmp_path)
+    (tmp_path / "frames.html").write_text(
+        """<iframe width=1300 src=report.html></iframe><iframe width=380 src=report.html></iframe><pre></pre><script>
+        const [shown, both] = [document.querySelector("pre"), [frames[0], frames[1]]];
+        onload = () => shown.textContent = JSON.stringify(both.map(({document}) => ({
+            overflow: document.documentElement.scrollWidth - document.documentElement.clientWidth,
+            images: [...document.images].map(image => image.naturalWidth),
+            injected: document.querySelectorAll("#injected").length,
+            opening: document.querySelector(".summary p").textContent,
+        })))</script>"""
+    )
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+    flags += [
+        "--disable-component-update",
+        "--disable-sync",
+        "--allow-file-access-from-files",
+        f"--user-data-dir={tmp_path}/profile",
+    ]
+    flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    shown = subprocess.run(
+        [CHROMIUM, *flags, "--dump-dom", (tmp_path / "frames.html").as_uri()],
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    wide, narrow = json.loads(html.unescape(re.search("<pre>(.*?)</pre>", shown.stdout)[1]))
+    assert wide == narrow
+    assert (wide["overflow"], wide["injected"], wide["images"]) == (0, 0, [480] * 12)
+    assert wide["opening"].startswith("The lowest test ECE")
+
+
+def simulated(**overconfidence):
+    rng = np.random.default_rng(0)
+    truth = rng.uniform(0.5, 0.8, (1, 3000))
+    truth[0, :3] = 0.15
+    correct = 1.0 * (rng.random(truth.shape) < truth)
+    correct[0, :3] = 1
+    rows, resampled = [], {}
+    for model, excess in overconfidence.items():
+        confidence = truth + excess + rng.normal(0, 0.01, truth.shape)
+        nll = -np.log(np.where(correct, confidence, 1 - confidence))
+        rows.append(Row(model, None, [0]))
+        resampled[model] = record_test(rows[-1], Outcomes(confidence, correct, nll, nll), np.zeros((1, 2, 10)), 10, 200)
+    for row in rows:
+        row.versus = {
+            model: resampled[row.model].minus(resampled[model])
+            for model in ("base", "temperature")
+            if model != row.model
+        }
+    return Evaluation("", rows, {"test": 3000}, 10)
+
+
+def test_the_verdict_says_when_temperature_scaling_wins():
+    ece, nll, floor = verdict(simulated(base=0.15, temperature=0, head=0.1))
+    assert ece.startswith("The lowest test ECE is that of temperature scaling")
+    assert (ece.count("beyond noise"), nll.count("beyond noise")) == (2, 2)
+    assert "temperature scaling cannot be told from one" in floor
+
+
+def test_the_verdict_does_not_crown_noise():
+    ece, nll, floor = verdict(simulated(base=0, temperature=0, head=0))
+    assert "beyond noise" not in ece + nll
+    assert "cannot be told from one" in floor
+
+
+def test_an_mce_that_a_few_images_set_is_marked():
+    evaluation = simulated(base=0, temperature=0)
+    assert evaluation.rows[0].images_behind_mce == 3
+    assert "fewer than 30 images" in headline_tables(evaluation)[0].text()
+
+
+def test_csv_keeps_numbers_whole_and_apart():
+    table = Table("t", "T", ["Model", "ECE"], [["a", Number(-1.23456, 2, 0.5)], ["b", ""]])
+    assert table.csv_rows() == [("Model", "ECE", "ECE se"), ("a", -1.23456, 0.5), ("b", "", None)]
+    assert "-1.23 ± 0.50" in table.text()

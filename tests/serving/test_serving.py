@@ -1,0 +1,230 @@
+import json
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from helpers import (
+    QUICK_EVALUATION,
+    QUICK_HEAD,
+    call_tst,
+    encode,
+    mean_result,
+    random_images,
+    refusal,
+    run_tst,
+    saved_timm,
+    write_class_folders,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from torch import nn
+
+import tst_utils
+from tst_utils.config.stage_settings import BaseConfig, EvalConfig
+from tst_utils.models.backbones import from_timm
+from tst_utils.models.backbones.building import load_backbone, new_backbone, save_backbone
+from tst_utils.models.backbones.feature_extractor import Backbone
+from tst_utils.serving import onnx
+from tst_utils.serving.decider import NEVER, abstention_threshold
+from tst_utils.training.run import Run
+from tst_utils.training.workspace import Workspace
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    return write_class_folders(tmp_path_factory.mktemp("images"), 15)
+
+
+@pytest.fixture(scope="module")
+def with_head(stored_run, tmp_path_factory):
+    run = shutil.copytree(stored_run, tmp_path_factory.mktemp("served") / "run")
+    run_tst("train-head", "--base", run, *QUICK_HEAD, "--method", "vtst", "--epochs", 10, "--batch-size", 32)
+    run_tst("evaluate", run, *QUICK_EVALUATION, "--calibrators", "ensemble", "shift-temperature")
+    return run
+
+
+def assert_onnx_agrees(model, path, files):
+    session = onnxruntime.InferenceSession(path)
+    probabilities, abstain, _, ood = session.run(None, {"pixels": np.stack([model.preprocess(file) for file in files])})
+    answers = [model.predict(file) for file in files]
+    np.testing.assert_allclose(probabilities, [list(answer.probabilities.values()) for answer in answers], atol=1e-4)
+    assert list(zip(abstain, ood, strict=True)) == [(answer.abstain, answer.ood) for answer in answers]
+    assert tuple(json.loads(session.get_modelmeta().custom_metadata_map["classes"])) == model.classes
+
+
+@given(st.integers(0, 1000), st.sampled_from([0.01, 0.1, 0.3]))
+def test_the_abstention_threshold_is_the_lowest_that_meets_the_rate(seed, rate):
+    rng = np.random.default_rng(seed)
+    confidence = rng.uniform(0.4, 1, 80).round(2)
+    correct = 1.0 * (rng.random(80) < confidence)
+    meeting = [
+        t for t in confidence if ((1 - correct[confidence >= t]).sum() + 1) / ((confidence >= t).sum() + 1) <= rate
+    ]
+    assert abstention_threshold(confidence, correct, rate) == min(meeting, default=NEVER)
+
+
+@pytest.mark.parametrize("row", ["temperature", "shift-temperature", "vtst-z8+ensemble"])
+def test_a_runs_row_is_served_as_evaluated_stands_alone_and_exports(with_head, images, tmp_path, row):
+    run_tst(
+        "export",
+        with_head,
+        "--head",
+        row,
+        "--error-rate",
+        0.25,
+        "--out",
+        tmp_path / "model",
+        "--onnx",
+        tmp_path / "m.onnx",
+    )
+    model = tst_utils.load(tmp_path / "model")
+    test = Workspace(Run.open(with_head), EvalConfig(run=with_head)).splits.sets["test"]
+    answers = [model.predict(Image.fromarray(pixels)) for pixels in test.read(0, 300)]
+    truth = [model.classes[label] for label in test.labels]
+    nll = -np.log([answer.probabilities[name] for answer, name in zip(answers, truth, strict=True)]).mean()
+    assert nll == pytest.approx(mean_result(with_head, row, "test", "nll"), rel=1e-4)
+    errors = [answer.label != name for answer, name in zip(answers, truth, strict=True) if not answer.abstain]
+    assert np.mean(errors) == pytest.approx(0.25, abs=0.1)
+    assert np.mean([answer.ood for answer in answers]) == pytest.approx(0.05, abs=0.04)
+    assert_onnx_agrees(model, tmp_path / "m.onnx", sorted(images.rglob("*.png"))[::7])
+
+
+def test_the_same_image_always_gets_the_same_answer(with_head, images):
+    file = min(images.glob("Sandal/*"))
+    alone = run_tst("predict", with_head, file, "--head", "vtst-z8", "--json").stdout
+    torch.manual_seed(123)
+    assert alone in run_tst("predict", with_head, images, "--head", "vtst-z8", "--json").stdout
+    model = tst_utils.load(with_head, head="vtst-z8")
+    assert model.predict(str(file)) == model.predict(file.read_bytes()) == model.predict(Image.open(file))
+    assert json.loads(alone) == {"path": str(file), **vars(model.predict(file))}
+
+
+def test_a_transformers_model_is_served_after_a_move_without_its_source_or_cache(tiny_vit, images, tmp_path):
+    from transformers import AutoImageProcessor, AutoModelForImageClassification
+
+    source = shutil.copytree(tiny_vit, tmp_path / "source")
+    tst_utils.calibrate(f"hf:{source}", images, tmp_path / "model", latent_dims=[], cache_dir=tmp_path / "cache")
+    shutil.rmtree(source)
+    shutil.rmtree(tmp_path / "cache")
+    model, files = (
+        tst_utils.load(shutil.move(tmp_path / "model", tmp_path / "moved")),
+        sorted(images.rglob("*.png"))[::9],
+    )
+    assert model.classes == ("Trouser", "Sandal", "Coat")
+    theirs = AutoImageProcessor.from_pretrained(tiny_vit)(Image.open(files[0]), return_tensors="pt")["pixel_values"]
+    np.testing.assert_allclose(model.preprocess(files[0]), theirs[0], atol=0.01)
+    logits = AutoModelForImageClassification.from_pretrained(tiny_vit)(theirs).logits
+    torch.testing.assert_close(model._served.network.backbone(theirs), logits)
+    assert model.export_onnx(tmp_path / "m.onnx") < 1e-4
+    assert_onnx_agrees(model, tmp_path / "m.onnx", files)
+
+
+def test_a_timm_model_keeps_its_own_preprocessing_and_names(images, tmp_path):
+    import timm
+    from timm.models._hub import save_for_hf
+
+    network = timm.create_model("test_resnet", num_classes=3).eval()
+    save_for_hf(network, tmp_path / "source", {"label_names": ["coat", "sandal", "trouser"]}, safe_serialization=True)
+    tst_utils.calibrate(f"timm:local-dir:{tmp_path / 'source'}", images, tmp_path / "model", latent_dims=[])
+    shutil.rmtree(tmp_path / "source")
+    model, image = tst_utils.load(tmp_path / "model"), Image.fromarray(random_images(1, 300)[0][:233])
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
+    np.testing.assert_allclose(model.preprocess(image), transform(image), atol=1e-5)
+    assert model.classes == ("Coat", "Sandal", "Trouser")
+    assert mean_result(tmp_path / "model", "base", "test", "nll") > 0
+
+
+def test_any_module_is_calibrated_left_as_it_was_and_served_without_its_code(images, tmp_path):
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Flatten(), nn.Dropout(0.5), nn.Linear(192, 16), nn.ReLU(), nn.Linear(16, 3))
+    options = {
+        "preprocessing": tst_utils.Preprocessing.of(8, [0.5] * 3, [0.5] * 3),
+        "classes": ["Coat", "Sandal", "Trouser"],
+    }
+    model = tst_utils.calibrate(module, images, tmp_path / "model", **options, latent_dims=[16], members=1)
+    assert module.training
+    assert all(parameter.requires_grad for parameter in module.parameters())
+    assert "tst" in model.method
+    run_tst("export", tmp_path / "model", "--onnx", tmp_path / "m.onnx", "--out", tmp_path / "copy")
+    assert_onnx_agrees(model, tmp_path / "m.onnx", sorted(images.rglob("*.png"))[::9])
+    assert run_tst("predict", tmp_path / "copy", images / "Trouser").stdout.count("\tTrouser\t") >= 12
+    with pytest.raises(tst_utils.TstError, match="needs its preprocessing"):
+        tst_utils.calibrate(module, images, tmp_path / "other")
+
+
+def test_an_export_that_disagrees_is_not_kept(stored_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx.OnnxNetwork, "__call__", lambda _, pixels: [torch.zeros(len(pixels), 9)])
+    assert "was not kept" in refusal("export", stored_run, "--onnx", tmp_path / "m.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_damaged_images_are_listed_after_the_good_ones_are_answered(stored_run, tmp_path):
+    for name, content in {"a.png": b"junk", "b.png": encode(random_images(1)[0]), "c.jpg": b""}.items():
+        (tmp_path / name).write_bytes(content)
+    output = call_tst("predict", stored_run, tmp_path)
+    assert (output.returncode, output.stdout.count("\n")) == (2, 1)
+    assert "a.png: not an image" in output.stderr
+    assert "c.jpg: the file is empty" in output.stderr
+    assert run_tst("predict", stored_run, tmp_path, "--skip-damaged").stdout == output.stdout
+    assert "Did you mean 'temperature'" in refusal("predict", stored_run, tmp_path, "--head", "temp")
+    assert "neither a calibrated model nor a run" in refusal("predict", tmp_path, tmp_path)
+
+
+def test_threads_that_share_a_model_each_get_their_own_images_answer(stored_run, images):
+    model, files = tst_utils.load(stored_run), sorted(images.rglob("*.png"))[::5]
+    expected = [model.predict(file) for file in files]
+    # A pause after the features are caught, in which another thread would put its own in their place.
+    model._served.network.backbone.classifier.register_forward_hook(lambda *_: time.sleep(0.01))
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(model.predict, files)) == expected
+
+
+def test_the_python_api_turns_tf32_off_and_puts_the_callers_choice_back(stored_run, images, tmp_path, monkeypatch):
+    convolutions, seen, features = torch.backends.cudnn.conv, set(), Backbone.features
+    callers = convolutions.fp32_precision
+    monkeypatch.setattr(Backbone, "features", lambda *own: seen.add(convolutions.fp32_precision) or features(*own))
+    model = tst_utils.calibrate(stored_run, images, tmp_path / "model", latent_dims=[], cache_dir=tmp_path / "cache")
+    model.predict(next(images.rglob("*.png")))
+    assert (seen, convolutions.fp32_precision) == ({"ieee"}, callers)
+    assert callers != "ieee"
+
+
+@pytest.mark.parametrize("classes", [0, 5])
+def test_a_timm_models_own_arguments_survive_a_new_classifier_and_storing(tmp_path, classes):
+    network, name = saved_timm(tmp_path / "source", classes, global_pool="max")
+    stored = save_backbone(new_backbone(BaseConfig(model=name), ("a", "b", "c")), name, tmp_path / "once")
+    stored = save_backbone(load_backbone(stored, tmp_path / "once"), stored["architecture"], tmp_path / "twice")
+    pixels = torch.randn(2, 3, 160, 160)
+    expected = network.forward_features(pixels).amax((2, 3))
+    torch.testing.assert_close(load_backbone(stored, tmp_path / "twice").features(pixels), expected)
+
+
+def test_a_timm_model_that_cannot_be_built_again_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(from_timm, "_model_args", lambda _: {})
+    with pytest.raises(tst_utils.TstError, match="build another network"):
+        from_timm.load_timm(saved_timm(tmp_path, 3, global_pool="max")[1].removeprefix("timm:"))
+
+
+def test_a_checkpoint_without_a_classifier_is_the_same_model_each_time(images, tmp_path):
+    words = "--model", saved_timm(tmp_path / "source", 0)[1], "--data", images, "--out", tmp_path / "m", "--latent-dims"
+    run_tst("calibrate", *words)
+    assert "already calibrated" in run_tst("calibrate", *words).stderr
+
+
+def test_a_module_that_cannot_be_exported_is_refused_before_any_pass(images, tmp_path, backbone_passes):
+    class Opaque(nn.Linear):
+        def forward(self, pixels):
+            return super().forward(torch.tensor(np.sort(pixels.flatten(1).tolist()), dtype=torch.float32))
+
+    module, preprocessing = (
+        nn.Sequential(Opaque(192, 4), nn.Linear(4, 3)),
+        tst_utils.Preprocessing.of(8, [0] * 3, [1] * 3),
+    )
+    with pytest.raises(tst_utils.TstError, match="cannot export"):
+        tst_utils.calibrate(module, images, tmp_path / "model", preprocessing=preprocessing)
+    assert backbone_passes == []

@@ -1,0 +1,103 @@
+"""Fitting the hardware: the launcher's files, emulated precision, and a machine that others use too."""
+
+import os
+import sys
+import threading
+
+import psutil
+import pytest
+import torch
+from helpers import ROOT, finish, start
+
+from tst_utils.training import spinning
+from tst_utils.training.runtime import runtime
+
+
+@pytest.mark.parametrize(
+    ("device", "native", "chosen", "advice"),
+    [
+        ("cuda", False, "bf16", "fp16"),
+        ("cuda", True, "bf16", ""),
+        ("cuda", False, "auto", ""),
+        ("cpu", False, "bf16", "fp32"),
+        ("cpu", True, "bf16", ""),
+    ],
+)
+def test_a_precision_that_is_only_emulated_is_named(monkeypatch, capsys, device, native, chosen, advice):
+    monkeypatch.setattr(runtime.runtime(), "device", torch.device(device))
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: native or including_emulation)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla T4")
+    monkeypatch.setattr(runtime, "processor_lacks_bf16", lambda: not native)
+    runtime.runtime().precision(chosen)
+    warning = capsys.readouterr().err
+    assert ("only emulated" in warning, f"--precision {advice} is" in warning) == (bool(advice),) * 2
+
+
+def test_the_multi_gpu_config_starts_a_process_for_each_gpu(monkeypatch):
+    from accelerate.commands import launch
+    from torch.distributed import run
+
+    counts = []
+    monkeypatch.setattr(
+        run, "run", lambda arguments: counts.append(run.determine_local_world_size(arguments.nproc_per_node))
+    )
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(launch, "check_cuda_p2p_ib_support", lambda: True)
+    for gpus in (2, 8):
+        for library in (torch.cuda, torch.accelerator):
+            monkeypatch.setattr(library, "device_count", lambda gpus=gpus: gpus)
+        words = ["--config_file", str(ROOT / "accelerate_configs/multi_gpu.yaml"), "train_base.py"]
+        launch.launch_command(launch.launch_command_parser().parse_args(words))
+    assert counts == [2, 8]
+
+
+def test_the_slurm_example_uses_the_cores_and_gpus_that_were_granted(tmp_path):
+    programs = {"scontrol": "echo first; echo second", "srun": 'echo "$1"; shift; exec "$@"', "accelerate": 'echo "$@"'}
+    for name, text in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    granted = {"JOB_NODELIST": "nodes", "NNODES": "3", "GPUS_ON_NODE": "2", "CPUS_PER_TASK": "12", "NODEID": "1"}
+    variables = {f"SLURM_{name}": value for name, value in granted.items()} | {
+        "PATH": f"{tmp_path}:{os.environ['PATH']}"
+    }
+    cores, launch = finish(
+        start("bash", "accelerate_configs/slurm.sbatch", "train_base.py", env=variables)
+    ).stdout.splitlines()
+    assert cores == "--cpus-per-task=12"
+    assert launch.endswith("--num_machines 3 --num_processes 6 --machine_rank 1 --main_process_ip first train_base.py")
+
+
+def test_an_idle_team_of_threads_lives_only_while_the_machine_is_crowded():
+    def threads():
+        return {thread.id for thread in psutil.Process().threads()}
+
+    before, kept = threads(), []
+
+    def crowded():
+        for verdict in (False, True, True, False, False):
+            kept.append(threading.current_thread() is not threading.main_thread() and len(threads() - before))
+            yield verdict
+
+    spinning.watch(spinning.team_starter(5), crowded())
+    assert kept == [False, False, 5, 5, False]
+
+
+@pytest.mark.parametrize("setting", [None, *spinning.USERS_SETTINGS])
+def test_the_users_own_wait_policy_is_respected(monkeypatch, setting):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(spinning, "watch", lambda *_: None)
+    for name in spinning.USERS_SETTINGS:
+        monkeypatch.delenv(name, raising=False)
+    if setting:
+        monkeypatch.setenv(setting, "1")
+    assert spinning.spin_only_when_alone.__wrapped__() == (setting is None)
+
+
+def test_without_a_gpu_the_gpu_check_says_so_and_fails(monkeypatch):
+    from benchmarks import gpu_check
+
+    monkeypatch.setattr(sys, "argv", ["gpu_check"])
+    with pytest.raises(SystemExit, match="no GPU"):
+        gpu_check.main()

@@ -1,0 +1,116 @@
+"""Kills and full disks. TST_KILLS=10 gives the long form."""
+
+import contextlib
+import os
+import random
+import resource
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+from helpers import LAUNCH, QUICK_HEAD, TINY, finish, run_tst, same_tensors, start, tensorboard_steps
+
+from tst_utils.training.checkpoint import checkpoint_info
+
+KILLS = int(os.environ.get("TST_KILLS", "2"))
+EPOCHS = 5 * KILLS + 5
+BASE = (
+    *TINY,
+    "--model",
+    "wrn-10-1",
+    "--limit",
+    64,
+    "--augment",
+    "on",
+    "--schedule",
+    "cosine",
+    "--lr",
+    0.01,
+    "--epochs",
+    EPOCHS,
+)
+HEAD = (*QUICK_HEAD, "--method", "vtst", "--seeds", "0-2", "--batch-size", 8, "--epochs", EPOCHS)
+
+
+def heed_ctrl_c():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A shell starts background jobs with it ignored.
+
+
+def interrupt(words, number, moment):
+    """Let two epochs finish, then send the signal at that share of the next."""
+    process, times = start(sys.executable, *words, preexec_fn=heed_ctrl_c), []
+    for line in process.stderr:
+        times += [time.monotonic()] * (": epoch" in line)
+        if len(times) == 2:
+            time.sleep(moment * (times[1] - times[0]))
+            process.send_signal(number)
+            break
+    return finish(process, -number if number == signal.SIGKILL else 128 + number)
+
+
+def kill_and_resume(*words):
+    moments = random.Random(0)
+    for _ in range(KILLS):
+        interrupt((*words, "--checkpoint-minutes", 0.001), signal.SIGKILL, moments.random())
+    finish(start(sys.executable, *words))
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    run = tmp_path_factory.mktemp("unbroken")
+    run_tst("train-base", *BASE, "--out", run)
+    return run
+
+
+def assert_as_if_unbroken(run, unbroken):
+    for name in ("model.safetensors", "checkpoint.safetensors"):
+        same_tensors(run / name, unbroken / name)
+    assert tensorboard_steps(run / "tensorboard/base") == list(range(1, EPOCHS + 1))
+    assert not list(run.rglob("*.partial"))
+
+
+def test_killed_training_ends_with_identical_weights(unbroken, tmp_path):
+    kill_and_resume("train_base.py", *BASE, "--out", tmp_path)
+    assert_as_if_unbroken(tmp_path, unbroken)
+
+
+def test_killed_heads_end_with_identical_weights(run):
+    run_tst("train-head", "--base", run, *HEAD, "--name", "unbroken")
+    kill_and_resume("train_head.py", "--base", run, *HEAD, "--name", "killed")
+    for name in ("checkpoints/from-seed-0", "seed-0", "seed-1", "seed-2"):
+        same_tensors(run / f"heads/killed/{name}.safetensors", run / f"heads/unbroken/{name}.safetensors")
+    for seed in range(3):
+        assert tensorboard_steps(run / f"tensorboard/heads/killed/seed-{seed}") == list(range(1, EPOCHS + 1))
+
+
+def test_signals_and_a_failed_write_end_in_one_line_and_lose_nothing(unbroken, tmp_path):
+    words = "train_base.py", *BASE, "--out", tmp_path
+    for number in (signal.SIGINT, signal.SIGTERM):
+        error = interrupt(words, number, 0.3).stderr
+        assert "Stopped." in error
+        assert "Traceback" not in error
+    # The checkpoint outgrows this limit after its epoch's events are written, as on a disk that fills up.
+    limited = start(
+        sys.executable, *words, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (200_000,) * 2)
+    )
+    assert "checkpoint.safetensors. Free some space" in finish(limited, 2).stderr.splitlines()[-1]
+    run_tst("train-base", *BASE, "--out", tmp_path)
+    assert_as_if_unbroken(tmp_path, unbroken)
+
+
+@pytest.mark.parametrize("config", ["cpu", "cpu_2proc"])
+def test_stopping_the_launcher_or_one_of_its_processes_saves_a_checkpoint(tmp_path, config):
+    words = "train_base.py", *TINY, "--limit", 200, "--epochs", 10_000, "--out", tmp_path
+    launcher = start(*LAUNCH, "--config_file", f"accelerate_configs/{config}.yaml", *words)
+    next(line for line in launcher.stderr if ": epoch 3/" in line)
+    workers = psutil.Process(launcher.pid).children()
+    try:
+        (launcher if config == "cpu" else workers[-1]).terminate()
+        assert "Stopped." in launcher.communicate(timeout=120)[1]
+    finally:
+        for worker in workers:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                worker.kill()
+    assert checkpoint_info(tmp_path / "checkpoint.safetensors")["epoch"] >= 3

@@ -1,1 +1,0 @@
-"""`tst calibrate`: from a model and images to a calibrated model and the evidence."""

@@ -1,0 +1,78 @@
+"""The `tst` command and the three scripts: parse, call, print. Torch loads only after the flags are checked."""
+
+import atexit
+import errno
+import gc
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from tst_utils.errors import TstError, unknown_name
+from tst_utils.version import VERSION
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    raise KeyboardInterrupt(number)
+
+
+def run_command(name: str, words: Sequence[str], program: str) -> int:
+    """Run one command, and turn what a user can mend into a message and an exit status."""
+    from tst_utils.cli.commands import COMMANDS
+    from tst_utils.cli.parsing import parse
+
+    try:
+        if name not in COMMANDS:
+            raise unknown_name("command", name, COMMANDS)
+        settings, action = COMMANDS[name]
+        action(parse(settings, words, program))
+    except KeyboardInterrupt as interrupt:
+        print("Stopped. The same command goes on from the last finished step.", file=sys.stderr)
+        return 128 + (interrupt.args[0] if interrupt.args else signal.SIGINT)
+    except TstError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # The reader left, as `head` does.
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        if error.errno is None:
+            raise
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = " Free some space, and the same command goes on from the last finished step." if full else ""
+        print(f"error: {error.strerror}{f': {error.filename}' if error.filename else ''}.{remedy}", file=sys.stderr)
+        return 2
+    return 0
+
+
+def _exit_after(name: str, words: Sequence[str], program: str) -> NoReturn:
+    signal.signal(signal.SIGTERM, _stop)
+    atexit.register(gc.freeze)  # Else Python collects torch's objects on the way out, for most of a second.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A ± or a file's name must not fail in an ASCII locale.
+    status = run_command(name, words, program)
+    distributed = sys.modules.get("torch.distributed")
+    if status == 0 and distributed and distributed.is_available() and distributed.is_initialized():
+        distributed.destroy_process_group()
+    sys.exit(status)
+
+
+def run_script(name: str) -> NoReturn:
+    _exit_after(name, sys.argv[1:], f"{name.replace('-', '_')}.py")
+
+
+def main() -> None:
+    from tst_utils.cli.commands import COMMANDS
+
+    name, *words = sys.argv[1:] or ["--help"]
+    if name == "--version":
+        print(f"tst {VERSION}")
+    elif name in ("-h", "--help"):
+        print("usage: tst COMMAND [--help]\n\nCalibrated image classifiers by two-stage training.\n")
+        for command, (settings, _) in COMMANDS.items():
+            print(f"  {command:<12}{(settings.__doc__ or '').splitlines()[0]}")
+    else:
+        name = name.replace("_", "-")
+        _exit_after(name, words, f"tst {name}")

@@ -1,0 +1,211 @@
+"""Settings of the commands that are made of several stages."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from tst_utils.config import limits, names
+from tst_utils.config.names import Precision
+from tst_utils.config.settings import Settings
+from tst_utils.config.stage_settings import Locations
+from tst_utils.errors import TstError
+
+DEFAULT_ERROR_RATE = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class DemoConfig(Settings):
+    """Run all three steps on a small sample of Fashion-MNIST, offline, in a few minutes."""
+
+    out: Path = Path("runs/demo")
+    """The run's folder."""
+    epochs: int = 30
+    """Of the base model."""
+    limit: int | None = None
+    """Use at most this many images from each split."""
+    cache_dir: Path | None = None
+    """Holds the features. Default: TST_CACHE_DIR, or ~/.cache/tst."""
+
+    def validate(self) -> None:
+        self.at_least(1, "epochs", "limit")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudyConfig(Locations):
+    """Run a study: train its bases and heads, evaluate them, and report beside the published figures."""
+
+    POSITIONAL = ("study",)
+
+    study: str
+    """FILE.yaml, paper, cifar10, cifar100, cnn, vit, architectures, head-depth, train-samples, focal, latent-dim."""
+    out: Path = Path("runs/studies")
+    """Studies in one folder share their bases and heads."""
+    dry_run: bool = False
+    """List what is done and what is left, without loading data."""
+    model: str | None = None
+    """Use this model for every base."""
+    dataset: str | None = None
+    """Use this data set for every base."""
+    limit: int | None = None
+    """Use at most this many images from each split."""
+    epochs: int | None = None
+    """Train every base for this many epochs, and no head for more."""
+    head_epochs: int | None = None
+    """Train every head for this many epochs."""
+    seeds: tuple[str, ...] | None = None
+    """The heads' seeds."""
+    shift: Literal["auto", "none", "official", "synthetic"] | None = None
+    """Replaces the study's shifted data."""
+    ood: tuple[str, ...] | None = None
+    """Replaces the study's OOD sets."""
+    precision: Precision | None = None
+    """Of every base."""
+    set: tuple[str, ...] = ()
+    """Any other setting, such as base.lr=1e-3, head.views=8 or evaluation.bins=15."""
+    base: tuple[str, ...] = ()
+    """Adopt trained bases, as NAME=RUN or NAME=FILE.safetensors. With one base, NAME= may be left out."""
+
+    def validate(self) -> None:
+        self.at_least(1, "limit", "epochs", "head_epochs")
+        names.parse_seeds(self.seeds or "0")
+        if self.model:
+            names.check_model(self.model)
+        for entry in self.set:
+            if "=" not in entry or entry.partition(".")[0] not in ("base", "head", "evaluation"):
+                raise TstError(f"--set takes base.NAME=VALUE, head.NAME=VALUE or evaluation.NAME=VALUE, not '{entry}'.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CalibrateConfig(Locations):
+    """Calibrate your model on your images, and write a model to serve with its report."""
+
+    model: str
+    """hf:ID_OR_FOLDER, timm:NAME, or a run's folder."""
+    data: str
+    """Class folders, a table of paths and labels, parquet files, or a Hub id. Use images that the model never saw."""
+    out: Path
+    """A new folder for the calibrated model and its report."""
+    error_rate: float = DEFAULT_ERROR_RATE
+    """The error rate to aim at among the images on which the model does not abstain."""
+    latent_dims: tuple[int, ...] = (32, 64, 128)
+    """The Z of the TST and V-TST candidates. With no value, no head is tried."""
+    members: int = 3
+    """The seeds of a head that are averaged in its ensemble."""
+    shift_aware: bool = False
+    """Serve a temperature that depends on the image: better under shift, a little worse on clean images."""
+    shift: Literal["none", "synthetic"] = "none"
+    """synthetic also reports on 35 corrupted copies of the test images."""
+    ood: tuple[str, ...] = ("none",)
+    """Data sets or folders on which to report OOD detection."""
+    keep_all_classes: bool = False
+    """Keep all of the model's classes, even if the data has images of only half of them or fewer."""
+    limit: int | None = None
+    """Use a seeded, stratified sample of at most this many images from each split."""
+    split_seed: int = 0
+    """Seeds the splits that the data lacks, and the folds."""
+    skip_damaged: bool = False
+    """Leave out image files that cannot be read, instead of stopping."""
+    precision: Precision = "fp32"
+    """Of the backbone's pass. The served model runs in fp32, so that is the default here too."""
+
+    def validate(self) -> None:
+        self.between(0, 1, "error_rate")
+        self.at_least(1, "members", "limit")
+        self.at_least(0, "split_seed")
+        if min(self.latent_dims, default=1) < 1:
+            raise TstError(f"--latent-dims takes numbers of at least 1, not {list(self.latent_dims)}.")
+
+    def check_limits(self) -> None:
+        limits.LATENT_DIM.check("--latent-dims", *self.latent_dims)
+        limits.CANDIDATE_VALUES.check("--latent-dims", len(self.latent_dims))
+        limits.MEMBERS.check("--members", self.members)
+        limits.ENSEMBLE_SIZE.check("--members with --latent-dims", *(self.members * z**2 for z in self.latent_dims))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServingOptions(Locations):
+    head: str | None = None
+    """For a run: base, temperature (the default), a calibrator, a head's NAME (its first seed) or NAME+ensemble."""
+    error_rate: float | None = None
+    """For a run: the error rate that the threshold for abstaining aims at. Default: 0.05."""
+
+    def validate(self) -> None:
+        self.between(0, 1, "error_rate")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictConfig(ServingOptions):
+    """Give each image's label and confidence, whether to abstain, and whether it is out of distribution."""
+
+    POSITIONAL = ("folder", "images")
+
+    folder: Path
+    """A calibrated model, or a run."""
+    images: tuple[Path, ...]
+    """Image files, and folders of them."""
+    json: bool = False
+    """Print one JSON object a line."""
+    skip_damaged: bool = False
+    """End with status 0 even if some images cannot be read."""
+
+    def validate(self) -> None:
+        super().validate()
+        if not self.images:
+            raise TstError("Name at least one image or folder: tst predict MODEL IMAGE_OR_FOLDER...")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportConfig(ServingOptions):
+    """Export a calibrated model or a run to ONNX, or to a folder that stands alone."""
+
+    POSITIONAL = ("folder",)
+
+    folder: Path
+    """A calibrated model, or a run."""
+    onnx: Path | None = None
+    """Write this ONNX file, with a dynamic batch size, and check it in onnxruntime."""
+    out: Path | None = None
+    """Write a calibrated model's folder, which needs neither the run nor its data."""
+
+    def validate(self) -> None:
+        super().validate()
+        if not (self.onnx or self.out):
+            raise TstError("Say what to write: --onnx FILE or --out FOLDER.")
+        if self.onnx and self.onnx.is_dir():
+            raise TstError(f"--onnx takes a file's name, and {self.onnx} is a folder.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreConfig(Settings):
+    """Give the metrics, intervals and reliability diagram of predictions from any framework."""
+
+    POSITIONAL = ("predictions",)
+
+    predictions: Path
+    """An .npz file with `labels` and `logits` or `probs`, or a table with a `label` column and one column a class."""
+    kind: Literal["auto", "logits", "probs"] = "auto"
+    """auto goes by the array's name, or by whether rows sum to 1."""
+    bins: int = 10
+    """Bins of ECE and MCE."""
+    json: bool = False
+    """Print one JSON object."""
+    out: Path | None = None
+    """The folder for the report and the diagram. Default: runs/score-NAME, or none with --json."""
+
+    def validate(self) -> None:
+        self.between(1, 1001, "bins", low_allowed=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheConfig(Settings):
+    """Show the cache's size, and prune it."""
+
+    cache_dir: Path | None = None
+    """Default: TST_CACHE_DIR, or ~/.cache/tst."""
+    max_gb: float | None = None
+    """Remove the least recently used entries until this much is left. 0 empties the cache."""
+    unused_days: float | None = None
+    """Remove entries that have not been used for this many days."""
+
+    def validate(self) -> None:
+        self.at_least(0, "max_gb", "unused_days")

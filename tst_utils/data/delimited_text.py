@@ -1,0 +1,112 @@
+"""Delimited text as people and spreadsheets save it."""
+
+import codecs
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tst_utils.data.vocabulary import LABEL_COLUMNS
+from tst_utils.errors import TstError, reading, some
+from tst_utils.system.console import warn
+
+MAX_TABLE_BYTES = 2 << 30
+HEADER_WITHIN_LINES = 50
+DELIMITERS = ",;\t|"
+
+
+def column_key(header: str) -> str:
+    return re.sub(r"[\s-]+", "_", header.strip().lower())
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    header: list[str]
+    rows: list[list[str]]
+    lines: list[int]
+
+    def find(self, names: Sequence[str]) -> int | None:
+        keys = [column_key(name) for name in self.header]
+        name = next((name for name in names if name in keys), None)
+        if name is not None and keys.count(name) > 1:
+            raise TstError(f"{self.path} has more than one column named {name}. Keep one.")
+        return None if name is None else keys.index(name)
+
+    def require(self, names: Sequence[str]) -> int:
+        if (column := self.find(names)) is None:
+            raise TstError(f"{self.path} needs a column named {names[0]}, and has {some(self.header, 8)}.")
+        return column
+
+    def cells(self, column: int) -> list[str]:
+        for position, row in enumerate(self.rows):
+            if not row[column]:
+                raise self.error(position, f"the {self.header[column]} column is empty")
+        return [row[column] for row in self.rows]
+
+    def labels(self) -> list[str]:
+        """Class names. Whole numbers lose the `.0` that a spreadsheet or pandas gave them."""
+        cells = [" ".join(cell.split()) for cell in self.cells(self.require(LABEL_COLUMNS))]  # No-break spaces, too.
+        numbers = [re.fullmatch(r"(\d+)(?:[.,]0+)?", cell) for cell in cells]
+        return [number[1] for number in numbers if number] if all(numbers) else cells
+
+    def error(self, position: int, problem: str) -> TstError:
+        return TstError(f"{self.path}, line {self.lines[position]}: {problem}.")
+
+
+def _text(path: Path) -> str:
+    if path.stat().st_size > MAX_TABLE_BYTES:
+        raise TstError(f"{path} is over the limit of {MAX_TABLE_BYTES >> 30} GiB a table.")
+    raw = path.read_bytes()
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16")
+    if b"\0" in raw[:4096]:
+        raise TstError(f"{path} is not a text table. Save it as CSV in UTF-8.")
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        warn(f"{path} is not UTF-8, so it is read as Windows-1252.")
+        return raw.decode("cp1252")
+
+
+def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
+    """The first line that names a label column, and the delimiter that makes it do so."""
+    for number, line in enumerate(lines[:HEADER_WITHIN_LINES]):
+        for delimiter in DELIMITERS:
+            keys = [
+                column_key(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            ]
+            if sum(map(bool, keys)) > 1 and set(keys) & set(LABEL_COLUMNS):
+                return number, delimiter
+    raise TstError(f"{path} has no header row with a column named label and another beside it.")
+
+
+def read_table(path: Path) -> Table:
+    """The rows under the header, without blank rows, empty columns and a pandas index."""
+    with reading(path, "Save it as CSV in UTF-8."):
+        lines = list(io.StringIO(_text(path), newline=""))
+        start, delimiter = _find_header(path, lines)
+        reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+        numbered = [(start + reader.line_num, [cell.strip() for cell in row]) for row in reader]
+    header = numbered[0][1]
+    body = [(line, row) for line, row in numbered[1:] if any(row) and row != header]
+    if not body:
+        raise TstError(f"{path} has a header and no rows.")
+    width = max(column for column, name in enumerate(header) if name) + 1
+    for line, row in body:
+        if len(row) < width or any(row[width:]):
+            raise TstError(f"{path}, line {line}: {len(row)} cells under a header of {width}.")
+
+    def is_data(column: int) -> bool:
+        if header[column] and not re.fullmatch(r"Unnamed: \d+(\.\d+)?", header[column]):
+            return True
+        if all(re.fullmatch(r"\d*", row[column]) for _, row in body):
+            return False
+        raise TstError(f"{path}: column {column + 1} has values and no name. Name it, or remove it.")
+
+    kept = [column for column in range(width) if is_data(column)]
+    rows = [[unicodedata.normalize("NFC", row[column]) for column in kept] for _, row in body]
+    return Table(path, [unicodedata.normalize("NFC", header[c]) for c in kept], rows, [line for line, _ in body])

@@ -1,0 +1,1 @@
+"""From probabilities and features to verdicts: abstention and OOD."""

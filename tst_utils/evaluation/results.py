@@ -1,0 +1,105 @@
+"""What an evaluation found, as plain values. Reports are drawn from this alone."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tst_utils.errors import reading
+from tst_utils.metrics.bootstrap import Interval
+from tst_utils.storage.files import read_record, write_record
+
+EVALUATION_FORMAT = ("tst evaluation", 1)
+
+
+class Result(NamedTuple):
+    """One line of results.csv."""
+
+    model: str
+    seed: int
+    mc_samples: int | None
+    data: str
+    metric: str
+    value: float
+
+
+@dataclass
+class Row:
+    """One model at one number of Monte Carlo samples, over its seeds."""
+
+    model: str
+    mc_samples: int | None
+    seeds: list[int]
+    settings: dict[str, Any] = field(default_factory=dict)
+    figures: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+    """By data and metric, one value a seed."""
+    reliability: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+    """By data: each bin's `count`, and its summed `confidence` and `correct`, as means over seeds."""
+    severity_ece: list[float] = field(default_factory=list)
+    roc: list[float] = field(default_factory=list)
+    intervals: dict[str, Interval] = field(default_factory=dict)
+    versus: dict[str, dict[str, Interval]] = field(default_factory=dict)
+    """By reference model and metric: this row less that one, on the test set."""
+    noise_floor: Interval | None = None
+    images_behind_mce: int = 0
+
+    @property
+    def label(self) -> str:
+        return self.model if self.mc_samples is None else f"{self.model}, m={self.mc_samples}"
+
+    def has(self, data: str, metric: str) -> bool:
+        return metric in self.figures.get(data, {})
+
+    def mean(self, data: str, metric: str) -> float:
+        return float(np.mean(self.figures[data][metric]))
+
+    def standard_error(self, data: str, metric: str) -> float | None:
+        values = self.figures[data][metric]
+        return float(np.std(values, ddof=1) / np.sqrt(len(values))) if len(values) > 1 else None
+
+
+@dataclass
+class Evaluation:
+    title: str
+    rows: list[Row]
+    images: dict[str, int]
+    """By data."""
+    bins: int
+    shift: str | None = None
+    """The official benchmark's name, or `synthetic`."""
+    notes: list[str] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
+    inputs: dict[str, str] = field(default_factory=dict)
+    """In a study: digests of the weights and images behind it. Optional."""
+
+    @property
+    def ood_sets(self) -> list[str]:
+        return [data.removeprefix("ood/") for data in self.images if data.startswith("ood/")]
+
+    def row(self, model: str, mc_samples: int | None = None) -> Row | None:
+        return next((row for row in self.rows if (row.model, row.mc_samples) == (model, mc_samples)), None)
+
+    def results(self) -> Iterator[Result]:
+        for row in self.rows:
+            for data, figures in row.figures.items():
+                for metric, values in figures.items():
+                    for seed, value in zip(row.seeds, values, strict=True):
+                        yield Result(row.model, seed, row.mc_samples, data, metric, value)
+
+    def save(self, path: Path) -> None:
+        write_record(path, *EVALUATION_FORMAT, asdict(self))
+
+    @classmethod
+    def load(cls, path: Path) -> "Evaluation":
+        def intervals(stored: dict[str, dict[str, float]]) -> dict[str, Interval]:
+            return {metric: Interval(**values) for metric, values in stored.items()}
+
+        record = read_record(path, *EVALUATION_FORMAT)
+        with reading(path):
+            for row in record["rows"]:
+                row["intervals"] = intervals(row["intervals"])
+                row["versus"] = {model: intervals(stored) for model, stored in row["versus"].items()}
+                row["noise_floor"] = row["noise_floor"] and Interval(**row["noise_floor"])
+            return cls(rows=[Row(**row) for row in record.pop("rows")], **record)

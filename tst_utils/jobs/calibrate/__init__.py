@@ -1,0 +1,1 @@
+"""`tst calibrate`, from a model with images or from predictions."""

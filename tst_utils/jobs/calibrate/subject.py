@@ -1,0 +1,152 @@
+"""The user's model and images, made ready for calibration."""
+
+import copy
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from tst_utils.calibrators.temperature import rescaled
+from tst_utils.config.job_settings import CalibrateConfig
+from tst_utils.config.names import check_trained_model, locate_dataset, same_dataset
+from tst_utils.data.images import distinct_names
+from tst_utils.data.preprocessing import Preprocessing
+from tst_utils.data.splits import TEST_FRACTION, DataAccess, Part, Splits, fitted_classes
+from tst_utils.errors import TstError, some
+from tst_utils.jobs.calibrate.class_matching import match_classes, match_further
+from tst_utils.models.backbones.building import load_pretrained
+from tst_utils.models.backbones.feature_extractor import Backbone
+from tst_utils.system.console import Notes
+from tst_utils.training.run import Run
+from tst_utils.training.run_images import differing, load_splits
+
+FEWEST_IMAGES = 20
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The model to calibrate."""
+
+    backbone: Backbone
+    outputs: tuple[str, ...] | None
+    name: str | None
+    """What `save_backbone` stores it as. None for a user's own nn.Module."""
+    run: Run | None = None
+
+    @classmethod
+    def named(cls, model: str) -> "Subject":
+        check_trained_model(model)
+        if model.startswith(("hf:", "timm:")):
+            loaded = load_pretrained(model)
+            if loaded.classes is None:  # Its stand-in classifier is random, and the cache's keys cover all weights.
+                for parameter in loaded.backbone.classifier.parameters():
+                    nn.init.zeros_(parameter)
+            return cls(loaded.backbone, loaded.classes, model)
+        run = Run.open(Path(model))
+        return cls(run.backbone, run.classes, run.result.model["architecture"], run)
+
+    @classmethod
+    def of_module(cls, module: nn.Module, outputs: tuple[str, ...] | None, preprocessing: Preprocessing) -> "Subject":
+        # A copy, so that the caller's module keeps its mode and device.
+        backbone = Backbone(copy.deepcopy(module), preprocessing, foreign=True)
+        if outputs is not None and len(outputs) != backbone.classifier.out_features:
+            raise TstError(f"The model has {backbone.classifier.out_features} outputs, but {len(outputs)} class names.")
+        return cls(backbone, outputs, None)
+
+
+def _parts(access: DataAccess, data: str) -> dict[str, Part]:
+    """`val` is for the fit and the choice, `test` for the report, and `train`, if given, for heads."""
+    parts = {split: Part.whole(source) for split, source in access.sources(data).items()}
+    if len(parts) == 1:
+        test, val = parts.popitem()[1].divide(TEST_FRACTION, access.split_seed, "test")
+        return {"val": val, "test": test}
+    if "val" not in parts:
+        parts["test"] = parts["test"].only(parts["train"].classes)  # Half of it will calibrate, but brings no class.
+    if "val" not in parts or "test" not in parts:
+        # The model may have learnt from `train`, so the missing split is cut from the other one.
+        held_out = parts.pop("val", None) or parts.pop("test")
+        parts["val"], parts["test"] = held_out.divide(0.5, access.split_seed, "val")
+    return {split: parts[split] for split in ("train", "val", "test") if split in parts}
+
+
+def _own_splits(run: Run, data: str, config: CalibrateConfig, notes: Notes) -> Splits | None:
+    """The run's splits, if `data` is what it was trained on, or a copy of that. The test split has no say."""
+    access, geometry, fitted = run.data_access(config), run.backbone.preprocessing.geometry, ("train", "val")
+    if same_dataset(data, run.config.dataset):
+        return load_splits(run, access, notes.warn, fitted)
+    if "train" not in (sources := access.sources(data)):
+        return None
+    parts = access.divide(data, sources)
+    spare = [
+        len(parts[name].limited(access.limit, access.split_seed).rows) - run.split[name]["images"] for name in fitted
+    ]
+    if min(spare) < 0 or (max(spare) > 0 and not access.skip_damaged):
+        return None
+    if not all(set(part.source.classes) & set(run.classes) for part in parts.values()):
+        return None
+    access = replace(access, skip_damaged=access.skip_damaged or config.skip_damaged)
+    splits = access.load(data, parts, geometry, run.classes)
+    return None if differing(run, splits, "rows", fitted) or differing(run, splits, "pixels", fitted) else splits
+
+
+def load_images(subject: Subject, config: CalibrateConfig, notes: Notes) -> tuple[Splits, DataAccess]:
+    data, geometry, run = locate_dataset(config.data), subject.backbone.preprocessing.geometry, subject.run
+    if run and (whole := _own_splits(run, data, config, notes)):
+        # Any other division would put images that the model learnt from among those that calibrate it.
+        access = replace(run.data_access(config), limit=config.limit or run.config.limit)
+        splits = access.load(data, whole.parts, geometry, whole.classes) if config.limit else whole
+    else:
+        access = DataAccess(config.data_dir, config.cache_dir, config.limit, config.split_seed, config.skip_damaged)
+        splits = access.load(data, _parts(access, data), geometry)
+    if len(classes := fitted_classes(splits.parts)) < 2:
+        raise TstError(f"{config.data} has a single class, '{classes[0]}'. Calibration needs at least two.")
+    return splits, access
+
+
+def check_enough(data: str, splits: Splits) -> None:
+    if (count := len(splits.sets["val"])) < FEWEST_IMAGES:
+        raise TstError(f"{data} leaves {count} images to calibrate on, and at least {FEWEST_IMAGES} are needed.")
+    if not len(splits.sets["test"]):
+        raise TstError(f"{data} leaves no image to test on. The test split needs other images of the same classes.")
+
+
+def align(subject: Subject, splits: Splits, keep_all: bool, notes: Notes) -> tuple[nn.Linear | None, Splits]:
+    """The model's own classifier if it has these classes, and the images labelled with the classes to serve.
+
+    The test split has no say in them. Its images of other classes get the label -1.
+    """
+    fitted = fitted_classes(splits.parts)
+    matched = match_classes(fitted, subject.outputs, notes.warn)
+    if matched is None or subject.outputs is None:
+        return None, _relabelled(splits, fitted, {name: label for label, name in enumerate(fitted)})
+    keep_all |= 2 * len(matched) > len(subject.outputs)  # Then the others are rare here, not beside the point.
+    kept = list(range(len(subject.outputs))) if keep_all else sorted(matched)
+    if absent := [name.partition(",")[0] for index, name in enumerate(subject.outputs) if index not in matched]:
+        fate = (
+            "Fitted calibrators will learn to avoid them."
+            if keep_all
+            else "They are dropped; --keep-all-classes keeps them."
+        )
+        notes.warn(f"The data has no image to calibrate {len(absent)} of the model's classes: {some(absent)}. {fate}")
+    classifier = rescaled(subject.backbone.classifier)
+    with torch.no_grad():
+        classifier.weight, classifier.bias = (
+            nn.Parameter(own[kept], False) for own in (classifier.weight, classifier.bias)
+        )
+    classifier.out_features = len(kept)
+    # The data's spelling wins over the model's list of synonyms, and over a bare output number.
+    spelt = {index: name for index, name in zip(matched, fitted, strict=True) if not name.isdecimal()}
+    classes = distinct_names([spelt.get(index, subject.outputs[index]) for index in kept])
+    output_of = match_further(splits.classes, dict(zip(fitted, matched, strict=True)), subject.outputs)
+    label_of = {name: kept.index(output) for name, output in output_of.items() if output in kept}
+    return classifier, _relabelled(splits, classes, label_of)
+
+
+def _relabelled(splits: Splits, classes: tuple[str, ...], label_of: dict[str, int]) -> Splits:
+    labels = np.array([label_of.get(name, -1) for name in splits.classes])
+    sets = {split: replace(images, labels=labels[images.labels]) for split, images in splits.sets.items()}
+    tested = [splits.classes[label] for label in np.unique(splits.sets["test"].labels)]
+    test_only = (*splits.test_only, *(name for name in tested if name not in label_of))
+    return replace(splits, sets=sets, classes=classes, test_only=test_only)

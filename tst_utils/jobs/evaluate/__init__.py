@@ -1,0 +1,1 @@
+"""`evaluate.py`: every model of a run, with its report."""

@@ -1,0 +1,39 @@
+"""The same metrics as a module of Hugging Face's `evaluate`."""
+
+from typing import Any
+
+import datasets
+
+from tst_utils.data.prediction_arrays import as_array, check
+from tst_utils.jobs.score import score_predictions
+from tst_utils.system.evaluate_library import import_evaluate
+
+evaluate: Any = import_evaluate()
+
+
+class CalibrationMetric(evaluate.Metric):
+    """Accuracy, ECE, MCE, NLL and Brier score from logits or probabilities.
+
+    An instance is also a `compute_metrics` function for `transformers.Trainer`.
+    """
+
+    def __init__(self, bins: int = 10, **options: Any) -> None:
+        self.bins = bins
+        super().__init__(**{"keep_in_memory": True} | options)
+
+    def _info(self) -> Any:
+        columns = {"predictions": datasets.Sequence(datasets.Value("float64")), "references": datasets.Value("int64")}
+        return evaluate.MetricInfo(description=self.__doc__, citation="", features=datasets.Features(columns))
+
+    def _compute(self, predictions: Any, references: Any, kind: str = "auto") -> dict[str, float]:
+        score, _ = score_predictions(list(predictions), list(references), kind, self.bins)
+        figures = {name: value for name, value in vars(score).items() if isinstance(value, float)}
+        for name, (low, high) in score.intervals.items():
+            figures |= {f"{name}_low": low, f"{name}_high": high}
+        return figures
+
+    def __call__(self, evaluation: Any) -> dict[str, float]:
+        """Takes the Trainer's EvalPrediction, or a pair of logits and labels."""
+        logits, labels = evaluation[0], evaluation[1]
+        logits = logits[0] if isinstance(logits, tuple) else logits  # Hidden states and attentions follow the logits.
+        return self._compute(*check(as_array(logits, "logits"), as_array(labels, "labels"), "Row {}".format), "logits")

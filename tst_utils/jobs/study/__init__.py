@@ -1,0 +1,1 @@
+"""`tst study`: bases and heads from one file, beside the published figures."""

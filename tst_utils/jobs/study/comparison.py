@@ -1,0 +1,143 @@
+"""A study's results beside the published ones, and its choice on validation."""
+
+from dataclasses import dataclass, replace
+
+from tst_utils.config.names import TEMPERATURE
+from tst_utils.evaluation.results import Evaluation, Row
+from tst_utils.jobs.study.paper import Exhibit, PublishedRow, published
+from tst_utils.jobs.study.plan import Plan, PlannedBase
+from tst_utils.report.figures import reliability_sheet
+from tst_utils.report.result_tables import digits, figure_cell, shift_name, thin_bin_note
+from tst_utils.report.sheet import Sheet
+from tst_utils.report.table import Cell, Number, Table
+
+TRUNCATED = "temperature-truncated"
+
+
+@dataclass(frozen=True)
+class Findings:
+    plan: Plan
+    evaluations: dict[str, Evaluation]
+    """By the base's name."""
+
+    def ours(self, theirs: PublishedRow) -> tuple[Evaluation, Row] | None:
+        for base in self.plan.bases:
+            evaluation = self.evaluations[base.name]
+            row = evaluation.row(base.renamed.get(theirs.model, theirs.model), theirs.mc_samples)
+            if base.signature == theirs.base and row:
+                return evaluation, row
+        return None
+
+
+def _column_title(column: str, shift: str | None) -> str:
+    data, metric = column.split("/")
+    name = metric if metric == "accuracy" else metric.upper()
+    prefix = {
+        "test": "",
+        "train": "train ",
+        "ood": "OOD ",
+        "shift": "synthetic shift " if shift == "synthetic" else "shift ",
+    }
+    title = prefix[data] + name
+    return title[0].upper() + title[1:]
+
+
+def _mark(exhibit: Exhibit, row: PublishedRow, column: str) -> str:
+    def applies(target: str | None) -> bool:
+        return target == column or (target is None and column != "label")
+
+    return "‡" * any(row.label in misprint.rows and applies(misprint.column) for misprint in exhibit.misprints)
+
+
+def _compared(row: Row, column: str, printed: str | None, mark: str) -> list[Cell]:
+    data, metric = column.split("/")
+    ours = figure_cell(row, data, metric)
+    if printed is None:
+        return [ours, "", ""]
+    value, _, error = printed.partition(" ± ")
+    places = max(len(part.partition(".")[2]) for part in (value, error))
+    theirs = Number(float(value), places, float(error) if error else None, mark=mark)
+    return [
+        ours,
+        theirs,
+        Number(ours.value - theirs.value, digits(metric), signed=True) if isinstance(ours, Number) else "",
+    ]
+
+
+def published_table(findings: Findings, number: int) -> Table | None:
+    exhibit, shift = published("tables")[number], None
+    rows: list[list[Cell]] = []
+    shown: set[str] = set()
+    for printed in exhibit.rows:
+        lines = [(printed.label + _mark(exhibit, printed, "label"), printed)]
+        if printed.model == TRUNCATED:
+            converged = replace(printed, model=TEMPERATURE, figures=(None,) * len(exhibit.columns))
+            lines = [(f"{printed.label} (published fit)", printed), (f"{printed.label} (converged)", converged)]
+        for label, line in lines:
+            if found := findings.ours(line):
+                shift = found[0].shift
+                shown.add(line.label)
+                cells = zip(exhibit.columns, line.figures, strict=True)
+                rows.append(
+                    [
+                        label,
+                        *(
+                            c
+                            for name, figure in cells
+                            for c in _compared(found[1], name, figure, _mark(exhibit, line, name))
+                        ),
+                    ]
+                )
+    if not rows:
+        return None
+    titles = [_column_title(column, shift) for column in exhibit.columns]
+    header = [
+        "Model",
+        *(
+            name
+            for title in titles
+            for name in (title, f"{title.removeprefix('Synthetic ')}, paper", f"{title}, difference")
+        ),
+    ]
+    notes = [f"‡ {misprint.note}" for misprint in exhibit.misprints if shown & set(misprint.rows)]
+    notes += thin_bin_note(rows) + ([exhibit.note] if exhibit.note else [])
+    if findings.plan.overrides:
+        notes.append("Our figures come from a shrunk or changed study, not from the paper's setting.")
+    return Table(f"table-{number}", f"Table {number}: {exhibit.title}", header, rows, notes)
+
+
+def published_figure(findings: Findings, number: int) -> Sheet | None:
+    exhibit = published("figures")[number]
+    found = [(printed.label, *ours) for printed in exhibit.rows if (ours := findings.ours(printed))]
+    panels = [(f"{label}\ntest set", row, "test") for label, _, row in found]
+    panels += [(f"{label}\n{shift_name(own)}", row, "shift") for label, own, row in found if own.shift]
+    return reliability_sheet(f"figure-{number}", f"Figure {number}: {exhibit.title}", panels) if panels else None
+
+
+def choices(base: PlannedBase, evaluation: Evaluation, setting: str) -> list[list[Row]]:
+    """Groups of rows that differ in `setting` alone, each with the lowest validation NLL first."""
+    groups: dict[str, list[Row]] = {}
+    free = {setting, "name", *["views"] * (setting == "epochs")}
+    for head in base.heads:
+        others = [value for name, value in head.to_dict().items() if name not in free]
+        for row in evaluation.rows:
+            if row.model == head.label:
+                groups.setdefault(repr([others, row.mc_samples]), []).append(row)
+    return [sorted(rows, key=lambda row: row.mean("val", "nll")) for rows in groups.values()]
+
+
+def choice_table(base: PlannedBase, groups: list[list[Row]], setting: str) -> Table:
+    columns = {
+        "Validation NLL": ("val", "nll"),
+        "Accuracy": ("test", "accuracy"),
+        "ECE": ("test", "ece"),
+        "NLL": ("test", "nll"),
+    }
+    rows: list[list[Cell]] = [
+        [row.label, "chosen" * (row is group[0]), *(figure_cell(row, *key) for key in columns.values())]
+        for group in groups
+        for row in group
+    ]
+    return Table(
+        f"choice-{base.name}", f"{base.name}: {setting} chosen by validation NLL", ["Model", "Choice", *columns], rows
+    )

@@ -1,0 +1,134 @@
+"""A study and its overrides, turned into the settings of every run."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tst_utils.config.job_settings import StudyConfig
+from tst_utils.config.names import check_ood, locate_dataset
+from tst_utils.config.settings import flag
+from tst_utils.config.shift_choices import shift_corruptions
+from tst_utils.config.stage_settings import BaseConfig, EvalConfig, HeadConfig
+from tst_utils.errors import TstError, unknown_name
+from tst_utils.jobs.study.identifiers import base_digest, evaluation_key, head_name
+from tst_utils.jobs.study.spec import BaseSpec, StudySpec, Values, load_study, study_settings
+from tst_utils.storage.yaml_text import parse_yaml
+from tst_utils.training.run import FREE_SETTINGS, Run
+
+OVERRIDES = ("model", "dataset", "limit", "epochs", "head_epochs", "seeds", "shift", "ood", "precision", "set", "base")
+
+
+@dataclass(frozen=True)
+class PlannedBase:
+    name: str
+    config: BaseConfig
+    adopted_run: Path | None
+    heads: list[HeadConfig]
+    evaluation: EvalConfig
+    signature: str
+    """DATASET/MODEL/LOSS/SEED as the study's file has them, which is how published rows name their base."""
+    renamed: dict[str, str]
+    """From a head's name without overrides to its name with them."""
+
+    @property
+    def key(self) -> str:
+        return evaluation_key(self.config, self.evaluation, self.heads)
+
+
+@dataclass(frozen=True)
+class Plan:
+    study: StudySpec
+    out: Path
+    bases: list[PlannedBase]
+    overrides: list[str]
+
+    def evaluation_file(self, base: PlannedBase) -> Path:
+        return self.out / "evaluations" / f"{base.key}.json"
+
+
+def _given(config: StudyConfig, *names: str) -> Values:
+    return {name: getattr(config, name) for name in names if getattr(config, name) not in (None, ())}
+
+
+def _set_for(config: StudyConfig, part: str, kind: type[BaseConfig | HeadConfig | EvalConfig]) -> Values:
+    pairs = (entry.removeprefix(f"{part}.").split("=", 1) for entry in config.set if entry.startswith(f"{part}."))
+    return study_settings(kind, {name: parse_yaml(value, f"--set {part}.{name}") for name, value in pairs})
+
+
+def _adopted(config: StudyConfig, study: StudySpec) -> dict[str, Path]:
+    names, adopted = [base.name for base in study.bases], {}
+    for entry in config.base:
+        name, _, place = entry.partition("=") if "=" in entry else (names[0], "", entry)
+        if "=" not in entry and len(names) > 1:
+            raise TstError(f"This study has several bases. Write --base NAME={entry}, with one of: {', '.join(names)}.")
+        if name not in names:
+            raise unknown_name("base", name, names)
+        if not (path := Path(place).expanduser()).exists():
+            raise TstError(f"{path} does not exist.")
+        adopted[name] = path
+    return adopted
+
+
+def _base_config(spec: BaseSpec, config: StudyConfig, adopted: Path | None) -> BaseConfig:
+    places = _given(config, "data_dir", "cache_dir")
+    if adopted and adopted.is_dir():
+        run = Run.open(adopted)
+        wanted = _given(config, "model", "dataset", "limit", "precision") | _set_for(config, "base", BaseConfig)
+        if differences := replace(run.config, **wanted).differences(run.config, FREE_SETTINGS):
+            raise TstError(f"An adopted run keeps its own settings, and in {adopted}, {'; '.join(differences)}.")
+        base, identity = replace(run.config, **places), run.weights_digest
+    else:
+        values = spec.settings | _given(config, "model", "dataset", "limit", "epochs", "precision")
+        values |= _set_for(config, "base", BaseConfig) | ({"init_weights": adopted, "epochs": 0} if adopted else {})
+        base = BaseConfig(**values, **places)
+        base = replace(base, dataset=locate_dataset(base.dataset)).resolved()
+        identity = base_digest(base)
+    # The folder follows from the settings alone, so studies that ask for the same base find each other's.
+    return replace(base, out=config.out / "bases" / f"{replace(base, out=None).folder.name}-{identity[:8]}")
+
+
+def _head_config(values: Values, base: BaseConfig, most_epochs: int | None = None) -> HeadConfig:
+    """With a fresh view in every epoch unless the study says otherwise, as in the paper."""
+    head = HeadConfig(base=base.folder, **values)
+    papers = HeadConfig(base=base.folder).resolved(base)
+    epochs = head.resolved(base).epoch_count
+    epochs = min(epochs, most_epochs or epochs)
+    resolved = replace(head, epochs=epochs, views=epochs if head.views is None else head.views).resolved(base)
+    papers = replace(papers, views=epochs).resolved(base)
+    return replace(resolved, name=head_name(resolved, papers))
+
+
+def _plan_base(spec: BaseSpec, config: StudyConfig, adopted: Path | None) -> PlannedBase:
+    base, original = _base_config(spec, config, adopted), BaseConfig(**spec.settings).resolved()
+    changes = _given(config, "seeds") | _set_for(config, "head", HeadConfig)
+    changes |= {"epochs": config.head_epochs} if config.head_epochs else {}
+    heads: dict[str, HeadConfig] = {}
+    renamed = {}
+    for values in spec.heads:
+        head = _head_config(values | changes, base, None if "epochs" in changes else config.epochs)
+        if (known := heads.setdefault(head.label, head)).differences(head, ["latent_dim"] * (head.layers == 1)):
+            raise TstError(f"Two different heads of '{spec.name}' are both named {known.label}. Give one a `name`.")
+        renamed[_head_config(values, original).label] = head.label
+    values = spec.evaluation | _given(config, "shift", "ood") | _set_for(config, "evaluation", EvalConfig)
+    seeds = tuple({part: None for head in heads.values() for part in head.seeds}) or None
+    places = _given(config, "data_dir", "cache_dir")
+    values.setdefault("seeds", seeds)
+    evaluation = EvalConfig(**values, run=base.folder, heads=tuple(heads), **places)
+    shift_corruptions(evaluation.shift, evaluation.corruptions, base.dataset)  # A wrong name fails before training.
+    check_ood(base.dataset, evaluation.ood)
+    signature = f"{original.dataset}/{original.model}/{original.loss}/{original.seed}"
+    adopted_run = adopted if adopted and adopted.is_dir() else None
+    for settings in (base, evaluation, *heads.values()):
+        settings.check_limits()
+    return PlannedBase(spec.name, base, adopted_run, list(heads.values()), evaluation, signature, renamed)
+
+
+def make_plan(config: StudyConfig) -> Plan:
+    study = load_study(config.study)
+    adopted = _adopted(config, study)
+    overrides = [
+        f"{flag(name)} {' '.join(value) if isinstance(value, tuple) else value}"
+        for name, value in _given(config, *OVERRIDES).items()
+    ]
+    return Plan(
+        study, config.out, [_plan_base(base, config, adopted.get(base.name)) for base in study.bases], overrides
+    )

@@ -1,0 +1,1 @@
+"""The small networks that stage 2 trains on frozen features."""

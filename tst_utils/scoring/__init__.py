@@ -1,1 +1,0 @@
-"""`tst score`: metrics for predictions from any framework."""

@@ -1,0 +1,1 @@
+"""The console, the launcher, the machine and its processes."""

@@ -1,0 +1,1 @@
+"""Runs, and the two stages that fill them."""

@@ -1,0 +1,149 @@
+"""A run's folder: what stage 1 recorded, and the way back to its model and its data."""
+
+import os
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tst_utils.config.names import check_classes
+from tst_utils.config.stage_settings import BaseConfig, Locations
+from tst_utils.errors import TstError, checking, reading
+from tst_utils.storage.files import read_record, write_record
+
+if TYPE_CHECKING:
+    from tst_utils.data.splits import DataAccess
+    from tst_utils.models.backbones.feature_extractor import Backbone
+
+RUN_FORMAT = ("tst run", 1)
+# These say where and how a run computes, not what: they may change when it goes on.
+FREE_SETTINGS = (
+    "out",
+    "data_dir",
+    "cache_dir",
+    "grad_accum",
+    "compile",
+    "skip_damaged",
+    "epochs",
+    "checkpoint_minutes",
+)
+
+
+@dataclass(frozen=True)
+class Trained:
+    epochs: int
+    selected_epoch: int
+    validation: dict[str, float]
+    model: dict[str, Any]
+    """What `save_backbone` returned."""
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    config: BaseConfig
+    classes: tuple[str, ...]
+    split: dict[str, dict[str, Any]]
+    init_weights_digest: str | None
+    environments: list[dict[str, Any]]
+    """The precision, hardware and versions of each stretch of training that differed from the one before."""
+    trained: Trained | None = None
+    files: dict[str, str] = field(default_factory=dict)
+    """By split, a digest of its files and labels. Optional: without it, images are decoded to be compared."""
+    model_files: str | None = None
+    """A digest of the local `hf:` or `timm:` folder that it started from. Optional."""
+
+    @classmethod
+    def open(cls, folder: Path) -> "Run":
+        path = folder / "config.yaml"
+        if not path.is_file():
+            raise TstError(
+                f"{folder} is not a run: it has no config.yaml. Train one with train_base.py --out {folder}."
+            )
+        record = read_record(path, *RUN_FORMAT)
+        with checking(path):
+            return cls(
+                folder,
+                BaseConfig.from_dict(record["settings"]),
+                check_classes(record["classes"]),
+                record["split"],
+                record["init_weights_digest"],
+                record["environments"],
+                Trained(**record["trained"]) if record["trained"] else None,
+                record.get("files", {}),
+                record.get("model_files"),
+            )
+
+    def save(self) -> None:
+        record = {
+            "settings": self.config.to_dict(),
+            "trained": self.trained and vars(self.trained),
+            "environments": self.environments,
+            "init_weights_digest": self.init_weights_digest,
+            "split": self.split,
+            "files": self.files,
+            "model_files": self.model_files,
+            "classes": list(self.classes),
+        }
+        write_record(self.folder / "config.yaml", *RUN_FORMAT, record)
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.folder / "checkpoint.safetensors"
+
+    @property
+    def events(self) -> Path:
+        return self.folder / "tensorboard"
+
+    @property
+    def batch_norm_statistics(self) -> Path:
+        return self.folder / "batch-norm" / f"{self.weights_digest}.safetensors"
+
+    @property
+    def result(self) -> Trained:
+        if self.trained is None:
+            raise TstError(f"Training of {self.folder} has not finished. Run its train_base.py command again to go on.")
+        return self.trained
+
+    @property
+    def weights_digest(self) -> str:
+        return self.result.model["digest"]
+
+    @cached_property
+    def backbone(self) -> "Backbone":
+        from tst_utils.models.backbones.building import load_backbone
+
+        with reading(self.folder / "config.yaml"):
+            return load_backbone(self.result.model, self.folder)
+
+    def locations(self, given: Locations) -> Locations:
+        """A flag wins over what the run remembers, which is dropped if the run has moved away from it."""
+        data, cache = self.config.data_dir, self.config.cache_dir
+        return Locations(
+            data_dir=given.data_dir or (data if data and data.exists() else None),
+            cache_dir=given.cache_dir or (cache if cache and cache.parent.exists() else None),
+        )
+
+    def data_access(self, given: Locations) -> "DataAccess":
+        return data_access(replace(self.config, **vars(self.locations(given))))
+
+
+def data_access(config: BaseConfig) -> "DataAccess":
+    from tst_utils.data.splits import DataAccess
+
+    return DataAccess(config.data_dir, config.cache_dir, config.limit, config.split_seed, config.skip_damaged)
+
+
+def remembering_locations(config: BaseConfig) -> BaseConfig:
+    """With absolute paths, the environment's included, so that later stages find them from anywhere."""
+
+    def absolute(path: Path | None, variable: str = "") -> Path | None:
+        chosen = path or os.environ.get(variable)
+        return Path(os.path.abspath(chosen)) if chosen else None  # noqa: PTH100 (resolve() would follow links)
+
+    return replace(
+        config,
+        data_dir=absolute(config.data_dir, "TST_DATA_DIR"),
+        cache_dir=absolute(config.cache_dir, "TST_CACHE_DIR"),
+        init_weights=absolute(config.init_weights),
+    )

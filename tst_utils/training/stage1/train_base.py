@@ -1,0 +1,103 @@
+"""Stage 1: train a base classifier into a run's folder, or go on with one."""
+
+from dataclasses import replace
+
+import torch
+
+from tst_utils.config.names import locate_dataset
+from tst_utils.config.stage_settings import BaseConfig
+from tst_utils.data.catalog import DATASETS
+from tst_utils.data.flaws import data_warnings
+from tst_utils.data.splits import Splits, fitted_classes
+from tst_utils.errors import TstError
+from tst_utils.models.backbones.building import new_backbone, save_backbone
+from tst_utils.storage.files import derive_seed, file_digest, remove, remove_partial_files, require_disk
+from tst_utils.storage.ownership import RUN, check_owner
+from tst_utils.storage.tensors import load_tensors, load_weights
+from tst_utils.system.console import say
+from tst_utils.training.run import Run, Trained, data_access, remembering_locations
+from tst_utils.training.run_images import check_same_images, check_unchanged, describe_split, save_split
+from tst_utils.training.runtime import explaining_out_of_memory, runtime
+from tst_utils.training.stage1.base_loop import Trainer
+from tst_utils.training.stage1.continuation import is_finished, model_files_digest, run_to_continue
+
+
+def train_base(config: BaseConfig) -> Run:
+    config = remembering_locations(replace(config, dataset=locate_dataset(config.dataset)).resolved())
+    with runtime().writing(config.folder):
+        check_owner(config.folder, RUN)
+        earlier = runtime().on_main(lambda: run_to_continue(config))
+        if earlier:
+            config = replace(config, **vars(earlier.locations(config)))
+        if earlier and runtime().on_main(lambda: is_finished(earlier, config)):
+            skip_damaged = config.skip_damaged or earlier.config.skip_damaged
+            check_unchanged(replace(earlier, config=replace(config, skip_damaged=skip_damaged)), config)
+            say(f"{config.folder} is already trained for {config.epoch_count} epochs.")
+            return earlier
+        with explaining_out_of_memory(f"Pass --grad-accum {2 * config.grad_accum}, which keeps the global batch."):
+            return _train(config, earlier)
+
+
+def _new_run(config: BaseConfig, splits: Splits, files: dict[str, str]) -> Run:
+    return Run(
+        config.folder,
+        config,
+        splits.classes,
+        describe_split(splits),
+        init_weights_digest=file_digest(config.init_weights) if config.init_weights else None,
+        environments=[],
+        files=files,
+        model_files=model_files_digest(config),
+    )
+
+
+def _train(config: BaseConfig, earlier: Run | None) -> Run:
+    world = runtime()
+    precision = world.precision(config.precision)
+    access = data_access(config)
+    parts = access.divide(config.dataset, access.sources(config.dataset))
+    classes = earlier.classes if earlier else fitted_classes(parts)
+    if len(classes) < 2:
+        raise TstError(f"{config.dataset} has a single class, '{classes[0]}'. A classifier needs at least two.")
+
+    torch.manual_seed(derive_seed(config.seed, "initial weights"))
+    backbone = new_backbone(config, classes)
+    if config.init_weights and not earlier:
+        load_weights(backbone.network, load_tensors(config.init_weights), config.init_weights)
+    # A checkpoint holds the weights four times over, and is written beside the one that it replaces.
+    weight_bytes = sum(tensor.nbytes for tensor in backbone.state_dict().values())
+    require_disk(config.folder, weight_bytes * (5 if earlier else 9), "Training")
+
+    files = access.digests(parts)
+    splits = access.load(config.dataset, parts, backbone.preprocessing.geometry, classes)
+    if earlier:
+        check_same_images(earlier, splits, files)
+    if config.dataset not in DATASETS:
+        data_warnings(splits)
+    run = replace(earlier, config=config, files=files) if earlier else _new_run(config, splits, files)
+    environment = {"precision": precision, **world.describe()}
+    if run.environments[-1:] != [environment]:
+        run = replace(run, environments=[*run.environments, environment])
+
+    def begin() -> None:
+        remove_partial_files(run.folder)
+        if not earlier:
+            remove(run.checkpoint)  # Part of a first epoch, under other settings.
+            save_split(run, splits)
+        run.save()
+
+    world.on_main(begin)
+    say(
+        f"{config.model} on {config.dataset}: {len(splits.sets['train']):,} training and {len(splits.sets['val']):,} "
+        f"validation images, {precision} on {world.world} x {environment['hardware']['device']}."
+    )
+    selection = Trainer(run, backbone, splits, precision).train()
+
+    def finish() -> Run:
+        replace(run, trained=None).save()  # A kill must not leave new weights under the old record.
+        model = save_backbone(backbone, config.model, run.folder)
+        finished = replace(run, trained=Trained(config.epoch_count, selection.epoch, selection.validation, model))
+        finished.save()
+        return finished
+
+    return world.on_main(finish)
