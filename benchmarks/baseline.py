@@ -6,7 +6,6 @@ It starts from the same weights as the product's first seed, so that their quali
 """
 
 import argparse
-import copy
 import json
 import statistics
 import time
@@ -25,11 +24,12 @@ from tst_utils.config.stage_settings import Locations
 from tst_utils.data.images import ImageSet
 from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.metrics.calibration_error import Tally
+from tst_utils.metrics.definitions import tally_figures
 from tst_utils.metrics.outcomes import Predictions
 from tst_utils.models.backbones.architectures import SmallCnn
 from tst_utils.models.backbones.building import new_backbone
-from tst_utils.models.heads.stack import HeadShape, HeadStack
-from tst_utils.storage.files import derive_seed
+from tst_utils.models.heads.stack import HeadShape
+from tst_utils.storage.digests import derive_seed
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import load_splits
 
@@ -47,14 +47,14 @@ class PublishedCnn(SmallCnn):
 def first_head(features: int, classes: int) -> nn.Module:
     mean = nn.Sequential(nn.Linear(features, 3 * LATENT_DIM), nn.ReLU(), nn.Linear(3 * LATENT_DIM, LATENT_DIM))
     head = nn.Sequential(OrderedDict(mean=mean, classifier=nn.Linear(LATENT_DIM, classes)))
-    stack = HeadStack(HeadShape(features, classes, LATENT_DIM, 3, False), [0])
+    stack = HeadShape("tst", features, classes, LATENT_DIM, 3).build([0])
     head.load_state_dict({name: tensor[0] for name, tensor in stack.state_dict().items()})
     return head
 
 
 def starting_model(run: Run, stage: int) -> nn.Module:
     torch.manual_seed(derive_seed(run.config.seed, "initial weights"))
-    backbone = new_backbone(run.config, run.classes) if stage == 1 else copy.deepcopy(run.backbone)
+    backbone = new_backbone(run.config, run.classes) if stage == 1 else run.load_backbone()
     model = backbone.network
     if isinstance(model, SmallCnn):
         model = PublishedCnn(len(run.classes))
@@ -98,7 +98,7 @@ def evaluate(model: nn.Module, loader: DataLoader) -> tuple[float, dict[str, flo
     started = time.perf_counter()
     logits, labels = zip(*((model(pixels.to(DEVICE)).cpu(), labels) for pixels, labels in loader), strict=True)
     seconds = time.perf_counter() - started
-    figures = Tally.of(Predictions.from_logits(torch.cat(logits)).outcomes(np.concatenate(labels)), 10).figures()
+    figures = tally_figures(Tally.of(Predictions(np.concatenate(logits)).outcomes(np.concatenate(labels)), 10))
     return seconds, {name: float(value) for name, value in figures.items()}
 
 
@@ -112,7 +112,7 @@ def transform(preprocessing: Preprocessing, training: bool) -> transforms.Compos
 def training_rate(run: Run, batch: int, steps: int) -> float:
     """Images a second in stage 1, over `steps` steps, after as many to warm up."""
     train = load_splits(run, run.data_access(Locations())).sets["train"]
-    images = Images(train, transform(run.backbone.preprocessing, training=True))
+    images = Images(train, transform(run.load_backbone().preprocessing, training=True))
     loader = DataLoader(images, batch, shuffle=True, num_workers=2, persistent_workers=True)
     model = starting_model(run, 1)
     optimizer = torch.optim.Adam(model.parameters(), 1e-4)
@@ -121,7 +121,7 @@ def training_rate(run: Run, batch: int, steps: int) -> float:
 
 def measure(folder: Path, stage: int, epochs: int) -> dict[str, object]:
     run = Run.open(folder)
-    preprocessing = run.backbone.preprocessing
+    preprocessing = run.load_backbone().preprocessing
     sets = load_splits(run, run.data_access(Locations())).sets
 
     def loader(split: str, workers: int, training: bool = False) -> DataLoader:

@@ -31,8 +31,8 @@ def simulate(images: int, ece: float, trials: int, resamples: int = 400) -> dict
     for _ in range(trials):
         difficulty, confidences = rng.random(images), CONFIDENCE.rvs((3, images), random_state=rng)
         one, twin, calibrated = (
-            resample(outcomes(own, difficulty < chance_right(own, error)), 10, resamples)
-            for own, error in zip(confidences, (ece, ece, 0), strict=True)
+            resample(outcomes(confidence, difficulty < chance_right(confidence, error)), 10, resamples)
+            for confidence, error in zip(confidences, (ece, ece, 0), strict=True)
         )
         intervals, equal, apart = one.intervals(), one.minus(twin), one.minus(calibrated)["ece"]
         tally = {

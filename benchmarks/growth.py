@@ -14,19 +14,22 @@ from torch import nn
 
 from benchmarks.kernels import median_seconds
 from benchmarks.processes import run_python
+from tst_utils.calibrators.classifier import LastLayer
 from tst_utils.config.stage_settings import BaseConfig, EvalConfig, HeadConfig
 from tst_utils.data import catalog
+from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.images import ArraySource, Source
-from tst_utils.evaluation.predictors import plain_predictor
+from tst_utils.evaluation.predictors import single_predictor
 from tst_utils.evaluation.rows import EvaluationFeatures, score_all
 from tst_utils.jobs.evaluate.publish import evaluate_and_publish
 from tst_utils.report.table import Cell, Table
-from tst_utils.storage.arrays import cached_array
+from tst_utils.storage.mapped_array import cached_array
 from tst_utils.system.console import say, size_on_disk
-from tst_utils.training.feature_store import FeatureSet
-from tst_utils.training.runtime import runtime, tune_process
+from tst_utils.system.user_code import NO_TRUST
+from tst_utils.training.runtime import Runtime
 from tst_utils.training.stage1.train_base import train_base
 from tst_utils.training.stage2.train_head import train_head
+from tst_utils.training.tuning import tune_process
 
 RNG = np.random.default_rng(0)
 
@@ -41,13 +44,15 @@ def all_stages(scratch: Path, images: int = 5000, classes: int = 10, seeds: int 
         return ArraySource(split, pixels, np.arange(count) % classes, tuple(map(str, range(classes))))
 
     sources = {split: source(split) for split in ("train", "test")}
-    catalog.DATASETS["svhn"] = catalog.DatasetSpec(own_files=lambda _, split: sources[split])
+    catalog.DATASETS["svhn"] = catalog.DatasetSpec(original_files=lambda _, split: sources[split])
+    runtime = Runtime()
     run, started = scratch / "run", time.perf_counter()
     train_base(
-        BaseConfig(dataset="svhn", model="cnn", epochs=1, out=run, data_dir=scratch, cache_dir=scratch / "cache")
+        BaseConfig(dataset="svhn", model="cnn", epochs=1, out=run, data_dir=scratch, cache_dir=scratch / "cache"),
+        runtime,
     )
-    train_head(HeadConfig(base=run, latent_dim=latent_dim, epochs=2, seeds=(f"0-{seeds - 1}",)))
-    evaluate_and_publish(EvalConfig(run=run))
+    train_head(HeadConfig(base=run, latent_dim=latent_dim, epochs=2, seeds=(f"0-{seeds - 1}",)), runtime, NO_TRUST)
+    evaluate_and_publish(EvalConfig(run=run), runtime)
     return time.perf_counter() - started
 
 
@@ -59,10 +64,10 @@ def shifted(scratch: Path, predictions: int) -> float:
         return FeatureSet(values, RNG.integers(0, 10, 10_000))
 
     sets = {f"shift/{number // 5}/{number % 5 + 1}": [stored(number)] for number in range(predictions // 10_000)}
-    features, model = EvaluationFeatures(stored(0), sets), nn.Linear(84, 10).to(runtime().device)
+    features, model = EvaluationFeatures(stored(0), sets), LastLayer.of(nn.Linear(84, 10))
     # The usual size takes so little time that one run of it would be mostly noise.
     return median_seconds(
-        lambda: score_all([plain_predictor("base", 0, model)], lambda _: features, 10, 100), repeats=3
+        lambda: score_all([single_predictor("base", 0, model)], {False: features}, 10, 100), repeats=3
     )[0]
 
 

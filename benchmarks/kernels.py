@@ -11,13 +11,15 @@ import numpy as np
 import torch
 
 from tst_utils.config.stage_settings import HeadConfig, Locations
+from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.transforms import ToInput
 from tst_utils.models.backbones.feature_extractor import Backbone
+from tst_utils.models.devices import default_device, uses_gpu
 from tst_utils.models.heads.stack import HeadShape
-from tst_utils.training.feature_store import FeatureSet, FeatureStore
+from tst_utils.training.feature_store import FeatureStore
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import load_splits
-from tst_utils.training.runtime import runtime
+from tst_utils.training.runtime import Runtime
 from tst_utils.training.stage2.head_loop import HeadTrainer
 
 
@@ -25,23 +27,23 @@ def median_seconds(*works: Callable[[], object], repeats: int = 5) -> list[float
     """After a warm-up. The works take turns, so that a busy moment of the machine slows them all."""
     seconds: list[list[float]] = [[] for _ in works]
     for _ in range(repeats + 1):
-        for work, own in zip(works, seconds, strict=True):
+        for work, timings in zip(works, seconds, strict=True):
             started = time.perf_counter()
             work()
-            if runtime().device.type == "cuda":
+            if uses_gpu():
                 torch.cuda.synchronize()
-            own.append(time.perf_counter() - started)
-    return [statistics.median(own[1:]) for own in seconds]
+            timings.append(time.perf_counter() - started)
+    return [statistics.median(timings[1:]) for timings in seconds]
 
 
 def product_rates() -> dict[str, float]:
     """Operations a second in a large float32 matrix product."""
-    matrix = torch.randn(2048, 2048, device=runtime().device)
+    matrix = torch.randn(2048, 2048, device=default_device())
     products = {"torch.mm": lambda: matrix @ matrix}
     if matrix.is_cpu and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         products["oneDNN"] = lambda: torch.ops.mkldnn._linear_pointwise(matrix, matrix, None, "none", [], "")
     seconds = median_seconds(*products.values(), repeats=15)
-    return {name: 2 * 2048**3 / own for name, own in zip(products, seconds, strict=True)}
+    return {name: 2 * 2048**3 / timings for name, timings in zip(products, seconds, strict=True)}
 
 
 def stacked_head_rate(images: int = 20_480) -> float:
@@ -49,7 +51,12 @@ def stacked_head_rate(images: int = 20_480) -> float:
     rng = np.random.default_rng(0)
     train = FeatureSet(rng.standard_normal((images, 640), np.float32), rng.integers(0, 10, images))
     trainer = HeadTrainer(
-        HeadConfig(base=Path()), HeadShape(640, 10, 128, 3, False), range(10), [train], train.subset(np.arange(1))
+        HeadConfig(base=Path()),
+        HeadShape("tst", 640, 10, 128, 3),
+        range(10),
+        [train],
+        train.subset(np.arange(1)),
+        Runtime(),
     )
     # The first layer needs no gradient for its input, so it has two products and the others three.
     per_image = 2 * (2 * 640 * 384 + 3 * (384 * 128 + 128 * 10))
@@ -58,8 +65,8 @@ def stacked_head_rate(images: int = 20_480) -> float:
 
 def extraction_share(folder: Path) -> float:
     """Extraction's speed, with reading, augmenting and storing, as a share of a bare loop's at its best batch size."""
-    run, device = Run.open(folder), runtime().device
-    backbone: Backbone = run.backbone.place(device)
+    run, device = Run.open(folder), default_device()
+    backbone: Backbone = run.load_backbone().place(device)
     images = load_splits(run, run.data_access(Locations())).sets["train"]
     ready = ToInput(backbone.preprocessing, device)(torch.from_numpy(images.read(0, len(images))).to(device))
 
@@ -72,6 +79,6 @@ def extraction_share(folder: Path) -> float:
     fastest = loops[np.argmin(median_seconds(*loops, repeats=3))]
     # Timed again: the least of three noisy figures is too low, and the largest batch leaves the heap cold.
     with tempfile.TemporaryDirectory() as cache:
-        store, views = FeatureStore(backbone, Path(cache), "fp32"), iter(range(100))
+        store, views = FeatureStore(backbone, Path(cache), "fp32", Runtime()), iter(range(100))
         ours, theirs = median_seconds(lambda: store.of(images, "train", next(views)), fastest, repeats=15)
     return theirs / ours

@@ -14,8 +14,9 @@ from benchmarks.processes import Measured, run_python, run_tst
 from tst_utils.report.table import Cell, Table
 from tst_utils.storage.files import remove
 from tst_utils.system.console import say, size_on_disk
-from tst_utils.training.runtime import runtime, tune_process
+from tst_utils.training.runtime import Runtime
 from tst_utils.training.tracking import read_curves
+from tst_utils.training.tuning import tune_process
 
 SEEDS, HEAD_EPOCHS, CNN_EPOCHS = 10, 40, 10
 HEAD = ("--latent-dim", LATENT_DIM, "--views", 8, "--epochs", HEAD_EPOCHS)
@@ -36,7 +37,7 @@ def quality(events: list[Path], epoch: int, theirs: dict[str, float]) -> str:
     """On the validation set: the first seed, which the baseline repeats, and the range over all seeds."""
     curves, parts = [read_curves(folder) for folder in events], []
     for name, decimals in QUALITY_DECIMALS.items():
-        ours = [own[f"val/{name}"][epoch] for own in curves]
+        ours = [of_seed[f"val/{name}"][epoch] for of_seed in curves]
         spread = f" (seeds {min(ours):.{decimals}f} to {max(ours):.{decimals}f})" if len(ours) > 1 else ""
         parts.append(f"{name} {ours[0]:.{decimals}f}{spread} against {theirs[name]:.{decimals}f}")
     return f"after {epoch} epochs, {', '.join(parts)}"
@@ -129,7 +130,7 @@ def main() -> None:
         for row in measure(Path(scratch), **vars(arguments)):
             say(" | ".join(map(str, row)))
             rows.append(row)
-    print(Table("speed", "Speed", ["What", "Measured", "Detail"], rows, [json.dumps(runtime().describe())]).markdown())
+    print(Table("speed", "Speed", ["What", "Measured", "Detail"], rows, [json.dumps(Runtime().describe())]).markdown())
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@ import contextlib
 import csv
 import http.server
 import io
+import json
+import re
 import subprocess
 import sys
 import threading
@@ -66,6 +68,27 @@ def results(folder):
 def mean_result(folder, model, data, metric, mc_samples=""):
     wanted = (model, mc_samples, data, metric)
     return np.mean([value for (name, _, *rest), value in results(folder).items() if (name, *rest) == wanted])
+
+
+def workspace_of(run):
+    from tst_utils.config.stage_settings import EvalConfig
+    from tst_utils.system.user_code import Trust
+    from tst_utils.training.run import Run
+    from tst_utils.training.runtime import Runtime
+    from tst_utils.training.workspace import Workspace
+
+    return Workspace(Run.open(run), EvalConfig(run=run), Runtime(), Trust(everything=True))
+
+
+def overconfident_logits(images=3000, classes=5, temperature=3, seed=0):
+    """With labels that are drawn from the logits over `temperature`."""
+    generator = np.random.default_rng(seed)
+    truth = 2 * generator.standard_normal((images, classes))
+    return temperature * truth, (truth + generator.gumbel(size=truth.shape)).argmax(1)
+
+
+def doc_blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def contents(folder):
@@ -159,3 +182,14 @@ def as_released(run):
     del record["files"], record["model_files"], record["settings"]["checkpoint_minutes"]
     (run / "config.yaml").write_text(yaml.safe_dump(record))
     (run / "trained-on.npy").unlink()
+
+
+def assert_onnx_agrees(model, path, files):
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path)
+    probabilities, abstain, _, ood = session.run(None, {"pixels": np.stack([model.preprocess(file) for file in files])})
+    answers = [model.predict(file) for file in files]
+    np.testing.assert_allclose(probabilities, [list(answer.probabilities.values()) for answer in answers], atol=1e-4)
+    assert list(zip(abstain, ood, strict=True)) == [(answer.abstain, answer.ood) for answer in answers]
+    assert tuple(json.loads(session.get_modelmeta().custom_metadata_map["classes"])) == model.classes

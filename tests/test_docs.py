@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from helpers import ROOT, run_tst, write_class_folders
+from helpers import ROOT, doc_blocks, run_tst, write_class_folders
 
 import tst_utils
 from tst_utils.cli.commands import COMMANDS
@@ -10,17 +10,13 @@ from tst_utils.cli.parsing import parse
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def blocks(page, language):
-    return re.findall(f"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
-
-
 def test_the_python_examples_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     photos = write_class_folders(tmp_path / "photos", 20, ["Trouser", "Sandal"])
     (photos / "Trouser").rename(photos / "cat")
     (photos / "Sandal").rename(photos / "dog")
     min(photos.glob("cat/*")).replace(photos / "cat/0001.png")
-    for example in blocks(ROOT / "docs/your-model.md", "python"):
+    for example in doc_blocks("docs/your-model.md", "python"):
         exec(example, {})
     answer, score, nll = capsys.readouterr().out.splitlines()[-3:]
     assert answer.split()[0] in ("cat", "dog")
@@ -29,7 +25,7 @@ def test_the_python_examples_run(tmp_path, monkeypatch, capsys):
 
 
 def test_the_example_study_plans(tmp_path):
-    [study] = blocks(ROOT / "docs/studies.md", "yaml")
+    [study] = doc_blocks("docs/studies.md", "yaml")
     (tmp_path / "idea.yaml").write_text(study)
     assert run_tst("study", tmp_path / "idea.yaml", "--dry-run").stdout.count("head vtst-z16") == 3
 
@@ -42,7 +38,7 @@ def test_links_lead_somewhere_and_commands_parse(page):
         if anchor:
             headings = re.findall("^#+ (.*)", linked.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
-    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+    for line in "".join(doc_blocks(page, "sh")).replace("\\\n", " ").splitlines():
         if match := re.search(r"(?:^tst |tst_utils |(?=\b\w+\.py))([\w-]+)(?:\.py)?([^#]*)", line):
             parse(COMMANDS[match[1].replace("_", "-")][0], match[2].split(), "tst")
 

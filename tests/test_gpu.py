@@ -115,7 +115,7 @@ def test_every_filter_resizes_on_the_device(interpolation):
 
 @pytest.mark.parametrize("flags", [(), ("--shift-aware",)])
 def test_a_model_is_calibrated_and_served(stored_run, tmp_path, monkeypatch, flags):
-    monkeypatch.setattr("tst_utils.calibrators.choice.MOST_EPOCHS", 3)
+    monkeypatch.setattr("tst_utils.jobs.calibrate.head_candidates.MOST_EPOCHS", 3)
     images, model = write_class_folders(tmp_path / "images", 40), tmp_path / "model"
     run_tst("calibrate", "--model", stored_run, "--data", images, "--latent-dims", 4, *flags, "--out", model)
     answers = [json.loads(line) for line in run_tst("predict", model, images / "Trouser", "--json").stdout.splitlines()]

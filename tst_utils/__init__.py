@@ -1,45 +1,54 @@
 """Calibrated image classifiers by two-stage training. The names in `__all__` are the whole public Python API."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+import functools
+from typing import TYPE_CHECKING
 
 from tst_utils.errors import TstError
+from tst_utils.system.lazy_names import import_on_use
 from tst_utils.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from tst_utils.api import calibrate, load, score
+    from tst_utils.api import calibrate, fit, load, load_calibrator, score
+    from tst_utils.calibrators.interface import Calibrator
     from tst_utils.data.preprocessing import Preprocessing
     from tst_utils.jobs.hf_metric import CalibrationMetric
     from tst_utils.jobs.score import Score
-    from tst_utils.serving.calibrated_model import CalibratedModel, Prediction
+    from tst_utils.serving.calibrated_model import CalibratedModel
+    from tst_utils.serving.decider import Prediction
+    from tst_utils.serving.fitted_calibrator import Answers, FittedCalibrator
 
 __all__ = [
+    "Answers",
     "CalibratedModel",
     "CalibrationMetric",
+    "Calibrator",
+    "FittedCalibrator",
     "Prediction",
     "Preprocessing",
     "Score",
     "TstError",
     "__version__",
     "calibrate",
+    "fit",
     "load",
+    "load_calibrator",
     "score",
 ]
 
 # Loaded on first use, so that the command line starts without torch.
 _HOMES = {
+    "Answers": "serving.fitted_calibrator",
     "CalibratedModel": "serving.calibrated_model",
     "CalibrationMetric": "jobs.hf_metric",
+    "Calibrator": "calibrators.interface",
+    "FittedCalibrator": "serving.fitted_calibrator",
     "Prediction": "serving.calibrated_model",
     "Preprocessing": "data.preprocessing",
     "Score": "jobs.score",
     "calibrate": "api",
+    "fit": "api",
     "load": "api",
+    "load_calibrator": "api",
     "score": "api",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = functools.partial(import_on_use, __name__, _HOMES)

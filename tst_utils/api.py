@@ -1,61 +1,109 @@
-"""The public functions."""
+"""The public functions. Each imports its job when it is called, so that those on arrays work without torch."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any
 
-from torch import nn
-
-from tst_utils.config.job_settings import CalibrateConfig, ScoreConfig, ServingOptions
-from tst_utils.data.preprocessing import Preprocessing
+from tst_utils.config.job_settings import CalibrateConfig, FitConfig, ScoreConfig, ServingOptions
+from tst_utils.config.names import PredictionKind
+from tst_utils.data.prediction_arrays import from_python
 from tst_utils.errors import TstError
-from tst_utils.jobs.score import Score, score_predictions
-from tst_utils.serving.calibrated_model import CalibratedModel, open_model
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from tst_utils.data.preprocessing import Preprocessing
+    from tst_utils.jobs.score import Score
+    from tst_utils.serving.calibrated_model import CalibratedModel
+    from tst_utils.serving.fitted_calibrator import FittedCalibrator
 
 
 def calibrate(
-    model: str | Path | nn.Module,
+    model: "str | Path | nn.Module",
     data: str | Path,
     out: str | Path,
     *,
     classes: Sequence[str] | None = None,
-    preprocessing: Preprocessing | None = None,
+    preprocessing: "Preprocessing | None" = None,
     **settings: Any,
-) -> CalibratedModel:
+) -> "CalibratedModel":
     """Do what `tst calibrate` does, and return the calibrated model.
 
     `model` is `hf:...`, `timm:...`, a run's folder, or an nn.Module that ends in a linear layer. A module needs its
     `preprocessing`, and `classes` names its outputs; without them a new classifier is trained. `settings` are the
     command's other flags, such as `error_rate=0.01`.
     """
-    from tst_utils.jobs.calibrate import from_images as job
+    from torch import nn
+
+    from tst_utils.jobs.calibrate.from_images import calibrate_images
     from tst_utils.jobs.calibrate.subject import Subject
+    from tst_utils.jobs.export import open_model
     from tst_utils.serving.onnx import require_onnx
+    from tst_utils.training.runtime import Runtime
 
     name = f"module:{type(model).__name__}" if isinstance(model, nn.Module) else str(model)
     config = CalibrateConfig.from_dict(settings | {"model": name, "data": str(data), "out": out})
     config.check_limits()
+    runtime = Runtime()
     if not isinstance(model, nn.Module):
         if classes is not None or preprocessing is not None:
             raise TstError(f"{name} brings its own classes and preprocessing. Those arguments are for an nn.Module.")
-        job.calibrate(config, lambda: Subject.named(name))
+        calibrate_images(config, lambda: Subject.named(name, config.trust, runtime), runtime)
     elif preprocessing is None:
         raise TstError("An nn.Module needs its preprocessing, such as Preprocessing.of(224, mean, std, resize=256).")
     else:
         require_onnx("Storing an nn.Module without its code")
         outputs = None if classes is None else tuple(map(str, classes))
-        job.calibrate(config, lambda: Subject.of_module(model, outputs, preprocessing))
-    return load(out)
+        calibrate_images(config, lambda: Subject.of_module(model, outputs, preprocessing), runtime)
+    return open_model(config.out, ServingOptions(), config.trust)
 
 
 def load(
-    folder: str | Path, *, head: str | None = None, error_rate: float | None = None, device: str | None = None
-) -> CalibratedModel:
+    folder: str | Path,
+    *,
+    head: str | None = None,
+    error_rate: float | None = None,
+    device: str | None = None,
+    trust_code: bool = False,
+) -> "CalibratedModel":
     """Open a calibrated model, or a run with one of its rows as `head`. The default device is a GPU if there is one."""
-    return open_model(Path(folder), ServingOptions(head=head, error_rate=error_rate), device)
+    from tst_utils.jobs.export import open_model
+
+    options = ServingOptions(head=head, error_rate=error_rate, trust_code=trust_code)
+    return open_model(Path(folder), options, options.trust, device)
 
 
-def score(predictions: Any, labels: Any, *, kind: Literal["auto", "logits", "probs"] = "auto", bins: int = 10) -> Score:
+def fit(
+    predictions: Any,
+    labels: Any,
+    *,
+    method: str = "auto",
+    error_rate: float | None = None,
+    kind: PredictionKind = "auto",
+    classes: Sequence[str] | None = None,
+    split_seed: int = 0,
+) -> "FittedCalibrator":
+    """Calibrate logits or probabilities of (images, classes), or of (images,) for the second of two classes.
+
+    `method` is `auto`, which chooses as `tst calibrate` does, a calibrator's name, or FILE.py:NAME. Labels are
+    positions of columns, or names among `classes` or a DataFrame's columns.
+    """
+    from tst_utils.jobs.fit import fit_predictions
+
+    config = FitConfig(method=method, error_rate=error_rate, split_seed=split_seed)
+    return fit_predictions(from_python(predictions, labels, kind, classes), config)
+
+
+def load_calibrator(folder: str | Path, *, trust_code: bool = False) -> "FittedCalibrator":
+    """Open what `FittedCalibrator.save` or `tst calibrate --predictions` wrote."""
+    from tst_utils.serving.fitted_calibrator import open_calibrator
+
+    return open_calibrator(Path(folder), ServingOptions(trust_code=trust_code).trust)
+
+
+def score(predictions: Any, labels: Any, *, kind: PredictionKind = "auto", bins: int = 10) -> "Score":
     """Metrics and intervals for predictions of (images, classes), or of (images,) for the second of two classes."""
-    ScoreConfig(predictions=Path(), kind=kind, bins=bins)
-    return score_predictions(predictions, labels, kind, bins)[0]
+    from tst_utils.jobs.score import score_predictions
+
+    config = ScoreConfig(predictions=Path(), kind=kind, bins=bins)
+    return score_predictions(from_python(predictions, labels, config.kind, by_position=True), config.bins)[0]

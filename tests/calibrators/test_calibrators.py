@@ -2,83 +2,94 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import overconfident_logits
 from scipy.optimize import minimize_scalar
+from scipy.special import softmax
 from torch import nn
 
-from tst_utils.calibrators.ensemble import HeadEnsemble
-from tst_utils.calibrators.shift_temperature import fit_shift_temperature
-from tst_utils.calibrators.temperature import fit_temperature, fit_truncated_temperature, fit_vector_scaling, rescaled
-from tst_utils.evaluation.predictors import sampling
-from tst_utils.models.heads.stack import HeadShape, HeadStack
+from tst_utils.calibrators import vector_scaling
+from tst_utils.calibrators.classifier import LastLayer, given_logits, outcomes_of
+from tst_utils.calibrators.ensemble import AveragedSeeds
+from tst_utils.calibrators.fitting import Material, fit_calibrator
+from tst_utils.calibrators.temperature import best_temperature
+from tst_utils.data.feature_set import FeatureSet
+from tst_utils.models.heads.stack import HeadShape
 
 
-def calibrated(images=20_000, classes=5):
-    torch.manual_seed(0)
-    logits = 2 * torch.randn(images, classes)
-    return logits, torch.multinomial(logits.softmax(1), 1)[:, 0]
+def fitted(name, logits, labels, note=print):
+    return fit_calibrator(name, Material(FeatureSet(logits, labels), logits.shape[1], given_logits), note)
 
 
 @pytest.mark.parametrize("truth", [0.2, 1, 3, 20])
-def test_temperature_is_the_true_optimum(truth):
-    logits, labels = calibrated()
-    logits = logits * truth
+def test_temperature_is_the_true_optimum(truth, monkeypatch):
+    monkeypatch.setattr("tst_utils.calibrators.temperature.BLOCK_VALUES", 30_000)
+    logits, labels = overconfident_logits(20_000, temperature=truth)
 
     def nll(log_t):
-        return F.cross_entropy(logits.double() / np.exp(log_t), labels).item()
+        return F.cross_entropy(torch.tensor(logits / np.exp(log_t)), torch.tensor(labels)).item()
 
     optimum = np.exp(minimize_scalar(nll, bounds=(-5, 5), options={"xatol": 1e-9}).x)
-    fitted = fit_temperature(logits, labels)
-    assert fitted.caveat is None
-    assert fitted.value == pytest.approx(optimum, rel=1e-5)
-    assert fitted.value == pytest.approx(truth, rel=0.03)
+    found = fitted("temperature", logits, labels, pytest.fail).calibrator.temperature
+    assert found == pytest.approx(optimum, rel=1e-5)
+    assert found == pytest.approx(truth, rel=0.03)
 
 
 def test_a_temperature_without_an_optimum_says_so():
-    logits, _ = calibrated(100)
-    perfect, hopeless = fit_temperature(logits, logits.argmax(1)), fit_temperature(logits, logits.argmin(1))
-    assert (perfect.value, hopeless.value) == (1, 1e4)
-    assert "no mistake" in perfect.caveat
-    assert "chance" in hopeless.caveat
+    (logits, _), notes = overconfident_logits(100), []
+    assert best_temperature(logits, logits.argmax(1), notes.append) == 1
+    assert best_temperature(logits, logits.argmin(1), notes.append) == 1e4
+    assert ("no mistake" in notes[0], "chance" in notes[1]) == (True, True)
 
 
 def test_the_published_fit_stops_short():
-    logits, labels = calibrated()
-    assert 1.6 < fit_truncated_temperature(3 * logits, labels).value < 2
+    assert 1.6 < fitted("temperature-truncated", *overconfident_logits(20_000)).calibrator.temperature < 2
 
 
 def test_vector_scaling_finds_class_biases_and_stays_near_the_temperature_on_few_images():
-    logits, labels = calibrated()
-    skewed = 2 * logits + torch.tensor([3.0, 0, 0, 0, 0])
-    scale, bias = fit_vector_scaling(skewed, labels)
-    assert ((skewed * scale + bias).softmax(1) - logits.softmax(1)).abs().mean() < 0.01
-    scale, _ = fit_vector_scaling(skewed[:30], labels[:30])
-    np.testing.assert_allclose(scale, 1 / fit_temperature(skewed[:30], labels[:30]).value, rtol=0.3)
+    logits, labels = overconfident_logits(20_000, temperature=1)
+    skewed = 2 * logits + [3.0, 0, 0, 0, 0]
+    assert np.abs(softmax(fitted("vector-scaling", skewed, labels)(skewed), 1) - softmax(logits, 1)).mean() < 0.01
+    scale = fitted("vector-scaling", skewed[:30], labels[:30]).calibrator.scale
+    np.testing.assert_allclose(scale, 1 / best_temperature(skewed[:30], labels[:30]), rtol=0.3)
+
+
+def test_vector_scalings_objective_and_gradient_equal_autograds():
+    logits, labels = overconfident_logits(200)
+    parameters = torch.linspace(-1, 1, 10, dtype=torch.float64, requires_grad=True)
+    scaled = torch.tensor(logits) * (0.2 * parameters[:5]).exp() / 2.5 + 0.5 * parameters[5:]
+    expected = F.cross_entropy(scaled, torch.tensor(labels), reduction="sum") + parameters.square().sum() / 2
+    value, gradient = vector_scaling.objective(parameters.detach().numpy(), 2.5, logits, labels)
+    assert value == pytest.approx(expected.item())
+    np.testing.assert_allclose(gradient, torch.autograd.grad(expected, parameters)[0])
 
 
 @pytest.mark.parametrize("has_bias", [True, False])
-def test_scaling_folds_into_the_classifier(has_bias):
-    layer, x, scale, bias = nn.Linear(6, 3, has_bias), torch.randn(4, 6), torch.rand(3), torch.randn(3)
-    torch.testing.assert_close(rescaled(layer, scale, bias)(x), layer(x) * scale + bias)
+def test_the_last_layer_gives_the_chosen_outputs_of_its_linear_layer(has_bias):
+    layer, x = nn.Linear(6, 3, has_bias), torch.randn(4, 6)
+    np.testing.assert_allclose(LastLayer.of(layer, [2, 0])(x.numpy()), layer(x)[:, [2, 0]].detach(), atol=1e-6)
 
 
 def test_an_ensemble_is_the_mean_over_seeds_and_near_the_limit_of_many_samples():
-    stack, x = HeadStack(HeadShape(6, 3, 4, 3, True), range(3)), torch.randn(20, 6)
-    ensemble = HeadEnsemble(stack)
-    torch.testing.assert_close(
-        ensemble(x).softmax(1), sampling(stack, 2000)(x, "").softmax(-1).mean(0), atol=0.015, rtol=0
-    )
+    stack, x = HeadShape("vtst", 6, 3, 4, 3).build(range(3)), torch.randn(20, 6)
+    ensemble = AveragedSeeds(stack)
+    limit = stack(x, stack.fresh_noise(2000, 20, "")).softmax(-1).mean(0)
+    torch.testing.assert_close(ensemble(x).softmax(1), limit, atol=0.015, rtol=0)
     assert torch.equal(ensemble(x), ensemble(x))
 
 
 def test_shift_temperature_softens_where_the_features_say_that_the_image_is_shifted():
-    logits, labels = calibrated(3000)
-    classifier = nn.Linear(6, 5, bias=False)
-    classifier.weight.data = torch.eye(5, 6)
-    clean = torch.cat([logits, torch.randn(3000, 1) / 10], 1)
-    shifted = torch.cat([2 * torch.randn(3000, 5), 3 + torch.randn(3000, 1) / 10], 1)
-    model = fit_shift_temperature(
-        rescaled(classifier), clean[:500], clean[500:2000], [shifted[500:2000]], labels[500:2000]
+    logits, labels = overconfident_logits(3000, temperature=1)
+    noise = np.random.default_rng(1).standard_normal((3000, 7))
+    clean = np.hstack([logits, noise[:, :1] / 10], dtype=np.float32)
+    shifted = np.hstack([2 * noise[:, 1:6], 3 + noise[:, 6:] / 10], dtype=np.float32)
+    material = Material(
+        FeatureSet(clean[500:2000], labels[500:2000]),
+        5,
+        LastLayer(np.eye(5, 6, dtype=np.float32), np.zeros(5, np.float32)),
+        reference=lambda: clean[:500],
+        distorted=lambda: [shifted[500:2000]],
     )
-    assert torch.equal(model(shifted).argmax(1), shifted[:, :5].argmax(1))
-    assert model(shifted[2000:]).softmax(1).amax(1).mean() < 0.3
-    assert F.cross_entropy(model(clean[2000:]), labels[2000:]) < F.cross_entropy(logits[2000:], labels[2000:]) + 0.03
+    model, unseen = fit_calibrator("shift-temperature", material, print), FeatureSet(clean[2000:], labels[2000:])
+    assert np.array_equal(model(shifted).argmax(1), shifted[:, :5].argmax(1))
+    assert softmax(model(shifted[2000:]), 1).max(1).mean() < 0.3
+    assert outcomes_of(model, unseen).nll.mean() < outcomes_of(material.classifier, unseen).nll.mean() + 0.03

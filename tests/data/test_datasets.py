@@ -15,7 +15,8 @@ from tst_utils import TstError
 from tst_utils.data import decoding
 from tst_utils.data.catalog import DATASETS, DEMO_SAMPLE, DatasetSpec
 from tst_utils.data.preprocessing import Geometry
-from tst_utils.data.splits import DataAccess, stratified_order
+from tst_utils.data.sampling import stratified_order
+from tst_utils.data.splits import DataAccess
 
 
 def load(name, data_dir, **options):

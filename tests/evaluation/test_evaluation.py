@@ -1,19 +1,36 @@
+import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from helpers import QUICK_EVALUATION, QUICK_HEAD, contents, mean_result, refusal, results, run_tst, write_class_folders
+import torch.nn.functional as F
+from helpers import (
+    QUICK_EVALUATION,
+    QUICK_HEAD,
+    contents,
+    mean_result,
+    refusal,
+    results,
+    run_tst,
+    workspace_of,
+    write_class_folders,
+)
+from scipy.optimize import minimize_scalar
 from sklearn.metrics import log_loss, roc_auc_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torchmetrics.functional.classification import multiclass_calibration_error
 
+import tst_utils
 from tst_utils.config.stage_settings import EvalConfig
 from tst_utils.data.corruptions import CorruptedSet
 from tst_utils.evaluation.results import Evaluation
+from tst_utils.jobs.evaluate import run_predictors
+from tst_utils.models.heads import stack
+from tst_utils.registry import CALIBRATORS
+from tst_utils.system.user_code import NO_TRUST
 from tst_utils.training.run import Run
-from tst_utils.training.stage2 import stored_head
-from tst_utils.training.workspace import Workspace
 
 
 @pytest.fixture(scope="module")
@@ -24,19 +41,21 @@ def evaluated(stored_run, tmp_path_factory):
         run_tst("train-head", "--base", run, *QUICK_HEAD, "--method", method, "--epochs", 15, "--batch-size", 32)
     ood = "--ood", "demo-held-out", write_class_folders(folder / "shoes", 10, ["Sandal"])
     extras = "--calibrators", "temperature-truncated", "vector-scaling", "shift-temperature", "ensemble"
-    output = run_tst("evaluate", run, "--corruptions", "noise", "blur", *ood, *extras, "--resamples", 100)
+    output = run_tst(
+        "evaluate", run, "--corruptions", "noise", "blur", *ood, *extras, "--resamples", 100, "--save-predictions"
+    )
     return run, output.stdout
 
 
 def test_results_equal_references_on_a_plain_pass_of_the_model(evaluated):
     run, _ = evaluated
-    workspace = Workspace(Run.open(run), EvalConfig(run=run))
+    workspace = workspace_of(run)
     sets = workspace.splits.sets
 
     @torch.no_grad()
     def probs(*parts):
         pixels = workspace.store()._input(np.concatenate([part.read(0, len(part)) for part in parts]), None)
-        return workspace.run.backbone(pixels).double().softmax(1).cpu(), np.concatenate([part.labels for part in parts])
+        return workspace.backbone(pixels).double().softmax(1).cpu(), np.concatenate([part.labels for part in parts])
 
     def ece(*parts):
         values, labels = probs(*parts)
@@ -74,16 +93,72 @@ def test_every_model_seed_and_m_has_its_lines_and_the_table_has_their_mean(evalu
     assert {"auroc_entropy", "auroc_energy", "fpr95_knn"} <= {key[4] for key in found}
 
 
+def assert_fitted_on_validation(run):
+    """Against a temperature that SciPy fits on the validation set's logits."""
+    workspace = workspace_of(run)
+    val = workspace.store().of(workspace.splits.sets["val"], "val")
+    logits = workspace.backbone.classifier(torch.tensor(val.values)).detach().double()
+    best = minimize_scalar(lambda t: F.cross_entropy(logits / t, torch.tensor(val.labels)).item(), bounds=(0.1, 10))
+    row = Evaluation.load(run / "evaluation.json").row("temperature")
+    assert row.settings["temperature"] == pytest.approx(best.x, rel=1e-4)
+    assert row.mean("val", "nll") == pytest.approx(best.fun, rel=1e-6)
+
+
 def test_calibrators_are_fitted_on_validation(evaluated):
     run, _ = evaluated
+    assert_fitted_on_validation(run)
     nll = {
         model: mean_result(run, model, "val", "nll")
-        for model in ("base", "temperature", "vector-scaling", "tst-z8", "tst-z8+ensemble")
+        for model in ("temperature", "vector-scaling", "tst-z8", "tst-z8+ensemble")
     }
-    assert nll["vector-scaling"] < nll["temperature"] < nll["base"]
+    assert nll["vector-scaling"] < nll["temperature"]
     assert nll["tst-z8+ensemble"] < nll["tst-z8"]
     for model in ("temperature", "shift-temperature"):
         assert mean_result(run, model, "test", "accuracy") == mean_result(run, "base", "test", "accuracy")
+
+
+def test_that_check_fails_for_a_calibrator_that_is_fitted_on_the_test_split(run, monkeypatch):
+    honest = run_predictors.material_of_run
+
+    def leaking(workspace, head):
+        return replace(honest(workspace, head), data=workspace.store().of(workspace.splits.sets["test"], "test"))
+
+    monkeypatch.setattr(run_predictors, "material_of_run", leaking)
+    run_tst("evaluate", run, *QUICK_EVALUATION)
+    with pytest.raises(AssertionError):
+        assert_fitted_on_validation(run)
+
+
+def test_every_calibrator_is_fitted_without_the_test_images(evaluated):
+    workspace = workspace_of(evaluated[0])
+    del workspace.splits.sets["test"]
+    config = EvalConfig(run=evaluated[0], calibrators=tuple(CALIBRATORS), heads=("tst-z8",))
+    heads = run_predictors.usable_heads(workspace.run, config, NO_TRUST, print)
+    assert len(list(run_predictors.run_predictors(workspace, heads, config, print))) == len(config.calibrators) + 1
+
+
+def test_saved_predictions_score_as_their_lines_of_the_results(evaluated):
+    run, _ = evaluated
+    lines = {key[:3] for key in results(run)}
+    assert len(list(run.glob("predictions/*.npz"))) == len(lines)
+    files = {"temperature": ("temperature", "1", ""), "vtst-z8.m10.seed1": ("vtst-z8", "1", "10")}
+    for name, line in files.items():
+        scored = json.loads(run_tst("score", run / f"predictions/{name}.npz", "--json").stdout)
+        for metric in ("accuracy", "ece", "nll"):
+            assert scored[metric] == pytest.approx(results(run)[*line, "test", metric], rel=1e-5)
+
+
+def test_a_users_shifted_images_are_matched_to_the_classes_by_name(run, tmp_path):
+    shifted = write_class_folders(tmp_path / "field photos", 15, ["Trouser", "Coat"])
+    (shifted / "Coat").rename(shifted / "coat")
+    assert "Under the shift to field photos" in run_tst("evaluate", run, *QUICK_EVALUATION, "--shift", shifted).stdout
+    model, files = tst_utils.load(run), sorted(shifted.rglob("*.png"))
+    nll = -np.log([model.predict(file).probabilities[file.parent.name.title()] for file in files]).mean()
+    assert mean_result(run, "temperature", "shift", "nll") == pytest.approx(nll, rel=1e-5)
+    assert (run / "figures/reliability-shift.png").exists()
+    (shifted / "coat").rename(shifted / "giraffe")
+    assert "giraffe" in refusal("evaluate", run, *QUICK_EVALUATION, "--shift", shifted)
+    assert "Did you mean 'synthetic'" in refusal("evaluate", run, "--shift", "syntetic")
 
 
 def test_the_record_holds_the_same_results_and_paired_differences(evaluated):
@@ -108,7 +183,7 @@ def test_tensorboard_gets_diagrams_metrics_and_hyperparameters(evaluated):
 def test_a_moved_run_without_events_or_cache_gives_the_same_results(evaluated, tmp_path, monkeypatch):
     run, _ = evaluated
     moved = shutil.copytree(run, tmp_path / "moved [1]", ignore=shutil.ignore_patterns("tensorboard", "checkpoint*"))
-    monkeypatch.setattr(stored_head, "GROUP_SEEDS", 1)
+    monkeypatch.setattr(stack, "GROUP_SEEDS", 1)
     run_tst("evaluate", moved, *QUICK_EVALUATION, "--cache-dir", tmp_path / "cache")
     before = results(run)
     assert results(moved) == pytest.approx({key: before[key] for key in results(moved)}, abs=1e-4)

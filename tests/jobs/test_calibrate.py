@@ -3,63 +3,20 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
 from helpers import NO_HEADS, contents, mean_result, refusal, run_tst, write_class_folders
 from safetensors.torch import load_file, save_file
 
 from tst_utils import TstError, calibrate
-from tst_utils.calibrators import choice as contest
-from tst_utils.calibrators.choice import Contest, held_out_folds, simplest_within_noise, standings
-from tst_utils.calibrators.temperature import rescaled
 from tst_utils.config.job_settings import CalibrateConfig
-from tst_utils.jobs.calibrate.class_matching import match_classes
+from tst_utils.data.class_matching import match_classes
 from tst_utils.jobs.calibrate.subject import Subject, load_images
 from tst_utils.jobs.calibrate.summary import suspicion_of_training_data
 from tst_utils.metrics.outcomes import Outcomes
-from tst_utils.serving.model_folder import read_model_record
+from tst_utils.serving.decider_files import read_model_record
 from tst_utils.system.console import Notes
-from tst_utils.training.feature_store import FeatureSet
+from tst_utils.system.processes import ALONE
+from tst_utils.system.user_code import NO_TRUST
 from tst_utils.training.run import Run
-
-
-def choose(distort, images=1500, latent_dims=()):
-    """Features whose first four values are the true logits, read by a classifier that `distort` spoils."""
-    torch.manual_seed(0)
-    features = 2 * torch.randn(images, 4)
-    labels = torch.multinomial(features.softmax(1), 1)[:, 0]
-    classifier = torch.nn.Linear(4, 4, bias=False)
-    classifier.weight.data = torch.eye(4)
-    config = CalibrateConfig(model="", data="", out="", latent_dims=latent_dims, members=2)
-    pool = FeatureSet(features.numpy(), labels.numpy())
-    _, outcomes, _ = Contest(config, distort(rescaled(classifier)), 4, pool, None).run(Notes())
-    return simplest_within_noise(standings(outcomes))
-
-
-def test_the_simplest_sufficient_candidate_is_chosen():
-    assert choose(lambda layer: layer) == "base"
-    assert choose(lambda layer: rescaled(layer, 3)) == "temperature"
-    assert choose(lambda layer: rescaled(layer, 3, torch.tensor([4.0, 0, 0, 0]))) == "vector-scaling"
-
-    def shuffled(layer):
-        layer.weight.data = layer.weight.data.roll(1, 0)
-        return layer
-
-    assert choose(shuffled, 2000, (8,)).startswith("tst-z8")
-
-
-@pytest.mark.parametrize(("images", "folds"), [(100, 5), (3000, 1)])
-def test_a_candidate_is_never_judged_on_images_of_its_fit(monkeypatch, images, folds):
-    fitted_on, fit = [], Contest._fit
-    monkeypatch.setattr(
-        Contest, "_fit", lambda self, data, *rest: fitted_on.append(set(data.values[:, 0])) or fit(self, data, *rest)
-    )
-    judged_on, outcomes_of = [], contest.outcomes_of
-    monkeypatch.setattr(
-        contest, "outcomes_of", lambda model, data: judged_on.append(set(data.values[:, 0])) or outcomes_of(model, data)
-    )
-    choose(lambda layer: layer, images)
-    assert len(judged_on) == 3 * folds == 3 * len(held_out_folds(np.zeros(images, int), 0))
-    assert all(not judged & fitted_on[position // 3] for position, judged in enumerate(judged_on))
 
 
 @pytest.mark.parametrize(
@@ -190,7 +147,7 @@ def test_a_run_is_calibrated_on_its_own_validation_images_whatever_the_path_and_
     (tmp_path / "link").symlink_to(images)
     shutil.copytree(images, tmp_path / "copy")
     config = CalibrateConfig(model=str(run), data=str(tmp_path / spelling), out="", limit=21)
-    rows = load_images(Subject.named(str(run)), config, Notes())[0].parts["val"].rows
+    rows = load_images(Subject.named(str(run), NO_TRUST, ALONE), config, Notes(), ALONE)[0].parts["val"].rows
     assert len(rows) == 21
     assert set(rows) < set(np.load(run / "split.npz")["val"])
 

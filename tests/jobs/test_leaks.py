@@ -5,20 +5,30 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import NO_HEADS, QUICK_HEAD, as_released, refusal, run_tst, same_tensors, training, write_class_folders
+from helpers import (
+    NO_HEADS,
+    QUICK_HEAD,
+    as_released,
+    refusal,
+    run_tst,
+    same_tensors,
+    training,
+    workspace_of,
+    write_class_folders,
+)
 from PIL import Image
 
 import tst_utils
 from tst_utils.config.job_settings import CalibrateConfig
-from tst_utils.config.stage_settings import EvalConfig
 from tst_utils.data.copies import find_copies
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.data.splits import DataAccess
-from tst_utils.jobs.calibrate.from_images import Job
+from tst_utils.jobs.calibrate.from_images import ImageCalibration
 from tst_utils.jobs.calibrate.subject import Subject
-from tst_utils.serving.model_folder import read_model_record
-from tst_utils.training.run import Run
-from tst_utils.training.workspace import Workspace
+from tst_utils.serving.decider_files import read_model_record
+from tst_utils.system.processes import ALONE
+from tst_utils.system.user_code import NO_TRUST
+from tst_utils.training.runtime import Runtime
 
 
 def double(folder):
@@ -35,16 +45,15 @@ def only(folder, pictures):
 
 
 def job_for(run, data, **settings):
-    return Job(CalibrateConfig(model=str(run), data=str(data), out="", **settings), Subject.named(str(run)))
+    config = CalibrateConfig(model=str(run), data=str(data), out="", **settings)
+    return ImageCalibration(config, Subject.named(str(run), NO_TRUST, ALONE), Runtime())
 
 
 @pytest.mark.parametrize("released", [False, True])
 def test_images_that_a_run_trained_on_never_calibrate_it(tmp_path, released):
     images, run = write_class_folders(tmp_path / "images", 60), tmp_path / "run"
     run_tst(*training(images, run))
-    trained = {
-        image.tobytes() for image in Workspace(Run.open(run), EvalConfig(run=run)).splits.sets["train"].read(0, 999)
-    }
+    trained = {image.tobytes() for image in workspace_of(run).splits.sets["train"].read(0, 999)}
     copy = shutil.copytree(images, tmp_path / "copy")
     Image.new("RGB", (32, 32), "red").save(copy / "Coat/0.png")
     if released:
@@ -67,9 +76,7 @@ def test_built_in_training_images_are_known_in_a_folder_at_another_input_size(tm
     run = tmp_path / "run"
     flags = "--model", "wrn-10-1", "--image-size", 16, "--dataset", "demo", "--limit", 900, "--epochs", 1
     run_tst("train-base", *flags, "--out", run)
-    trained = {
-        image.tobytes() for image in Workspace(Run.open(run), EvalConfig(run=run)).splits.sets["train"].read(0, 999)
-    }
+    trained = {image.tobytes() for image in workspace_of(run).splits.sets["train"].read(0, 999)}
     images = write_class_folders(tmp_path / "images", 40, part="train")
     expected = sum(Image.open(file).tobytes() in trained for file in images.rglob("*.png"))
     assert job_for(run, images).left_out == expected > 0
@@ -99,12 +106,12 @@ def test_a_copy_in_the_users_test_split_gives_way_and_other_labels_are_counted(t
 
 def test_a_runs_temperature_is_not_fitted_on_copies_of_its_training_images(images, tmp_path):
     run_tst(*training(double(images), tmp_path / "run"))
-    workspace = Workspace(Run.open(tmp_path / "run"), EvalConfig(run=tmp_path / "run"))
+    workspace = workspace_of(tmp_path / "run")
     train, val = ([image.tobytes() for image in workspace.splits.sets[name].read(0, 999)] for name in ("train", "val"))
     assert len(set(val) - set(train)) == len(val) > 0
     assert "validation images are copies" in "".join(workspace.notes.lines)
     as_released(tmp_path / "run")  # It must keep its answers, so it is only warned of.
-    workspace = Workspace(Run.open(tmp_path / "run"), EvalConfig(run=tmp_path / "run"))
+    workspace = workspace_of(tmp_path / "run")
     assert len(workspace.splits.sets["val"]) == workspace.run.split["val"]["images"]
     assert "Identical images in two splits" in "".join(workspace.notes.lines)
 
@@ -118,9 +125,7 @@ def test_a_run_inherits_the_training_images_of_the_weights_that_it_starts_from(i
         "--init-weights",
         tmp_path / "first/model.safetensors",
     )
-    first, second = (
-        Workspace(Run.open(tmp_path / name), EvalConfig(run=tmp_path)).splits for name in ("first", "second")
-    )
+    first, second = (workspace_of(tmp_path / name).splits for name in ("first", "second"))
     assert 0 < len(second.parts["val"].rows) < len(first.parts["val"].rows)
     assert not set(second.parts["val"].rows) & set(first.parts["train"].rows)
 

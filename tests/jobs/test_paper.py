@@ -1,14 +1,10 @@
 """The study's own CNN on real CIFAR-10."""
 
 import pytest
-import torch
-from helpers import LAUNCH, finish, mean_result, run_tst, start
+from helpers import LAUNCH, finish, mean_result, run_tst, start, workspace_of
 
-from tst_utils.calibrators.temperature import fit_temperature, fit_truncated_temperature
-from tst_utils.config.stage_settings import EvalConfig
-from tst_utils.evaluation.predictors import logits_of
-from tst_utils.training.run import Run
-from tst_utils.training.workspace import Workspace
+from tst_utils.calibrators.classifier import LastLayer
+from tst_utils.calibrators.fitting import Material, fit_calibrator
 
 
 @pytest.fixture(scope="module")
@@ -41,8 +37,12 @@ def test_the_published_cnn_gives_the_papers_row(published_cnn):
 
 
 def test_the_truncated_fit_stops_where_the_published_code_does(published_cnn):
-    workspace = Workspace(Run.open(published_cnn), EvalConfig(run=published_cnn))
+    workspace = workspace_of(published_cnn)
     test = workspace.store().of(workspace.splits.sets["test"], "test")
-    logits, labels = 3 * logits_of(workspace.run.backbone.classifier, test), torch.from_numpy(test.labels)
-    assert fit_truncated_temperature(logits, labels).value == pytest.approx(1.79, abs=0.02)
-    assert fit_temperature(logits, labels).value == pytest.approx(3.11, abs=0.1)
+    layer = LastLayer.of(workspace.backbone.classifier)
+    material = Material(test, 10, lambda features: 3 * layer(features))
+    truncated, converged = (
+        fit_calibrator(name, material, print).calibrator for name in ("temperature-truncated", "temperature")
+    )
+    assert truncated.temperature == pytest.approx(1.79, abs=0.02)
+    assert converged.temperature == pytest.approx(3.11, abs=0.1)

@@ -5,6 +5,7 @@ from scipy import stats
 from benchmarks.coverage import CONFIDENCE, outcomes, simulate
 from tst_utils.metrics.bootstrap import noise_floor, resample
 from tst_utils.metrics.calibration_error import Tally
+from tst_utils.metrics.definitions import tally_figures
 from tst_utils.metrics.outcomes import Outcomes
 
 
@@ -14,12 +15,16 @@ def sample(seed, images=1000):
     return outcomes(confidence, rng.random(images) < confidence)
 
 
-def test_intervals_cover_the_truth_and_equal_models_are_rarely_called_different():
-    trials = [simulate(500, ece, trials=150, resamples=200) for ece in (0, 4, 10)]
-    for name in trials[0]:
-        share = np.mean([own[name] for own in trials])
-        # Three standard errors of 450 trials on either side of 5%.
-        assert 0.02 <= (1 - share if name.endswith("covered") else share) <= 0.08, name
+@pytest.mark.parametrize("ece", [0, 4, 10])
+def test_intervals_cover_the_truth_and_equal_models_are_rarely_called_different(ece):
+    """Each case on its own: in a mean, one that is too wide would hide one that is too narrow."""
+    trials = 400
+    fewest, most = stats.binom.interval(0.999, trials, 0.05)
+    for name, share in simulate(500, ece, trials, resamples=200).items():
+        misses = round(trials * (1 - share if name.endswith("covered") else share))
+        assert misses <= most, name
+        # At a true ECE of 0 its interval can miss on one side only.
+        assert misses >= (fewest if ece or "ece" not in name else 1), name
 
 
 def test_the_nll_interval_equals_scipys():
@@ -33,7 +38,7 @@ def test_the_nll_interval_equals_scipys():
 
 def test_a_heads_estimate_is_the_mean_over_its_seeds():
     both = Outcomes.join([sample(0), sample(1)], 0)
-    expected = Tally.of(both, 10).figures()
+    expected = tally_figures(Tally.of(both, 10))
     for name, interval in resample(both, 10, 100).intervals().items():
         assert interval.value == pytest.approx(expected[name].mean())
 
@@ -52,5 +57,5 @@ def test_flawless_and_single_predictions_have_intervals():
 
 @pytest.mark.parametrize("images", [500, 5000])
 def test_the_noise_floor_is_what_calibrated_models_show(images):
-    shown = np.mean([Tally.of(sample(seed, images), 10).figures()["ece"] for seed in range(200)])
+    shown = np.mean([tally_figures(Tally.of(sample(seed, images), 10))["ece"] for seed in range(200)])
     assert noise_floor(sample(0, images).confidence, 10).value == pytest.approx(shown, rel=0.1)

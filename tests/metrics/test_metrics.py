@@ -7,13 +7,12 @@ from scipy.special import logsumexp, softmax
 from scipy.stats import entropy
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
-from sklearn.neighbors import NearestNeighbors
 from torchmetrics.functional.classification import binary_calibration_error, multiclass_calibration_error
 
 from tst_utils.metrics import calibration_error, ood
-from tst_utils.metrics.calibration_error import Tally
+from tst_utils.metrics.calibration_error import FullOutcomes, Tally
+from tst_utils.metrics.definitions import tally_figures
 from tst_utils.metrics.outcomes import Outcomes, Predictions
-from tst_utils.training.meter import Meter
 
 
 def sample(seed, images=600, classes=5):
@@ -23,7 +22,7 @@ def sample(seed, images=600, classes=5):
 
 
 def outcomes_of(logits, labels):
-    return Predictions.from_logits(torch.as_tensor(logits)).outcomes(np.asarray(labels))
+    return Predictions(np.asarray(logits)).outcomes(np.asarray(labels))
 
 
 @given(st.integers(0, 1000), st.integers(3, 12), st.sampled_from([5, 10, 15]))
@@ -38,7 +37,7 @@ def test_figures_equal_scikit_learn_and_torchmetrics(seed, classes, bins):
         "nll": metrics.log_loss(labels, probs, labels=every),
         "brier": metrics.brier_score_loss(labels, probs, labels=every),
     }
-    assert Tally.of(outcomes_of(logits, labels), bins).figures() == pytest.approx(expected, rel=1e-4)
+    assert tally_figures(Tally.of(outcomes_of(logits, labels), bins)) == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_confidence_on_an_edge_belongs_to_the_bin_below():
@@ -46,12 +45,12 @@ def test_a_confidence_on_an_edge_belongs_to_the_bin_below():
     probs = torch.cat([confidences[:, None], ((1 - confidences) / 9)[:, None].expand(-1, 9)], 1)
     tally = Tally.of(outcomes_of(probs.log().clamp_min(-1e4), [0] * 9), 10)
     assert tally.count.tolist() == [0] + [1] * 9
-    assert tally.figures()["ece"] == pytest.approx(40)
-    assert tally.figures()["mce"] == pytest.approx(80)
+    assert tally_figures(tally)["ece"] == pytest.approx(40)
+    assert tally_figures(tally)["mce"] == pytest.approx(80)
 
 
 def test_certain_mistakes_give_finite_figures():
-    figures = Tally.of(outcomes_of([[500.0, 0.0], [500.0, 0.0]], [0, 1]), 10).figures()
+    figures = tally_figures(Tally.of(outcomes_of([[500.0, 0.0], [500.0, 0.0]], [0, 1]), 10))
     assert figures == pytest.approx({"accuracy": 50, "ece": 50, "mce": 50, "nll": 250, "brier": 1})
 
 
@@ -62,33 +61,23 @@ def test_streamed_tallies_equal_one_pass_and_keep_seeds_apart(cut):
     streamed = Tally.of(outcomes_of(both[:, :cut], labels[:cut]), 10) + Tally.of(
         outcomes_of(both[:, cut:], labels[cut:]), 10
     )
-    whole = Tally.of(outcomes_of(second, labels), 10).figures()
-    assert {name: values[1] for name, values in streamed.figures().items()} == pytest.approx(whole)
-
-
-def test_training_meter_equals_the_tally():
-    logits, labels = sample(0)
-    meter, expecting_more = Meter(600), Meter(601)
-    for pair in zip(torch.from_numpy(logits).split(64), torch.from_numpy(labels).split(64), strict=True):
-        meter.add(*pair)
-        expecting_more.add(*pair)
-    whole = Tally.of(outcomes_of(logits, labels), 10).figures()
-    assert meter.figures() == pytest.approx({name: whole[name] for name in ("accuracy", "ece", "nll")})
-    with pytest.raises(RuntimeError, match="600 images of 601"):
-        expecting_more.figures()
+    whole = tally_figures(Tally.of(outcomes_of(second, labels), 10))
+    assert {name: values[1] for name, values in tally_figures(streamed).items()} == pytest.approx(whole)
 
 
 def test_equal_mass_ece_equals_scikit_learns_quantile_bins():
     outcomes = outcomes_of(*sample(0))
     accuracy, confidence = calibration_curve(outcomes.correct, outcomes.confidence, n_bins=10, strategy="quantile")
-    assert calibration_error.equal_mass_ece(outcomes, 10) == pytest.approx(100 * np.abs(accuracy - confidence).mean())
+    assert calibration_error.equal_mass_ece(FullOutcomes(outcomes, None, 10)) == pytest.approx(
+        100 * np.abs(accuracy - confidence).mean()
+    )
 
 
 def test_tied_confidences_give_the_same_figures_in_any_order():
     for correct in ([1.0] * 8 + [0] * 2, [0.0] * 2 + [1] * 8):
         outcomes = Outcomes(np.full(10, 0.8), np.array(correct), np.zeros(10), np.zeros(10))
-        assert calibration_error.equal_mass_ece(outcomes, 5) == pytest.approx(0)
-        assert calibration_error.risk_coverage_area(outcomes) == pytest.approx(0.2)
+        assert calibration_error.equal_mass_ece(FullOutcomes(outcomes, None, 5)) == pytest.approx(0)
+        assert calibration_error.risk_coverage_area(FullOutcomes(outcomes, None, 10)) == pytest.approx(0.2)
 
 
 def test_classwise_ece_is_the_mean_of_torchmetrics_binary_errors():
@@ -97,25 +86,28 @@ def test_classwise_ece_is_the_mean_of_torchmetrics_binary_errors():
     expected = np.mean(
         [binary_calibration_error(probs[:, c].contiguous(), torch.from_numpy(labels == c), 10) for c in range(5)]
     )
-    gaps = Predictions.from_logits(torch.from_numpy(logits)).classwise_gaps(labels, 10)
-    assert calibration_error.classwise_ece(gaps, 600) == pytest.approx(100 * expected, rel=1e-4)
+    gaps = Predictions(logits).classwise_gaps(labels, 10)
+    assert calibration_error.classwise_ece(FullOutcomes(outcomes_of(logits, labels), gaps, 10)) == pytest.approx(
+        100 * expected, rel=1e-4
+    )
 
 
 def test_debiased_error_recovers_a_known_gap_where_the_plain_one_overshoots():
     rng = np.random.default_rng(0)
     confidence = rng.uniform(0.3, 1, (400, 500))
-    tally = Tally.of(
-        Outcomes(confidence, 1.0 * (rng.random((400, 500)) < confidence - 0.08), confidence, confidence), 10
-    )
+    outcomes = Outcomes(confidence, 1.0 * (rng.random((400, 500)) < confidence - 0.08), confidence, confidence)
+    tally = Tally.of(outcomes, 10)
     plain = 100 * np.sqrt((tally.gaps**2 * tally.count).sum(-1).mean() / 500)
-    assert np.sqrt((calibration_error.debiased_error(tally) ** 2).mean()) == pytest.approx(8, abs=0.3)
+    assert np.sqrt((calibration_error.debiased_error(FullOutcomes(outcomes, None, 10)) ** 2).mean()) == pytest.approx(
+        8, abs=0.3
+    )
     assert plain > 9
 
 
 def test_risk_coverage_area_equals_its_definition():
     outcomes = outcomes_of(*sample(0))
     risks = [1 - outcomes.correct[outcomes.confidence >= threshold].mean() for threshold in outcomes.confidence]
-    assert calibration_error.risk_coverage_area(outcomes) == pytest.approx(np.mean(risks))
+    assert calibration_error.risk_coverage_area(FullOutcomes(outcomes, None, 10)) == pytest.approx(np.mean(risks))
 
 
 @given(st.integers(0, 1000), st.integers(1, 300), st.sampled_from([0, 1, 8]))
@@ -137,18 +129,12 @@ def test_roc_curve_has_the_auroc_as_its_area():
 
 def test_ood_scores_equal_their_definitions():
     logits, _ = sample(0)
-    scores, probs = Predictions.from_logits(torch.from_numpy(logits)).ood_scores(), softmax(logits, 1)
+    scores, probs = Predictions(logits).ood_scores(), softmax(logits, 1)
     np.testing.assert_allclose(1 / (1 + np.exp(-scores["msp"])), probs.max(1), atol=1e-6)
     np.testing.assert_allclose(-scores["entropy"], entropy(probs, axis=1), atol=1e-5)
     np.testing.assert_allclose(scores["energy"], logsumexp(logits, 1), atol=1e-5)
 
 
 def test_saturated_probabilities_still_rank():
-    inside, outside = (Predictions.from_logits(torch.tensor([[gap, 0.0]])).ood_scores()["msp"] for gap in (90, 60))
+    inside, outside = (Predictions(np.array([[gap, 0.0]])).ood_scores()["msp"] for gap in (90, 60))
     assert ood.auroc(inside, outside) == 1
-
-
-def test_nearest_neighbours_equal_scikit_learn_across_blocks():
-    bank, queries = np.split(np.random.default_rng(0).standard_normal((9020, 6), np.float32), [9000])
-    distances, _ = NearestNeighbors(n_neighbors=10, metric="cosine").fit(bank).kneighbors(queries)
-    np.testing.assert_allclose(ood.nearest_similarities(torch.from_numpy(queries), bank), 1 - distances, atol=1e-5)

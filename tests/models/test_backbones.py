@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,12 +6,13 @@ from helpers import QUICK_EVALUATION, QUICK_HEAD, mean_result, refusal, run_tst
 from torch import nn
 
 from tst_utils import Preprocessing, TstError
-from tst_utils.config.names import MODELS
 from tst_utils.config.stage_settings import BaseConfig
 from tst_utils.jobs.study.dry_run import model_size
-from tst_utils.models.backbones import architectures, building
+from tst_utils.models.backbones import architectures, building, from_transformers
 from tst_utils.models.backbones.feature_extractor import Backbone
+from tst_utils.registry import BACKBONES
 from tst_utils.training.run import Run
+from tst_utils.training.stage2.stored_head import stored_heads
 
 PLAIN = Preprocessing.of(8, [0] * 3, [1] * 3)
 
@@ -45,16 +47,20 @@ def test_the_cnn_and_its_gradients_equal_the_papers_layers():
     )
 
 
-@pytest.mark.parametrize("model", [*MODELS, "wrn-10-2"])
+@pytest.mark.parametrize("model", [*BACKBONES, "wrn-10-2"])
 def test_every_backbone_goes_through_all_three_scripts(model, tiny_vit, tmp_path, monkeypatch):
-    monkeypatch.setattr(building, "VIT_B16", str(tiny_vit))
+    monkeypatch.setattr(from_transformers, "VIT_B16", str(tiny_vit))
     run_tst("train-base", "--dataset", "demo", "--model", model, "--limit", 9, "--epochs", 1, "--out", tmp_path)
     run_tst("train-head", "--base", tmp_path, *QUICK_HEAD)
     run_tst("evaluate", tmp_path, *QUICK_EVALUATION)
     # Stored weights, stored features and the classifier together give what training saw.
     validation = Run.open(tmp_path).result.validation
     assert mean_result(tmp_path, "base", "val", "nll") == pytest.approx(validation["nll"], rel=1e-4)
-    assert mean_result(tmp_path, "tst-z8", "test", "nll") > 0
+    kept = [
+        info["selection"]["validation"]["nll"]
+        for info in stored_heads(Run.open(tmp_path))["tst-z8"].seed_info().values()
+    ]
+    assert mean_result(tmp_path, "tst-z8", "val", "nll") == pytest.approx(np.mean(kept), rel=1e-4)
     assert (tmp_path / ("model/config.json" if model == "vit-b16" else "model.safetensors")).is_file()
 
 

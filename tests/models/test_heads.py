@@ -6,11 +6,12 @@ from torch import nn
 from torch.distributions import Normal, kl_divergence
 
 from tst_utils.config.stage_settings import HeadConfig
-from tst_utils.evaluation.predictors import sampling
+from tst_utils.data.feature_set import FeatureSet
 from tst_utils.models.heads import stacked_linear
-from tst_utils.models.heads.stack import HeadShape, HeadStack, seeded_generators
+from tst_utils.models.heads.stack import HeadShape, seeded_generators
 from tst_utils.models.heads.stacked_linear import StackedLinear
-from tst_utils.training.feature_store import FeatureSet
+from tst_utils.registry import HEADS
+from tst_utils.training.runtime import Runtime
 from tst_utils.training.stage2.head_loop import HeadTrainer
 
 CPU = torch.device("cpu")
@@ -27,7 +28,7 @@ VIEWS, VAL = [feature_set(70, 0), feature_set(70, 1)], feature_set(30, 2)
 
 def trainer(seeds, **settings):
     config = HeadConfig(base="unused", **{"latent_dim": Z, "batch_size": 16, "lr": 0.01} | settings)
-    return HeadTrainer(config, HeadShape(D, CLASSES, Z, config.layers, config.variational), seeds, VIEWS, VAL)
+    return HeadTrainer(config, HeadShape.of(config, D, CLASSES), seeds, VIEWS, VAL, Runtime())
 
 
 class PlainHead(nn.Module):
@@ -66,7 +67,7 @@ def of_seed(state, position):
 def test_stacked_training_equals_a_plain_module_trained_alone(settings):
     stacked = trainer([3, 7, 9], **settings)
     config = stacked.config
-    plain = PlainHead(config.layers, config.variational)
+    plain = PlainHead(config.layers, (config.method == "vtst"))
     plain.load_state_dict(of_seed(stacked.stack.state_dict(), 1))
     optimizer = torch.optim.Adam(plain.parameters(), config.lr)
 
@@ -80,7 +81,7 @@ def test_stacked_training_equals_a_plain_module_trained_alone(settings):
         [order], [noise] = (seeded_generators([7], CPU, purpose, epoch) for purpose in ("order", "noise"))
         for batch in torch.randperm(70, generator=order).split(16):
             x, labels = torch.from_numpy(view.values)[batch], torch.from_numpy(view.labels)[batch]
-            if config.variational:
+            if config.method == "vtst":
                 q = Normal(plain.mean(x), plain.variance(x).sigmoid().sqrt())
                 samples = q.loc + q.scale * torch.randn(config.train_samples, len(x), Z, generator=noise)
                 loss = sum(classification(plain.classifier(z), labels) for z in samples) / len(samples)
@@ -115,19 +116,31 @@ def test_patience_gives_a_seed_the_same_result_in_any_company():
     assert [own.epoch for own in trainers[0].selections] == [own.selections[0].epoch for own in trainers[1:]]
 
 
+@pytest.mark.parametrize("method", HEADS)
+def test_every_head_learns_counts_its_parameters_and_answers_alike_alone_and_in_a_stack(method):
+    training = trainer([0, 1], method=method)
+    for _ in range(30):
+        _, validation = training.advance()
+    assert min(figures["accuracy"] for figures in validation) > 65
+    stack, x = training.stack, torch.from_numpy(VAL.values)
+    assert sum(parameter.numel() for parameter in stack.parameters()) == 2 * stack.shape.parameters
+    both, alone = (head(x, head.fresh_noise(3, 30, "")) for head in (stack, stack.first_seed()))
+    assert both.shape == (2, 30, CLASSES)
+    torch.testing.assert_close(both[:1], alone)
+
+
 def test_initial_weights_are_pytorchs_default_and_differ_by_seed():
-    shape = HeadShape(400, 10, 100, 3, True)
-    stack = HeadStack(shape, [0, 1])
+    shape = HeadShape("vtst", 400, 10, 100, 3)
+    stack = shape.build([0, 1])
     ours, theirs = stack.mean[0].weight.detach(), nn.Linear(400, 300).weight.detach()
     assert ours.abs().max().item() == pytest.approx(theirs.abs().max().item(), rel=0.01)
     assert ours.std().item() == pytest.approx(theirs.std().item(), rel=0.01)
     assert not torch.equal(ours[0], ours[1])
     assert not torch.equal(ours, stack.variance[0].weight)
-    assert sum(parameter.numel() for parameter in stack.parameters()) == 2 * shape.parameters
 
 
 def test_a_prediction_is_the_mean_of_m_softmax_outputs():
-    stack, x = HeadStack(HeadShape(D, CLASSES, Z, 3, True), [5]), VAL.chunk(0, 30).cpu()
+    stack, x = HeadShape("vtst", D, CLASSES, Z, 3).build([5]), torch.from_numpy(VAL.values)
     plain = PlainHead(3, True)
     plain.load_state_dict(of_seed(stack.state_dict(), 0))
     [noise] = seeded_generators([5], CPU, "prediction", "name")
@@ -135,7 +148,7 @@ def test_a_prediction_is_the_mean_of_m_softmax_outputs():
         plain.mean(x) + plain.variance(x).sigmoid().sqrt() * torch.randn(30, Z, generator=noise) for _ in range(4)
     ]
     expected = torch.stack([plain.classifier(z).softmax(1) for z in samples]).mean(0)
-    torch.testing.assert_close(sampling(stack, 4)(x, "name")[0].softmax(1), expected)
+    torch.testing.assert_close(stack(x, stack.fresh_noise(4, 30, "name"))[0].softmax(1), expected)
 
 
 @pytest.mark.parametrize("onednn", [False, True])

@@ -20,7 +20,7 @@ def test_the_papers_vit_goes_through_all_three_scripts(tmp_path):
     run_tst("train-head", "--base", tmp_path, *QUICK_HEAD)
     run_tst("evaluate", tmp_path, *QUICK_EVALUATION)
     run = Run.open(tmp_path)
-    assert run.backbone.classifier.in_features == 768
+    assert run.load_backbone().classifier.in_features == 768
     assert mean_result(tmp_path, "base", "val", "nll") == pytest.approx(run.result.validation["nll"], rel=1e-4)
 
 

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 from helpers import QUICK_HEAD, run_tst
 
-from tst_utils.evaluation.results import Evaluation, Row
-from tst_utils.evaluation.rows import record_test
-from tst_utils.metrics.outcomes import Outcomes
+from tst_utils.data.feature_set import FeatureSet
+from tst_utils.evaluation.predictors import single_predictor
+from tst_utils.evaluation.results import Evaluation
+from tst_utils.evaluation.rows import EvaluationFeatures, score_all
 from tst_utils.report.result_tables import headline_tables
 from tst_utils.report.table import Number, Table
 from tst_utils.report.verdict import verdict
@@ -83,23 +84,17 @@ def test_the_page_opens_in_chromium_and_fits_wide_and_narrow_screens(reported, t
 
 def simulated(**overconfidence):
     rng = np.random.default_rng(0)
-    truth = rng.uniform(0.5, 0.8, (1, 3000))
-    truth[0, :3] = 0.15
-    correct = 1.0 * (rng.random(truth.shape) < truth)
-    correct[0, :3] = 1
-    rows, resampled = [], {}
+    truth = rng.uniform(0.5, 0.8, 3000)
+    truth[:3] = 0.15
+    correct = rng.random(3000) < truth
+    correct[:3] = True
+    predictors = []
     for model, excess in overconfidence.items():
-        confidence = truth + excess + rng.normal(0, 0.01, truth.shape)
-        nll = -np.log(np.where(correct, confidence, 1 - confidence))
-        rows.append(Row(model, None, [0]))
-        resampled[model] = record_test(rows[-1], Outcomes(confidence, correct, nll, nll), np.zeros((1, 2, 10)), 10, 200)
-    for row in rows:
-        row.versus = {
-            model: resampled[row.model].minus(resampled[model])
-            for model in ("base", "temperature")
-            if model != row.model
-        }
-    return Evaluation("", rows, {"test": 3000}, 10)
+        confidence = truth + excess + rng.normal(0, 0.01, 3000)
+        logits = np.log(np.column_stack([confidence, *[(1 - confidence) / 9] * 9]))
+        predictors.append(single_predictor(model, 0, logits.__getitem__))
+    test = FeatureSet(np.arange(3000), np.where(correct, 0, 1))
+    return Evaluation("", score_all(predictors, {False: EvaluationFeatures(test)}, 10, 200), {"test": 3000}, 10)
 
 
 def test_the_verdict_says_when_temperature_scaling_wins():

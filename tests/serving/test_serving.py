@@ -4,12 +4,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from helpers import (
     QUICK_EVALUATION,
     QUICK_HEAD,
+    assert_onnx_agrees,
     call_tst,
     encode,
     mean_result,
@@ -17,22 +17,21 @@ from helpers import (
     refusal,
     run_tst,
     saved_timm,
+    workspace_of,
     write_class_folders,
 )
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
+from sklearn.metrics import roc_auc_score
 from torch import nn
 
 import tst_utils
-from tst_utils.config.stage_settings import BaseConfig, EvalConfig
+from tst_utils.config.stage_settings import BaseConfig
 from tst_utils.models.backbones import from_timm
-from tst_utils.models.backbones.building import load_backbone, new_backbone, save_backbone
+from tst_utils.models.backbones.building import new_backbone
 from tst_utils.models.backbones.feature_extractor import Backbone
+from tst_utils.models.backbones.saving import load_backbone, save_backbone
 from tst_utils.serving import onnx
-from tst_utils.serving.decider import NEVER, abstention_threshold
-from tst_utils.training.run import Run
-from tst_utils.training.workspace import Workspace
+from tst_utils.serving.decider import Verdicts
 
 
 @pytest.fixture(scope="module")
@@ -44,54 +43,32 @@ def images(tmp_path_factory):
 def with_head(stored_run, tmp_path_factory):
     run = shutil.copytree(stored_run, tmp_path_factory.mktemp("served") / "run")
     run_tst("train-head", "--base", run, *QUICK_HEAD, "--method", "vtst", "--epochs", 10, "--batch-size", 32)
-    run_tst("evaluate", run, *QUICK_EVALUATION, "--calibrators", "ensemble", "shift-temperature")
+    run_tst("evaluate", run, *QUICK_EVALUATION, "--calibrators", "ensemble", "first-seed", "--ood", "demo-held-out")
     return run
 
 
-def assert_onnx_agrees(model, path, files):
-    session = onnxruntime.InferenceSession(path)
-    probabilities, abstain, _, ood = session.run(None, {"pixels": np.stack([model.preprocess(file) for file in files])})
-    answers = [model.predict(file) for file in files]
-    np.testing.assert_allclose(probabilities, [list(answer.probabilities.values()) for answer in answers], atol=1e-4)
-    assert list(zip(abstain, ood, strict=True)) == [(answer.abstain, answer.ood) for answer in answers]
-    assert tuple(json.loads(session.get_modelmeta().custom_metadata_map["classes"])) == model.classes
-
-
-@given(st.integers(0, 1000), st.sampled_from([0.01, 0.1, 0.3]))
-def test_the_abstention_threshold_is_the_lowest_that_meets_the_rate(seed, rate):
-    rng = np.random.default_rng(seed)
-    confidence = rng.uniform(0.4, 1, 80).round(2)
-    correct = 1.0 * (rng.random(80) < confidence)
-    meeting = [
-        t for t in confidence if ((1 - correct[confidence >= t]).sum() + 1) / ((confidence >= t).sum() + 1) <= rate
-    ]
-    assert abstention_threshold(confidence, correct, rate) == min(meeting, default=NEVER)
-
-
-@pytest.mark.parametrize("row", ["temperature", "shift-temperature", "vtst-z8+ensemble"])
-def test_a_runs_row_is_served_as_evaluated_stands_alone_and_exports(with_head, images, tmp_path, row):
-    run_tst(
-        "export",
-        with_head,
-        "--head",
-        row,
-        "--error-rate",
-        0.25,
-        "--out",
-        tmp_path / "model",
-        "--onnx",
-        tmp_path / "m.onnx",
+@pytest.mark.parametrize(("head", "row"), [("temperature", "temperature"), ("vtst-z8", "vtst-z8+first-seed")])
+def test_a_runs_row_is_served_as_evaluated_and_stands_alone(with_head, tmp_path, head, row):
+    run_tst("export", with_head, "--head", head, "--error-rate", 0.25, "--out", tmp_path / "model")
+    model, workspace = tst_utils.load(tmp_path / "model"), workspace_of(with_head)
+    sets = workspace.splits.sets | {"ood": workspace.access.load_ood("demo-held-out", workspace.geometry)}
+    val, test, ood = (
+        [model.predict(Image.fromarray(pixels)) for pixels in sets[name].read(0, 300)]
+        for name in ("val", "test", "ood")
     )
-    model = tst_utils.load(tmp_path / "model")
-    test = Workspace(Run.open(with_head), EvalConfig(run=with_head)).splits.sets["test"]
-    answers = [model.predict(Image.fromarray(pixels)) for pixels in test.read(0, 300)]
-    truth = [model.classes[label] for label in test.labels]
-    nll = -np.log([answer.probabilities[name] for answer, name in zip(answers, truth, strict=True)]).mean()
-    assert nll == pytest.approx(mean_result(with_head, row, "test", "nll"), rel=1e-4)
-    errors = [answer.label != name for answer, name in zip(answers, truth, strict=True) if not answer.abstain]
-    assert np.mean(errors) == pytest.approx(0.25, abs=0.1)
-    assert np.mean([answer.ood for answer in answers]) == pytest.approx(0.05, abs=0.04)
-    assert_onnx_agrees(model, tmp_path / "m.onnx", sorted(images.rglob("*.png"))[::7])
+    nll = -np.log(
+        [list(answer.probabilities.values())[label] for answer, label in zip(test, sets["test"].labels, strict=True)]
+    )
+    assert nll.mean() == pytest.approx(mean_result(with_head, row, "test", "nll"), rel=1e-5)
+    auroc = roc_auc_score([1] * 300 + [0] * 300, [answer.ood_score for answer in test + ood])
+    assert auroc == pytest.approx(mean_result(with_head, "base", "ood", "auroc_knn"), abs=1e-4)
+
+    # Both thresholds are exact on the validation images, give or take the one image that lies on each.
+    confidence = np.array([answer.confidence for answer in val])
+    wrong = np.array([answer.label for answer in val]) != np.array(model.classes)[sets["val"].labels]
+    rates = (wrong[np.argsort(-confidence)].cumsum() + 1) / np.arange(2, 302)
+    assert np.flatnonzero(rates <= 0.25)[-1] + 1 - sum(not answer.abstain for answer in val) in (0, 1)
+    assert sum(answer.ood for answer in val) in (15, 16)
 
 
 def test_the_same_image_always_gets_the_same_answer(with_head, images):
@@ -136,7 +113,7 @@ def test_a_timm_model_keeps_its_own_preprocessing_and_names(images, tmp_path):
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
     np.testing.assert_allclose(model.preprocess(image), transform(image), atol=1e-5)
     assert model.classes == ("Coat", "Sandal", "Trouser")
-    assert mean_result(tmp_path / "model", "base", "test", "nll") > 0
+    torch.testing.assert_close(model._served.network.backbone(transform(image)[None]), network(transform(image)[None]))
 
 
 def test_any_module_is_calibrated_left_as_it_was_and_served_without_its_code(images, tmp_path):
@@ -158,7 +135,7 @@ def test_any_module_is_calibrated_left_as_it_was_and_served_without_its_code(ima
 
 
 def test_an_export_that_disagrees_is_not_kept(stored_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(onnx.OnnxNetwork, "__call__", lambda _, pixels: [torch.zeros(len(pixels), 9)])
+    monkeypatch.setattr(onnx.OnnxNetwork, "__call__", lambda _, pixels: Verdicts(np.zeros((len(pixels), 9)), None))
     assert "was not kept" in refusal("export", stored_run, "--onnx", tmp_path / "m.onnx")
     assert not list(tmp_path.iterdir())
 

@@ -26,7 +26,7 @@ from helpers import QUICK_EVALUATION, ROOT, refusal
         ("head", "mean:\n    - 0.5", "mean:\n    - true", "`mean` must be three numbers"),
         ("onnx", "std:\n    - 0.5", "std:\n    - 1.0e-60", "three positive ones"),
         ("onnx", "resize: null", "resize: true", "positive numbers of pixels"),
-        ("head", "kind: head", "kind: tail", "Unknown kind of calibrator"),
+        ("head", "kind: head", "kind: tail", "Unknown calibrator"),
         ("head", "latent_dim: 2", "latent_dim: 200000", "larger than its stored weights"),
     ],
 )

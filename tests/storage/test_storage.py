@@ -8,8 +8,10 @@ import pytest
 from helpers import contents, run_tst
 
 from tst_utils import TstError
-from tst_utils.storage.arrays import map_array
-from tst_utils.storage.files import atomic_path, derive_seed, read_record, write_record
+from tst_utils.storage.digests import derive_seed
+from tst_utils.storage.files import atomic_path
+from tst_utils.storage.formats import Format, Migration
+from tst_utils.storage.mapped_array import map_array
 
 OLDER, OLD, NEW = (f"{digit * 32}.npy" for digit in "012")
 
@@ -33,13 +35,21 @@ def test_a_failed_write_leaves_the_old_content_and_no_litter(tmp_path, is_folder
     assert [path.name for path in tmp_path.iterdir()] == ["target"]
 
 
-def test_a_record_of_another_kind_or_a_later_version_is_refused(tmp_path):
-    write_record(tmp_path / "record.yaml", "kind", 2, {"name": "no"})
-    assert read_record(tmp_path / "record.yaml", "kind", 2) == {"name": "no"}
-    with pytest.raises(TstError, match="format version 2"):
-        read_record(tmp_path / "record.yaml", "kind", 1)
+def test_a_record_is_migrated_through_each_later_version_and_a_newer_one_is_refused(tmp_path):
+    path = tmp_path / "record.yaml"
+    steps = [Migration(lambda record, step=step: {"steps": [*record["steps"], step]}) for step in (2, 3)]
+    first, second, third = (Format("kind", tuple(steps[:count])) for count in range(3))
+    first.write(path, {"steps": []})
+    assert [kind.read(path)["steps"] for kind in (first, second, third)] == [[], [2], [2, 3]]
+    second.write(path, {"steps": []})
+    assert third.read(path) == {"steps": [3]}
+    with pytest.raises(TstError, match=r"format version 2, from a newer release.*Upgrade"):
+        first.read(path)
     with pytest.raises(TstError, match="not in the format 'other'"):
-        read_record(tmp_path / "record.yaml", "other", 2)
+        Format("other").read(path)
+    path.write_text("format: kind\nformat_version: 0")
+    with pytest.raises(TstError, match="damaged"):
+        third.read(path)
 
 
 def test_derived_seeds_keep_their_parts_apart():

@@ -9,8 +9,7 @@ import pytest
 import torch
 from helpers import ROOT, finish, start
 
-from tst_utils.training import spinning
-from tst_utils.training.runtime import runtime
+from tst_utils.training import runtime, spinning
 
 
 @pytest.mark.parametrize(
@@ -24,11 +23,12 @@ from tst_utils.training.runtime import runtime
     ],
 )
 def test_a_precision_that_is_only_emulated_is_named(monkeypatch, capsys, device, native, chosen, advice):
-    monkeypatch.setattr(runtime.runtime(), "device", torch.device(device))
+    machine = runtime.Runtime()
+    machine.device = torch.device(device)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: native or including_emulation)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla T4")
     monkeypatch.setattr(runtime, "processor_lacks_bf16", lambda: not native)
-    runtime.runtime().precision(chosen)
+    machine.precision(chosen)
     warning = capsys.readouterr().err
     assert ("only emulated" in warning, f"--precision {advice} is" in warning) == (bool(advice),) * 2
 

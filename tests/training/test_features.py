@@ -13,6 +13,7 @@ from tst_utils.models.backbones.architectures import wide_resnet
 from tst_utils.models.backbones.feature_extractor import Backbone
 from tst_utils.training import feature_store
 from tst_utils.training.feature_store import FeatureStore
+from tst_utils.training.runtime import Runtime
 
 IMAGES = ImageSet.whole(random_images(50), np.zeros(50))
 PREPROCESSING = Preprocessing.of(32, [0.5] * 3, [0.25] * 3)
@@ -33,7 +34,7 @@ def small_shards(monkeypatch):
 @pytest.mark.parametrize("view", [None, 3])
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.05)])
 def test_stored_features_equal_a_plain_forward_pass(tmp_path, view, precision, tolerance):
-    stored = FeatureStore(backbone(), tmp_path, precision).of(IMAGES, "", view).values
+    stored = FeatureStore(backbone(), tmp_path, precision, Runtime()).of(IMAGES, "", view).values
     draws = None if view is None else draw_augmentation(50, "view", view)
     plain = backbone().network[:-1](ToInput(PREPROCESSING, torch.device("cpu"))(torch.from_numpy(IMAGES.store), draws))
     np.testing.assert_allclose(stored, plain.detach(), atol=tolerance)
@@ -58,7 +59,7 @@ def test_the_key_covers_all_that_features_depend_on_and_nothing_else(tmp_path):
     ]
     same = backbone(), "fp32", ImageSet.whole(IMAGES.store.copy(), np.ones(50)), None
     for model, precision, images, view in [*cases, same]:
-        FeatureStore(model, tmp_path, precision).of(images, "", view)
+        FeatureStore(model, tmp_path, precision, Runtime()).of(images, "", view)
     assert len(list(tmp_path.glob("features/[!.]*"))) == len(cases)
 
 
@@ -66,7 +67,7 @@ def test_the_key_covers_all_that_features_depend_on_and_nothing_else(tmp_path):
     "damage", [lambda data: data[:-40], lambda data: b"", lambda data: data[:500] + b"!" + data[501:]]
 )
 def test_a_damaged_entry_is_rebuilt(tmp_path, damage, capsys):
-    store = FeatureStore(backbone(), tmp_path, "fp32")
+    store = FeatureStore(backbone(), tmp_path, "fp32", Runtime())
     expected = store.of(IMAGES, "").values.copy()
     [file] = tmp_path.glob("features/*.npy")
     file.write_bytes(damage(file.read_bytes()))
@@ -75,7 +76,7 @@ def test_a_damaged_entry_is_rebuilt(tmp_path, damage, capsys):
 
 
 def test_extraction_goes_on_from_the_last_finished_shard(tmp_path, monkeypatch, backbone_passes):
-    store, read = FeatureStore(backbone(), tmp_path, "fp32"), ImageSet.read
+    store, read = FeatureStore(backbone(), tmp_path, "fp32", Runtime()), ImageSet.read
     assert IMAGES.digest
 
     def interrupted(self, start, stop):
@@ -89,11 +90,13 @@ def test_extraction_goes_on_from_the_last_finished_shard(tmp_path, monkeypatch, 
             store.of(IMAGES, "")
     resumed = store.of(IMAGES, "").values
     assert sum(backbone_passes) == 50
-    assert np.array_equal(resumed, FeatureStore(backbone(), tmp_path / "other", "fp32").of(IMAGES, "").values)
+    assert np.array_equal(
+        resumed, FeatureStore(backbone(), tmp_path / "other", "fp32", Runtime()).of(IMAGES, "").values
+    )
 
 
 def test_two_jobs_share_a_cache(tmp_path):
-    stores = [FeatureStore(backbone(), tmp_path, "fp32") for _ in range(2)]
+    stores = [FeatureStore(backbone(), tmp_path, "fp32", Runtime()) for _ in range(2)]
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(lambda store: [store.of(IMAGES, "", view).values for view in range(6)], stores)
     assert np.array_equal(first, second)
@@ -106,7 +109,9 @@ def test_a_lack_of_disk_is_reported_before_any_pass(tmp_path, monkeypatch, backb
     usage = shutil.disk_usage(tmp_path)._replace(free=20_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(TstError, match="Storing features needs"):
-        FeatureStore(backbone(), tmp_path, "fp32").of_all({"one": IMAGES, "two": IMAGES.subset(np.arange(40))})
+        FeatureStore(backbone(), tmp_path, "fp32", Runtime()).of_all(
+            {"one": IMAGES, "two": IMAGES.subset(np.arange(40))}
+        )
     assert backbone_passes == []
 
 
@@ -121,13 +126,17 @@ def test_a_users_module_may_use_view_and_a_change_to_its_code_is_seen(tmp_path):
             return self.fc(self.activation(self.conv(x)).view(len(x), -1))
 
     stores = (
-        FeatureStore(Backbone(Network(own), PREPROCESSING, True), tmp_path, "fp32") for own in (torch.relu, torch.tanh)
+        FeatureStore(Backbone(Network(own), PREPROCESSING, True), tmp_path, "fp32", Runtime())
+        for own in (torch.relu, torch.tanh)
     )
     assert [store.of(IMAGES, "").values.min() < 0 for store in stores] == [False, True]
 
 
 def test_extraction_halves_its_batch_when_memory_is_short(tmp_path, monkeypatch):
-    expected, plain = FeatureStore(backbone(), tmp_path / "ample", "fp32").of(IMAGES, "").values, Backbone.features
+    expected, plain = (
+        FeatureStore(backbone(), tmp_path / "ample", "fp32", Runtime()).of(IMAGES, "").values,
+        Backbone.features,
+    )
 
     def cramped(self, pixels):
         if len(pixels) > 5:
@@ -135,4 +144,6 @@ def test_extraction_halves_its_batch_when_memory_is_short(tmp_path, monkeypatch)
         return plain(self, pixels)
 
     monkeypatch.setattr(Backbone, "features", cramped)
-    np.testing.assert_allclose(FeatureStore(backbone(), tmp_path, "fp32").of(IMAGES, "").values, expected, atol=1e-5)
+    np.testing.assert_allclose(
+        FeatureStore(backbone(), tmp_path, "fp32", Runtime()).of(IMAGES, "").values, expected, atol=1e-5
+    )

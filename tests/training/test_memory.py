@@ -7,24 +7,26 @@ from helpers import finish, start
 
 SCRIPT = """
 import sys
+from functools import partial
 import numpy as np, torch
 from tst_utils.config.stage_settings import HeadConfig
-from tst_utils.evaluation.predictors import sampling
-from tst_utils.evaluation.rows import outcomes_and_gaps
-from tst_utils.training.feature_store import FeatureSet
+from tst_utils.data.feature_set import FeatureSet
+from tst_utils.evaluation.head_seeds import sampled_logits
+from tst_utils.evaluation.passes import Passes
 from tst_utils.models.heads.stack import HeadShape
-from tst_utils.training.runtime import tune_process
+from tst_utils.training.runtime import Runtime
 from tst_utils.training.stage2.head_loop import HeadTrainer
+from tst_utils.training.tuning import tune_process
 
 tune_process()
 for images in (2048, 20_480):
     data = FeatureSet(np.ones((images, 8), np.float32), np.arange(images) % 1000)
-    shape, val = HeadShape(8, 1000, 8, 3, False), data.subset(np.arange(1))
-    trainer = HeadTrainer(HeadConfig(base=""), shape, range(5), [data], val)
+    shape, val = HeadShape("tst", 8, 1000, 8, 3), data.subset(np.arange(1))
+    trainer = HeadTrainer(HeadConfig(base=""), shape, range(5), [data], val, Runtime())
     if sys.argv[1] == "training":
         trainer.advance()
     else:
-        outcomes_and_gaps(sampling(trainer.stack.requires_grad_(False), None), "test", data, 10)
+        Passes(partial(sampled_logits, trainer.stack, None), Runtime()).full_outcomes("test", data, 10)
     print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) // 1024)
 """
 

@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tst_utils.config.stage_settings import BaseConfig, Locations
 from tst_utils.data.transforms import ToInput, draw_augmentation
 from tst_utils.models.backbones.building import new_backbone
-from tst_utils.storage.files import derive_seed, sole_writer
+from tst_utils.storage.digests import derive_seed
+from tst_utils.storage.files import sole_writer
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import load_splits
 from tst_utils.training.runtime import choose_precision

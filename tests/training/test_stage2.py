@@ -10,14 +10,15 @@ from helpers import (
     run_tst,
     same_tensors,
     tensorboard_steps,
+    workspace_of,
 )
 from safetensors.torch import load_file
 
 from tst_utils.config.stage_settings import BaseConfig, HeadConfig
+from tst_utils.models.heads import stack
 from tst_utils.training.run import Run
-from tst_utils.training.stage2 import stored_head
+from tst_utils.training.stage2.stored_head import stored_heads
 from tst_utils.training.tracking import read_curves
-from tst_utils.training.workspace import Workspace
 
 
 def head(run, *flags):
@@ -46,7 +47,7 @@ def test_a_second_head_and_a_second_evaluation_run_no_backbone_pass(run, tmp_pat
 
 def test_more_seeds_and_epochs_extend_a_head(run, monkeypatch):
     head(run, "--method", "vtst", "--name", "once", "--seeds", "0-4", "--epochs", 4)
-    monkeypatch.setattr(stored_head, "GROUP_SEEDS", 2)
+    monkeypatch.setattr(stack, "GROUP_SEEDS", 2)
     head(run, "--method", "vtst", "--name", "twice")
     head(run, "--method", "vtst", "--name", "twice", "--seeds", "2-4", "--epochs", 4)
     for seed in range(5):
@@ -94,15 +95,15 @@ def test_reestimated_batch_norm_has_the_datas_statistics_and_leaves_the_base_alo
     assert before.items() < results(tmp_path).items()
 
     run = Run.open(tmp_path)
-    workspace = Workspace(run, HeadConfig(base=tmp_path))
+    workspace = workspace_of(tmp_path)
     pixels = workspace.store()._input(workspace.splits.sets["train"].read(0, 60), None)
     statistics = load_file(run.batch_norm_statistics)
     torch.testing.assert_close(
         statistics["network.blocks.0.bn1.running_mean"],
-        run.backbone.network.stem(pixels).mean((0, 2, 3)),
+        run.load_backbone().network.stem(pixels).mean((0, 2, 3)),
         atol=1e-4,
         rtol=0,
     )
-    kept = stored.stored_heads(run)["tst-z8-bn"].seed_info()[0]["selection"]["validation"]["nll"]
+    kept = stored_heads(run)["tst-z8-bn"].seed_info()[0]["selection"]["validation"]["nll"]
     assert results(tmp_path)["tst-z8-bn", "0", "", "val", "nll"] == pytest.approx(kept, rel=1e-5)
     assert "has none" in refusal("train-head", "--base", stored_run, "--reestimate-bn")

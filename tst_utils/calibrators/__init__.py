@@ -1,1 +1,1 @@
-"""Maps from features to logits, fitted on data that the backbone has not learnt from."""
+"""Maps from a model's logits or features to better probabilities, fitted on images that it has not learnt from."""

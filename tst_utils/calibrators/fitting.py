@@ -1,65 +1,107 @@
-"""Fit the calibrators on stored features."""
+"""The one way to fit a calibrator, for evaluate.py, `calibrate`, `fit` and `export` alike."""
 
+import inspect
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor, nn
+import numpy as np
 
-from tst_utils.calibrators.ensemble import HeadEnsemble
-from tst_utils.calibrators.shift_temperature import fit_shift_temperature
-from tst_utils.calibrators.temperature import fit_temperature, fit_truncated_temperature, fit_vector_scaling, rescaled
-from tst_utils.config.names import BASE_MODEL, TEMPERATURE
-from tst_utils.data.distortions import distorted_views
-from tst_utils.data.images import ImageSet
-from tst_utils.evaluation.predictors import logits_of
-from tst_utils.models.heads.stack import HeadStack
-from tst_utils.training.feature_store import FeatureSet, FeatureStore
-from tst_utils.training.runtime import runtime
-from tst_utils.training.workspace import Workspace
+from tst_utils.calibrators.classifier import CalibratedClassifier, Classifier, LastLayer, given_logits, inputs_for
+from tst_utils.calibrators.interface import NEEDS, Calibrator, FitData
+from tst_utils.data.feature_set import FeatureSet
+from tst_utils.errors import TstError, some
+from tst_utils.registry import CALIBRATORS
+from tst_utils.system.console import Note, ignore
+from tst_utils.system.user_code import blaming, takes
 
-SHIFT_TEMPERATURE = "shift-temperature"
-TEMPERATURE_FITS = {TEMPERATURE: fit_temperature, "temperature-truncated": fit_truncated_temperature}
-FITTED = (*TEMPERATURE_FITS, "vector-scaling", SHIFT_TEMPERATURE)
+if TYPE_CHECKING:
+    from tst_utils.models.heads.stack import HeadStack
 
-Note = Callable[[str], None]
-Fitted = tuple[nn.Module, dict[str, Any]]
+PROBE_IMAGES = 7
+MADE_UP_IMAGES_A_CLASS = 20
 
 
-def fit_scaling(name: str, classifier: nn.Linear, data: FeatureSet, note: Note) -> Fitted:
-    """The base model or a scaling of its logits, and what was found."""
-    if name == BASE_MODEL:
-        return classifier, {}
-    logits, labels = logits_of(classifier, data), torch.from_numpy(data.labels)
-    if name == "vector-scaling":
-        return rescaled(classifier, *fit_vector_scaling(logits, labels)), {}
-    temperature = TEMPERATURE_FITS[name](logits, labels)
-    if temperature.caveat:
-        note(temperature.caveat)
-    return rescaled(classifier, 1 / temperature.value), {"temperature": temperature.value}
+@dataclass(frozen=True)
+class Material:
+    """All that a job can offer. What costs a pass of the backbone is a function, called only if it is needed."""
+
+    data: FeatureSet
+    classes: int
+    classifier: Classifier | None
+    device: str = "cpu"
+    reference: Callable[[], np.ndarray] | None = None
+    distorted: Callable[[], list[np.ndarray]] | None = None
+    head: "HeadStack | None" = None
+
+    @property
+    def offers(self) -> set[str]:
+        at_hand = {
+            "logits": self.classifier is not None,
+            "features": self.classifier is not given_logits,
+            "reference": self.reference is not None,
+            "distorted": self.distorted is not None,
+            "head": self.head is not None,
+        }
+        return {need for need, offered in at_hand.items() if offered}
 
 
-def fit_shift_aware(classifier: nn.Linear, store: FeatureStore, reference: Tensor, images: ImageSet) -> nn.Module:
-    clean, *distorted = (
-        own.chunk(0, len(own)) for own in store.of_all({"val": images} | distorted_views(images)).values()
+def calibrator_class(name: str) -> type[Calibrator]:
+    found = CALIBRATORS.load(name)
+    if not (isinstance(found, type) and issubclass(found, Calibrator)):
+        raise TstError(f"The calibrator {name} must be a subclass of tst_utils.Calibrator.")
+    if inspect.isabstract(found):
+        raise TstError(f"The calibrator {name} lacks {some(sorted(found.__abstractmethods__))}.")
+    if not (inspect.ismethod(found.fit) and takes(found.fit, "data")):
+        raise TstError(f"The calibrator {name} must have fit(cls, data) as a @classmethod.")
+    if not takes(found.log_probabilities, "self", "inputs"):
+        raise TstError(f"The calibrator {name} must have log_probabilities(self, inputs).")
+    if not set(found.needs) <= set(NEEDS):
+        raise TstError(f"`needs` of the calibrator {name} must list some of {', '.join(NEEDS)}, not {found.needs!r}.")
+    return found
+
+
+def check_offered(name: str, offers: set[str]) -> None:
+    if lacking := [need for need in calibrator_class(name).needs if need not in offers]:
+        raise TstError(f"The calibrator {name} needs `{lacking[0]}`, and here there is only: {some(sorted(offers))}.")
+
+
+def fit_calibrator(name: str, material: Material, note: Note) -> CalibratedClassifier:
+    check_offered(name, material.offers)
+    kind = calibrator_class(name)
+    data = _fit_data(set(kind.needs), material, note)
+    with blaming(name):
+        calibrator = kind.fit(data)
+    if not isinstance(calibrator, kind):
+        raise TstError(f"`fit` of the calibrator {name} must return cls(...), not {type(calibrator).__name__}.")
+    fitted = CalibratedClassifier(name, calibrator, material.classifier if "logits" in kind.needs else None)
+    if (columns := fitted(material.data.values[:PROBE_IMAGES]).shape[1]) != material.classes:
+        raise TstError(f"The calibrator {name} must give one column a class, {material.classes} here, not {columns}.")
+    return fitted
+
+
+def _fit_data(needs: set[str], material: Material, note: Note) -> FitData:
+    clean = inputs_for(needs, material.data.values, material.classifier)
+    views = material.distorted() if material.distorted and "distorted" in needs else []
+    return FitData(
+        clean.logits,
+        clean.features,
+        material.data.labels.copy(),
+        note,
+        material.device,
+        reference=material.reference() if material.reference and "reference" in needs else None,
+        distorted=[inputs_for(needs, view, material.classifier) for view in views],
+        head=material.head,
     )
-    return fit_shift_temperature(
-        classifier, reference, clean, distorted, torch.from_numpy(images.labels).to(clean.device)
-    )
 
 
-def tempered_ensemble(stack: HeadStack, data: FeatureSet, note: Note) -> HeadEnsemble:
-    ensemble = HeadEnsemble(stack).to(runtime().device)
-    temperature = fit_temperature(logits_of(ensemble, data), torch.from_numpy(data.labels))
-    if temperature.caveat:
-        note(f"An ensemble's temperature: {temperature.caveat}")
-    ensemble.temperature.fill_(temperature.value)
-    return ensemble
-
-
-def fit_calibrator(name: str, workspace: Workspace, note: Note) -> Fitted:
-    store, sets = workspace.store(), workspace.splits.sets
-    classifier = rescaled(store.backbone.classifier)
-    if name == SHIFT_TEMPERATURE:
-        return fit_shift_aware(classifier, store, store.of(sets["train"], "train").reference(), sets["val"]), {}
-    return fit_scaling(name, classifier, store.of(sets["val"], "val"), note)
+def try_calibrator(name: str, features: int, classes: int) -> None:
+    """Fit a user's calibrator on made-up features, so that a mistake in it shows before a long training."""
+    generator = np.random.default_rng(0)
+    weight = generator.standard_normal((classes, features), np.float32) / np.float32(np.sqrt(features))
+    labels = np.arange(MADE_UP_IMAGES_A_CLASS * classes) % classes
+    values = generator.standard_normal((len(labels), features), np.float32) + 2 * weight[labels]
+    classifier = LastLayer(weight, np.zeros(classes, np.float32))
+    material = Material(FeatureSet(values, labels), classes, classifier, "cpu", lambda: values, lambda: [values])
+    if "head" not in calibrator_class(name).needs:
+        fit_calibrator(name, material, ignore)

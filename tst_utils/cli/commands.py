@@ -9,13 +9,14 @@ from tst_utils.config.settings import Settings
 
 COMMANDS: dict[str, tuple[type[Settings], Callable[[Any], None]]] = {
     "demo": (job_settings.DemoConfig, research.demo),
-    "train-base": (stage_settings.BaseConfig, research.train_base),
-    "train-head": (stage_settings.HeadConfig, research.train_head),
+    "train-base": (stage_settings.BaseConfig, research.stage1),
+    "train-head": (stage_settings.HeadConfig, research.stage2),
     "evaluate": (stage_settings.EvalConfig, research.evaluate),
     "study": (job_settings.StudyConfig, research.study),
     "calibrate": (job_settings.CalibrateConfig, engineering.calibrate),
     "predict": (job_settings.PredictConfig, engineering.predict),
     "export": (job_settings.ExportConfig, engineering.export),
+    "features": (job_settings.FeaturesConfig, engineering.features),
     "score": (job_settings.ScoreConfig, engineering.score),
     "cache": (job_settings.CacheConfig, engineering.cache),
 }

@@ -53,7 +53,9 @@ def _command_line(settings: type[Settings], defaults: dict[str, Any]) -> Any:
         hint = hints[field.name]
         if field.name in settings.POSITIONAL:
             hint = Annotated[hint, tyro.conf.Positional]
-        if field.name in defaults or field.name in settings.POSITIONAL:
+        if registry := settings.REGISTRIES.get(field.name):
+            hint = Annotated[hint, tyro.conf.arg(metavar=f"{{{','.join(registry.choices)}}}")]
+        if field.name in defaults or field.name in (*settings.POSITIONAL, *settings.REGISTRIES):
             fields.append((field.name, hint, dataclasses.field(default=defaults.get(field.name, field.default))))
     fields.append(("config", Annotated[Path | None, tyro.conf.arg(help=CONFIG_HELP)], dataclasses.field(default=None)))
     unchecked = {"__post_init__": lambda self: None}
@@ -75,7 +77,7 @@ def _check_names(settings: type[Settings], words: Sequence[str]) -> None:
             continue
         name = word.replace("_", "-")
         if name not in known:
-            nearest = difflib.get_close_matches(name[2:], [own[2:] for own in known], n=1)
+            nearest = difflib.get_close_matches(name[2:], [other[2:] for other in known], n=1)
             raise TstError(f"Unknown flag {word}. " + (f"Did you mean --{nearest[0]}?" if nearest else "See --help."))
         if (choices := _choices(known[name])) and following is not None and following not in choices:
             raise unknown_name(name, following, choices)

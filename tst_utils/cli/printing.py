@@ -1,16 +1,10 @@
-"""What the commands share."""
+"""Results on standard output."""
 
 import re
 
 from tst_utils.system.console import speaks
 
 BREAKS = re.compile(r"[\x00-\x1f\x85\u2028\u2029]")
-
-
-def start_torch(repeatable: bool = False) -> None:
-    from tst_utils.training.runtime import tune_process
-
-    tune_process(repeatable)
 
 
 def show(*paragraphs: str) -> None:

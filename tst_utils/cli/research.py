@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tst_utils.cli.printing import show, start_torch
+from tst_utils.cli.printing import show
+from tst_utils.cli.startup import start_runtime
 from tst_utils.config.job_settings import DemoConfig, StudyConfig
 from tst_utils.config.names import locate_dataset
 from tst_utils.config.stage_settings import BaseConfig, EvalConfig, HeadConfig
@@ -31,41 +32,49 @@ def _validation(figures: dict[str, float]) -> str:
     return f"validation accuracy {figures['accuracy']:.2f}, ECE {figures['ece']:.2f} and NLL {figures['nll']:.4f}"
 
 
-def train_base(config: BaseConfig) -> None:
+def stage1(config: BaseConfig) -> None:
     locate_dataset(config.dataset)  # Here, as below, a wrong name need not wait for torch to load.
-    start_torch()
-    from tst_utils.training.stage1 import train_base as stage1
+    config.with_located_code()
+    runtime = start_runtime()
+    from tst_utils.training.stage1.train_base import train_base
 
-    run = stage1.train_base(config)
+    run = train_base(config, runtime)
     result = run.result
     show(f"{run.folder}: kept epoch {result.selected_epoch} of {result.epochs}, with {_validation(result.validation)}.")
 
 
-def train_head(config: HeadConfig) -> None:
+def stage2(config: HeadConfig) -> None:
+    config.with_located_code()
     _check_run(config.base)
-    start_torch()
-    from tst_utils.training.stage2 import train_head as stage2
+    runtime = start_runtime()
+    from tst_utils.training.stage2.train_head import train_head
 
-    head = stage2.train_head(config)
+    head = train_head(config, runtime, config.trust)
     kept = [info["selection"] for info in head.seed_info().values()]
-    means = {name: sum(own["validation"][name] for own in kept) / len(kept) for name in ("accuracy", "ece", "nll")}
-    epochs = some([own["epoch"] for own in kept], 10)
+    means = {
+        name: sum(selection["validation"][name] for selection in kept) / len(kept)
+        for name in ("accuracy", "ece", "nll")
+    }
+    epochs = some([selection["epoch"] for selection in kept], 10)
     show(f"{head.folder}: the seeds kept epochs {epochs}, with mean {_validation(means)}.")
 
 
 def evaluate(config: EvalConfig) -> None:
+    config.with_located_code()
     _check_run(config.run)
-    start_torch()
+    runtime = start_runtime()
     from tst_utils.jobs.evaluate.publish import evaluate_and_publish
 
-    _show_evaluation(evaluate_and_publish(config), config.run)
+    _show_evaluation(evaluate_and_publish(config, runtime), config.run)
+    if config.save_predictions:
+        show(f"Predictions: {config.run / 'predictions'}")
 
 
 def demo(config: DemoConfig) -> None:
-    start_torch()
+    runtime = start_runtime()
     from tst_utils.jobs.demo import run_demo
 
-    _show_evaluation(run_demo(config), config.out)
+    _show_evaluation(run_demo(config, runtime), config.out)
 
 
 def study(config: StudyConfig) -> None:
@@ -77,7 +86,7 @@ def study(config: StudyConfig) -> None:
 
         show(work_table(plan).text())
         return
-    start_torch()
+    runtime = start_runtime()
     from tst_utils.jobs.study.execution import run_study
 
-    show(*run_study(plan), f"Report: {config.out / 'report.html'}")
+    show(*run_study(plan, runtime), f"Report: {config.out / 'report.html'}")

@@ -2,15 +2,20 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from tst_utils.config import limits, names
-from tst_utils.config.names import Precision
-from tst_utils.config.settings import Settings
-from tst_utils.config.stage_settings import Locations
+from tst_utils.config.names import Precision, PredictionKind
+from tst_utils.config.settings import Settings, flag
+from tst_utils.config.stage_settings import FolderSettings
 from tst_utils.errors import TstError
+from tst_utils.registry import CALIBRATORS
 
 DEFAULT_ERROR_RATE = 0.05
+IMAGE_SETTINGS = (
+    *("model", "data", "latent_dims", "members", "shift_aware", "shift", "ood", "keep_all_classes"),
+    *("skip_damaged", "precision"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +36,7 @@ class DemoConfig(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StudyConfig(Locations):
+class StudyConfig(FolderSettings):
     """Run a study: train its bases and heads, evaluate them, and report beside the published figures."""
 
     POSITIONAL = ("study",)
@@ -54,7 +59,7 @@ class StudyConfig(Locations):
     """Train every head for this many epochs."""
     seeds: tuple[str, ...] | None = None
     """The heads' seeds."""
-    shift: Literal["auto", "none", "official", "synthetic"] | None = None
+    shift: str | None = None
     """Replaces the study's shifted data."""
     ood: tuple[str, ...] | None = None
     """Replaces the study's OOD sets."""
@@ -76,15 +81,23 @@ class StudyConfig(Locations):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CalibrateConfig(Locations):
-    """Calibrate your model on your images, and write a model to serve with its report."""
+class CalibrateConfig(FolderSettings):
+    """Calibrate your model on your images, or its stored predictions, and write the result with its report."""
 
-    model: str
+    REGISTRIES: ClassVar = {"calibrators": CALIBRATORS}
+
+    model: str | None = None
     """hf:ID_OR_FOLDER, timm:NAME, or a run's folder."""
-    data: str
+    data: str | None = None
     """Class folders, a table of paths and labels, parquet files, or a Hub id. Use images that the model never saw."""
+    predictions: Path | None = None
+    """In place of --model and --data: labelled predictions, in a file that `tst score` reads. It needs no torch."""
     out: Path
     """A new folder for the calibrated model and its report."""
+    kind: PredictionKind = "auto"
+    """Of --predictions. auto goes by the array's name, or by whether rows sum to 1."""
+    calibrators: tuple[str, ...] = ()
+    """More candidates, which come after the built-in scalings."""
     error_rate: float = DEFAULT_ERROR_RATE
     """The error rate to aim at among the images on which the model does not abstain."""
     latent_dims: tuple[int, ...] = (32, 64, 128)
@@ -109,11 +122,24 @@ class CalibrateConfig(Locations):
     """Of the backbone's pass. The served model runs in fp32, so that is the default here too."""
 
     def validate(self) -> None:
+        self._check_inputs()
+        names.check_calibrators(self.calibrators)
         self.between(0, 1, "error_rate")
         self.at_least(1, "members", "limit")
         self.at_least(0, "split_seed")
         if min(self.latent_dims, default=1) < 1:
             raise TstError(f"--latent-dims takes numbers of at least 1, not {list(self.latent_dims)}.")
+
+    def _check_inputs(self) -> None:
+        if self.predictions is None:
+            if self.model is None or self.data is None:
+                raise TstError("Say what to calibrate: --model with --data, or --predictions FILE.")
+            if self.kind != "auto":
+                raise TstError("--kind applies to --predictions only.")
+            return
+        for name in IMAGE_SETTINGS:
+            if getattr(self, name) not in (getattr(CalibrateConfig, name), ()):
+                raise TstError(f"{flag(name)} is for a model with images, and does not go with --predictions.")
 
     def check_limits(self) -> None:
         limits.LATENT_DIM.check("--latent-dims", *self.latent_dims)
@@ -123,7 +149,24 @@ class CalibrateConfig(Locations):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServingOptions(Locations):
+class FitConfig(Settings):
+    """Of `tst_utils.fit`."""
+
+    REGISTRIES: ClassVar = {"method": CALIBRATORS}
+
+    method: str = "auto"
+    error_rate: float | None = None
+    split_seed: int = 0
+
+    def validate(self) -> None:
+        if self.method != "auto":
+            names.check_calibrators([self.method])
+        self.between(0, 1, "error_rate")
+        self.at_least(0, "split_seed")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServingOptions(FolderSettings):
     head: str | None = None
     """For a run: base, temperature (the default), a calibrator, a head's NAME (its first seed) or NAME+ensemble."""
     error_rate: float | None = None
@@ -131,6 +174,10 @@ class ServingOptions(Locations):
 
     def validate(self) -> None:
         self.between(0, 1, "error_rate")
+
+    def check_none_for_a_run(self, folder: Path) -> None:
+        if self.head or self.error_rate:
+            raise TstError(f"--head and --error-rate apply to a run. {folder} is a calibrated model, with its own.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,7 +189,9 @@ class PredictConfig(ServingOptions):
     folder: Path
     """A calibrated model, or a run."""
     images: tuple[Path, ...]
-    """Image files, and folders of them."""
+    """Image files and folders of them; or files of predictions, if the folder was calibrated from predictions."""
+    kind: PredictionKind = "auto"
+    """Of predictions. auto: the array's name, or else the kind that was calibrated."""
     json: bool = False
     """Print one JSON object a line."""
     skip_damaged: bool = False
@@ -176,6 +225,33 @@ class ExportConfig(ServingOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class FeaturesConfig(FolderSettings):
+    """Write a model's features, logits, labels and paths to an .npz file."""
+
+    POSITIONAL = ("model",)
+
+    model: str
+    """A run, a calibrated model, hf:ID_OR_FOLDER or timm:NAME."""
+    out: Path
+    """The .npz file. `tst score` and `tst calibrate --predictions` read it."""
+    data: str | None = None
+    """Labelled images as `tst calibrate` takes them, or a folder of unlabelled ones. Default: the run's own data."""
+    split: Literal["train", "val", "test"] | None = None
+    """Default: the last of these that the data has."""
+    limit: int | None = None
+    """Use a seeded, stratified sample of at most this many images."""
+    skip_damaged: bool = False
+    """Leave out image files that cannot be read, instead of stopping."""
+    precision: Precision = "fp32"
+    """Of the backbone's pass."""
+
+    def validate(self) -> None:
+        self.at_least(1, "limit")
+        if self.out.suffix != ".npz" or self.out.is_dir():
+            raise TstError(f"--out takes the name of an .npz file, not {self.out}.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class ScoreConfig(Settings):
     """Give the metrics, intervals and reliability diagram of predictions from any framework."""
 
@@ -183,7 +259,7 @@ class ScoreConfig(Settings):
 
     predictions: Path
     """An .npz file with `labels` and `logits` or `probs`, or a table with a `label` column and one column a class."""
-    kind: Literal["auto", "logits", "probs"] = "auto"
+    kind: PredictionKind = "auto"
     """auto goes by the array's name, or by whether rows sum to 1."""
     bins: int = 10
     """Bins of ECE and MCE."""

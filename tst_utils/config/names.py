@@ -1,4 +1,4 @@
-"""The names that flags take, known here so that a misspelling is caught before torch loads."""
+"""The names of models, data sets, folders and seeds, checked here before torch loads."""
 
 import difflib
 import re
@@ -10,17 +10,15 @@ from typing import Literal
 
 from tst_utils.config import limits
 from tst_utils.errors import TstError, unknown_name
+from tst_utils.registry import BACKBONES, CALIBRATORS
 
-LossName = Literal["ce", "fl", "fla"]
 Criterion = Literal["loss", "nll", "accuracy", "ece", "last"]
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
-CalibratorName = Literal["temperature-truncated", "vector-scaling", "shift-temperature", "ensemble"]
+PredictionKind = Literal["auto", "logits", "probs"]
 
 DATASETS = ("cifar10", "cifar100", "svhn", "tiny-imagenet", "demo")
 OOD_SETS = (*DATASETS, "demo-held-out")
-MODELS = ("cnn", "resnet50", "efficientnet-b5", "vit-b16")
 NOT_IN_A_NAME = r"[/\\\x00-\x1f\ud800-\udfff]"
-BASE_MODEL, TEMPERATURE = "base", "temperature"
 
 
 def wrn_shape(model: str) -> tuple[int, int] | None:
@@ -45,14 +43,29 @@ def check_model_size(model: str) -> None:
         limits.WRN_PARAMETERS.check(model, wrn_parameters(*shape))
 
 
+def is_library_model(model: str) -> bool:
+    return bool(re.fullmatch(r"(hf|timm):.+", model))
+
+
 def check_model(model: str) -> None:
-    if not (model in MODELS or wrn_shape(model) or re.fullmatch(r"(hf|timm):.+", model)):
-        raise unknown_name("model", model, [*MODELS, "wrn-28-10", "wrn-D-K", "hf:ID_OR_FOLDER", "timm:NAME"])
+    if not (wrn_shape(model) or is_library_model(model)):
+        BACKBONES.check(model)
 
 
 def check_trained_model(model: str) -> None:
-    if not (model.startswith(("hf:", "timm:")) or (Path(model) / "config.yaml").is_file()):
+    if not (is_library_model(model) or (Path(model) / "config.yaml").is_file()):
         raise TstError(f"--model takes hf:ID_OR_FOLDER, timm:NAME or a run's folder. Did you mean hf:{model}?")
+
+
+def check_calibrators(names: Iterable[str]) -> None:
+    """Each gives a row of the results, so no two may share a label."""
+    labels = set(CALIBRATORS)
+    for name in names:
+        CALIBRATORS.check(name)
+        label = CALIBRATORS.label(name)
+        if name not in CALIBRATORS and label.casefold() in labels:
+            raise TstError(f"'{label}' of {name} names another row of the results. Rename it.")
+        labels.add(label.casefold())
 
 
 def is_utf8(name: str) -> bool:

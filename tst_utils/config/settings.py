@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from tst_utils.errors import TstError, unknown_name
+from tst_utils.registry import Registry
+from tst_utils.system.user_code import code_digest, locate_code
 
 # Slow, and a study's grid builds thousands of settings.
 _type_hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
@@ -23,6 +25,8 @@ def flag(name: str) -> str:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     POSITIONAL: ClassVar[tuple[str, ...]] = ()
+    REGISTRIES: ClassVar[Mapping[str, Registry]] = {}
+    """By setting, the registry that has its choices. Such a setting may name a user's code instead."""
 
     def __post_init__(self) -> None:
         hints = _type_hints(type(self))
@@ -48,7 +52,9 @@ class Settings:
             raise TstError(f"{flag(name)} must be {'at least' if low_allowed else 'above'} {low}{upper}, not {value}.")
 
     def to_dict(self) -> dict[str, Any]:
-        return {field.name: _plain(getattr(self, field.name)) for field in dataclasses.fields(self)}
+        """Trust is given for one command, so it is never stored."""
+        names = [field.name for field in dataclasses.fields(self) if field.name != "trust_code"]
+        return {name: _plain(getattr(self, name)) for name in names}
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
@@ -64,9 +70,45 @@ class Settings:
         return {name: coerce(name, value, hints[name]) for name, value in renamed.items()}
 
     def differences(self, stored: "Settings", ignoring: Collection[str]) -> list[str]:
+        """A user's code is known by its content and not by its path, so `code_edits` compares that."""
         ours, theirs = self.to_dict(), stored.to_dict()
+        for name, registry in self.REGISTRIES.items():
+            if self.references(name) and _labels(registry, ours[name]) == _labels(registry, theirs[name]):
+                ours[name] = theirs[name]
         names = [name for name in ours if name not in ignoring and ours[name] != theirs[name]]
         return [f"{flag(name)} is {theirs[name]} there and {ours[name]} here" for name in names]
+
+    def references(self, name: str) -> list[str]:
+        """The user's code that this setting names."""
+        value = getattr(self, name)
+        found = map(self.REGISTRIES[name].reference, value if isinstance(value, tuple) else [value])
+        return [reference for reference in found if reference]
+
+    def code_digests(self) -> dict[str, str]:
+        """By setting, a digest of the user's code that it names. Several are joined by spaces."""
+        located = {name: [locate_code(reference) for reference in self.references(name)] for name in self.REGISTRIES}
+        return {name: " ".join(str(code_digest(one)) for one in found) for name, found in located.items() if found}
+
+    def with_located_code(self) -> Self:
+        return dataclasses.replace(self, **self.locate_code(vars(self)))
+
+    @classmethod
+    def locate_code(cls, values: Mapping[str, Any], beside: Path | None = None) -> dict[str, Any]:
+        """The values, with absolute paths to the user's code."""
+        located = dict(values)
+        for name in cls.REGISTRIES.keys() & values.keys():
+            locate, value = functools.partial(cls.REGISTRIES[name].located, beside=beside), values[name]
+            located[name] = tuple(map(locate, value)) if isinstance(value, tuple) else locate(value)
+        return located
+
+    def code_edits(self, stored_digests: Mapping[str, str]) -> list[str]:
+        digests = self.code_digests()
+        edited = [name for name in digests if stored_digests.get(name) != digests[name]]
+        return [f"the code that {flag(name)} names has changed" for name in edited]
+
+
+def _labels(registry: Registry, value: str | list[str]) -> list[str]:
+    return [registry.label(name) for name in (value if isinstance(value, list) else [value])]
 
 
 def _plain(value: Any) -> Any:
@@ -77,6 +119,8 @@ def _plain(value: Any) -> Any:
 
 def coerce(name: str, value: Any, hint: Any) -> Any:
     """Give `value` the type of `hint`. YAML, for one, reads `1e-3` as text."""
+    if hasattr(value, "tolist"):  # A scalar or an array of NumPy, pandas or torch.
+        value = value.tolist()
     origin, options = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         return None if value is None else coerce(name, value, options[0])
@@ -87,7 +131,7 @@ def coerce(name: str, value: Any, hint: Any) -> Any:
             raise unknown_name(flag(name), str(value), map(str, options))
         return value
     if origin is tuple:
-        items = value if isinstance(value, list | tuple) else [value]
+        items = value if isinstance(value, list | tuple | range) else [value]
         return tuple(dict.fromkeys(coerce(name, item, options[0]) for item in items))
     if hint is Path and isinstance(value, str | Path):
         return Path(value).expanduser()

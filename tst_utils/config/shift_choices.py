@@ -1,9 +1,11 @@
-"""Which corruptions a --corruptions value names."""
+"""What the values of --shift and --corruptions name."""
 
 from collections.abc import Sequence
 
+from tst_utils.config.names import locate_dataset
 from tst_utils.errors import unknown_name
 
+SHIFT_KINDS = ("auto", "none", "official", "synthetic")
 SEVERITIES = (1, 2, 3, 4, 5)
 SYNTHETIC = ("noise", "blur", "contrast", "brightness", "pixelate", "jpeg", "elastic")
 STANDARD = (
@@ -29,11 +31,19 @@ def corruption_names(wanted: Sequence[str], dataset: str | None) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def locate_shift(requested: str) -> str:
+    return locate_dataset(requested, SHIFT_KINDS)
+
+
 def shift_kind(requested: str, dataset: str) -> str:
-    """What a --shift value means for this data set: none, official or synthetic."""
+    """What a --shift value means for this data set: none, official, synthetic, or `given` for a user's images."""
+    if requested not in SHIFT_KINDS:
+        return "given"
     if requested != "auto":
         return requested
-    return "official" if dataset in PAPER else "synthetic" if dataset == "demo" else "none"
+    if dataset in PAPER:
+        return "official"
+    return "synthetic" if dataset == "demo" else "none"
 
 
 def shift_corruptions(requested: str, wanted: Sequence[str], dataset: str) -> list[str]:

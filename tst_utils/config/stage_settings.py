@@ -1,15 +1,17 @@
 """Settings of the three scripts. The defaults are the paper's."""
 
 import math
-import typing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from tst_utils.config import limits, names
-from tst_utils.config.names import CalibratorName, Criterion, LossName, Precision
+from tst_utils.config.names import Criterion, Precision, check_calibrators
 from tst_utils.config.settings import Settings
+from tst_utils.config.shift_choices import locate_shift
 from tst_utils.errors import TstError
+from tst_utils.registry import BACKBONES, CALIBRATORS, HEADS, LOSSES
+from tst_utils.system.user_code import Trust
 
 DEFAULT_VIEWS = 8
 
@@ -23,17 +25,31 @@ class Locations(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BaseConfig(Locations):
+class FolderSettings(Locations):
+    """Of a command that opens stored folders."""
+
+    trust_code: bool = False
+    """Run the code that a stored folder names, such as a head from your own file."""
+
+    @property
+    def trust(self) -> Trust:
+        return Trust(self.trust_code, frozenset(" ".join(self.code_digests().values()).split()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaseConfig(FolderSettings):
     """Stage 1: train a base classifier. With no flags, the paper's WRN-28-10 on CIFAR-10."""
+
+    REGISTRIES: ClassVar = {"model": BACKBONES, "loss": LOSSES}
 
     dataset: str = "cifar10"
     """cifar10, cifar100, svhn, tiny-imagenet, demo, a folder, a table of paths and labels, or a Hub id[:CONFIG]."""
     model: str = "wrn-28-10"
-    """wrn-D-K, resnet50, efficientnet-b5, cnn, vit-b16, hf:ID_OR_FOLDER or timm:NAME."""
+    """A built-in network, a pretrained one, or your function NAME(classes) that returns an nn.Module."""
     out: Path | None = None
     """The run's folder. Default: runs/DATASET-MODEL-LOSS."""
-    loss: LossName = "ce"
-    """Cross-entropy, focal or adaptive focal loss."""
+    loss: str = "ce"
+    """Cross-entropy, focal or adaptive focal loss, or your function NAME(logits, labels)."""
     epochs: int | None = None
     """Default: 600, or 5 for a pretrained model. With --init-weights, 0 adopts the weights as they are."""
     batch_size: int | None = None
@@ -77,12 +93,15 @@ class BaseConfig(Locations):
 
     def validate(self) -> None:
         names.check_model(self.model)
+        LOSSES.check(self.loss)
         self.at_least(0, "epochs", "seed", "split_seed", "weight_decay", "checkpoint_minutes")
         self.at_least(1, "batch_size", "limit", "grad_accum")
         self.at_least(8, "image_size")
         self.between(0, math.inf, "lr")
         self.between(0, 1, "label_smoothing", low_allowed=True)
         self.between(0, 1, "bn_momentum")
+        if self.label_smoothing and LOSSES.reference(self.loss):
+            raise TstError("--label-smoothing applies to the built-in losses. Smooth the labels inside your own.")
         if self.epochs == 0 and self.init_weights is None:
             raise TstError("--epochs 0 adopts trained weights, so it needs --init-weights FILE.")
 
@@ -93,11 +112,13 @@ class BaseConfig(Locations):
 
     @property
     def pretrained(self) -> bool:
-        return self.model == "vit-b16" or ":" in self.model
+        return self.model == "vit-b16" or names.is_library_model(self.model)
 
     @property
     def epoch_count(self) -> int:
-        return self.epochs if self.epochs is not None else 5 if self.pretrained else 600
+        if self.epochs is not None:
+            return self.epochs
+        return 5 if self.pretrained else 600
 
     @property
     def batch(self) -> int:
@@ -109,8 +130,8 @@ class BaseConfig(Locations):
 
     @property
     def folder(self) -> Path:
-        model = Path(self.model.replace(":", "/")).name
-        return self.out or Path("runs") / f"{Path(self.dataset).name}-{model}-{self.loss}"
+        model = Path(BACKBONES.label(self.model).replace(":", "/")).name
+        return self.out or Path("runs") / f"{Path(self.dataset).name}-{model}-{LOSSES.label(self.loss)}"
 
     def resolved(self) -> "BaseConfig":
         """With every default that depends on another setting written out."""
@@ -119,19 +140,21 @@ class BaseConfig(Locations):
 
 
 @dataclass(frozen=True, kw_only=True)
-class HeadConfig(Locations):
+class HeadConfig(FolderSettings):
     """Stage 2: train a TST or V-TST head on a run's frozen features, all seeds at once."""
+
+    REGISTRIES: ClassVar = {"method": HEADS, "loss": LOSSES}
 
     base: Path
     """The run that train_base.py wrote."""
-    method: Literal["tst", "vtst"] = "tst"
-    """vtst is the variational form."""
+    method: str = "tst"
+    """TST, its variational form, or your function NAME(features, classes) that returns an nn.Module."""
     latent_dim: int = 128
     """Z, the width of the last hidden layer."""
     layers: Literal[1, 3, 4] = 3
     """1: D > classes. 3: D > 3Z > Z > classes. 4: D > 6Z > 3Z > Z > classes."""
-    loss: LossName = "ce"
-    """Cross-entropy, focal or adaptive focal loss."""
+    loss: str = "ce"
+    """Cross-entropy, focal or adaptive focal loss, or your function NAME(logits, labels)."""
     train_samples: int = 1
     """n, the samples of z an image in V-TST's training."""
     kl_weight: float = 1.0
@@ -160,27 +183,22 @@ class HeadConfig(Locations):
     """Save the state at the first epoch's end after this long, and on a stop signal. 0 saves it after every epoch."""
 
     def validate(self) -> None:
+        HEADS.check(self.method)
+        LOSSES.check(self.loss)
         self.at_least(1, "latent_dim", "train_samples", "epochs", "batch_size", "patience")
         self.at_least(0, "views", "kl_weight", "checkpoint_minutes")
         self.between(0, math.inf, "lr")
         names.parse_seeds(self.seeds)
         names.check_folder_name("head", self.label)
-        if self.label.rpartition("+")[2] in (names.BASE_MODEL, names.TEMPERATURE, *typing.get_args(CalibratorName)):
-            raise TstError(f"'{self.label}' names another row of the results. Choose another --name.")
-        if self.variational and self.layers == 1:
-            raise TstError("V-TST needs a latent layer: use --layers 3 or 4, or --method tst.")
-        if not self.variational and (self.train_samples, self.kl_weight) != (1, 1):
-            raise TstError("--train-samples and --kl-weight apply to V-TST only: add --method vtst.")
 
     def check_limits(self) -> None:
+        # Not in `validate`: a stored head must still open once a later calibrator has taken its name.
+        if self.label.rpartition("+")[2] in CALIBRATORS:
+            raise TstError(f"'{self.label}' names another row of the results. Choose another --name.")
         limits.BATCH.check("--batch-size", self.batch_size)
         limits.LATENT_DIM.check("--latent-dim", self.latent_dim)
         limits.SAMPLES.check("--train-samples", self.train_samples)
         limits.VIEWS.check("--views", min(self.views or 0, self.epoch_count))
-
-    @property
-    def variational(self) -> bool:
-        return self.method == "vtst"
 
     @property
     def seed_list(self) -> tuple[int, ...]:
@@ -190,16 +208,21 @@ class HeadConfig(Locations):
     def label(self) -> str:
         if self.name is not None:
             return self.name
-        parts = {
-            self.method: True,
-            f"z{self.latent_dim}": self.layers != 1,
-            f"l{self.layers}": self.layers != 3,
-            self.loss: self.loss != "ce",
-            f"n{self.train_samples}": self.train_samples != 1,
-            f"kl{self.kl_weight!r}": self.kl_weight != 1,
-            "bn": self.reestimate_bn,
-        }
-        return "-".join(part for part, shown in parts.items() if shown)
+        parts = [HEADS.label(self.method)]
+        # A user's head may have no latent layer, so its name shows only a size that was asked for.
+        if self.layers != 1 and (self.method in HEADS or self.latent_dim != HeadConfig.latent_dim):
+            parts.append(f"z{self.latent_dim}")
+        if self.layers != 3:
+            parts.append(f"l{self.layers}")
+        if self.loss != "ce":
+            parts.append(LOSSES.label(self.loss))
+        if self.train_samples != 1:
+            parts.append(f"n{self.train_samples}")
+        if self.kl_weight != 1:
+            parts.append(f"kl{self.kl_weight!r}")
+        if self.reestimate_bn:
+            parts.append("bn")
+        return "-".join(parts)
 
     @property
     def epoch_count(self) -> int:
@@ -211,7 +234,9 @@ class HeadConfig(Locations):
 
     def view_list(self, base: BaseConfig) -> list[int | None]:
         """The views that training will reach. None is the images as they are."""
-        return [*range(min(self.views or 0, self.epoch_count) * base.augmented)] or [None]
+        if not (base.augmented and self.views):
+            return [None]
+        return [*range(min(self.views, self.epoch_count))]
 
     def resolved(self, base: BaseConfig) -> "HeadConfig":
         """With every default that depends on the base run written out."""
@@ -227,15 +252,16 @@ class HeadConfig(Locations):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(Locations):
+class EvalConfig(FolderSettings):
     """Evaluate a run: the base model, a fitted temperature and every head."""
 
     POSITIONAL = ("run",)
+    REGISTRIES: ClassVar = {"calibrators": CALIBRATORS}
 
     run: Path
     """The run that train_base.py wrote."""
-    shift: Literal["auto", "none", "official", "synthetic"] = "auto"
-    """official downloads CIFAR-10-C or CIFAR-100-C (2.9 GB); auto uses it only if it is at hand."""
+    shift: str = "auto"
+    """none, synthetic, your own labelled images, or official, which downloads 2.9 GB. auto: official if at hand."""
     corruptions: tuple[str, ...] = ("paper",)
     """Which corruptions: paper, standard (the usual 15), all, or their names."""
     ood: tuple[str, ...] = ("auto",)
@@ -244,7 +270,7 @@ class EvalConfig(Locations):
     """Each m at which to evaluate the V-TST heads."""
     bins: int = 10
     """Bins of ECE and MCE."""
-    calibrators: tuple[CalibratorName, ...] = ()
+    calibrators: tuple[str, ...] = ()
     """More rows to fit on the validation set and show."""
     heads: tuple[str, ...] | None = None
     """Only these heads. Default: all."""
@@ -254,8 +280,12 @@ class EvalConfig(Locations):
     """Bootstrap resamples of the test set."""
     precision: Precision | None = None
     """Of the backbone's pass. Default: the run's setting, which may be auto."""
+    save_predictions: bool = False
+    """Write each model's test logits to RUN/predictions, in the form that `tst score` reads."""
 
     def validate(self) -> None:
+        check_calibrators(self.calibrators)
+        locate_shift(self.shift)
         names.parse_seeds(self.seeds or "0")
         self.at_least(100, "resamples")
         self.between(1, 1001, "bins", low_allowed=True)

@@ -31,7 +31,7 @@ class DatasetSpec:
     ood: tuple[str, ...] = ()
     hub_id: str | None = None
     hub_folder: str = "data"
-    own_files: Callable[[Path, str], Source | None] = lambda root, split: None
+    original_files: Callable[[Path, str], Source | None] = lambda root, split: None
     """Reads a split from the data set's original files under a folder, if they are there."""
 
 
@@ -43,7 +43,7 @@ DATASETS = {
         ood=("svhn", "cifar100"),
         hub_id="uoft-cs/cifar10",
         hub_folder="plain_text",
-        own_files=cifar10_files,
+        original_files=cifar10_files,
     ),
     "cifar100": DatasetSpec(
         mean=(0.5074, 0.4867, 0.4411),
@@ -53,7 +53,7 @@ DATASETS = {
         ood=("svhn", "cifar10"),
         hub_id="uoft-cs/cifar100",
         hub_folder="cifar100",
-        own_files=cifar100_files,
+        original_files=cifar100_files,
     ),
     "svhn": DatasetSpec(
         mean=(0.4914, 0.4822, 0.4465),
@@ -61,14 +61,14 @@ DATASETS = {
         sizes=(58_606, 14_651, 26_032),
         hub_id="ufldl-stanford/svhn",
         hub_folder="cropped_digits",
-        own_files=svhn_files,
+        original_files=svhn_files,
     ),
     "tiny-imagenet": DatasetSpec(
         side=64,
         sizes=(100_000, 5_000, 5_000),
         splits=("train", "val"),
         hub_id="zh-plus/tiny-imagenet",
-        own_files=tiny_imagenet_files,
+        original_files=tiny_imagenet_files,
     ),
     "demo": DatasetSpec(mean=(0.21,) * 3, std=(0.33,) * 3, sizes=(3_996, 999, 2_970), ood=("demo-held-out",)),
 }
@@ -95,11 +95,13 @@ def built_in_source(name: str, split: str, data_dir: Path | None, may_fetch: boo
         if data_dir.is_file() and name != "tiny-imagenet":
             raise NotAvailable(f"--data-dir must be a folder for {name}, and {data_dir} is a file.")
         for root in (data_dir / name, data_dir / name.upper(), data_dir):
-            if source := spec.own_files(root, split):
+            if source := spec.original_files(root, split):
                 return source
             # Every Hub set has files called train-*.parquet, so only a folder's name says which set it holds.
             folders = [root / spec.hub_folder, root] if root.name == name else []
-            for folder in folders + [root / spec.hub_folder] * (spec.hub_folder != "data"):
+            if spec.hub_folder != "data":
+                folders.append(root / spec.hub_folder)
+            for folder in folders:
                 if files := sorted(folder.glob(pattern)):
                     return ParquetSource(files)
     if spec.hub_id is None:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tst_utils.data.splits import Splits, stratified_order
+from tst_utils.data.sampling import stratified_order
+from tst_utils.data.splits import Splits
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,8 @@ def find_copies(splits: Splits, names: list[str]) -> Copies:
     sizes = [len(splits.sets[name]) for name in names]
     split_of = np.repeat(np.arange(len(names)), sizes)
     precedence = np.array([-1 if name == "train" else sources.index(splits.parts[name].source) for name in names])
-    draws = [stratified_order(np.zeros_like(own.labels), "copies") for own in sources]
-    draw = np.concatenate([own[splits.parts[name].rows] for name, own in zip(names, draws, strict=True)])
+    draws = [stratified_order(np.zeros_like(source.labels), "copies") for source in sources]
+    draw = np.concatenate([drawn[splits.parts[name].rows] for name, drawn in zip(names, draws, strict=True)])
     order = np.lexsort((draw, precedence[split_of]))
 
     fingerprints = np.concatenate([splits.sets[name].fingerprints for name in names])

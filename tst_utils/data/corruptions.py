@@ -10,7 +10,7 @@ from PIL import Image
 from scipy import ndimage
 
 from tst_utils.data.images import ImageSet
-from tst_utils.storage.files import derive_seed, digest
+from tst_utils.storage.digests import derive_seed, digest
 
 CORRUPTIONS_VERSION = 1
 

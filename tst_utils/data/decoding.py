@@ -23,9 +23,9 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from tst_utils.data.images import ImageSet, Source
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.errors import TstError, first_line, some
-from tst_utils.storage.arrays import cached_array
 from tst_utils.storage.cache import files_digest
-from tst_utils.storage.files import digest
+from tst_utils.storage.digests import digest
+from tst_utils.storage.mapped_array import cached_array
 from tst_utils.system.console import progress
 from tst_utils.system.machine import usable_cores
 

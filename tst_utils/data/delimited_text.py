@@ -16,6 +16,7 @@ from tst_utils.system.console import warn
 MAX_TABLE_BYTES = 2 << 30
 HEADER_WITHIN_LINES = 50
 DELIMITERS = ",;\t|"
+NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|inf|infinity|nan)", re.IGNORECASE)
 
 
 def column_key(header: str) -> str:
@@ -53,8 +54,11 @@ class Table:
         numbers = [re.fullmatch(r"(\d+)(?:[.,]0+)?", cell) for cell in cells]
         return [number[1] for number in numbers if number] if all(numbers) else cells
 
+    def place(self, position: int) -> str:
+        return f"{self.path}, line {self.lines[position]}"
+
     def error(self, position: int, problem: str) -> TstError:
-        return TstError(f"{self.path}, line {self.lines[position]}: {problem}.")
+        return TstError(f"{self.place(position)}: {problem}.")
 
 
 def _text(path: Path) -> str:
@@ -72,23 +76,37 @@ def _text(path: Path) -> str:
         return raw.decode("cp1252")
 
 
-def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
-    """The first line that names a label column, and the delimiter that makes it do so."""
-    for number, line in enumerate(lines[:HEADER_WITHIN_LINES]):
-        for delimiter in DELIMITERS:
-            keys = [
-                column_key(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            ]
-            if sum(map(bool, keys)) > 1 and set(keys) & set(LABEL_COLUMNS):
-                return number, delimiter
-    raise TstError(f"{path} has no header row with a column named label and another beside it.")
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def read_table(path: Path) -> Table:
-    """The rows under the header, without blank rows, empty columns and a pandas index."""
+def _find_header(path: Path, lines: list[str], unlabelled_columns: int | None) -> tuple[int, str]:
+    """The first line that names a label column, or else enough columns, and the delimiter that makes it do so."""
+    readings = [
+        (number, delimiter, [column_key(cell) for cell in _cells(line, delimiter) if cell.strip()])
+        for number, line in enumerate(lines[:HEADER_WITHIN_LINES])
+        for delimiter in DELIMITERS
+    ]
+    for number, delimiter, keys in readings:
+        if len(keys) > 1 and set(keys) & set(LABEL_COLUMNS):
+            return number, delimiter
+    if unlabelled_columns is None:
+        raise TstError(f"{path} has no header row with a column named label and another beside it.")
+    wide = [reading for reading in readings if len(reading[2]) >= unlabelled_columns]
+    if not wide:
+        raise TstError(f"{path} has no header row with {unlabelled_columns} columns, which the calibrator takes.")
+    number, delimiter, _ = min(wide, key=lambda reading: (reading[0], -len(reading[2])))
+    return number, delimiter
+
+
+def read_table(path: Path, unlabelled_columns: int | None = None) -> Table:
+    """The rows under the header, without blank rows, empty columns and a pandas index.
+
+    With `unlabelled_columns`, a header needs no label column if it has that many.
+    """
     with reading(path, "Save it as CSV in UTF-8."):
         lines = list(io.StringIO(_text(path), newline=""))
-        start, delimiter = _find_header(path, lines)
+        start, delimiter = _find_header(path, lines, unlabelled_columns)
         reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
         numbered = [(start + reader.line_num, [cell.strip() for cell in row]) for row in reader]
     header = numbered[0][1]

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from tst_utils.data.images import ImageSet
-from tst_utils.storage.files import derive_seed, digest
+from tst_utils.storage.digests import derive_seed, digest
 
 DISTORTIONS_VERSION = 1
 VIEWS = 4

@@ -14,6 +14,7 @@ from tst_utils.data.parquet import parquet_sources
 from tst_utils.data.vocabulary import PATH_COLUMNS, SPLIT_NAMES, SPLITS
 from tst_utils.errors import NotAvailable, TstError, some
 from tst_utils.system.console import warn
+from tst_utils.system.processes import ALONE, Processes
 
 IMAGE_SUFFIXES = frozenset(
     {
@@ -50,12 +51,12 @@ def _walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Pa
         yield from _walk(path, ancestors | {real}) if path.is_dir() else [path]
 
 
-def _is_image(path: Path) -> bool:
+def is_image(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES
 
 
 def image_files(folder: Path) -> list[Path]:
-    return [path for path in _walk(folder) if _is_image(path)]
+    return [path for path in _walk(folder) if is_image(path)]
 
 
 def _file_source(name: str, pairs: list[tuple[Path, str]]) -> Source:
@@ -66,14 +67,16 @@ def _class_folders(folder: Path) -> list[tuple[Path, str]]:
     pairs, loose, others, empty = [], [], [], []
     for entry in _entries(folder):
         if not entry.is_dir():
-            loose += [entry] * _is_image(entry)
+            if is_image(entry):
+                loose.append(entry)
             continue
         files = list(_walk(entry))
         # macOS stores accents apart from their letters; a model's class names have them joined.
-        images = [(path, unicodedata.normalize("NFC", entry.name)) for path in files if _is_image(path)]
-        others += [path for path in files if not _is_image(path)]
-        empty += [entry] * (not images)
-        if images and not is_utf8(entry.name):
+        images = [(path, unicodedata.normalize("NFC", entry.name)) for path in files if is_image(path)]
+        others += [path for path in files if not is_image(path)]
+        if not images:
+            empty.append(entry)
+        elif not is_utf8(entry.name):
             raise TstError(f"The name of the class folder {printable(str(entry))} is not UTF-8. Rename it.")
         pairs += images
     for paths, reason in ((empty, "no images there"), (others, "not images"), (loose, "not in a class's folder")):
@@ -130,7 +133,7 @@ def _table_sources(path: Path) -> dict[str, Source]:
     return {split: _file_source(f"{path} ({split})", pairs) for split, pairs in splits.items()}
 
 
-def user_sources(location: str, cache: Path) -> dict[str, Source]:
+def user_sources(location: str, cache: Path, processes: Processes = ALONE) -> dict[str, Source]:
     """The splits that the user's data has, by the names train, val and test."""
     path = Path(location)
     if path.is_dir():
@@ -139,18 +142,25 @@ def user_sources(location: str, cache: Path) -> dict[str, Source]:
         return parquet_sources([path]) if path.suffix.lower() == ".parquet" else _table_sources(path)
     if path.is_absolute():
         raise NotAvailable(f"{path} does not exist. If the data has moved, give its new place with --data-dir.")
-    if not (sources := hub_sources(location, SPLITS, cache)):
+    if not (sources := hub_sources(location, SPLITS, cache, processes)):
         raise TstError(f"{location} has no split with images and labels.")
     return sources
 
 
-def unlabelled_source(location: str, cache: Path) -> Source:
+def is_flat_folder(location: str) -> bool:
+    """Whether it holds images, and no class folders."""
+    path = Path(location)
+    files = image_files(path) if path.is_dir() else []
+    return bool(files) and all(file.parent == path for file in files)
+
+
+def unlabelled_source(location: str, cache: Path, processes: Processes = ALONE) -> Source:
     """Images for OOD detection: every image in a folder, or the last split of any other data."""
     path = Path(location)
     if path.is_dir() and (files := image_files(path)):
         return _file_source(location, [(file, "unknown") for file in files])
-    on_disk = user_sources(location, cache) if path.is_absolute() or path.exists() else None
+    on_disk = user_sources(location, cache, processes) if path.is_absolute() or path.exists() else None
     for split in reversed(SPLITS):
-        if split in (sources := on_disk or hub_sources(location, [split], cache)):
+        if split in (sources := on_disk or hub_sources(location, [split], cache, processes)):
             return sources[split]
     raise TstError(f"{location} has no split with images and labels.")

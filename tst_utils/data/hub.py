@@ -14,10 +14,11 @@ from tst_utils.data.parquet import BATCH_ROWS, encoded_rows, find_column, read_l
 from tst_utils.data.vocabulary import IMAGE_COLUMNS, LABEL_COLUMNS, SPLIT_NAMES
 from tst_utils.errors import NotAvailable, TstError, first_line, reading, some
 from tst_utils.storage.cache import files_digest, mark_used
-from tst_utils.storage.files import digest, write_atomically
+from tst_utils.storage.digests import digest
+from tst_utils.storage.files import write_atomically
 from tst_utils.system.console import warn
+from tst_utils.system.processes import Processes
 from tst_utils.system.retries import retrying_hub_requests
-from tst_utils.training.runtime import runtime
 
 # A WebDataset's columns are the extensions of its files.
 WEBDATASET_IMAGES = ("jpg", "jpeg", "png", "webp", "tif", "tiff", "bmp", "ppm")
@@ -72,7 +73,7 @@ def _fetch(location: str, wanted: Collection[str]) -> ArrowFiles | None:
         if len(others) == len(listed):
             raise TstError(f"{location} has no split named train, val or test, only {some(others)}.")
         warn(f"Leaving out {some(others)} of {location}: not train, val or test.")
-    files = {str(name): list(own) for name, own in listed.items() if SPLIT_NAMES.get(str(name).lower()) in wanted}
+    files = {str(name): list(urls) for name, urls in listed.items() if SPLIT_NAMES.get(str(name).lower()) in wanted}
     if not files:
         return {}
     # Asked for by `split`, the others would be fetched too. The card's list of splits then no longer applies.
@@ -91,16 +92,16 @@ def _fetched_earlier(note: Path) -> ArrowFiles | None:
     mark_used(note)
     with reading(note, "Remove it."):
         files = json.loads(note.read_text())
-        return files if all(Path(file).exists() for own in files.values() for file in own) else None
+        return files if all(Path(file).exists() for of_split in files.values() for file in of_split) else None
 
 
-def _files_of(location: str, wanted: Collection[str], cache: Path) -> ArrowFiles:
+def _files_of(location: str, wanted: Collection[str], cache: Path, processes: Processes) -> ArrowFiles:
     """The first process asks the Hub, and leaves a note of the outcome for the others and for use offline."""
     import datasets
 
     note = cache / "downloads" / f"{digest(location, sorted(wanted))}.json"
     earlier = _fetched_earlier(note)
-    if earlier is not None and not runtime().is_main:
+    if earlier is not None and not processes.is_main:
         return earlier
     try:
         with retrying_hub_requests():
@@ -125,11 +126,11 @@ def _files_of(location: str, wanted: Collection[str], cache: Path) -> ArrowFiles
     return files
 
 
-def hub_sources(location: str, wanted: Collection[str], cache: Path) -> dict[str, Source]:
+def hub_sources(location: str, wanted: Collection[str], cache: Path, processes: Processes) -> dict[str, Source]:
     """Those of the `wanted` splits that the data set has with labels. No other split is fetched."""
     sources: dict[str, Source] = {}
     problems = []
-    for name, files in _files_of(location, wanted, cache).items():
+    for name, files in _files_of(location, wanted, cache, processes).items():
         if (split := SPLIT_NAMES.get(name.lower(), "")) not in wanted:
             continue
         try:

@@ -1,8 +1,7 @@
 """Labelled images, before and after decoding."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +13,7 @@ from PIL import Image
 
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.errors import TstError
-from tst_utils.storage.files import digest
+from tst_utils.storage.digests import digest
 
 
 def _fingerprints(images: Iterable[np.ndarray]) -> np.ndarray:
@@ -103,9 +102,3 @@ def number_classes(names: list[str]) -> tuple[np.ndarray, tuple[str, ...]]:
 def sorted_classes(names: set[str]) -> tuple[str, ...]:
     numeric = all(name.isdecimal() for name in names)
     return tuple(sorted(names, key=lambda name: (int(name) if numeric else 0, name)))
-
-
-def distinct_names(names: Sequence[str]) -> tuple[str, ...]:
-    """Two classes of one name, as ImageNet's two cranes, get their numbers added."""
-    counts = Counter(names)
-    return tuple(f"{name} ({label})" if counts[name] > 1 else name for label, name in enumerate(names))

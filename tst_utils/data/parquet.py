@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from tst_utils.data.decoding import Encoded, EncodedSource
-from tst_utils.data.images import Source, distinct_names, number_classes
-from tst_utils.data.vocabulary import IMAGE_COLUMNS, LABEL_COLUMNS, SPLIT_NAMES
+from tst_utils.data.images import Source, number_classes
+from tst_utils.data.vocabulary import IMAGE_COLUMNS, LABEL_COLUMNS, SPLIT_NAMES, distinct_names
 from tst_utils.errors import TstError, reading, some
 from tst_utils.storage.cache import files_digest
-from tst_utils.storage.files import digest
+from tst_utils.storage.digests import digest
 from tst_utils.system.console import warn
 
 BATCH_ROWS = 256

@@ -1,56 +1,192 @@
-"""Check an array of predictions, and work out whether it holds logits or probabilities."""
+"""From predictions as they were given to logits: checks, and whether they are logits or probabilities."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tst_utils.config.names import PredictionKind
+from tst_utils.config.settings import coerce
+from tst_utils.data.class_columns import column_order, labels_and_classes, numbered_classes
+from tst_utils.data.delimited_text import NUMBER
+from tst_utils.data.vocabulary import distinct_names
 from tst_utils.errors import TstError
+from tst_utils.metrics.array_ops import log_softmax
 
 PROBABILITY_FLOOR = 1e-12
 LEAST_SUM_TOLERANCE = 0.01  # Enough for float16 and bfloat16.
+SURELY_PROBABILITIES = 20  # So many single values between 0 and 1 are hardly logits.
+
+
+@dataclass(frozen=True)
+class GivenPredictions:
+    values: np.ndarray
+    labels: np.ndarray | None = None
+    kind: PredictionKind = "auto"
+    names: tuple[str, ...] | None = None
+    """With labels, the classes. Without, the headers of the columns."""
+    row: Callable[[int], str] = "Row {}".format
+    """Where a row stands, for a message."""
+    images: Sequence[str] | None = None
+
+    def image(self, row: int) -> str:
+        return self.images[row] if self.images else self.row(row)
+
+
+@dataclass(frozen=True)
+class PredictionForm:
+    """What a calibrator was fitted on. New predictions are read likewise, since a few rows cannot show their kind."""
+
+    kind: PredictionKind
+    columns: int
+
+    def log_probabilities(self, given: GivenPredictions, classes: Sequence[str]) -> np.ndarray:
+        values = checked_values(given)
+        if values.shape[1] != self.columns:
+            one_image = " For one image, pass a batch of one row." if given.values.ndim == 1 else ""
+            raise TstError(f"The calibrator takes {self.columns} columns, not {values.shape[1]}.{one_image}")
+        if given.kind == "auto" and self.kind == "logits" and _are_surely_probabilities(values):
+            raise TstError(
+                "The calibrator was fitted on logits, and these look like probabilities. "
+                "Say which they are with --kind (in Python, kind=): probs or logits."
+            )
+        logits, _ = to_logits(values, self.kind if given.kind == "auto" else given.kind, given.row)
+        return log_softmax(logits[:, column_order(given.names, classes)] if given.names else logits)
+
+
+@dataclass(frozen=True)
+class LabelledLogits:
+    logits: np.ndarray
+    """Finite, of (images, classes)."""
+    labels: np.ndarray
+    classes: tuple[str, ...]
+    taken_for: str
+    """logits, probabilities or percentages."""
+    form: PredictionForm
+    notes: list[str]
 
 
 def as_array(values: Any, name: str) -> np.ndarray:
-    if hasattr(values, "detach"):  # A torch tensor: perhaps on a GPU, or in a type that NumPy lacks.
-        values = values.detach().cpu().double()
     try:
-        return np.asarray(values, dtype=np.float64)
+        return np.asarray(_without_wrappers(values), dtype=np.float64)
     except (TypeError, ValueError):
         raise TstError(f"The {name} must be a rectangular array of numbers.") from None
 
 
-def check(values: np.ndarray, labels: np.ndarray, row: Callable[[int], str]) -> tuple[np.ndarray, np.ndarray]:
-    """Predictions of (images, columns) and integer labels."""
-    values = values[:, None] if values.ndim == 1 else values
-    labels = labels[:, 0] if labels.ndim == 2 and labels.shape[1] == 1 else labels
+def _without_wrappers(values: Any) -> Any:
+    if hasattr(values, "detach"):  # A torch tensor: perhaps on a GPU, or in a type that NumPy lacks.
+        return values.detach().cpu().double().numpy()
+    if getattr(values, "dtype", None) == np.dtype(object):  # Such as a pandas column with a list in each cell.
+        values = values.tolist()
+    if isinstance(values, list | tuple) and values and hasattr(values[0], "detach"):
+        return [_without_wrappers(row) for row in values]
+    return values
+
+
+def _written_labels(labels: Any) -> list[str]:
+    """As a table would have them."""
+    values = np.asarray(_without_wrappers(labels))
+    if values.dtype.kind in "US":
+        return values.astype(str).ravel().tolist()
+    return [f"{label:.15g}" for label in as_array(values, "labels").ravel()]
+
+
+def from_python(
+    predictions: Any,
+    labels: Any = None,
+    kind: PredictionKind = "auto",
+    classes: Sequence[str] | None = None,
+    by_position: bool = False,
+) -> GivenPredictions:
+    """With `by_position`, a label that is a number is a column's position even where columns have numbers as names."""
+    values, kind = as_array(predictions, "predictions"), coerce("kind", kind, PredictionKind)
+    headers = getattr(predictions, "columns", None) if classes is None else classes
+    names = None if headers is None else tuple(map(str, headers))
+    if names and len(names) not in (columns := values.shape[1] if values.ndim == 2 else 1, max(2, columns)):
+        raise TstError(f"The predictions have {max(2, columns)} classes, and `classes` has {len(names)} names.")
+    if labels is None:
+        return GivenPredictions(values, None, kind, names)
+    written = _written_labels(labels)
+    are_numbers = all(NUMBER.fullmatch(label) for label in set(written))
+    if are_numbers and (names is None or by_position):
+        return GivenPredictions(values, as_array(labels, "labels"), kind)
+    if names is None:
+        raise TstError("Labels that are names need the columns' names: pass a DataFrame, or `classes` to `fit`.")
+    positions, names = labels_and_classes(names, written, "The input", GivenPredictions.row)
+    return GivenPredictions(values, positions, kind, names)
+
+
+def checked_values(given: GivenPredictions) -> np.ndarray:
+    """Of (images, columns)."""
+    values = given.values[:, None] if given.values.ndim == 1 else given.values
     if not values.size:
         raise TstError("There are no predictions.")
-    if values.ndim != 2 or labels.shape != values.shape[:1]:
-        raise TstError(
-            f"Expected predictions of (images, classes) and labels of (images,), not {values.shape} and {labels.shape}."
-        )
+    if values.ndim != 2:
+        raise TstError(f"Expected predictions of (images, classes), not {values.shape}.")
     if len(bad := np.flatnonzero((np.isnan(values) | np.isposinf(values)).any(1) | np.isneginf(values).all(1))):
-        raise TstError(f"{row(bad[0])} has a NaN or an infinite prediction ({len(bad)} such in all).")
-    classes = max(2, values.shape[1])
+        raise TstError(f"{given.row(bad[0])} has a NaN or an infinite prediction ({len(bad)} such in all).")
+    return values
+
+
+def _checked_labels(given: GivenPredictions, shape: tuple[int, ...]) -> np.ndarray:
+    labels, classes = given.labels, max(2, shape[1])
+    if labels is None:
+        raise TstError("The predictions need their labels.")
+    labels = labels[:, 0] if labels.ndim == 2 and labels.shape[1] == 1 else labels
+    if labels.shape != shape[:1]:
+        raise TstError(
+            f"Expected predictions of (images, classes) and labels of (images,), not {shape} and {labels.shape}."
+        )
     if len(bad := np.flatnonzero(~np.isin(labels, np.arange(classes)))):
         raise TstError(
-            f"{row(bad[0])} has the label {labels[bad[0]]:g}, and labels must be whole numbers from 0 to {classes - 1}."
+            f"{given.row(bad[0])} has the label {labels[bad[0]]:g}, "
+            f"and labels must be whole numbers from 0 to {classes - 1}."
         )
-    return values, labels.astype(np.int64)
+    return labels.astype(np.int64)
+
+
+def labelled_logits(given: GivenPredictions) -> LabelledLogits:
+    values = checked_values(given)
+    labels = _checked_labels(given, values.shape)
+    logits, taken_for = to_logits(values, given.kind, given.row)
+    notes = [f"The predictions were read as {taken_for}."]
+    if values.shape[1] == 1:
+        notes.append("The single column was read as one of two classes: the one that its name gives, or else class 1.")
+    elif zeros := int((values[np.arange(len(labels)), labels] == (-np.inf if taken_for == "logits" else 0)).sum()):
+        notes.append(
+            f"The true class has probability 0 in {zeros} of the rows. The NLL counts that as {PROBABILITY_FLOOR:g}."
+        )
+    classes = distinct_names(given.names) if given.names else numbered_classes(logits.shape[1])
+    form = PredictionForm("logits" if taken_for == "logits" else "probs", values.shape[1])
+    return LabelledLogits(logits, labels, classes, taken_for, form, notes)
+
+
+def _are_surely_probabilities(values: np.ndarray) -> bool:
+    if values.min() < 0 or values.max() > 1:
+        return False
+    if values.shape[1] == 1:
+        return len(values) >= SURELY_PROBABILITIES
+    # One row of logits may well sum to about 1.
+    return bool(sums_to(values, 1).all() if len(values) > 2 else np.allclose(values.sum(1), 1, rtol=0, atol=1e-5))
 
 
 def sums_to(values: np.ndarray, total: float) -> np.ndarray:
     """For each row, whether it does so as nearly as the values' rounding allows."""
-    places = next(
-        (places for places in range(1 - (total > 1), 5) if np.allclose(values, values.round(places), 1e-6, 0)), None
-    )
+    tried = range(0 if total > 1 else 1, 5)
+    places = next((places for places in tried if np.allclose(values, values.round(places), 1e-6, 0)), None)
     rounding = 0 if places is None else values.shape[1] * 0.5 * 10.0**-places
     return np.abs(values.sum(1) - total) <= min(max(rounding + 1e-6, LEAST_SUM_TOLERANCE * total), total / 2)
 
 
 def to_logits(values: np.ndarray, kind: str, row: Callable[[int], str]) -> tuple[np.ndarray, str]:
-    """Finite logits of (images, classes), and what the values were taken for."""
+    """Finite logits of (images, classes) whose largest is 0, and what the values were taken for."""
+    logits, taken_for = _read_as(values, kind, row)
+    # In float64, so that a large common offset costs no precision.
+    return (logits - logits.max(1, keepdims=True)).clip(-1e30), taken_for
+
+
+def _read_as(values: np.ndarray, kind: str, row: Callable[[int], str]) -> tuple[np.ndarray, str]:
     in_unit_range = (values >= -1e-6).all(1) & (values <= 1 + 1e-6).all(1)
     if values.shape[1] == 1:
         if kind == "logits" or (kind == "auto" and not in_unit_range.all()):

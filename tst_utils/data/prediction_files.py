@@ -1,15 +1,16 @@
 """Predictions from an .npz file or a table."""
 
-import os
-import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from tst_utils.data.delimited_text import Table, column_key, read_table
-from tst_utils.data.prediction_arrays import as_array, sums_to
+from tst_utils.config.names import PredictionKind
+from tst_utils.data.class_columns import labels_and_classes
+from tst_utils.data.delimited_text import NUMBER, Table, column_key, read_table
+from tst_utils.data.prediction_arrays import GivenPredictions, as_array, sums_to
 from tst_utils.data.vocabulary import LABEL_COLUMNS, PATH_COLUMNS
 from tst_utils.errors import TstError, reading, some
 from tst_utils.system.console import warn
@@ -19,31 +20,55 @@ NOT_A_CLASS = {
     *("id", "index", "idx", "row", "image_id", "split", "fold", "epoch", "seed"),
     *("pred", "prediction", "predicted", "y_pred", "confidence", "correct", "loss"),
 }
-NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|inf|infinity|nan)", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class StoredPredictions:
-    values: np.ndarray
-    labels: np.ndarray
-    kind: str
-    """What the file says that they are, or `auto`."""
-    row: Callable[[int], str]
+def read_predictions(path: Path, kind: PredictionKind = "auto") -> GivenPredictions:
+    """With their labels."""
+    if path.suffix.lower() == ".npz":
+        return _from_npz(path, kind, ["labels"])
+    table = read_table(path)
+    written = table.labels()
+    headers, values = _class_values(table, written)
+    labels, classes = labels_and_classes(headers, written, str(path), table.place)
+    return GivenPredictions(values, labels, kind, classes, table.place)
 
 
-def read_predictions(path: Path) -> StoredPredictions:
-    return _from_npz(path) if path.suffix.lower() == ".npz" else _from_table(read_table(path))
+def read_unlabelled(path: Path, classes: Sequence[str], columns: int, kind: PredictionKind) -> GivenPredictions:
+    """For a calibrator of these classes, which takes so many columns. Any labels are passed over."""
+    if path.suffix.lower() == ".npz":
+        return _from_npz(path, kind, [])
+    table = read_table(path, columns)
+    if any(_is_number(name) and not name.isdecimal() for name in table.header) or len(set(table.header)) < len(
+        table.header
+    ):
+        raise TstError(f"The first row of {path} must name each column once, and is {some(table.header, 6)}.")
+    headers, values = _class_values(table, classes)
+    path_column = table.find(PATH_COLUMNS)
+    images = None if path_column is None else [row[path_column] for row in table.rows]
+    return GivenPredictions(values, None, kind, tuple(headers), table.place, images)
 
 
-def _from_npz(path: Path) -> StoredPredictions:
+def _texts(file: Any, name: str, count: int) -> tuple[str, ...] | None:
+    """An optional array of names, if it has one for each."""
+    with suppress(KeyError, ValueError):  # It is absent, or pickled.
+        if file[name].shape == (count,):
+            return tuple(file[name].astype(str).tolist())
+    return None
+
+
+def _from_npz(path: Path, kind: PredictionKind, required: list[str]) -> GivenPredictions:
     with reading(path, "It must be an .npz file of plain numeric arrays."), np.load(path, allow_pickle=False) as file:
-        kind = next((name for name in ("logits", "probs") if name in file), None)
-        if kind is None or "labels" not in file:
-            raise TstError(
-                f"{path} needs `labels` with `logits` or `probs`, and has: {some(file.files, 8) or 'nothing'}."
-            )
-        values, labels = as_array(file[kind], f"{kind} in {path}"), as_array(file["labels"], f"labels in {path}")
-    return StoredPredictions(values, labels, kind, lambda row: f"{path}, row {row}")
+        name: Any = next((name for name in ("logits", "probs") if name in file), None)
+        if name is None or not set(required) <= set(file.files):
+            needed = "`labels` with " if required else ""
+            raise TstError(f"{path} needs {needed}`logits` or `probs`, and has: {some(file.files, 8) or 'nothing'}.")
+        values = as_array(file[name], f"{name} in {path}")
+        labels = as_array(file["labels"], f"labels in {path}") if required else None
+        classes = _texts(file, "classes", values.shape[1]) if values.ndim == 2 and values.shape[1] > 1 else None
+        images = _texts(file, "paths", len(values)) if values.ndim else None
+    return GivenPredictions(
+        values, labels, name if kind == "auto" else kind, classes, lambda row: f"{path}, row {row}", images
+    )
 
 
 def _is_number(cell: str) -> bool:
@@ -67,9 +92,9 @@ def _numbers(table: Table, columns: list[int]) -> np.ndarray:
     )
 
 
-def _class_columns(table: Table, labels: list[str]) -> list[int]:
+def _class_columns(table: Table, labels: Sequence[str]) -> list[int]:
     named = {column_key(label) for label in labels}
-    label_column, columns, left_out = table.require(LABEL_COLUMNS), [], []
+    label_column, columns, left_out = table.find(LABEL_COLUMNS), [], []
     for column, header in enumerate(table.header):
         if column == label_column:
             continue
@@ -84,40 +109,6 @@ def _class_columns(table: Table, labels: list[str]) -> list[int]:
     if not columns:
         raise TstError(f"{table.path} has no column of predictions beside its labels.")
     return columns
-
-
-def _class_names(headers: list[str], labels: set[str]) -> list[str]:
-    """The headers, without a prefix that they share, such as `prob_`."""
-    keys = [column_key(header) for header in headers]
-    prefix = os.path.commonprefix(keys)  # noqa: RUF071 (these are not paths)
-    stems = (prefix[: prefix.rfind("_") + 1], prefix.rstrip("0123456789"))
-    options = [keys, *([key.removeprefix(stem) for key in keys] for stem in stems)]
-    return max(options, key=lambda names: len(labels & set(names)))
-
-
-def _labels(table: Table, headers: list[str], written: list[str]) -> np.ndarray:
-    keys = [column_key(label) if not label.lstrip("-").isdecimal() else label for label in written]
-    names = _class_names(headers, set(keys))
-    numbered = all(re.fullmatch(r"-?\d+", key) for key in keys)
-    if len(headers) == 1:
-        if numbered and set(keys) <= {"0", "1"} and re.search(r"(?<![\d.])0$", headers[0]):
-            return 1 - np.array(keys, dtype=np.float64)  # The column is class 0's, so that is the second class here.
-        if numbered:
-            return np.array(keys, dtype=np.float64)
-        if len(set(keys)) <= 2 and (names[0] in keys or set(keys) <= {"true", "false"}):
-            return np.array([key == (names[0] if names[0] in keys else "true") for key in keys], dtype=np.float64)
-        raise TstError(
-            f"{table.path} has one column of predictions: name it after its class, or use the labels 0 and 1."
-        )
-    if numbered and not all(name.isdecimal() for name in names):
-        return np.array(keys, dtype=np.float64)
-    if len(set(names)) < len(names):
-        raise TstError(f"{table.path} has two columns for one class, among {some(headers, 8)}.")
-    index = {name: position for position, name in enumerate(names)}
-    for position, key in enumerate(keys):
-        if key not in index:
-            raise table.error(position, f"the label '{written[position]}' has no column among {some(headers, 8)}")
-    return np.array([index[key] for key in keys], dtype=np.float64)
 
 
 def _stray_column(headers: list[str], values: np.ndarray, labels: set[str]) -> str | None:
@@ -141,14 +132,12 @@ def _stray_column(headers: list[str], values: np.ndarray, labels: set[str]) -> s
     return None
 
 
-def _from_table(table: Table) -> StoredPredictions:
-    written = table.labels()
-    columns = _class_columns(table, written)
+def _class_values(table: Table, labels: Sequence[str]) -> tuple[list[str], np.ndarray]:
+    """The headers and the numbers of the columns that hold predictions."""
+    columns = _class_columns(table, labels)
     headers, values = [table.header[column] for column in columns], _numbers(table, columns)
-    if stray := _stray_column(headers, values, {column_key(label) for label in written}):
+    if stray := _stray_column(headers, values, {column_key(label) for label in labels}):
         raise TstError(
             f"The column {stray} of {table.path} does not look like a class's predictions. Remove it, or name it id."
         )
-    return StoredPredictions(
-        values, _labels(table, headers, written), "auto", lambda row: f"{table.path}, line {table.lines[row]}"
-    )
+    return headers, values

@@ -95,7 +95,8 @@ class Preprocessing:
 
         Without `resize`, the whole image is resized to `size`.
         """
-        height, width = (size, size) if isinstance(size, int) else size
+        height, width = np.broadcast_to(size, 2).tolist()
+        resize = np.asarray(resize).tolist()  # A NumPy number could not be stored.
         if len(mean) != 3 or len(std) != 3 or min(*std, height, width) <= 0:
             raise TstError("Preprocessing needs a positive size, three means and three positive standard deviations.")
         if (resize or max(height, width)) < max(height, width) or interpolation not in (

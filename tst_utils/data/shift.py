@@ -10,12 +10,12 @@ from tst_utils.config.shift_choices import SEVERITIES, corruption_names
 from tst_utils.data.corruptions import CorruptedSet
 from tst_utils.data.download import download, file_md5, unpack_folder
 from tst_utils.data.images import ImageSet
-from tst_utils.data.splits import DataAccess, stratified_sample
+from tst_utils.data.sampling import stratified_sample
+from tst_utils.data.splits import DataAccess
 from tst_utils.errors import NotAvailable, TstError, reading
-from tst_utils.storage.arrays import map_array
 from tst_utils.storage.cache import mark_used
 from tst_utils.storage.files import require_disk, waiting_lock
-from tst_utils.training.runtime import runtime
+from tst_utils.storage.mapped_array import map_array
 
 ShiftSets = dict[tuple[str, int], ImageSet]
 
@@ -76,14 +76,14 @@ def official_sets(dataset: str, corruptions: Sequence[str], access: DataAccess, 
 
 def benchmark_folder(dataset: str, access: DataAccess, may_download: bool) -> Path:
     """All processes must call this. One fetches, and all get its outcome."""
-    return runtime().main_first(lambda: _find_or_fetch(BENCHMARKS[dataset], access, may_download))
+    return access.processes.main_first(lambda: _find_or_fetch(BENCHMARKS[dataset], access, may_download))
 
 
 def _find_or_fetch(benchmark: Benchmark, access: DataAccess, may_download: bool) -> Path:
     ours = access.cache / "downloads" / benchmark.name
-    theirs = (
-        [access.data / benchmark.name] + [access.data] * (access.data.name == benchmark.name) if access.data else []
-    )
+    theirs = [access.data / benchmark.name] if access.data else []
+    if access.data and access.data.name == benchmark.name:
+        theirs.append(access.data)
     if found := next((folder for folder in (*theirs, ours) if folder.is_dir()), None):
         if found == ours:
             mark_used(ours)

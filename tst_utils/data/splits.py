@@ -11,31 +11,13 @@ from tst_utils.data.catalog import DATASETS, built_in_source, dataset_spec, demo
 from tst_utils.data.folders import unlabelled_source, user_sources
 from tst_utils.data.images import ImageSet, Source, sorted_classes
 from tst_utils.data.preprocessing import Geometry
+from tst_utils.data.sampling import TEST_FRACTION, stratified_sample, stratified_split
 from tst_utils.data.vocabulary import SPLITS
 from tst_utils.errors import TstError, some
-from tst_utils.storage.files import cache_root, derive_seed, digest
+from tst_utils.storage.cache import cache_root
+from tst_utils.storage.digests import digest
 from tst_utils.system.console import say
-from tst_utils.training.runtime import runtime
-
-TEST_FRACTION = 0.2
-
-
-def stratified_order(labels: np.ndarray, *purpose: str | int) -> np.ndarray:
-    """A random order in which every prefix has the classes in their overall proportions."""
-    # NumPy promises that the raw stream never changes, so a stored run keeps its split.
-    shuffled = np.random.PCG64(derive_seed("split", *purpose)).random_raw(len(labels)).argsort(kind="stable")
-    grouped = labels[shuffled].argsort(kind="stable")
-    counts = np.bincount(labels)
-    position = np.empty(len(labels))
-    rank_in_class = np.arange(len(labels)) - np.repeat(counts.cumsum() - counts, counts)
-    position[grouped] = (rank_in_class + 0.5) / np.repeat(counts, counts)
-    return shuffled[position.argsort(kind="stable")]
-
-
-def stratified_sample(labels: np.ndarray, limit: int | None, seed: int) -> np.ndarray:
-    if limit is None or limit >= len(labels):
-        return np.arange(len(labels))
-    return np.sort(stratified_order(labels, seed, "limit")[:limit])
+from tst_utils.system.processes import ALONE, Processes
 
 
 @dataclass(frozen=True)
@@ -62,9 +44,8 @@ class Part:
 
     def divide(self, fraction: float, *purpose: str | int) -> tuple["Part", "Part"]:
         """That fraction of the rows, and the rest."""
-        order = self.rows[stratified_order(self.source.labels[self.rows], *purpose)]
-        cut = round(len(order) * fraction)
-        return replace(self, rows=np.sort(order[:cut])), replace(self, rows=np.sort(order[cut:]))
+        taken, rest = stratified_split(self.source.labels[self.rows], fraction, *purpose)
+        return replace(self, rows=self.rows[taken]), replace(self, rows=self.rows[rest])
 
     def limited(self, limit: int | None, seed: int) -> "Part":
         return replace(self, rows=self.rows[stratified_sample(self.source.labels[self.rows], limit, seed)])
@@ -98,6 +79,7 @@ class DataAccess:
     split_seed: int = 0
     skip_damaged: bool = False
     fetch_built_in: bool = True
+    processes: Processes = ALONE
 
     @property
     def cache(self) -> Path:
@@ -112,7 +94,7 @@ class DataAccess:
 
     def sources(self, dataset: str) -> dict[str, Source]:
         """All processes must call this. One fetches, and all get its outcome."""
-        return runtime().main_first(lambda: self._sources(dataset))
+        return self.processes.main_first(lambda: self._sources(dataset))
 
     def _sources(self, dataset: str) -> dict[str, Source]:
         if dataset in DATASETS:
@@ -120,9 +102,10 @@ class DataAccess:
             return {split: built_in_source(dataset, split, self.data, self.fetch_built_in) for split in splits}
         if self.data and not Path(dataset).exists():  # A Hub id, or a run's data that has moved.
             places = [self.data / dataset.lstrip("/"), self.data / Path(dataset).name]
-            places += [self.data] * (self.data.name == Path(dataset).name)
+            if self.data.name == Path(dataset).name:
+                places.append(self.data)
             dataset = next((str(place) for place in places if place.exists()), dataset)
-        return user_sources(dataset, self.cache)
+        return user_sources(dataset, self.cache, self.processes)
 
     def divide(self, dataset: str, sources: dict[str, Source]) -> dict[str, Part]:
         """Make the splits that the data lacks."""
@@ -178,17 +161,26 @@ class DataAccess:
 
     def ood_source(self, name: str) -> Source:
         """All processes must call this too."""
-        return runtime().main_first(lambda: self._ood_source(name))
+        return self.processes.main_first(lambda: self._ood_source(name))
 
     def _ood_source(self, name: str) -> Source:
         if name == "demo-held-out":
             return demo_source("held_out")
         if name in DATASETS:
             return built_in_source(name, DATASETS[name].splits[-1], self.data, self.fetch_built_in)
-        return unlabelled_source(name, self.cache)
+        return unlabelled_source(name, self.cache, self.processes)
+
+    def last_split(self, dataset: str) -> Source:
+        sources = self.sources(dataset)
+        return sources[last_split_name(sources)]
 
     def load_ood(self, name: str, geometry: Geometry) -> ImageSet:
         return self.load(name, {"ood": Part.whole(self.ood_source(name))}, geometry).sets["ood"]
+
+
+def last_split_name(sources: Mapping[str, Source]) -> str:
+    """The test split, or the nearest to it that the data has."""
+    return max(sources, key=SPLITS.index)
 
 
 def stored_geometry(dataset: str, geometry: Geometry) -> Geometry:

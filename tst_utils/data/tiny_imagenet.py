@@ -9,7 +9,7 @@ import numpy as np
 from tst_utils.data.decoding import Encoded, EncodedSource, FileSource
 from tst_utils.data.images import Source
 from tst_utils.errors import TstError, reading, some
-from tst_utils.storage.files import digest
+from tst_utils.storage.digests import digest
 
 FOLDER = "tiny-imagenet-200"
 

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from tst_utils.data.preprocessing import Preprocessing
-from tst_utils.storage.files import derive_seed
+from tst_utils.storage.digests import derive_seed
 
 PADDING = 4
 # The filters that torch has on every device. Its antialias selects Pillow's kernels, also when enlarging.
@@ -26,13 +26,13 @@ def augment(images: Tensor, draws: Tensor) -> Tensor:
     """Pad uint8 images of (count, height, width, 3) with black, then crop and flip each as `draws` says."""
     count, height, width, channels = images.shape
     top, left, flip = draws.unbind(1)
-    own = torch.arange(count, device=images.device)
+    positions = torch.arange(count, device=images.device)
     padded = F.pad(images, (0, 0, PADDING, PADDING, PADDING, PADDING))
     # A row of a crop is one run of bytes, and copying runs is several times faster than indexing pixel by pixel.
     run_from_pixel = padded.flatten().unfold(0, width * channels, channels)
-    rows = (own * padded.shape[1] + top)[:, None] + torch.arange(height, device=images.device)
+    rows = (positions * padded.shape[1] + top)[:, None] + torch.arange(height, device=images.device)
     cropped = run_from_pixel.index_select(0, (rows * padded.shape[2] + left[:, None]).flatten()).view(images.shape)
-    return torch.cat([cropped, cropped.flip(2)]).index_select(0, own + flip * count)
+    return torch.cat([cropped, cropped.flip(2)]).index_select(0, positions + flip * count)
 
 
 @functools.lru_cache(maxsize=32)

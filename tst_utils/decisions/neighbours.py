@@ -1,20 +1,21 @@
-"""How near an image's features lie to those of the training images."""
+"""The nearest-neighbour OOD score (Sun et al., 2022): how near an image's features lie to a bank of reference ones."""
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from tst_utils.metrics.array_ops import Array, largest, namespace
 
-from tst_utils.metrics.ood import NEIGHBOURS
+NEIGHBOURS = 10
 
 
-class Neighbours(nn.Module):
-    bank: Tensor
+def unit_length(features: Array) -> Array:
+    lengths = namespace(features).sqrt((features * features).sum(axis=1, keepdims=True))
+    return features / lengths.clip(1e-12, None)
 
-    def __init__(self, features: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("bank", F.normalize(features))
-        self.k = max(1, min(NEIGHBOURS, len(features) - 1))
 
-    def forward(self, features: Tensor, skip: int = 0) -> Tensor:
-        """Cosine similarities to the k nearest, nearest first. An image of the bank skips 1: itself."""
-        return torch.topk(F.normalize(features) @ self.bank.T, self.k + skip).values[:, skip:]
+def nearest_similarities(features: Array, bank: Array, skip: int = 0) -> Array:
+    """Cosine similarities to the nearest rows of `bank`, which have length 1. An image of the bank skips 1: itself."""
+    count = max(1, min(NEIGHBOURS, len(bank) - 1))
+    return largest(unit_length(features) @ bank.T, count + skip)[:, skip:]
+
+
+def familiarity(features: Array, bank: Array, skip: int = 0) -> Array:
+    """The score: the similarity to the tenth-nearest."""
+    return nearest_similarities(features, bank, skip)[:, -1]

@@ -9,9 +9,8 @@ import numpy as np
 
 from tst_utils.errors import reading
 from tst_utils.metrics.bootstrap import Interval
-from tst_utils.storage.files import read_record, write_record
-
-EVALUATION_FORMAT = ("tst evaluation", 1)
+from tst_utils.storage.files import write_csv
+from tst_utils.storage.formats import EVALUATION_FORMAT
 
 
 class Result(NamedTuple):
@@ -68,7 +67,7 @@ class Evaluation:
     """By data."""
     bins: int
     shift: str | None = None
-    """The official benchmark's name, or `synthetic`."""
+    """The official benchmark's name, `synthetic`, or words for a user's own images."""
     notes: list[str] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
     inputs: dict[str, str] = field(default_factory=dict)
@@ -89,17 +88,22 @@ class Evaluation:
                         yield Result(row.model, seed, row.mc_samples, data, metric, value)
 
     def save(self, path: Path) -> None:
-        write_record(path, *EVALUATION_FORMAT, asdict(self))
+        EVALUATION_FORMAT.write(path, asdict(self))
 
     @classmethod
     def load(cls, path: Path) -> "Evaluation":
         def intervals(stored: dict[str, dict[str, float]]) -> dict[str, Interval]:
             return {metric: Interval(**values) for metric, values in stored.items()}
 
-        record = read_record(path, *EVALUATION_FORMAT)
+        record = EVALUATION_FORMAT.read(path)
         with reading(path):
             for row in record["rows"]:
                 row["intervals"] = intervals(row["intervals"])
                 row["versus"] = {model: intervals(stored) for model, stored in row["versus"].items()}
                 row["noise_floor"] = row["noise_floor"] and Interval(**row["noise_floor"])
             return cls(rows=[Row(**row) for row in record.pop("rows")], **record)
+
+
+def write_results(folder: Path, evaluation: Evaluation) -> None:
+    write_csv(folder / "results.csv", [Result._fields, *evaluation.results()])
+    evaluation.save(folder / "evaluation.json")

@@ -1,10 +1,13 @@
 """The same metrics as a module of Hugging Face's `evaluate`."""
 
+from pathlib import Path
 from typing import Any
 
 import datasets
 
-from tst_utils.data.prediction_arrays import as_array, check
+from tst_utils.config.job_settings import ScoreConfig
+from tst_utils.config.names import PredictionKind
+from tst_utils.data.prediction_arrays import from_python
 from tst_utils.jobs.score import score_predictions
 from tst_utils.system.evaluate_library import import_evaluate
 
@@ -18,15 +21,15 @@ class CalibrationMetric(evaluate.Metric):
     """
 
     def __init__(self, bins: int = 10, **options: Any) -> None:
-        self.bins = bins
+        self.bins = ScoreConfig(predictions=Path(), bins=bins).bins
         super().__init__(**{"keep_in_memory": True} | options)
 
     def _info(self) -> Any:
         columns = {"predictions": datasets.Sequence(datasets.Value("float64")), "references": datasets.Value("int64")}
         return evaluate.MetricInfo(description=self.__doc__, citation="", features=datasets.Features(columns))
 
-    def _compute(self, predictions: Any, references: Any, kind: str = "auto") -> dict[str, float]:
-        score, _ = score_predictions(list(predictions), list(references), kind, self.bins)
+    def _compute(self, predictions: Any, references: Any, kind: PredictionKind = "auto") -> dict[str, float]:
+        score, _ = score_predictions(from_python(predictions, references, kind, by_position=True), self.bins)
         figures = {name: value for name, value in vars(score).items() if isinstance(value, float)}
         for name, (low, high) in score.intervals.items():
             figures |= {f"{name}_low": low, f"{name}_high": high}
@@ -36,4 +39,4 @@ class CalibrationMetric(evaluate.Metric):
         """Takes the Trainer's EvalPrediction, or a pair of logits and labels."""
         logits, labels = evaluation[0], evaluation[1]
         logits = logits[0] if isinstance(logits, tuple) else logits  # Hidden states and attentions follow the logits.
-        return self._compute(*check(as_array(logits, "logits"), as_array(labels, "labels"), "Row {}".format), "logits")
+        return self._compute(logits, labels, "logits")

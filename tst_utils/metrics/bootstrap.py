@@ -12,7 +12,7 @@ from scipy import sparse
 from scipy.optimize import brentq
 
 from tst_utils.metrics.outcomes import Outcomes, bin_of, sum_by_bin
-from tst_utils.storage.files import derive_seed
+from tst_utils.storage.digests import derive_seed
 
 LOW, HIGH = 0.025, 0.975
 BLOCK_VALUES = 4_000_000
@@ -128,7 +128,7 @@ def noise_floor(confidence: np.ndarray, bins: int, trials: int = 200) -> Interva
     index = bin_of(confidence, bins)
     eces = []
     for trial in range(trials):
-        own = trial % len(confidence)
-        correct = generator.random(confidence.shape[1]) < confidence[own]
-        eces.append(100 * np.abs(np.bincount(index[own], confidence[own] - correct)).sum() / confidence.shape[1])
+        seed = trial % len(confidence)
+        correct = generator.random(confidence.shape[1]) < confidence[seed]
+        eces.append(100 * np.abs(np.bincount(index[seed], confidence[seed] - correct)).sum() / confidence.shape[1])
     return Interval(float(np.mean(eces)), *np.quantile(eces, [LOW, HIGH]).tolist())

@@ -1,6 +1,7 @@
 """Accuracy, proper scores and calibration errors. Accuracy and the calibration errors are in percent."""
 
 from dataclasses import dataclass, fields
+from functools import cached_property
 
 import numpy as np
 
@@ -40,56 +41,76 @@ class Tally:
     def images_behind_mce(self) -> np.ndarray:
         return np.take_along_axis(self.count, self.gaps.argmax(-1)[..., None], -1)[..., 0]
 
-    def figures(self) -> dict[str, np.ndarray]:
-        images = self.count.sum(-1)
-        return {
-            "accuracy": 100 * self.correct.sum(-1) / images,
-            "ece": 100 * (self.gaps * self.count).sum(-1) / images,
-            "mce": 100 * self.gaps.max(-1),
-            "nll": self.nll.sum(-1) / images,
-            "brier": self.brier.sum(-1) / images,
-        }
+    def per_image(self, sums: np.ndarray) -> np.ndarray:
+        return sums.sum(-1) / self.count.sum(-1)
 
 
-def equal_mass_ece(outcomes: Outcomes, bins: int) -> np.ndarray:
+@dataclass(frozen=True)
+class FullOutcomes:
+    """What the metrics need that a tally does not keep."""
+
+    outcomes: Outcomes
+    classwise_gaps: np.ndarray
+    """From `Predictions.classwise_gaps`."""
+    bins: int
+
+    @cached_property
+    def tally(self) -> Tally:
+        return Tally.of(self.outcomes, self.bins)
+
+
+def accuracy(tally: Tally) -> np.ndarray:
+    return 100 * tally.correct.sum(-1) / tally.count.sum(-1)
+
+
+def expected_error(tally: Tally) -> np.ndarray:
+    """ECE: the sum over bins of (the bin's share of images) * |accuracy - confidence|."""
+    return 100 * tally.per_image(tally.gaps * tally.count)
+
+
+def maximum_error(tally: Tally) -> np.ndarray:
+    """MCE: the largest |accuracy - confidence| of any bin."""
+    return 100 * tally.gaps.max(-1)
+
+
+def mean_nll(tally: Tally) -> np.ndarray:
+    """The mean of -log p(label)."""
+    return tally.per_image(tally.nll)
+
+
+def mean_brier(tally: Tally) -> np.ndarray:
+    """The mean of |p - one_hot(label)|^2."""
+    return tally.per_image(tally.brier)
+
+
+def equal_mass_ece(full: FullOutcomes) -> np.ndarray:
     """ECE over bins of equal count. Images of equal confidence share a bin, so their order cannot matter."""
-    images = outcomes.confidence.shape[-1]
-    rows = outcomes.confidence.reshape(-1, images)
-    rank = np.stack([np.searchsorted(np.sort(row), row) for row in rows]).reshape(outcomes.confidence.shape)
-    return Tally.of(outcomes, bins, rank * bins // images).figures()["ece"]
+    confidence = full.outcomes.confidence
+    images = confidence.shape[-1]
+    rank = np.stack([np.searchsorted(np.sort(row), row) for row in confidence.reshape(-1, images)])
+    return expected_error(Tally.of(full.outcomes, full.bins, rank.reshape(confidence.shape) * full.bins // images))
 
 
-def classwise_ece(gaps: np.ndarray, images: int) -> np.ndarray:
-    """The mean over classes of the ECE of each class's probability, from `Predictions.classwise_gaps`."""
-    return 100 * np.abs(gaps).sum(-1).mean(-1) / images
+def classwise_ece(full: FullOutcomes) -> np.ndarray:
+    """The mean over classes of the ECE of each class's probability."""
+    return 100 * np.abs(full.classwise_gaps).sum(-1).mean(-1) / full.outcomes.confidence.shape[-1]
 
 
-def debiased_error(tally: Tally) -> np.ndarray:
+def debiased_error(full: FullOutcomes) -> np.ndarray:
     """The root mean square gap, with each bin's sampling variance taken out (Kumar, Liang and Ma, 2019)."""
-    accuracy = tally.correct / np.maximum(tally.count, 1)
-    squared = tally.gaps**2 - accuracy * (1 - accuracy) / np.maximum(tally.count - 1, 1)
-    mean_square = (np.where(tally.count > 1, squared, 0) * tally.count).sum(-1) / tally.count.sum(-1)
-    return 100 * np.sqrt(mean_square.clip(0))
+    tally = full.tally
+    share_right = tally.correct / np.maximum(tally.count, 1)
+    squared = tally.gaps**2 - share_right * (1 - share_right) / np.maximum(tally.count - 1, 1)
+    return 100 * np.sqrt(tally.per_image(np.where(tally.count > 1, squared, 0) * tally.count).clip(0))
 
 
-def risk_coverage_area(outcomes: Outcomes) -> np.ndarray:
+def risk_coverage_area(full: FullOutcomes) -> np.ndarray:
     """The error rate among the k most confident images, averaged over k. Ties count in expectation."""
-    images = outcomes.confidence.shape[-1]
+    *seeds, images = full.outcomes.confidence.shape
+    confidences, corrects = full.outcomes.confidence.reshape(-1, images), full.outcomes.correct.reshape(-1, images)
     areas = []
-    for confidence, correct in zip(
-        *(a.reshape(-1, images) for a in (outcomes.confidence, outcomes.correct)), strict=True
-    ):
+    for confidence, correct in zip(confidences, corrects, strict=True):
         _, level, tied = np.unique(-confidence, return_inverse=True, return_counts=True)
         errors = np.repeat(np.bincount(level, 1 - correct) / tied, tied)
         areas.append((errors.cumsum() / np.arange(1, images + 1)).mean())
-    return np.reshape(areas, outcomes.confidence.shape[:-1])
-
-
-def all_figures(outcomes: Outcomes, classwise_gaps: np.ndarray, bins: int) -> dict[str, np.ndarray]:
-    tally = Tally.of(outcomes, bins)
-    return tally.figures() | {
-        "ece_equal_mass": equal_mass_ece(outcomes, bins),
-        "ece_classwise": classwise_ece(classwise_gaps, outcomes.confidence.shape[-1]),
-        "ce_debiased": debiased_error(tally),
-        "aurc": risk_coverage_area(outcomes),
-    }
+    return np.reshape(areas, seeds)

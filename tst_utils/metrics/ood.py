@@ -3,13 +3,6 @@
 import math
 
 import numpy as np
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
-from tst_utils.storage.tensors import read_only_tensor
-
-NEIGHBOURS = 10
 
 
 def auroc(inside: np.ndarray, outside: np.ndarray) -> float:
@@ -33,13 +26,3 @@ def roc_curve(inside: np.ndarray, outside: np.ndarray, points: int = 101) -> np.
     """False-positive rates at evenly spaced true-positive rates from 0 to 1."""
     thresholds = np.quantile(inside, np.linspace(1, 0, points), method="lower")
     return 1 - np.searchsorted(np.sort(outside), thresholds, "left") / len(outside)
-
-
-def nearest_similarities(queries: Tensor, bank: np.ndarray, k: int = NEIGHBOURS) -> Tensor:
-    """Cosine similarities to the k nearest rows of `bank`, nearest first. The bank streams through in blocks."""
-    queries = F.normalize(queries)
-    best = queries.new_empty(len(queries), 0)
-    for start in range(0, len(bank), 8192):
-        block = F.normalize(read_only_tensor(bank[start : start + 8192]).to(queries.device))
-        best = torch.cat([best, (queries @ block.T).topk(min(k, len(block))).values], 1)
-    return best.topk(min(k, best.shape[1])).values

@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 
 import numpy as np
-import torch
-from torch import Tensor
+
+from tst_utils.metrics.array_ops import as_float32, exponential, log_probabilities_of, log_sum_exp
 
 # A probability that lay on a bin's edge is off by up to this after its trip through a float32 logarithm.
 EDGE_TOLERANCE = 2e-7
@@ -42,44 +42,41 @@ class Outcomes:
 
 @dataclass(frozen=True)
 class Predictions:
-    log_probs: Tensor
-    """float32, of (..., images, classes)."""
-    energy: Tensor
-    """The logits' log-sum-exp, which the log-probabilities no longer hold."""
-
-    @classmethod
-    def from_logits(cls, logits: Tensor) -> "Predictions":
-        return cls(logits.float().log_softmax(-1), logits.float().logsumexp(-1))
+    logits: np.ndarray
+    """Of (..., images, classes)."""
 
     @cached_property
-    def _probs(self) -> Tensor:
-        return self.log_probs.double().exp()
+    def _log_probs(self) -> np.ndarray:
+        return log_probabilities_of(self.logits)
+
+    @cached_property
+    def _probs(self) -> np.ndarray:
+        return exponential(self._log_probs)
 
     def outcomes(self, labels: np.ndarray) -> Outcomes:
-        target = torch.as_tensor(labels, device=self.log_probs.device).expand(self.log_probs.shape[:-1])
-        top, predicted = self.log_probs.max(-1)
-        log_true = self.log_probs.gather(-1, target.unsqueeze(-1)).squeeze(-1).double()
-        brier = (torch.linalg.vecdot(self._probs, self._probs) - 2 * log_true.exp() + 1).clamp_min(0)
-        columns = top.double().exp(), (predicted == target).double(), -log_true, brier
-        return Outcomes(*(column.cpu().numpy() for column in columns))
+        predicted = self._log_probs.argmax(-1)
+        confidence = np.take_along_axis(self._probs, predicted[..., None], -1)[..., 0]
+        log_true = self._log_probs[..., np.arange(len(labels)), labels].astype(np.float64)
+        brier = np.einsum("...c,...c", self._probs, self._probs) - 2 * np.exp(log_true) + 1
+        return Outcomes(confidence, (predicted == labels).astype(np.float64), -log_true, brier.clip(0))
 
     def classwise_gaps(self, labels: np.ndarray, bins: int) -> np.ndarray:
         """Summed probability less the count of true examples, of (..., classes, bins). Sums add over images."""
-        probs = self._probs.transpose(-1, -2).cpu().numpy()
+        probs = self._probs.swapaxes(-1, -2)
         is_true = np.arange(probs.shape[-2])[:, None] == labels
         return sum_by_bin(bin_of(probs, bins), probs - is_true, bins)
 
     def ood_scores(self) -> dict[str, np.ndarray]:
         """Higher means more like the training data."""
-        scores = {
-            "msp": confidence_log_odds(self.log_probs.double()),
-            "entropy": (self._probs * self.log_probs).sum(-1),
-            "energy": self.energy.double(),
+        return {
+            "msp": confidence_log_odds(self._log_probs),
+            "entropy": np.einsum("...c,...c", self._probs, self._log_probs),
+            "energy": log_sum_exp(as_float32(self.logits)),
         }
-        return {name: score.cpu().numpy() for name, score in scores.items()}
 
 
-def confidence_log_odds(log_probs: Tensor) -> Tensor:
+def confidence_log_odds(log_probs: np.ndarray) -> np.ndarray:
     """Ranks images as the largest probability does, but keeps them apart where that rounds to 1."""
-    top, predicted = log_probs.max(-1, keepdim=True)
-    return top.squeeze(-1) - log_probs.scatter(-1, predicted, -torch.inf).logsumexp(-1)
+    others = log_probs.astype(np.float64)
+    np.put_along_axis(others, log_probs.argmax(-1, keepdims=True), -np.inf, -1)
+    return log_probs.max(-1) - log_sum_exp(others)

@@ -2,19 +2,15 @@
 
 import textwrap
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from tst_utils.config.names import BASE_MODEL
 from tst_utils.evaluation.results import Evaluation, Row
 from tst_utils.report.result_tables import shift_name
 from tst_utils.report.sheet import BLUE, COLOURS, GREY, VERMILION, Sheet
-from tst_utils.training.run import Run
-from tst_utils.training.stage2.stored_head import head_events
-from tst_utils.training.tracking import read_curves
 
 RELIABILITY_CAPTION = (
     "Each point is a bin of confidence: below the diagonal is overconfident, above it underconfident. "
@@ -22,14 +18,19 @@ RELIABILITY_CAPTION = (
 )
 
 
+class TrainingCurves(NamedTuple):
+    model: str
+    of_seeds: list[dict[str, dict[int, float]]]
+    """By tag and epoch."""
+    chosen_epochs: list[int]
+
+
 def _count(images: float) -> str:
-    return (
-        f"{images / 1000:.{0 if images >= 9950 else 1}f}k"
-        if images >= 999.5
-        else f"{images:.0f}"
-        if images >= 0.5
-        else ""
-    )
+    if images >= 9950:
+        return f"{images / 1000:.0f}k"
+    if images >= 999.5:
+        return f"{images / 1000:.1f}k"
+    return f"{images:.0f}" if images >= 0.5 else ""
 
 
 def reliability_sheet(name: str, title: str, panels: Sequence[tuple[str, Row, str]]) -> Sheet:
@@ -99,47 +100,36 @@ def _roc_sheet(evaluation: Evaluation) -> Sheet:
 
 def _draw_curves(axes: Axes, curves: list[dict[str, dict[int, float]]], chosen: list[int]) -> None:
     width = 1.3 if len(curves) == 1 else 0.6
-    for own, epoch in zip(curves, chosen, strict=True):
+    for of_seed, epoch in zip(curves, chosen, strict=True):
         for tag, colour, dashes in (("train/loss", GREY, "--"), ("val/loss", BLUE, "-")):
-            steps = sorted(own.get(tag, {}))
-            axes.plot(steps, [own[tag][step] for step in steps], dashes, color=colour, linewidth=width)
-        if epoch in own.get("val/loss", {}):
-            axes.plot(epoch, own["val/loss"][epoch], "o", color=VERMILION, markersize=4, zorder=3)
+            steps = sorted(of_seed.get(tag, {}))
+            axes.plot(steps, [of_seed[tag][step] for step in steps], dashes, color=colour, linewidth=width)
+        if epoch in of_seed.get("val/loss", {}):
+            axes.plot(epoch, of_seed["val/loss"][epoch], "o", color=VERMILION, markersize=4, zorder=3)
     axes.set(xlabel="Epoch", ylabel="Loss")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.legend(axes.lines[:3], ["training", "validation", "chosen epoch"][: len(axes.lines)], fontsize=7.5)
 
 
-def _training_sheet(evaluation: Evaluation, run: Run) -> Sheet | None:
-    panels = {}
-    for row in evaluation.rows:
-        if "selected_epochs" in row.settings and row.model not in panels:
-            folders = [
-                run.events / "base" if row.model == BASE_MODEL else head_events(run, row.model, s) for s in row.seeds
-            ]
-            if any(curves := [read_curves(folder) for folder in folders]):
-                panels[row.model] = curves, row.settings["selected_epochs"]
-    if not panels:
-        return None
-    sheet = Sheet("training", "Training curves", "From the run's TensorBoard events, one line a seed.", len(panels))
+def _training_sheet(models: Sequence[TrainingCurves]) -> Sheet:
+    sheet = Sheet("training", "Training curves", "From the run's TensorBoard events, one line a seed.", len(models))
     with sheet.drawing():
-        for panel, (model, (curves, chosen)) in enumerate(panels.items()):
-            _draw_curves(sheet.axes(panel, model), curves, chosen)
+        for panel, curves in enumerate(models):
+            _draw_curves(sheet.axes(panel, curves.model), curves.of_seeds, curves.chosen_epochs)
     return sheet
 
 
-def evaluation_sheets(evaluation: Evaluation, run: Run | None) -> list[Sheet]:
+def evaluation_sheets(evaluation: Evaluation, curves: Sequence[TrainingCurves]) -> list[Sheet]:
     rows = evaluation.rows
     sheets = [reliability_sheet("reliability", "Reliability on the test set", [(r.label, r, "test") for r in rows])]
     if evaluation.shift:
         name = shift_name(evaluation)
         panels = [(f"{row.label}\n{name}", row, "shift") for row in rows]
-        sheets += [
-            reliability_sheet("reliability-shift", f"Reliability under {name}", panels),
-            _severity_sheet(evaluation),
-        ]
+        sheets.append(reliability_sheet("reliability-shift", f"Reliability under {name}", panels))
+    if rows[0].severity_ece:
+        sheets.append(_severity_sheet(evaluation))
     if evaluation.ood_sets:
         sheets.append(_roc_sheet(evaluation))
-    if run and (training := _training_sheet(evaluation, run)):
-        sheets.append(training)
+    if curves:
+        sheets.append(_training_sheet(curves))
     return sheets

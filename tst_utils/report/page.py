@@ -1,6 +1,7 @@
 """report.html, with its tables and figures beside it as files."""
 
 import base64
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,13 +10,12 @@ import yaml
 
 from tst_utils.errors import TstError
 from tst_utils.evaluation.results import Evaluation
-from tst_utils.report.figures import evaluation_sheets
+from tst_utils.report.figures import TrainingCurves, evaluation_sheets
 from tst_utils.report.result_tables import detail_tables, evidence_tables, headline_tables
 from tst_utils.report.sheet import Sheet
 from tst_utils.report.table import Table
-from tst_utils.storage.files import atomic_path, write_atomically
-from tst_utils.storage.ownership import REPORT_MARKER
-from tst_utils.training.run import Run
+from tst_utils.storage.files import write_atomically
+from tst_utils.storage.ownership import check_made_by_report, report_folder
 from tst_utils.version import VERSION
 
 
@@ -33,11 +33,8 @@ class Section:
 
 def check_replaceable(folder: Path) -> None:
     """Refuse a folder where a report would replace files that no report wrote."""
-    for path in (folder / "tables", folder / "figures"):
-        if path.exists() and not (path / REPORT_MARKER).exists():
-            raise TstError(
-                f"{path} is not from a report, and a report would replace it. Move it, or use another folder."
-            )
+    check_made_by_report(folder / "tables")
+    check_made_by_report(folder / "figures")
     check_own_page(folder / "report.html")
 
 
@@ -46,7 +43,9 @@ def check_own_page(page: Path) -> None:
         raise TstError(f"{page} is not a report of ours, and would be replaced. Move it, or use another folder.")
 
 
-def evaluation_section(evaluation: Evaluation, run: Run | None, title: str = "", folder: str = "") -> Section:
+def evaluation_section(
+    evaluation: Evaluation, curves: Sequence[TrainingCurves] = (), title: str = "", folder: str = ""
+) -> Section:
     models = {row.model: row.settings for row in evaluation.rows if row.settings}
     settings = ({"models": models} if models else {}) | evaluation.settings
     return Section(
@@ -54,7 +53,7 @@ def evaluation_section(evaluation: Evaluation, run: Run | None, title: str = "",
         folder,
         evaluation.notes,
         [*headline_tables(evaluation), *evidence_tables(evaluation)],
-        evaluation_sheets(evaluation, run),
+        evaluation_sheets(evaluation, curves),
         detail_tables(evaluation),
         yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, default_flow_style=None) if settings else "",
     )
@@ -74,10 +73,7 @@ def write_page(
     template = environment.get_template("report.html")
     page = template.render(title=title, summary=summary, sections=sections, banner=banner, version=VERSION)
     check_replaceable(folder)
-    # Whole folders are replaced, so that nothing from an earlier evaluation lingers.
-    with atomic_path(folder / "tables") as tables, atomic_path(folder / "figures") as figures:
-        for part in (tables, figures):
-            write_atomically(part / REPORT_MARKER, "This folder is replaced by every new report.\n")
+    with report_folder(folder / "tables") as tables, report_folder(folder / "figures") as figures:
         for section in sections:
             for table in section.tables + section.details:
                 table.save(tables / section.folder)

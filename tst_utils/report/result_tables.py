@@ -2,39 +2,37 @@
 
 from collections.abc import Mapping, Sequence
 
-from tst_utils.config.names import BASE_MODEL, TEMPERATURE
 from tst_utils.evaluation.results import Evaluation, Row
 from tst_utils.metrics.bootstrap import Interval
+from tst_utils.metrics.definitions import METRICS, OOD_METRICS, TALLY_METRICS, TEST_METRICS, metric_named
+from tst_utils.registry import BASE_MODEL, TEMPERATURE
 from tst_utils.report.table import Cell, Number, Table
 
 FEW_IMAGES = 30
-DIGITS = {"accuracy": 2, "ece": 3, "mce": 2, "nll": 4, "brier": 4, "auroc": 4, "fpr95": 3, "aurc": 4, "ce": 3}
-TITLES = {"accuracy": "Accuracy", "ece": "ECE", "mce": "MCE", "nll": "NLL", "brier": "Brier"}
 REFERENCES = {BASE_MODEL: "the base model", TEMPERATURE: "temperature scaling"}
 OOD_SCORES = {"": "largest probability", "_entropy": "entropy", "_energy": "energy", "_knn": "nearest neighbours"}
 
 Columns = Mapping[str, tuple[str, str]]
 
 
-def digits(metric: str) -> int:
-    return DIGITS[metric.partition("_")[0]]
-
-
 def figure_cell(row: Row, data: str, metric: str) -> Cell:
     if not row.has(data, metric):
         return ""
     thin = (data, metric) == ("test", "mce") and row.images_behind_mce < FEW_IMAGES
-    return Number(row.mean(data, metric), digits(metric), row.standard_error(data, metric), mark="†" * thin)
+    return Number(
+        row.mean(data, metric), metric_named(metric).digits, row.standard_error(data, metric), mark="†" if thin else ""
+    )
 
 
 def thin_bin_note(rows: Sequence[Sequence[Cell]]) -> list[str]:
-    marked = any(isinstance(cell, Number) and "†" in cell.mark for row in rows for cell in row)
-    return [f"† The bin that sets this MCE holds fewer than {FEW_IMAGES} images, so it is mostly noise."] * marked
+    if any(isinstance(cell, Number) and "†" in cell.mark for row in rows for cell in row):
+        return [f"† The bin that sets this MCE holds fewer than {FEW_IMAGES} images, so it is mostly noise."]
+    return []
 
 
 def _interval_cell(interval: Interval, metric: str, difference: bool = False) -> Cell:
     mark = " *" if difference and interval.excludes_zero else ""
-    return Number(interval.value, digits(metric), None, (interval.low, interval.high), difference, mark)
+    return Number(interval.value, metric_named(metric).digits, None, (interval.low, interval.high), difference, mark)
 
 
 def _by_model(name: str, title: str, evaluation: Evaluation, columns: Columns, notes: Sequence[str] = ()) -> Table:
@@ -49,22 +47,26 @@ def shift_name(evaluation: Evaluation) -> str:
 
 def headline_tables(evaluation: Evaluation) -> list[Table]:
     """What the command line prints."""
-    columns = {title: ("test", metric) for metric, title in TITLES.items()}
-    columns = {**columns, "Train NLL": ("train", "nll")}
-    spread = "; ± is the standard error over seeds" * any(len(row.seeds) > 1 for row in evaluation.rows)
-    tables = [_by_model("test", f"Test set, {evaluation.images['test']:,} images{spread}", evaluation, columns)]
-    parts = [f"Under {shift_name(evaluation)}"] * bool(evaluation.shift)
-    parts += [f"OOD detection of {' and '.join(evaluation.ood_sets)}"] * bool(evaluation.ood_sets)
+    columns = {metric.title: ("test", metric.name) for metric in TALLY_METRICS} | {"Train NLL": ("train", "nll")}
+    title = f"Test set, {evaluation.images['test']:,} images"
+    if any(len(row.seeds) > 1 for row in evaluation.rows):
+        title += "; ± is the standard error over seeds"
+    tables = [_by_model("test", title, evaluation, columns)]
+    parts = []
+    if evaluation.shift:
+        parts.append(f"Under {shift_name(evaluation)}")
+    if evaluation.ood_sets:
+        parts.append(f"OOD detection of {' and '.join(evaluation.ood_sets)}")
     if parts:
-        columns = {f"Shift {TITLES[metric]}": ("shift", metric) for metric in ("accuracy", "ece", "mce")}
-        columns |= {"OOD AUROC": ("ood", "auroc"), "OOD FPR95": ("ood", "fpr95")}
+        columns = {f"Shift {METRICS[metric].title}": ("shift", metric) for metric in ("accuracy", "ece", "mce")}
+        columns |= {f"OOD {metric.title}": ("ood", metric.name) for metric in OOD_METRICS}
         tables.append(_by_model("shift-and-ood", "; ".join(parts), evaluation, columns))
     return tables
 
 
 def evidence_tables(evaluation: Evaluation) -> list[Table]:
     metrics = ["accuracy", "ece", "nll", "brier"]
-    header = ["Model", *(TITLES[metric] for metric in metrics)]
+    header = ["Model", *(METRICS[metric].title for metric in metrics)]
     intervals: list[list[Cell]] = [
         [row.label, *(_interval_cell(row.intervals[m], m) for m in metrics), _interval_cell(row.noise_floor, "ece")]
         for row in evaluation.rows
@@ -84,15 +86,13 @@ def evidence_tables(evaluation: Evaluation) -> list[Table]:
         if rows:
             note = "* The paired 95% interval excludes 0. It is not widened for the number of comparisons."
             tables.append(Table(f"versus-{model}", f"Difference from {name}", header, rows, [note]))
-    columns = {"ECE": "ece", "Equal-mass ECE": "ece_equal_mass", "Classwise ECE": "ece_classwise"}
-    columns |= {"Debiased RMS error": "ce_debiased", "Risk-coverage area": "aurc"}
-    others = {title: ("test", metric) for title, metric in columns.items()}
+    others = {metric.title: ("test", metric.name) for metric in (METRICS["ece"], *TEST_METRICS)}
     return [*tables, _by_model("other-measures", "Other measures on the test set", evaluation, others)]
 
 
 def detail_tables(evaluation: Evaluation) -> list[Table]:
     tables = []
-    if evaluation.shift:
+    if evaluation.rows[0].severity_ece:
         parts = [data for data in evaluation.images if data.startswith("shift/")]
         rows: list[list[Cell]] = [
             [data.removeprefix("shift/"), *(figure_cell(row, data, "ece") for row in evaluation.rows)] for data in parts
@@ -101,9 +101,9 @@ def detail_tables(evaluation: Evaluation) -> list[Table]:
         tables.append(Table("corruptions", f"ECE under each corruption of {shift_name(evaluation)}", header, rows))
     if sets := evaluation.ood_sets:
         names = {f"ood/{name}": name for name in sets} | ({"ood": "pooled"} if len(sets) > 1 else {})
-        for metric in ("auroc", "fpr95"):
+        for metric in OOD_METRICS:
             columns = {
-                f"{name}: {score}": (data, metric + end)
+                f"{name}: {score}": (data, metric.name + end)
                 for data, name in names.items()
                 for end, score in OOD_SCORES.items()
             }
@@ -111,6 +111,6 @@ def detail_tables(evaluation: Evaluation) -> list[Table]:
                 "In-distribution is the positive class. Nearest neighbours read the features, which all models share."
             )
             tables.append(
-                _by_model(f"ood-{metric}", f"OOD {metric.upper()} by set and score", evaluation, columns, [note])
+                _by_model(f"ood-{metric.name}", f"OOD {metric.title} by set and score", evaluation, columns, [note])
             )
     return tables

@@ -1,8 +1,9 @@
 """A few plain sentences on which method is best, computed from the results."""
 
-from tst_utils.config.names import BASE_MODEL, TEMPERATURE
 from tst_utils.evaluation.results import Evaluation, Row
 from tst_utils.metrics.bootstrap import Interval
+from tst_utils.metrics.definitions import METRICS
+from tst_utils.registry import BASE_MODEL, TEMPERATURE
 from tst_utils.report.result_tables import REFERENCES, shift_name
 
 FORMS = {"ece": ".2f", "nll": ".4f"}
@@ -21,7 +22,7 @@ def _difference(one: Row, other: Row, metric: str) -> Interval:
 
 
 def _best_by(evaluation: Evaluation, metric: str) -> tuple[Row, str]:
-    best, *others = sorted(evaluation.rows, key=lambda row: row.mean("test", metric))
+    best, *others = sorted(evaluation.rows, key=lambda row: METRICS[metric].badness(row.mean("test", metric)))
     form = FORMS[metric]
     rivals = [row for row in others if row.model in REFERENCES]
     if best.model in REFERENCES:
@@ -32,7 +33,10 @@ def _best_by(evaluation: Evaluation, metric: str) -> tuple[Row, str]:
         for rival in rivals
     ]
     lead = f" Its lead over {', and over '.join(comparisons)}." if comparisons else ""
-    return best, f"The lowest test {metric.upper()} is that of {_name(best)}: {best.mean('test', metric):{form}}.{lead}"
+    return (
+        best,
+        f"The lowest test {METRICS[metric].title} is that of {_name(best)}: {best.mean('test', metric):{form}}.{lead}",
+    )
 
 
 def verdict(evaluation: Evaluation) -> list[str]:
@@ -54,9 +58,11 @@ def verdict(evaluation: Evaluation) -> list[str]:
     if evaluation.shift:
         shifted = min(evaluation.rows, key=lambda row: row.mean("shift", "ece"))
         rivals = [row for row in evaluation.rows if row.model in (BASE_MODEL, TEMPERATURE) and row is not shifted]
-        against = " and ".join(f"{row.mean('shift', 'ece'):.2f} for {_name(row)}" for row in rivals)
-        sentences.append(
-            f"Under {shift_name(evaluation)}, the lowest ECE is that of {_name(shifted)}: "
-            f"{shifted.mean('shift', 'ece'):.2f}{f', against {against}' * bool(rivals)}."
-        )
+        sentence = f"Under {shift_name(evaluation)}, the lowest ECE is that of {_name(shifted)}: "
+        sentence += f"{shifted.mean('shift', 'ece'):.2f}"
+        if rivals:
+            sentence += ", against " + " and ".join(
+                f"{row.mean('shift', 'ece'):.2f} for {_name(row)}" for row in rivals
+            )
+        sentences.append(f"{sentence}.")
     return sentences

@@ -1,42 +1,36 @@
-"""Put a served network together with its two thresholds."""
+"""Give a fitted calibrator its thresholds."""
 
-from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
-from tst_utils.decisions.neighbours import Neighbours
-from tst_utils.evaluation.predictors import logits_of
+from tst_utils.calibrators.classifier import CalibratedClassifier
+from tst_utils.data.feature_set import FeatureSet, in_chunks
+from tst_utils.decisions.neighbours import familiarity, unit_length
+from tst_utils.decisions.thresholds import OOD_ACCEPTANCE, Thresholds, abstaining_at
 from tst_utils.metrics.ood import acceptance_threshold
 from tst_utils.metrics.outcomes import Outcomes
-from tst_utils.models.backbones.feature_extractor import Backbone
-from tst_utils.serving.decider import NEVER, ServedNetwork, Thresholds, abstention_threshold
-from tst_utils.training.feature_store import FeatureSet
-
-OOD_ACCEPTANCE = 0.95
+from tst_utils.serving.decider import Decider
+from tst_utils.system.console import Note
 
 
 def assemble(
-    backbone: Backbone,
-    calibrator: nn.Module,
-    reference: Tensor,
-    unseen: FeatureSet | None,
-    outcomes: Outcomes,
-    error_rate: float,
-    note: Callable[[str], None],
-) -> ServedNetwork:
+    classifier: CalibratedClassifier,
+    held_out: Outcomes,
+    error_rate: float | None,
+    note: Note,
+    reference: np.ndarray | None = None,
+    unseen: FeatureSet | None = None,
+) -> Decider:
     """`unseen` are in-distribution images outside `reference`. Without them, each reference image leaves itself out."""
-    neighbours = Neighbours(reference)
-    with torch.no_grad():
-        similarities = neighbours(reference, skip=1) if unseen is None else logits_of(neighbours, unseen)
-    ood_below = acceptance_threshold(similarities[:, -1].cpu().numpy(), OOD_ACCEPTANCE)
-    abstain_below = abstention_threshold(outcomes.confidence.astype(np.float32), outcomes.correct, error_rate)
-    if abstain_below == NEVER:
-        note(
-            f"No confidence is high enough for an error rate of {error_rate:.1%}, so the model always abstains. "
-            "Raise --error-rate, or give more images."
-        )
-    return ServedNetwork(
-        backbone, calibrator, neighbours, Thresholds(error_rate, abstain_below, OOD_ACCEPTANCE, ood_below)
-    )
+    thresholds = Thresholds() if error_rate is None else abstaining_at(error_rate, held_out, note)
+    if reference is None:
+        return Decider(classifier, thresholds)
+    bank = unit_length(reference)
+    if unseen is None:
+        scores = in_chunks(partial(familiarity, bank=bank, skip=1), reference)
+    else:
+        scores = in_chunks(partial(familiarity, bank=bank), unseen.values)
+    ood_below = acceptance_threshold(scores, OOD_ACCEPTANCE)
+    return Decider(classifier, replace(thresholds, ood_acceptance=OOD_ACCEPTANCE, ood_below=ood_below), bank)

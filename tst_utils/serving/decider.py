@@ -1,52 +1,56 @@
-"""The served computation: pixels in; probabilities and both verdicts out."""
+"""The served computation after the backbone: features or given logits in; probabilities and verdicts out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
-import torch
-from torch import Tensor, nn
-
-from tst_utils.decisions.neighbours import Neighbours
-from tst_utils.models.backbones.feature_extractor import Backbone
-
-OUTPUTS = ("probabilities", "abstain", "ood_score", "ood")
-NEVER = 2.0  # A confidence that no image reaches.
+from tst_utils.calibrators.classifier import CalibratedClassifier
+from tst_utils.decisions.neighbours import familiarity
+from tst_utils.decisions.thresholds import Thresholds
+from tst_utils.metrics.array_ops import Array, as_float32, exponential, log_probabilities_of, namespace
 
 
 @dataclass(frozen=True)
-class Thresholds:
-    error_rate: float
-    abstain_below: float
-    """Of the confidence."""
-    ood_acceptance: float
-    ood_below: float
-    """Of the cosine similarity to the tenth-nearest reference image."""
+class Prediction:
+    label: str
+    confidence: float
+    abstain: bool
+    """The confidence is too low for the chosen error rate."""
+    ood: bool | None
+    """The image is less like the reference images than 95% of in-distribution ones are. None from logits alone."""
+    ood_score: float | None
+    """Higher is more like them."""
+    probabilities: dict[str, float]
 
 
-class ServedNetwork(nn.Module):
-    def __init__(
-        self, backbone: Backbone, calibrator: nn.Module, neighbours: Neighbours, thresholds: Thresholds
-    ) -> None:
-        super().__init__()
-        self.backbone, self.calibrator, self.neighbours, self.thresholds = backbone, calibrator, neighbours, thresholds
-        self.eval().requires_grad_(False)
+class Verdicts(NamedTuple):
+    """For a batch. These are also the ONNX model's outputs, in this order."""
 
-    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        return self.from_features(self.backbone.features(pixels))
+    probabilities: Array
+    abstain: Array
+    ood_score: Array = None
+    ood: Array = None
 
-    def from_features(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        probabilities = self.calibrator(features).softmax(1)
-        similarity = self.neighbours(features)[:, -1]
-        abstain = torch.amax(probabilities, 1) < self.thresholds.abstain_below
-        return probabilities, abstain, similarity, similarity < self.thresholds.ood_below
+    def prediction(self, row: int, classes: Sequence[str]) -> Prediction:
+        by_class = dict(zip(classes, self.probabilities[row].tolist(), strict=True))
+        label = max(by_class, key=by_class.__getitem__)
+        ood, ood_score = (None, None) if self.ood is None else (bool(self.ood[row]), float(self.ood_score[row]))
+        return Prediction(label, by_class[label], bool(self.abstain[row]), ood, ood_score, by_class)
 
 
-def abstention_threshold(confidence: np.ndarray, correct: np.ndarray, error_rate: float) -> float:
-    """The lowest confidence at which the images that reach it err at no more than `error_rate`.
+@dataclass(frozen=True)
+class Decider:
+    classifier: CalibratedClassifier
+    thresholds: Thresholds
+    bank: Array = None
+    """Reference features of length 1, for the OOD verdict. None where only logits are given."""
 
-    One error is added to the count, so that a short lucky streak does not pass for a low rate.
-    """
-    negated, level, counts = np.unique(-confidence, return_inverse=True, return_counts=True)
-    rates = (np.bincount(level, 1 - correct).cumsum() + 1) / (counts.cumsum() + 1)
-    allowed = np.flatnonzero(rates <= error_rate)
-    return float(-negated[allowed[-1]]) if len(allowed) else NEVER
+    def __call__(self, values: Array) -> Verdicts:
+        probabilities = exponential(log_probabilities_of(self.classifier(values)))
+        confidence = namespace(probabilities).amax(probabilities, axis=1)
+        abstain = as_float32(confidence) < self.thresholds.abstain_below
+        probabilities = probabilities / probabilities.sum(axis=1, keepdims=True)  # Float32 logarithms leave 1e-7.
+        if self.bank is None:
+            return Verdicts(probabilities, abstain)
+        score = familiarity(values, self.bank)
+        return Verdicts(probabilities, abstain, score, score < self.thresholds.ood_below)

@@ -1,13 +1,11 @@
 """Export to ONNX, checked against PyTorch before the file takes its name."""
 
-import copy
 import importlib.util
 import json
 import logging
 import os
 import warnings
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -18,13 +16,12 @@ from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.data.transforms import ToInput
 from tst_utils.errors import TstError, first_line
 from tst_utils.models.backbones.feature_extractor import Backbone
-from tst_utils.serving.decider import OUTPUTS, ServedNetwork
+from tst_utils.serving.decider import Verdicts
+from tst_utils.serving.torch_network import TorchNetwork, Traceable, plain_copy
 from tst_utils.serving.turns import never_free_after_a_fork
 from tst_utils.storage.files import atomic_path
 
 TOLERANCE = 1e-4
-
-Module = TypeVar("Module", bound=nn.Module)
 
 
 def require_onnx(purpose: str) -> None:
@@ -35,6 +32,8 @@ def require_onnx(purpose: str) -> None:
 
 
 class OnnxNetwork:
+    device = torch.device("cpu")
+
     def __init__(self, path: Path) -> None:
         require_onnx(f"Running {path}")
         import onnxruntime
@@ -51,8 +50,8 @@ class OnnxNetwork:
     def classes(self) -> int:
         return self._session.get_outputs()[0].shape[1]
 
-    def __call__(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        return tuple(map(torch.from_numpy, self._session.run(None, {"pixels": pixels.cpu().contiguous().numpy()})))
+    def __call__(self, pixels: Tensor) -> Verdicts:
+        return Verdicts(*self._session.run(None, {"pixels": pixels.cpu().contiguous().numpy()}))
 
 
 def _probe_images(preprocessing: Preprocessing, count: int) -> Tensor:
@@ -60,10 +59,6 @@ def _probe_images(preprocessing: Preprocessing, count: int) -> Tensor:
     coarse = 255 * torch.rand(count, 3, 6, 6, generator=torch.Generator().manual_seed(count))
     images = F.interpolate(coarse, preprocessing.geometry.size, mode="bilinear").byte().permute(0, 2, 3, 1)
     return ToInput(preprocessing, torch.device("cpu"))(images).contiguous()
-
-
-def _on_cpu(module: Module) -> Module:
-    return copy.deepcopy(module).to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
 
 
 def _program(module: nn.Module, preprocessing: Preprocessing, outputs: tuple[str, ...]) -> "torch.onnx.ONNXProgram":
@@ -89,13 +84,13 @@ def _program(module: nn.Module, preprocessing: Preprocessing, outputs: tuple[str
 
 
 def check_exportable(backbone: Backbone) -> None:
-    _program(_on_cpu(backbone), backbone.preprocessing, ("logits",))
+    _program(plain_copy(backbone), backbone.preprocessing, ("logits",))
 
 
-def export_onnx(network: ServedNetwork, classes: tuple[str, ...], path: Path) -> float:
+def export_onnx(network: TorchNetwork, classes: tuple[str, ...], path: Path) -> float:
     """Returns the largest difference in a probability between onnxruntime and PyTorch, over two batch sizes."""
-    network, preprocessing = _on_cpu(network), network.backbone.preprocessing
-    program = _program(network, preprocessing, OUTPUTS)
+    network, preprocessing = network.on_cpu(), network.backbone.preprocessing
+    program = _program(Traceable(network), preprocessing, Verdicts._fields)
     for graph in (program.model.graph, *program.model.functions.values()):
         for node in graph:
             node.metadata_props.clear()  # Stack traces, with the paths of the machine that exported it.
@@ -104,7 +99,8 @@ def export_onnx(network: ServedNetwork, classes: tuple[str, ...], path: Path) ->
     with atomic_path(path) as scratch:
         scratch.write_bytes(program.model_proto.SerializeToString())
         exported, batches = OnnxNetwork(scratch), [_probe_images(preprocessing, count) for count in (1, 5)]
-        difference = float(np.max([(exported(pixels)[0] - network(pixels)[0]).abs().max() for pixels in batches]))
+        gaps = [exported(pixels).probabilities - network(pixels).probabilities for pixels in batches]
+        difference = float(np.abs(np.concatenate(gaps)).max())
         if not difference <= TOLERANCE:
             raise TstError(
                 f"The ONNX model's probabilities differ from PyTorch's by {difference:.1e}, so it was not kept."

@@ -2,38 +2,27 @@
 
 import math
 import reprlib
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from tst_utils.config.names import check_classes
 from tst_utils.data.preprocessing import Preprocessing
+from tst_utils.decisions.thresholds import NEVER
 from tst_utils.errors import TstError, unknown_name
-from tst_utils.serving.decider import NEVER
+from tst_utils.registry import CALIBRATORS
+from tst_utils.storage.record_fields import checked_field
 
-CALIBRATOR_KINDS = ("linear", "head", "shift-temperature")
 # A cosine can pass 1 by rounding, and a bound of -2 or 2 is a fair way to turn the verdict off or on.
 THRESHOLD_RANGES = {"error_rate": (0, 1), "abstain_below": (0, NEVER), "ood_acceptance": (0, 1), "ood_below": (-2, 2)}
-TYPE_NAMES = {
-    str: "text",
-    dict: "a set of `name: value` lines",
-    list: "a list",
-    int: "a whole number",
-    bool: "true or false",
-}
 
 
-def _field(record: dict[str, Any], name: str, kind: type) -> Any:
-    if name not in record:
-        raise TstError(f"`{name}` is missing.")
-    if type(record[name]) is not kind:
-        raise TstError(f"`{name}` must be {TYPE_NAMES[kind]}, not {reprlib.repr(record[name])}.")
-    return record[name]
-
-
-def _check_thresholds(thresholds: dict[str, Any]) -> None:
+def _check_thresholds(thresholds: dict[str, Any], optional: Collection[str]) -> None:
     for name in thresholds.keys() - THRESHOLD_RANGES.keys():
         raise unknown_name("threshold", str(name), THRESHOLD_RANGES)
     for name, (low, high) in THRESHOLD_RANGES.items():
         value = thresholds.get(name, math.nan)
+        if value is None and name in optional:
+            continue
         if type(value) not in (int, float) or not low <= value <= high:
             raise TstError(
                 f"`{name}` must be a number from {low} to {high:g}, not {reprlib.repr(thresholds.get(name))}."
@@ -41,32 +30,52 @@ def _check_thresholds(thresholds: dict[str, Any]) -> None:
 
 
 def _check_calibrator(calibrator: dict[str, Any]) -> None:
-    if (kind := _field(calibrator, "kind", str)) not in CALIBRATOR_KINDS:
-        raise unknown_name("kind of calibrator", kind, CALIBRATOR_KINDS)
-    if kind == "head":
-        shape = _field(calibrator, "shape", dict)
-        for name in ("features", "classes", "latent_dim", "layers"):
-            _field(shape, name, int)
-        _field(shape, "variational", bool)
-        _field(calibrator, "seeds", list)
+    CALIBRATORS.check(checked_field(calibrator, "kind", str))
+
+
+def _check_backbone(backbone: dict[str, Any]) -> None:
+    checked_field(backbone, "digest", str)
+    Preprocessing.from_dict(checked_field(backbone, "preprocessing", dict))
+    if checked_field(backbone, "architecture", str) != "onnx":
+        checked_field(backbone, "outputs", int)
+
+
+def _check_predictions(form: dict[str, Any], classes: tuple[str, ...]) -> None:
+    if form.keys() != {"kind", "columns"} or form["kind"] not in ("logits", "probs"):
+        raise TstError("`predictions` must have a `kind`, which is logits or probs, and its `columns`.")
+    check_class_count(classes, max(2, checked_field(form, "columns", int)))
+
+
+def check_class_count(classes: Sequence[str], outputs: int) -> None:
+    if len(classes) != outputs:
+        raise TstError(f"`classes` has {len(classes)} names, and the model {outputs} outputs.")
 
 
 def check_model_record(record: dict[str, Any]) -> None:
-    check_classes(record.get("classes"))
-    _field(record, "method", str)
-    _check_thresholds(_field(record, "thresholds", dict))
-    backbone = _field(record, "backbone", dict)
-    _field(backbone, "digest", str)
-    Preprocessing.from_dict(_field(backbone, "preprocessing", dict))
-    if _field(backbone, "architecture", str) != "onnx":
-        _field(backbone, "outputs", int)
-        _check_calibrator(_field(record, "calibrator", dict))
+    classes = check_classes(record.get("classes"))
+    checked_field(record, "method", str)
+    thresholds = checked_field(record, "thresholds", dict)
+    if "predictions" in record:
+        _check_thresholds(thresholds, optional=("error_rate", "ood_acceptance", "ood_below"))
+        _check_predictions(checked_field(record, "predictions", dict), classes)
+    else:
+        _check_thresholds(thresholds, optional=())
+        _check_backbone(checked_field(record, "backbone", dict))
+    if "predictions" in record or record["backbone"]["architecture"] != "onnx":
+        _check_calibrator(checked_field(record, "calibrator", dict))
 
 
 def check_origin(origin: Any) -> None:
     """Serving does not need this part. A repeated calibration does."""
-    record = {"ood": {}, "left_out": 0} | _field({"origin": origin}, "origin", dict)
-    for name, kind in {"settings": dict, "inputs": str, "ood": dict, "left_out": int, "choice": str}.items():
-        _field(record, name, kind)
-    for sentence in _field(record, "summary", list):
-        _field({"summary": sentence}, "summary", str)
+    record = {"ood": {}, "left_out": 0, "code": {}} | checked_field({"origin": origin}, "origin", dict)
+    for name, kind in {
+        "settings": dict,
+        "inputs": str,
+        "ood": dict,
+        "left_out": int,
+        "code": dict,
+        "choice": str,
+    }.items():
+        checked_field(record, name, kind)
+    for sentence in checked_field(record, "summary", list):
+        checked_field({"summary": sentence}, "summary", str)

@@ -40,7 +40,7 @@ def one_thread_after_a_fork() -> None:
 
 
 @contextmanager
-def own_turn() -> Iterator[None]:
+def taking_turns() -> Iterator[None]:
     with _ONE_AT_A_TIME:
         one_thread_after_a_fork()
         yield

@@ -10,7 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tst_utils.storage.files import digest, file_digest, remove, remove_partial_files, write_atomically
+from tst_utils.storage.digests import digest, file_digest
+from tst_utils.storage.files import remove, remove_partial_files, write_atomically
 
 KINDS = ("images", "features", "downloads", "digests")
 ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.(npy|json|txt|\d+-\d+\.shard)|CIFAR-100?-C(\.tar(\.part)?)?")
@@ -22,6 +23,11 @@ class Entry:
     path: Path
     size: int
     last_used: float
+
+
+def cache_root(chosen: Path | None) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tst"
+    return chosen or Path(os.environ.get("TST_CACHE_DIR") or default)
 
 
 def mark_used(path: Path) -> None:

@@ -1,24 +1,22 @@
-"""Atomic writes, locks, digests and versioned records."""
+"""Atomic writes and locks."""
 
 import csv
+import filecmp
 import io
-import json
+import itertools
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import filelock
-import xxhash
-import yaml
 
-from tst_utils.config import limits
-from tst_utils.errors import TstError, reading
-from tst_utils.storage.yaml_text import read_yaml
+from tst_utils.config.names import check_weights_path
+from tst_utils.errors import TstError
 from tst_utils.system.console import size_on_disk
+from tst_utils.system.processes import Processes
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -83,9 +81,32 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def numbered(path: Path) -> Iterator[Path]:
+    """NAME, NAME-2, NAME-3 and so on."""
+    yield path
+    for number in itertools.count(2):
+        yield path.with_name(f"{path.name}-{number}")
+
+
 def write_atomically(path: Path, content: str | bytes) -> None:
     with atomic_path(path) as scratch:
         scratch.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+
+
+def write_new_folder(folder: Path, write: Callable[[Path], None]) -> None:
+    """The folder must be new or empty, or hold already what `write` would put there."""
+    check_weights_path(folder)
+    remove_partial_files(folder.parent, "")
+    if not (folder.exists() and any(folder.iterdir())):
+        with atomic_path(folder) as scratch:
+            write(scratch)
+        return
+    with scratch_beside(folder.resolve()) as scratch:
+        write(scratch)
+        names = [path.relative_to(scratch) for path in scratch.rglob("[!.]*") if path.is_file()]
+        same, _, _ = filecmp.cmpfiles(scratch, folder, names, shallow=False)
+    if len(same) < len(names):
+        raise TstError(f"{folder} is not empty. Choose a new folder.")
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
@@ -97,23 +118,6 @@ def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
 def _inert(cell: object) -> object:
     """Keep a spreadsheet from running text as a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
-
-
-def write_record(path: Path, kind: str, version: int, content: dict[str, Any]) -> None:
-    record = {"format": kind, "format_version": version, **content}
-    text = json.dumps(record) if path.suffix == ".json" else yaml.safe_dump(record, sort_keys=False, allow_unicode=True)
-    write_atomically(path, text)
-
-
-def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
-    with reading(path):
-        record = json.loads(path.read_bytes()) if path.suffix == ".json" else read_yaml(path, limits.RECORD_BYTES)
-    if not isinstance(record, dict) or record.pop("format", None) != kind:
-        raise TstError(f"{path} is damaged, or is not in the format '{kind}'.")
-    found = record.pop("format_version", None)
-    if found != version:
-        raise TstError(f"{path} has format version {found!r}, and this release reads version {version}. Upgrade tst.")
-    return record
 
 
 @contextmanager
@@ -135,6 +139,18 @@ def sole_writer(folder: Path) -> Iterator[None]:
             remove(folder)
 
 
+@contextmanager
+def writing(folder: Path, processes: Processes) -> Iterator[None]:
+    """As `sole_writer`, for a job of any number of processes."""
+    check_weights_path(folder)
+    with ExitStack() as stack:
+        processes.on_main(lambda: stack.enter_context(sole_writer(folder)))
+        if not all(processes.gather(folder.is_dir())):
+            raise TstError(f"Not every machine sees {folder}. Put it on a shared file system.")
+        yield
+        processes.gather(None)  # The lock is held until every process is done.
+
+
 def waiting_lock(path: Path) -> filelock.BaseFileLock:
     """A lock on one cache entry: the second job waits, then finds the work done."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -149,30 +165,3 @@ def require_disk(folder: Path, needed: int, purpose: str) -> None:
             f"{purpose} needs {size_on_disk(needed)} in {folder}, which has {size_on_disk(free)} free. "
             "Free some space (see `tst cache`), or choose another disk with --cache-dir or --out."
         )
-
-
-def digest(*parts: Any) -> str:
-    """A digest of buffers and of plain values that JSON can hold."""
-    state = xxhash.xxh3_128()
-    for part in parts:
-        data = part if isinstance(part, bytes | memoryview) else json.dumps(part, sort_keys=True).encode()
-        state.update(xxhash.xxh3_128_digest(data))
-    return state.hexdigest()
-
-
-def file_digest(path: Path) -> str:
-    state = xxhash.xxh3_128()
-    with reading(path), path.open("rb") as stream:
-        while block := stream.read(1 << 20):
-            state.update(block)
-    return state.hexdigest()
-
-
-def derive_seed(*parts: str | int) -> int:
-    """A seed for one purpose, so that nothing random depends on what ran before it or beside it."""
-    return int(digest(*parts)[:15], 16)
-
-
-def cache_root(chosen: Path | None) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tst"
-    return chosen or Path(os.environ.get("TST_CACHE_DIR") or default)

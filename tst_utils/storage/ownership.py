@@ -1,12 +1,16 @@
 """Which kind of job a folder belongs to, so that no job writes over another's output."""
 
-import itertools
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from tst_utils.errors import TstError
+from tst_utils.storage.files import atomic_path, numbered, write_atomically
 
 RUN, MODEL, STUDY, STUDY_REPORT, SCORE = "a run", "a calibrated model", "a study", "a study's report", "a score report"
+MODEL_RECORD = "calibrated.yaml"
+CALIBRATING_MARKER = ".calibrating"
 REPORT_MARKER = ".from-tst"
 SCORED_FILE = ".scored"
 
@@ -16,7 +20,7 @@ def _is_study(folder: Path) -> bool:
 
 
 def owner_of(folder: Path) -> str | None:
-    if (folder / "calibrated.yaml").exists() or (folder / ".calibrating").exists():
+    if (folder / MODEL_RECORD).exists() or (folder / CALIBRATING_MARKER).exists():
         return MODEL
     if (folder / "config.yaml").exists() and (folder / "split.npz").exists():
         return RUN
@@ -33,6 +37,28 @@ def check_owner(folder: Path, kind: str) -> None:
         raise TstError(f"{folder} holds {owner}, and {kind} would write over it. Choose another --out.")
 
 
+def check_not_anothers(path: Path, replaceable: bool = False) -> None:
+    """A file that we write may replace an earlier one, but none that a stored model or run needs."""
+    owner = next(filter(None, map(owner_of, path.absolute().parents)), None)
+    if owner and path.exists() and not replaceable:
+        raise TstError(f"{path} is part of {owner}, and an export would write over it. Choose another name.")
+
+
+def check_made_by_report(folder: Path) -> None:
+    """Refuse to replace a folder that no report wrote."""
+    if folder.exists() and not (folder / REPORT_MARKER).exists():
+        raise TstError(f"{folder} is not from a report, and a report would replace it. Move it, or use another folder.")
+
+
+@contextmanager
+def report_folder(folder: Path) -> Iterator[Path]:
+    """A scratch folder that replaces `folder` whole, so that nothing from an earlier report lingers."""
+    check_made_by_report(folder)
+    with atomic_path(folder) as scratch:
+        write_atomically(scratch / REPORT_MARKER, "This folder is replaced by every new report.\n")
+        yield scratch
+
+
 def scored_file_note(predictions: Path) -> bytes:
     return os.fsencode(predictions.resolve())
 
@@ -44,8 +70,5 @@ def holds_another_score(folder: Path, predictions: Path) -> bool:
 
 def default_score_folder(predictions: Path) -> Path:
     """runs/score-NAME, with a number if that holds the report of another file of the same name."""
-    for number in itertools.count(1):
-        folder = Path("runs") / f"score-{predictions.stem}{f'-{number}' if number > 1 else ''}"
-        if not holds_another_score(folder, predictions):
-            break
-    return folder
+    folders = numbered(Path("runs") / f"score-{predictions.stem}")
+    return next(folder for folder in folders if not holds_another_score(folder, predictions))

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     import rich.progress
 
 QUIET_SECONDS = 30  # In a log, work that has no lines of its own reports this often.
+
+Note = Callable[[str], None]
+"""Takes a caveat that belongs in a report."""
 
 
 def speaks() -> bool:
@@ -24,6 +27,10 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     say(f"warning: {message}")
+
+
+def ignore(message: str) -> None:
+    """The `Note` of work whose result is not kept."""
 
 
 class Notes:

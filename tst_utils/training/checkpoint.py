@@ -9,19 +9,11 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from tst_utils.errors import TstError
-from tst_utils.storage.tensors import (
-    Tensors,
-    load_info,
-    load_tensors,
-    load_weights,
-    prefixed,
-    save_tensors,
-    section,
-    snapshot,
-)
+from tst_utils.metrics.definitions import METRICS
+from tst_utils.storage.formats import CHECKPOINT_FORMAT
+from tst_utils.storage.safetensors_io import load_info, prefixed, section
+from tst_utils.storage.tensors import Tensors, load_tensors, load_weights, save_tensors, snapshot
 
-CHECKPOINT_VERSION = 2  # Version 1 is the case of 2 that stands at an epoch's end, and has no `step`.
 STORED_BYTES_A_PARAMETER = 5 * 4  # The weights, and a checkpoint with the latest, the best and Adam's two moments.
 
 
@@ -35,10 +27,13 @@ class Selection:
 
     def consider(self, criterion: str, epoch: int, validation: dict[str, float]) -> bool:
         """Take the epoch if it is the best yet. Of equal epochs the first stays."""
-        signed = {**validation, "accuracy": -validation["accuracy"], "last": -epoch}
-        if signed[criterion] >= self.score:
+        if criterion == "last":
+            score = -float(epoch)
+        else:
+            score = METRICS[criterion].badness(validation[criterion]) if criterion in METRICS else validation[criterion]
+        if score >= self.score:
             return False
-        self.epoch, self.score, self.validation = epoch, signed[criterion], validation
+        self.epoch, self.score, self.validation = epoch, score, validation
         return True
 
 
@@ -64,18 +59,15 @@ def save_checkpoint(
 ) -> None:
     """`kept` has the `best` weights, and within an epoch the `meter`'s columns."""
     tensors = prefixed("model", model.state_dict())
-    for name, own in kept.items():
-        tensors |= prefixed(name, own)
+    for name, group in kept.items():
+        tensors |= prefixed(name, group)
     for index, state in optimizer.state_dict()["state"].items():
         tensors |= prefixed(f"optimizer/{index}", state)
-    save_tensors(path, tensors, {"format_version": CHECKPOINT_VERSION, **info})
+    save_tensors(path, tensors, {"format_version": CHECKPOINT_FORMAT.version, **info})
 
 
 def checkpoint_info(path: Path) -> dict[str, Any]:
-    info = load_info(path)
-    if (found := info.get("format_version")) not in (1, CHECKPOINT_VERSION):
-        raise TstError(f"{path} has format version {found}, and this release reads {CHECKPOINT_VERSION}. Upgrade tst.")
-    return {"step": 0} | info
+    return CHECKPOINT_FORMAT.upgraded(load_info(path), path)
 
 
 def restore_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer) -> tuple[dict[str, Tensors], dict[str, Any]]:

@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -11,16 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tst_utils.data.distortions import distorted_views
+from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.images import ImageSet
-from tst_utils.data.splits import stratified_sample
 from tst_utils.data.transforms import ToInput, draw_augmentation
 from tst_utils.errors import TstError
 from tst_utils.models.backbones.feature_extractor import Backbone
-from tst_utils.storage.arrays import cached_array, read_array, write_array
-from tst_utils.storage.files import derive_seed, digest, require_disk
-from tst_utils.storage.tensors import load_tensors, read_only_tensor, save_tensors
+from tst_utils.models.devices import to_device
+from tst_utils.storage.digests import derive_seed, digest
+from tst_utils.storage.files import require_disk
+from tst_utils.storage.mapped_array import cached_array, read_array, write_array
+from tst_utils.storage.tensors import load_tensors, save_tensors
 from tst_utils.system.console import progress
-from tst_utils.training.runtime import explaining_out_of_memory, runtime
+from tst_utils.training.runtime import Runtime, explaining_out_of_memory
 
 FEATURES_VERSION = 1
 CPU_BATCH_BYTES = 32 << 20  # Of the largest activation: a CPU is fastest while that fits its last cache.
@@ -28,34 +30,14 @@ CPU_BATCH_BYTES = 32 << 20  # Of the largest activation: a CPU is fastest while 
 BATCH_IMAGES = (1024, 64)
 SHARD_IMAGES = (16384, 256)
 BN_BATCH_IMAGES = (256, 32)
-REFERENCE_IMAGES = 4096
-
-
-@dataclass(frozen=True)
-class FeatureSet:
-    values: np.ndarray
-    """float32 of (images, D), memory-mapped."""
-    labels: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def chunk(self, start: int, stop: int) -> Tensor:
-        return read_only_tensor(self.values[start:stop]).to(runtime().device)
-
-    def subset(self, rows: np.ndarray) -> "FeatureSet":
-        return FeatureSet(self.values[rows], self.labels[rows])
-
-    def reference(self) -> Tensor:
-        """A stratified sample that is small enough to store with a model."""
-        return self.subset(stratified_sample(self.labels, REFERENCE_IMAGES, 0)).chunk(0, REFERENCE_IMAGES)
 
 
 class FeatureStore:
-    def __init__(self, backbone: Backbone, cache: Path, precision: str) -> None:
-        self.backbone = backbone.place(runtime().device).eval()
+    def __init__(self, backbone: Backbone, cache: Path, precision: str, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.backbone = backbone.place(runtime.device).eval()
         self._folder, self._precision = cache / "features", precision
-        self._to_input = ToInput(backbone.preprocessing, runtime().device)
+        self._to_input = ToInput(backbone.preprocessing, runtime.device)
         self._model_key = digest(backbone.digest(), precision)
 
     def _images(self, bounds: tuple[int, int]) -> int:
@@ -65,7 +47,7 @@ class FeatureStore:
     @cached_property
     def _batch_images(self) -> int:
         most = self._images(BATCH_IMAGES)
-        if runtime().on_gpu:
+        if self.runtime.on_gpu:
             return most
         return min(max(CPU_BATCH_BYTES // self.backbone.largest_activation_bytes(), 8), most)
 
@@ -80,19 +62,19 @@ class FeatureStore:
 
     def of(self, images: ImageSet, label: str, view: int | None = None) -> FeatureSet:
         """The features of the images as they are, or of their augmented `view`. All processes must call this."""
-        world, path = runtime(), self._path(images, view)
+        runtime, path = self.runtime, self._path(images, view)
         stored = read_array(path)
-        if all(world.gather(stored is not None)):
+        if all(runtime.gather(stored is not None)):
             assert stored is not None
             return FeatureSet(stored, images.labels)
 
         draws = None if view is None else draw_augmentation(len(images), "view", view)
-        size = min(self._images(SHARD_IMAGES), math.ceil(len(images) / world.world))
+        size = min(self._images(SHARD_IMAGES), math.ceil(len(images) / runtime.world))
         spans = [range(start, min(start + size, len(images))) for start in range(0, len(images), size)]
         shards = {span: path.with_suffix(f".{span.start}-{span.stop}.shard") for span in spans}
 
         def extract_own_shards() -> None:
-            missing = [span for span in world.share(spans) if not shards[span].exists()]
+            missing = [span for span in runtime.share(spans) if not shards[span].exists()]
             with progress(f"features of {label}", sum(map(len, missing))) as bar:
                 for span in missing:
                     if not path.exists():  # Another job may have finished the set meanwhile.
@@ -104,7 +86,7 @@ class FeatureStore:
                 shard = read_array(file)
                 yield from self._extract(images, span, draws) if shard is None else [shard]
 
-        world.together(extract_own_shards)
+        runtime.together(extract_own_shards)
         values = cached_array(path, len(images), joined)
         for file in self._folder.glob(f"{path.stem}.*.shard"):
             file.unlink(missing_ok=True)
@@ -119,9 +101,13 @@ class FeatureStore:
                 bar.advance(len(images))
         return stored
 
+    def of_distorted(self, images: ImageSet) -> list[np.ndarray]:
+        """The features of a few views of the images, each under random distortions."""
+        return [view.values for view in self.of_all(distorted_views(images)).values()]
+
     def _input(self, pixels: np.ndarray, draws: Tensor | None) -> Tensor:
-        device = runtime().device
-        return self._to_input(read_only_tensor(pixels).to(device), None if draws is None else draws.to(device))
+        device = self.runtime.device
+        return self._to_input(to_device(pixels, device), None if draws is None else draws.to(device))
 
     def _extract(
         self, images: ImageSet, span: range, draws: Tensor | None, advance: Callable[[int], None] = lambda _: None
@@ -131,7 +117,7 @@ class FeatureStore:
             stop = min(start + self._batch_images, span.stop)
             try:
                 pixels = self._input(images.read(start, stop), None if draws is None else draws[start:stop])
-                with torch.inference_mode(), runtime().autocast(self._precision):
+                with torch.inference_mode(), self.runtime.autocast(self._precision):
                     features = self.backbone.features(pixels).float().cpu().numpy()
             except torch.OutOfMemoryError as error:
                 if stop - start == 1:
@@ -163,12 +149,12 @@ class FeatureStore:
             order = np.random.default_rng(derive_seed("batch norm")).permutation(len(train))
             for batch in np.array_split(order, math.ceil(len(train) / self._images(BN_BATCH_IMAGES))):
                 draws = draw_augmentation(len(batch), "batch norm", int(batch[0])) if augmented else None
-                with runtime().autocast(self._precision):
+                with self.runtime.autocast(self._precision):
                     backbone(self._input(train.subset(batch).read(0, len(batch)), draws))
             save_tensors(file, buffers)
 
         with explaining_out_of_memory("Free the device of other jobs, or drop --reestimate-bn."):
-            runtime().on_main(estimate)
+            self.runtime.on_main(estimate)
         fresh = copy.deepcopy(self.backbone)
         fresh.load_state_dict(load_tensors(file), strict=False)
-        return FeatureStore(fresh, self._folder.parent, self._precision)
+        return FeatureStore(fresh, self._folder.parent, self._precision, self.runtime)

@@ -1,21 +1,15 @@
 """An epoch's figures, collected without a host sync in any step."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from tst_utils.metrics.outcomes import bin_of, sum_by_bin
-from tst_utils.models.losses import log_probabilities
+from tst_utils.metrics.calibration_error import Tally, accuracy, expected_error
+from tst_utils.metrics.outcomes import Outcomes
+from tst_utils.models.losses import log_probabilities, of_true_class
+from tst_utils.system.processes import ALONE, Processes
 
 TRAINING_BINS = 10
-
-Gather = Callable[[dict[str, np.ndarray]], list[dict[str, np.ndarray]]]
-
-
-def _alone(own: dict[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
-    return [own]
 
 
 class Meter:
@@ -30,8 +24,7 @@ class Meter:
         """`logits` are (..., images, classes), and each of `others` is (..., images)."""
         log_probs = log_probabilities(logits)
         top, predicted = log_probs.max(-1)
-        log_true = log_probs.gather(-1, labels.expand(top.shape).unsqueeze(-1)).squeeze(-1)
-        self.extend({"top": top, "accuracy": predicted == labels, "nll": -log_true, **others})
+        self.extend({"top": top, "accuracy": predicted == labels, "nll": -of_true_class(log_probs, labels), **others})
 
     def extend(self, columns: dict[str, Tensor]) -> None:
         top = columns["top"]
@@ -41,18 +34,19 @@ class Meter:
                 self._columns[name] = top.new_empty(*top.shape[:-1], self._images)
             self._columns[name][..., start : self._added] = values
 
-    def columns(self, gather: Gather = _alone) -> dict[str, np.ndarray]:
+    def columns(self, processes: Processes = ALONE) -> dict[str, np.ndarray]:
         """All that the processes have added so far."""
-        own = {name: column[..., : self._added].cpu().numpy() for name, column in self._columns.items()}
-        shares = [share for share in gather(own) if share]
+        added = {name: column[..., : self._added].cpu().numpy() for name, column in self._columns.items()}
+        shares = [share for share in processes.gather(added) if share]
         return {name: np.concatenate([share[name] for share in shares], -1) for name in shares[0]}
 
-    def figures(self, gather: Gather = _alone) -> dict[str, np.ndarray]:
+    def figures(self, processes: Processes = ALONE) -> dict[str, np.ndarray]:
         """Means over the images that all processes added, and their ECE."""
-        columns = {name: column.astype(np.float64) for name, column in self.columns(gather).items()}
+        columns = {name: column.astype(np.float64) for name, column in self.columns(processes).items()}
         confidence = np.nan_to_num(np.exp(columns.pop("top")))
         if confidence.shape[-1] != self._images:
             raise RuntimeError(f"Counted {confidence.shape[-1]} images of {self._images}")
-        gaps = sum_by_bin(bin_of(confidence, TRAINING_BINS), confidence - columns["accuracy"], TRAINING_BINS)
+        outcomes = Outcomes(confidence, columns["accuracy"], columns["nll"], brier=np.zeros_like(confidence))
+        tally = Tally.of(outcomes, TRAINING_BINS)
         means = {name: column.mean(-1) for name, column in columns.items()}
-        return means | {"accuracy": 100 * means["accuracy"], "ece": 100 * np.abs(gaps).sum(-1) / self._images}
+        return means | {"accuracy": accuracy(tally), "ece": expected_error(tally)}

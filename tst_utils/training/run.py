@@ -2,20 +2,21 @@
 
 import os
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tst_utils.config.names import check_classes
 from tst_utils.config.stage_settings import BaseConfig, Locations
 from tst_utils.errors import TstError, checking, reading
-from tst_utils.storage.files import read_record, write_record
+from tst_utils.storage.formats import RUN_FORMAT
+from tst_utils.storage.stored_code import StoredCode, stored_code
+from tst_utils.system.processes import ALONE, Processes
+from tst_utils.system.user_code import NO_TRUST, Trust
 
 if TYPE_CHECKING:
     from tst_utils.data.splits import DataAccess
     from tst_utils.models.backbones.feature_extractor import Backbone
 
-RUN_FORMAT = ("tst run", 1)
 # These say where and how a run computes, not what: they may change when it goes on.
 FREE_SETTINGS = (
     "out",
@@ -52,6 +53,8 @@ class Run:
     """By split, a digest of its files and labels. Optional: without it, images are decoded to be compared."""
     model_files: str | None = None
     """A digest of the local `hf:` or `timm:` folder that it started from. Optional."""
+    code: dict[str, str] = field(default_factory=dict)
+    """By setting, a digest of the user's code that it names. Optional."""
 
     @classmethod
     def open(cls, folder: Path) -> "Run":
@@ -60,7 +63,7 @@ class Run:
             raise TstError(
                 f"{folder} is not a run: it has no config.yaml. Train one with train_base.py --out {folder}."
             )
-        record = read_record(path, *RUN_FORMAT)
+        record = RUN_FORMAT.read(path)
         with checking(path):
             return cls(
                 folder,
@@ -72,6 +75,7 @@ class Run:
                 Trained(**record["trained"]) if record["trained"] else None,
                 record.get("files", {}),
                 record.get("model_files"),
+                record.get("code", {}),
             )
 
     def save(self) -> None:
@@ -83,9 +87,10 @@ class Run:
             "split": self.split,
             "files": self.files,
             "model_files": self.model_files,
+            "code": self.code,
             "classes": list(self.classes),
         }
-        write_record(self.folder / "config.yaml", *RUN_FORMAT, record)
+        RUN_FORMAT.write(self.folder / "config.yaml", record)
 
     @property
     def checkpoint(self) -> Path:
@@ -94,6 +99,10 @@ class Run:
     @property
     def events(self) -> Path:
         return self.folder / "tensorboard"
+
+    @property
+    def predictions(self) -> Path:
+        return self.folder / "predictions"
 
     @property
     def batch_norm_statistics(self) -> Path:
@@ -109,12 +118,25 @@ class Run:
     def weights_digest(self) -> str:
         return self.result.model["digest"]
 
-    @cached_property
-    def backbone(self) -> "Backbone":
-        from tst_utils.models.backbones.building import load_backbone
+    @property
+    def architecture(self) -> str | None:
+        """What a calibrated model stores its network as. None for a user's code."""
+        return None if self.config.references("model") else self.result.model["architecture"]
+
+    @property
+    def stored_code(self) -> dict[str, StoredCode]:
+        return stored_code(self.config, self.code, self.folder)
+
+    def model_code(self, trust: Trust) -> str | None:
+        """The user's function that builds its network, if there is one."""
+        code = self.stored_code.get("model")
+        return code.open(trust) if code else None
+
+    def load_backbone(self, trust: Trust = NO_TRUST) -> "Backbone":
+        from tst_utils.models.backbones.saving import load_backbone
 
         with reading(self.folder / "config.yaml"):
-            return load_backbone(self.result.model, self.folder)
+            return load_backbone(self.result.model, self.folder, self.model_code(trust))
 
     def locations(self, given: Locations) -> Locations:
         """A flag wins over what the run remembers, which is dropped if the run has moved away from it."""
@@ -124,14 +146,16 @@ class Run:
             cache_dir=given.cache_dir or (cache if cache and cache.parent.exists() else None),
         )
 
-    def data_access(self, given: Locations) -> "DataAccess":
-        return data_access(replace(self.config, **vars(self.locations(given))))
+    def data_access(self, given: Locations, processes: Processes = ALONE) -> "DataAccess":
+        return data_access(replace(self.config, **vars(self.locations(given))), processes)
 
 
-def data_access(config: BaseConfig) -> "DataAccess":
+def data_access(config: BaseConfig, processes: Processes) -> "DataAccess":
     from tst_utils.data.splits import DataAccess
 
-    return DataAccess(config.data_dir, config.cache_dir, config.limit, config.split_seed, config.skip_damaged)
+    return DataAccess(
+        config.data_dir, config.cache_dir, config.limit, config.split_seed, config.skip_damaged, processes=processes
+    )
 
 
 def remembering_locations(config: BaseConfig) -> BaseConfig:

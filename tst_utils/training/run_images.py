@@ -15,8 +15,10 @@ from tst_utils.data.preprocessing import Geometry, Preprocessing
 from tst_utils.data.splits import DataAccess, Splits, stored_geometry
 from tst_utils.data.vocabulary import SPLITS
 from tst_utils.errors import NotAvailable, TstError, reading
-from tst_utils.storage.files import digest, write_atomically
+from tst_utils.storage.digests import digest
+from tst_utils.storage.files import write_atomically
 from tst_utils.system.console import warn
+from tst_utils.system.processes import Processes
 from tst_utils.training.run import Run
 
 TRAINED_ON = "trained-on.npy"
@@ -43,10 +45,10 @@ def recorded_training_images(folder: Path) -> np.ndarray | None:
 def save_split(run: Run, splits: Splits) -> None:
     """A run that starts from another's weights has learnt from that one's images too."""
     inherited = recorded_training_images(run.config.init_weights.parent) if run.config.init_weights else None
-    own = splits.sets["train"].fingerprints
+    fingerprints = splits.sets["train"].fingerprints
     rows, trained_on = io.BytesIO(), io.BytesIO()
     np.savez_compressed(rows, allow_pickle=False, **{name: part.rows for name, part in splits.parts.items()})
-    np.save(trained_on, np.union1d(own, own if inherited is None else inherited))
+    np.save(trained_on, np.unique(fingerprints) if inherited is None else np.union1d(fingerprints, inherited))
     write_atomically(run.folder / "split.npz", rows.getvalue())
     write_atomically(run.folder / TRAINED_ON, trained_on.getvalue())
 
@@ -57,14 +59,14 @@ def differing(run: Run, splits: Splits, aspect: str, names: Collection[str] = SP
     return [name for name in names if found[name][aspect] != run.split[name][aspect]]
 
 
-def _geometry(run: Run) -> Geometry:
+def run_geometry(run: Run) -> Geometry:
     with reading(run.folder / "config.yaml"):
         return Preprocessing.from_dict(run.result.model["preprocessing"]).geometry
 
 
 def _read_splits(run: Run, access: DataAccess) -> Splits:
     name = run.config.dataset
-    return access.load(name, access.divide(name, access.sources(name)), _geometry(run), run.classes)
+    return access.load(name, access.divide(name, access.sources(name)), run_geometry(run), run.classes)
 
 
 def load_splits(
@@ -101,9 +103,9 @@ def check_same_images(run: Run, splits: Splits, files: dict[str, str], names: Co
         )
 
 
-def check_unchanged(run: Run, given: Locations, names: Collection[str] = SPLITS) -> None:
+def check_unchanged(run: Run, given: Locations, processes: Processes, names: Collection[str] = SPLITS) -> None:
     """The same for finished work, so nothing is decoded while the files are as they were."""
-    access, dataset = replace(run.data_access(given), fetch_built_in=False), run.config.dataset
+    access, dataset = replace(run.data_access(given, processes), fetch_built_in=False), run.config.dataset
     try:
         parts = access.divide(dataset, access.sources(dataset))
     except NotAvailable:
@@ -111,7 +113,7 @@ def check_unchanged(run: Run, given: Locations, names: Collection[str] = SPLITS)
         return
     files = access.digests(parts)
     if any(files[name] != run.files.get(name) for name in names):
-        check_same_images(run, access.load(dataset, parts, _geometry(run), run.classes), files, names)
+        check_same_images(run, access.load(dataset, parts, run_geometry(run), run.classes), files, names)
 
 
 def _training_fingerprints(run: Run, given: Splits, access: DataAccess) -> np.ndarray | None:
@@ -121,7 +123,8 @@ def _training_fingerprints(run: Run, given: Splits, access: DataAccess) -> np.nd
     if "train" in given.sets and given.sets["train"].digest == run.split["train"]["pixels"]:
         return given.sets["train"].fingerprints
     try:
-        splits = _read_splits(run, run.data_access(Locations(data_dir=access.data_dir, cache_dir=access.cache_dir)))
+        places = Locations(data_dir=access.data_dir, cache_dir=access.cache_dir)
+        splits = _read_splits(run, run.data_access(places, access.processes))
     except TstError:
         return None
     return None if differing(run, splits, "pixels", ["train"]) else splits.sets["train"].fingerprints
@@ -132,7 +135,7 @@ def find_trained_on(run: Run, splits: Splits, access: DataAccess) -> dict[str, n
     trained_on = _training_fingerprints(run, splits, access)
     if trained_on is None:
         return None
-    geometry = stored_geometry(run.config.dataset, _geometry(run))
+    geometry = stored_geometry(run.config.dataset, run_geometry(run))
     return {name: np.isin(_as_stored(splits, name, geometry, access), trained_on) for name in ("val", "test")}
 
 

@@ -1,83 +1,59 @@
-"""The whole of `tst calibrate`."""
+"""`tst calibrate` for a model with its images."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
-from torch import nn
+import torch
 
-from tst_utils.calibrators.choice import Contest, simplest_within_noise, standings
-from tst_utils.calibrators.fitting import SHIFT_TEMPERATURE, fit_shift_aware
+from tst_utils.calibrators.choice import SCALINGS, Candidates, Contest, count_fits, fit_each, hold_contest
+from tst_utils.calibrators.classifier import CalibratedClassifier, outcomes_of
+from tst_utils.calibrators.fitting import Material, check_offered, fit_calibrator
 from tst_utils.config.job_settings import CalibrateConfig
-from tst_utils.config.names import locate_dataset
-from tst_utils.data.catalog import DATASETS
+from tst_utils.config.names import DATASETS, locate_dataset
+from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.flaws import data_warnings
-from tst_utils.data.splits import stratified_order
+from tst_utils.data.sampling import stratified_order
+from tst_utils.decisions.neighbours import unit_length
 from tst_utils.errors import TstError
 from tst_utils.evaluation.extra_data import ExtraData
-from tst_utils.evaluation.predictors import outcomes_of, plain_predictor
-from tst_utils.evaluation.results import Evaluation
-from tst_utils.evaluation.rows import EvaluationFeatures, score_all
+from tst_utils.evaluation.rows import EvaluationFeatures
 from tst_utils.jobs.calibrate import summary
-from tst_utils.jobs.calibrate.earlier import STARTED, earlier_origin, reason_to_redo
 from tst_utils.jobs.calibrate.eligible import ineligible_images
-from tst_utils.jobs.calibrate.subject import Subject, align, check_enough, load_images
-from tst_utils.jobs.evaluate.publish import write_results
+from tst_utils.jobs.calibrate.flow import Calibrated, Calibration, Choice, calibrate_once
+from tst_utils.jobs.calibrate.head_candidates import HeadCandidates, head_configs
+from tst_utils.jobs.calibrate.subject import Subject, align, load_images
 from tst_utils.metrics.outcomes import Outcomes
-from tst_utils.report.page import check_replaceable, evaluation_section, write_page
-from tst_utils.report.table import Table
+from tst_utils.registry import SHIFT_TEMPERATURE
 from tst_utils.serving.assembly import assemble
-from tst_utils.serving.model_folder import RECORD, Served, save_served
+from tst_utils.serving.model_folder import Served, load_served, save_served
 from tst_utils.serving.onnx import check_exportable
-from tst_utils.storage.files import digest, remove, remove_partial_files
-from tst_utils.system.console import Notes, say, warn
-from tst_utils.training.feature_store import FeatureSet, FeatureStore
-from tst_utils.training.runtime import explaining_out_of_memory, runtime
-
-BINS, RESAMPLES = 10, 1000
-
-
-@dataclass(frozen=True)
-class Calibrated:
-    evaluation: Evaluation
-    sentences: list[str]
-    choice: str
-    """The table behind the choice, as text."""
+from tst_utils.serving.torch_network import TorchNetwork
+from tst_utils.storage.digests import digest
+from tst_utils.system.console import Note, progress
+from tst_utils.training.feature_store import FeatureStore
+from tst_utils.training.runtime import Runtime, explaining_out_of_memory
 
 
-def calibrate(config: CalibrateConfig, load_subject: Callable[[], Subject]) -> Calibrated:
-    world = runtime()
-    with world.writing(config.out), explaining_out_of_memory("Pass fewer or smaller --latent-dims, or --limit."):
-        earlier = world.on_main(lambda: earlier_origin(config))
-        job = Job(config, load_subject())
-        if not earlier:
-            return job.run()
-        if earlier.get("inputs") != job.inputs_digest:
-            raise TstError(
-                f"{config.out} was calibrated from another model, on other images or for other classes. "
-                "Choose another --out."
-            )
-        if reason := world.on_main(lambda: reason_to_redo(config.out, earlier, job.ood_digests)):
-            check_replaceable(config.out)
-            say(f"{config.out} is calibrated again. {reason}")
-            return job.run()
-        if job.left_out > earlier.get("left_out", 0):
-            warn(f"{config.out} was made with the images that are now left out. Calibrate with another --out.")
-        else:
-            say(f"{config.out} is already calibrated from this model and these images.")
-        return Calibrated(Evaluation.load(config.out / "evaluation.json"), earlier["summary"], earlier["choice"])
+def calibrate_images(config: CalibrateConfig, load_subject: Callable[[], Subject], runtime: Runtime) -> Calibrated:
+    config = config.with_located_code()
+    with explaining_out_of_memory("Pass fewer or smaller --latent-dims, or --limit."):
+        return calibrate_once(config, runtime, lambda: ImageCalibration(config, load_subject(), runtime))
 
 
-class Job:
-    def __init__(self, config: CalibrateConfig, subject: Subject) -> None:
-        """Load and check all input, before any long work."""
-        self.config, self.subject, self.notes = config, subject, Notes()
-        self.precision = runtime().precision(config.precision)
-        backbone, data = subject.backbone.place(runtime().device), locate_dataset(config.data)
-        splits, access = load_images(subject, config, self.notes)
+class ImageCalibration(Calibration):
+    def __init__(self, config: CalibrateConfig, subject: Subject, runtime: Runtime) -> None:
+        super().__init__(config, runtime)
+        assert config.model is not None
+        assert config.data is not None
+        self.title, self.subject, self.runtime = config.model, subject, runtime
+        self.precision = runtime.precision(config.precision)
+        backbone, data = subject.backbone.place(runtime.device), locate_dataset(config.data)
+        splits, access = load_images(subject, config, self.notes, runtime)
         self.classifier, splits = align(subject, splits, config.keep_all_classes, self.notes)
-        if config.shift_aware and self.classifier is None:
-            raise TstError("--shift-aware rescales the model's own classifier, and that is for other classes.")
+        self._check_requests()
         contents = [(images.digest, images.labels.tolist()) for images in splits.sets.values()]
         self.inputs_digest = digest(backbone.digest(), splits.classes, contents)
 
@@ -85,94 +61,98 @@ class Job:
         ineligible = ineligible_images(splits, subject.run, access, self.notes)
         self.left_out = sum(int(mask.sum()) for mask in ineligible.values())
         splits = splits.without(ineligible)
-        check_enough(config.data, splits)
+        summary.check_enough_to_calibrate(config.data, len(splits.sets["val"]))
+        if not len(splits.sets["test"]):
+            raise TstError(
+                f"{config.data} leaves no image to test on. The test split needs other images of the same classes."
+            )
         if data not in DATASETS:
             self.notes.lines += data_warnings(splits)
         self.classes, self.sets = splits.classes, splits.sets
+        if self.classifier:
+            self.dropped_classes = backbone.classifier.out_features - len(self.classes)
 
         self.extra = ExtraData()
         self.extra.add_ood(data, config.ood, backbone.preprocessing.geometry, access, self.notes.warn)
-        self.extra.add_shift("", self.sets["test"], config.shift, ["all"], access, self.notes.warn)
+        self.extra.add_shift("", splits, config.shift, ["all"], access, self.notes.warn)
+        self.shift_kind = self.extra.shift_kind
         self.ood_digests = {name: images.digest for name, images in self.extra.ood.items()}
-        self.store = FeatureStore(backbone, access.cache, self.precision)
+        self.store = FeatureStore(backbone, access.cache, self.precision, runtime)
 
-    def run(self) -> Calibrated:
-        config, notes, backbone = self.config, self.notes, self.subject.backbone
+    def _check_requests(self) -> None:
+        if self.config.shift_aware and self.classifier is None:
+            raise TstError("--shift-aware rescales the model's own classifier, and that is for other classes.")
+        for name in self.config.calibrators:
+            check_offered(name, {"features", "logits"} if self.classifier else {"features"})
+
+    @cached_property
+    def features(self) -> dict[str, FeatureSet]:
+        return self.store.of_all(self.sets | self.extra.ood | self.extra.shift)
+
+    @cached_property
+    def reference(self) -> np.ndarray:
+        """For the OOD score."""
+        return self.features.get("train", self.features["val"]).reference()
+
+    def choose(self) -> Choice:
         if self.subject.name is None:
-            check_exportable(backbone)  # It can only be stored as ONNX.
-        stored = self.store.of_all(self.sets | self.extra.ood | self.extra.shift)
-        pool, train = stored["val"], stored.get("train")
+            check_exportable(self.subject.backbone)  # It can only be stored as ONNX.
+        pool, train = self.features["val"], self.features.get("train")
         if self.classifier and (suspicion := summary.suspicion_of_training_data(outcomes_of(self.classifier, pool))):
-            notes.warn(suspicion)
+            self.notes.warn(suspicion)
+        contest = self._hold_contest(pool, train)
+        if self.config.shift_aware:
+            name = SHIFT_TEMPERATURE
+            chosen, held_out = self._fit_shift_aware(pool, train)
+        else:
+            name = contest.winner
+            chosen, held_out = contest.fitted[name], contest.held_out[name]
+        unseen = pool if train else None
+        decider = assemble(chosen, held_out, self.config.error_rate, self.notes.warn, self.reference, unseen)
+        return Choice(contest, contest.fitted | {name: chosen}, name, decider)
 
-        fitted, held_out, folds = Contest(config, self.classifier, len(self.classes), pool, train).run(notes)
-        table = standings(held_out)
-        chosen = SHIFT_TEMPERATURE if config.shift_aware else simplest_within_noise(table)
-        choice = summary.choice_table(table, chosen, len(held_out[table[0].name].nll), folds)
-        if config.shift_aware:
-            fitted[chosen], held_out[chosen] = self._shift_aware(pool, train)
-        reference, unseen = (train.reference(), pool) if train else (pool.reference(), None)
-        network = assemble(backbone, fitted[chosen], reference, unseen, held_out[chosen], config.error_rate, notes.warn)
+    def _material(self, data: FeatureSet) -> Material:
+        return Material(data, len(self.classes), self.classifier, str(self.runtime.device))
 
-        # Only now, with everything fitted and chosen, is the test set read.
-        evaluation = self._evaluate(fitted, stored)
-        dropped = backbone.classifier.out_features - len(self.classes) if self.classifier else 0
-        sentences = summary.choice_sentences(evaluation, chosen, config.shift_aware, dropped)
-        result = Calibrated(evaluation, [*sentences, summary.verdict_sentence(network, stored["test"])], choice.text())
-        served = Served(network, self.classes, backbone.preprocessing, chosen, self.subject.name)
-        runtime().on_main(lambda: self._write(served, result, choice))
-        return result
+    def _hold_contest(self, pool: FeatureSet, train: FeatureSet | None) -> Contest:
+        configs = head_configs(self.config.latent_dims, len(train or pool), with_linear=self.classifier is None)
+        with progress("fitting candidates", count_fits(len(pool)) * len(self.runtime.share(configs))) as bar:
+            heads = HeadCandidates(self.config, configs, train, self.runtime, bar)
+            return hold_contest(pool, partial(self._fit_candidates, heads), self.config.split_seed, self.notes.add)
 
-    def _shift_aware(self, pool: FeatureSet, train: FeatureSet | None) -> tuple[nn.Module, Outcomes]:
+    def _fit_candidates(self, heads: HeadCandidates, data: FeatureSet, note: Note) -> Candidates:
+        scalings = SCALINGS if self.classifier else ()
+        material = self._material(data)
+        return fit_each([*scalings, *self.config.calibrators], material, note) | heads.fit(material, note)
+
+    def _fit_shift_aware(self, pool: FeatureSet, train: FeatureSet | None) -> tuple[CalibratedClassifier, Outcomes]:
         """A quarter of the pool gives the threshold. Without a train split, another is the reference."""
-        assert self.classifier is not None
         order = stratified_order(pool.labels, "shift-aware")
         held_out, spare, rest = (np.sort(rows) for rows in np.split(order, [len(order) // 4, len(order) // 2]))
-        images = self.sets["val"].subset(np.union1d(spare, rest) if train else rest)
-        model = fit_shift_aware(self.classifier, self.store, (train or pool.subset(spare)).reference(), images)
-        return model, outcomes_of(model, pool.subset(held_out))
+        rows = np.union1d(spare, rest) if train else rest
+        material = replace(
+            self._material(pool.subset(rows)),
+            reference=(train or pool.subset(spare)).reference,
+            distorted=partial(self.store.of_distorted, self.sets["val"].subset(rows)),
+        )
+        fitted = fit_calibrator(SHIFT_TEMPERATURE, material, self.notes.add)
+        return fitted, outcomes_of(fitted, pool.subset(held_out))
 
-    def _evaluate(self, fitted: dict[str, nn.Module], stored: dict[str, FeatureSet]) -> Evaluation:
-        shifted, ood = (
-            {data: [stored[data]] for data in self.extra.shift},
-            {data: stored[data] for data in self.extra.ood},
-        )
-        features = EvaluationFeatures(stored["test"], shifted, ood, stored.get("train", stored["val"]))
-        predictors = [plain_predictor(name, 0, model) for name, model in fitted.items()]
-        return Evaluation(
-            self.config.model,
-            score_all(predictors, lambda _: features, BINS, RESAMPLES),
-            {data: len(own) for data, own in stored.items()},
-            BINS,
-            self.extra.shift_kind,
-            list(dict.fromkeys(self.notes.lines)),
-            {
-                "calibrate": self.config.to_dict(),
-                "precision": self.precision,
-                **runtime().describe(),
-                "classes": list(self.classes),
-            },
-        )
+    def test_data(self) -> tuple[EvaluationFeatures, dict[str, int]]:
+        stored = self.features
+        shifted = {data: [stored[data]] for data in self.extra.shift}
+        ood = {data: stored[data] for data in self.extra.ood}
+        sizes = {data: len(features) for data, features in stored.items()}
+        return EvaluationFeatures(stored["test"], shifted, ood, unit_length(self.reference)), sizes
 
-    def _write(self, served: Served, result: Calibrated, choice: Table) -> None:
-        out = self.config.out
-        (out / STARTED).touch()  # Tells a later attempt that the files here are ours.
-        remove(out / RECORD)  # An earlier one must not vouch for files that are half replaced.
-        remove_partial_files(out)
-        section = evaluation_section(result.evaluation, None)
-        section.tables.insert(0, choice)
-        write_results(out, result.evaluation)
-        write_page(out, f"Calibration of {self.config.model}", {"": result.sentences}, [section])
-        save_served(
-            served,
-            out,
-            {
-                "settings": self.config.to_dict(),
-                "inputs": self.inputs_digest,
-                "ood": self.ood_digests,
-                "left_out": self.left_out,
-                "summary": result.sentences,
-                "choice": result.choice,
-            },
-        )
-        (out / STARTED).unlink()
+    def environment(self) -> dict[str, Any]:
+        return {"precision": self.precision, **self.runtime.describe()}
+
+    def save(self, choice: Choice, origin: dict[str, Any]) -> None:
+        backbone = self.subject.backbone
+        network = TorchNetwork(backbone, choice.decider)
+        served = Served(network, self.classes, backbone.preprocessing, choice.name, self.subject.name)
+        save_served(served, self.config.out, origin)
+
+    def open_saved(self) -> Served:
+        return load_served(self.config.out, torch.device("cpu"), self.config.trust)

@@ -5,24 +5,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import nn
 
-from tst_utils.calibrators.temperature import rescaled
+from tst_utils.calibrators.classifier import LastLayer
 from tst_utils.config.job_settings import CalibrateConfig
-from tst_utils.config.names import check_trained_model, locate_dataset, same_dataset
-from tst_utils.data.images import distinct_names
+from tst_utils.config.names import check_trained_model, is_library_model, locate_dataset, same_dataset
+from tst_utils.data.class_matching import match_classes, match_further
 from tst_utils.data.preprocessing import Preprocessing
-from tst_utils.data.splits import TEST_FRACTION, DataAccess, Part, Splits, fitted_classes
+from tst_utils.data.sampling import TEST_FRACTION
+from tst_utils.data.splits import DataAccess, Part, Splits, fitted_classes
+from tst_utils.data.vocabulary import distinct_names
 from tst_utils.errors import TstError, some
-from tst_utils.jobs.calibrate.class_matching import match_classes, match_further
 from tst_utils.models.backbones.building import load_pretrained
 from tst_utils.models.backbones.feature_extractor import Backbone
 from tst_utils.system.console import Notes
+from tst_utils.system.processes import Processes
+from tst_utils.system.user_code import Trust
 from tst_utils.training.run import Run
-from tst_utils.training.run_images import differing, load_splits
-
-FEWEST_IMAGES = 20
+from tst_utils.training.run_images import differing, load_splits, run_geometry
 
 
 @dataclass(frozen=True)
@@ -32,20 +32,20 @@ class Subject:
     backbone: Backbone
     outputs: tuple[str, ...] | None
     name: str | None
-    """What `save_backbone` stores it as. None for a user's own nn.Module."""
+    """What `save_backbone` stores it as. None for a user's own network."""
     run: Run | None = None
 
     @classmethod
-    def named(cls, model: str) -> "Subject":
+    def named(cls, model: str, trust: Trust, processes: Processes) -> "Subject":
         check_trained_model(model)
-        if model.startswith(("hf:", "timm:")):
-            loaded = load_pretrained(model)
+        if is_library_model(model):
+            loaded = load_pretrained(model, processes)
             if loaded.classes is None:  # Its stand-in classifier is random, and the cache's keys cover all weights.
                 for parameter in loaded.backbone.classifier.parameters():
                     nn.init.zeros_(parameter)
             return cls(loaded.backbone, loaded.classes, model)
         run = Run.open(Path(model))
-        return cls(run.backbone, run.classes, run.result.model["architecture"], run)
+        return cls(run.load_backbone(trust), run.classes, run.architecture, run)
 
     @classmethod
     def of_module(cls, module: nn.Module, outputs: tuple[str, ...] | None, preprocessing: Preprocessing) -> "Subject":
@@ -71,9 +71,9 @@ def _parts(access: DataAccess, data: str) -> dict[str, Part]:
     return {split: parts[split] for split in ("train", "val", "test") if split in parts}
 
 
-def _own_splits(run: Run, data: str, config: CalibrateConfig, notes: Notes) -> Splits | None:
+def _splits_of_run(run: Run, data: str, access: DataAccess, skip_damaged: bool, notes: Notes) -> Splits | None:
     """The run's splits, if `data` is what it was trained on, or a copy of that. The test split has no say."""
-    access, geometry, fitted = run.data_access(config), run.backbone.preprocessing.geometry, ("train", "val")
+    geometry, fitted = run_geometry(run), ("train", "val")
     if same_dataset(data, run.config.dataset):
         return load_splits(run, access, notes.warn, fitted)
     if "train" not in (sources := access.sources(data)):
@@ -86,33 +86,31 @@ def _own_splits(run: Run, data: str, config: CalibrateConfig, notes: Notes) -> S
         return None
     if not all(set(part.source.classes) & set(run.classes) for part in parts.values()):
         return None
-    access = replace(access, skip_damaged=access.skip_damaged or config.skip_damaged)
+    access = replace(access, skip_damaged=access.skip_damaged or skip_damaged)
     splits = access.load(data, parts, geometry, run.classes)
     return None if differing(run, splits, "rows", fitted) or differing(run, splits, "pixels", fitted) else splits
 
 
-def load_images(subject: Subject, config: CalibrateConfig, notes: Notes) -> tuple[Splits, DataAccess]:
+def load_images(
+    subject: Subject, config: CalibrateConfig, notes: Notes, processes: Processes
+) -> tuple[Splits, DataAccess]:
+    assert config.data is not None
     data, geometry, run = locate_dataset(config.data), subject.backbone.preprocessing.geometry, subject.run
-    if run and (whole := _own_splits(run, data, config, notes)):
+    if run and (whole := _splits_of_run(run, data, run.data_access(config, processes), config.skip_damaged, notes)):
         # Any other division would put images that the model learnt from among those that calibrate it.
-        access = replace(run.data_access(config), limit=config.limit or run.config.limit)
+        access = replace(run.data_access(config, processes), limit=config.limit or run.config.limit)
         splits = access.load(data, whole.parts, geometry, whole.classes) if config.limit else whole
     else:
-        access = DataAccess(config.data_dir, config.cache_dir, config.limit, config.split_seed, config.skip_damaged)
+        access = DataAccess(
+            config.data_dir, config.cache_dir, config.limit, config.split_seed, config.skip_damaged, processes=processes
+        )
         splits = access.load(data, _parts(access, data), geometry)
     if len(classes := fitted_classes(splits.parts)) < 2:
         raise TstError(f"{config.data} has a single class, '{classes[0]}'. Calibration needs at least two.")
     return splits, access
 
 
-def check_enough(data: str, splits: Splits) -> None:
-    if (count := len(splits.sets["val"])) < FEWEST_IMAGES:
-        raise TstError(f"{data} leaves {count} images to calibrate on, and at least {FEWEST_IMAGES} are needed.")
-    if not len(splits.sets["test"]):
-        raise TstError(f"{data} leaves no image to test on. The test split needs other images of the same classes.")
-
-
-def align(subject: Subject, splits: Splits, keep_all: bool, notes: Notes) -> tuple[nn.Linear | None, Splits]:
+def align(subject: Subject, splits: Splits, keep_all: bool, notes: Notes) -> tuple[LastLayer | None, Splits]:
     """The model's own classifier if it has these classes, and the images labelled with the classes to serve.
 
     The test split has no say in them. Its images of other classes get the label -1.
@@ -130,12 +128,7 @@ def align(subject: Subject, splits: Splits, keep_all: bool, notes: Notes) -> tup
             else "They are dropped; --keep-all-classes keeps them."
         )
         notes.warn(f"The data has no image to calibrate {len(absent)} of the model's classes: {some(absent)}. {fate}")
-    classifier = rescaled(subject.backbone.classifier)
-    with torch.no_grad():
-        classifier.weight, classifier.bias = (
-            nn.Parameter(own[kept], False) for own in (classifier.weight, classifier.bias)
-        )
-    classifier.out_features = len(kept)
+    classifier = LastLayer.of(subject.backbone.classifier, kept)
     # The data's spelling wins over the model's list of synonyms, and over a bare output number.
     spelt = {index: name for index, name in zip(matched, fitted, strict=True) if not name.isdecimal()}
     classes = distinct_names([spelt.get(index, subject.outputs[index]) for index in kept])

@@ -1,40 +1,46 @@
-"""What calibration chose and why, in sentences and a table."""
+"""What a calibration tells its user: whether the images will do, what it chose, and why."""
 
 import numpy as np
-import torch
 
-from tst_utils.calibrators.choice import Standing
-from tst_utils.config.names import BASE_MODEL, TEMPERATURE
-from tst_utils.evaluation.predictors import logits_of
+from tst_utils.calibrators.choice import Contest
+from tst_utils.data.feature_set import FeatureSet
+from tst_utils.errors import TstError
 from tst_utils.evaluation.results import Evaluation
 from tst_utils.metrics.outcomes import Outcomes
+from tst_utils.registry import BASE_MODEL, TEMPERATURE
 from tst_utils.report.result_tables import REFERENCES
 from tst_utils.report.table import Cell, Number, Table
-from tst_utils.serving.decider import ServedNetwork
-from tst_utils.training.feature_store import FeatureSet
+from tst_utils.serving.decider import Decider
 
+FEWEST_IMAGES = 20
 NEARLY_PERFECT = 0.995
 
 
-def suspicion_of_training_data(own: Outcomes) -> str | None:
-    if len(own.correct) < 50 or own.correct.mean() < NEARLY_PERFECT:
+def check_enough_to_calibrate(data: str, images: int) -> None:
+    if images < FEWEST_IMAGES:
+        raise TstError(f"{data} leaves {images} images to calibrate on, and at least {FEWEST_IMAGES} are needed.")
+
+
+def suspicion_of_training_data(outcomes: Outcomes) -> str | None:
+    if len(outcomes.correct) < 50 or outcomes.correct.mean() < NEARLY_PERFECT:
         return None
     return (
-        f"The model is right on {own.correct.mean():.1%} of the calibration images, so it was probably "
+        f"The model is right on {outcomes.correct.mean():.1%} of the calibration images, so it was probably "
         "trained on them. Calibration needs images that it has not seen."
     )
 
 
-def choice_table(table: list[Standing], chosen: str, images: int, folds: int) -> Table:
-    rows: list[list[Cell]] = [
-        [own.name, "chosen" * (own.name == chosen), *(Number(value, 4) for value in (own.nll, own.behind, own.noise))]
-        for own in table
-    ]
-    how = f"by {folds}-fold cross-validation" if folds > 1 else "held out from the fit"
-    note = "From the simplest down. The first whose distance behind the best is within noise (one-sided 95%) wins."
-    asked = [] if chosen in (own.name for own in table) else [f"None of these is served: {chosen} was asked for."]
+def choice_table(contest: Contest, chosen: str) -> Table:
+    rows: list[list[Cell]] = []
+    for standing in contest.standings:
+        figures = [Number(value, 4) for value in (standing.nll, standing.behind, standing.noise)]
+        rows.append([standing.name, "chosen" if standing.name == chosen else "", *figures])
+    how = f"by {contest.folds}-fold cross-validation" if contest.folds > 1 else "held out from the fit"
+    notes = ["From the simplest down. The first whose distance behind the best is within noise (one-sided 95%) wins."]
+    if chosen not in contest.fitted:
+        notes.append(f"None of these is served: {chosen} was asked for.")
     header = ["Candidate", "Choice", "NLL", "Behind the best", "Noise"]
-    return Table("choice", f"The choice, on {images:,} images {how}", header, rows, [note, *asked])
+    return Table("choice", f"The choice, on {contest.images:,} images {how}", header, rows, notes)
 
 
 def choice_sentences(evaluation: Evaluation, chosen: str, on_request: bool, dropped_classes: int) -> list[str]:
@@ -57,25 +63,24 @@ def choice_sentences(evaluation: Evaluation, chosen: str, on_request: bool, drop
     for model in (BASE_MODEL, TEMPERATURE):
         if (other := evaluation.row(model)) and model in row.versus:
             change = row.versus[model]["nll"]
-            judgement = (
-                ("better" if change.value < 0 else "worse") + ", beyond noise"
-                if change.excludes_zero
-                else "within noise"
-            )
+            judgement = "within noise"
+            if change.excludes_zero:
+                judgement = f"{'better' if change.value < 0 else 'worse'}, beyond noise"
             figures = f"ECE {other.mean('test', 'ece'):.2f}, NLL {other.mean('test', 'nll'):.4f}"
             sentences.append(f"Against {REFERENCES[model]} ({figures}), its NLL is {judgement}.")
     return sentences
 
 
-def verdict_sentence(network: ServedNetwork, test: FeatureSet) -> str:
-    def verdicts(features: torch.Tensor) -> torch.Tensor:
-        probabilities, abstain, _, ood = network.from_features(features)
-        return torch.stack([probabilities.argmax(1), abstain, ood], 1)
-
-    predicted, abstained, flagged = logits_of(verdicts, test).cpu().numpy().T
-    answered = abstained == 0
-    errs = f" and errs on {np.mean((predicted != test.labels)[answered]):.1%} of those" if answered.any() else ""
-    return (
-        f"Aiming at an error rate of {network.thresholds.error_rate:.1%}, it answers {answered.mean():.1%} of the test "
-        f"images{errs}. It flags {flagged.mean():.1%} of them as OOD."
-    )
+def verdict_sentence(decider: Decider, test: FeatureSet) -> str:
+    wrong, answered, flagged = 0, 0, 0
+    for chunk in test.chunks():
+        verdicts = decider(chunk.values)
+        answered += np.sum(~verdicts.abstain)
+        wrong += np.sum(~verdicts.abstain & (verdicts.probabilities.argmax(1) != chunk.labels))
+        flagged += 0 if verdicts.ood is None else verdicts.ood.sum()
+    sentence = f"Aiming at an error rate of {decider.thresholds.error_rate:.1%}, "
+    sentence += f"it answers {answered / len(test):.1%} of the test images"
+    sentence += f" and errs on {wrong / answered:.1%} of those." if answered else "."
+    if decider.bank is not None:
+        sentence += f" It flags {flagged / len(test):.1%} of them as OOD."
+    return sentence

@@ -3,36 +3,47 @@
 from pathlib import Path
 
 from tst_utils.config.stage_settings import EvalConfig
-from tst_utils.evaluation.results import Evaluation, Result
+from tst_utils.evaluation.results import Evaluation, write_results
 from tst_utils.jobs.evaluate.run_evaluation import evaluate_run
+from tst_utils.registry import BASE_MODEL
+from tst_utils.report.figures import TrainingCurves
 from tst_utils.report.page import Section, check_replaceable, evaluation_section, write_page
 from tst_utils.report.verdict import verdict
-from tst_utils.storage.files import remove, remove_partial_files, write_csv
+from tst_utils.storage.files import remove, remove_partial_files, writing
 from tst_utils.training.run import Run
-from tst_utils.training.runtime import runtime
-from tst_utils.training.tracking import event_log
+from tst_utils.training.runtime import Runtime
+from tst_utils.training.stage2.stored_head import head_events
+from tst_utils.training.tracking import event_log, read_curves
 
 
-def evaluate_and_publish(config: EvalConfig) -> Evaluation:
-    with runtime().writing(config.run):
+def evaluate_and_publish(config: EvalConfig, runtime: Runtime) -> Evaluation:
+    with writing(config.run, runtime):
         run = Run.open(config.run)
         check_replaceable(run.folder)
-        evaluation = evaluate_run(run, config)
-
-        def publish() -> None:
-            remove_partial_files(run.folder)
-            section = evaluation_section(evaluation, run)
-            write_results(run.folder, evaluation)
-            write_page(run.folder, f"Calibration of {evaluation.title}", {"": verdict(evaluation)}, [section])
-            log_evaluation(run.events / "evaluation", evaluation, section)
-
-        runtime().on_main(publish)
+        evaluation = evaluate_run(run, config, runtime, config.trust)
+        runtime.on_main(lambda: _publish(run, evaluation))
     return evaluation
 
 
-def write_results(folder: Path, evaluation: Evaluation) -> None:
-    write_csv(folder / "results.csv", [Result._fields, *evaluation.results()])
-    evaluation.save(folder / "evaluation.json")
+def _publish(run: Run, evaluation: Evaluation) -> None:
+    remove_partial_files(run.folder)
+    section = evaluation_section(evaluation, training_curves(run, evaluation))
+    write_results(run.folder, evaluation)
+    write_page(run.folder, f"Calibration of {evaluation.title}", {"": verdict(evaluation)}, [section])
+    log_evaluation(run.events / "evaluation", evaluation, section)
+
+
+def training_curves(run: Run, evaluation: Evaluation) -> list[TrainingCurves]:
+    """Of the base model and of each head whose events are still there."""
+    trained = {row.model: row for row in evaluation.rows if "selected_epochs" in row.settings}
+    found = []
+    for model, row in trained.items():
+        folders = [head_events(run, model, seed) for seed in row.seeds]
+        if model == BASE_MODEL:
+            folders = [run.events / "base"]
+        if any(of_seeds := [read_curves(folder) for folder in folders]):
+            found.append(TrainingCurves(model, of_seeds, row.settings["selected_epochs"]))
+    return found
 
 
 def log_evaluation(folder: Path, evaluation: Evaluation, section: Section) -> None:
@@ -40,7 +51,8 @@ def log_evaluation(folder: Path, evaluation: Evaluation, section: Section) -> No
     remove(folder)
     with event_log(folder) as log:
         for sheet in section.sheets:
-            log.image(f"diagrams/{sheet.name}{'-synthetic' * ('synthetic' in sheet.title)}", sheet.pixels)
+            suffix = "-synthetic" if "synthetic" in sheet.title else ""
+            log.image(f"diagrams/{sheet.name}{suffix}", sheet.pixels)
     names = {"shift": "shift-synthetic"} if evaluation.shift == "synthetic" else {}
     for row in evaluation.rows:
         metrics = {

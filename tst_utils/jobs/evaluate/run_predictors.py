@@ -1,54 +1,103 @@
 """The predictors of a run: its base model, what is fitted on its validation set, and its heads."""
 
+import itertools
 from collections.abc import Iterator
 
-from tst_utils.calibrators.fitting import FITTED, Note, fit_calibrator, tempered_ensemble
-from tst_utils.config.names import BASE_MODEL, TEMPERATURE, format_seeds, parse_seeds
+import numpy as np
+
+from tst_utils.calibrators.classifier import LastLayer
+from tst_utils.calibrators.fitting import Material, calibrator_class, fit_calibrator
+from tst_utils.config.names import format_seeds, parse_seeds
 from tst_utils.config.stage_settings import EvalConfig
 from tst_utils.errors import TstError, unknown_name
-from tst_utils.evaluation.predictors import Predictor, head_predictors, plain_predictor
+from tst_utils.evaluation.head_seeds import HeadSeeds
+from tst_utils.evaluation.predictors import Predictor, single_predictor
+from tst_utils.registry import BASE_MODEL, CALIBRATORS, TEMPERATURE
+from tst_utils.system.console import Note
+from tst_utils.system.user_code import Trust, blaming
 from tst_utils.training.run import Run
 from tst_utils.training.stage2.stored_head import StoredHead, stored_heads
 from tst_utils.training.workspace import Workspace
 
 
-def usable_heads(run: Run, config: EvalConfig, note: Note) -> list[tuple[StoredHead, list[int]]]:
-    """Each head to evaluate, with those of its seeds that have weights."""
+def _why_outdated(run: Run, head: StoredHead) -> str | None:
+    if head.base_digest != run.weights_digest:
+        return "it was trained on earlier weights of the base model"
+    if edited := [code.reference for code in head.stored_code.values() if code.is_edited]:
+        return f"the code of {edited[0]} has changed since it was trained"
+    return None
+
+
+def _seeds_and_problem(run: Run, head: StoredHead, config: EvalConfig) -> tuple[list[int], str | None]:
+    if cause := _why_outdated(run, head):
+        return [], f"{head.name} is left out: {cause}. Train it again."
+    wanted = [seed for seed in head.config.seed_list if not config.seeds or seed in parse_seeds(config.seeds)]
+    if not wanted:
+        return [], f"{head.name} is left out: it has none of the seeds asked for."
+    seeds = sorted(head.seed_info().keys() & wanted)
+    if unfinished := format_seeds(set(wanted) & set(head.unfinished())):
+        return seeds, f"{head.name} has not finished seeds {unfinished}. Run its train_head.py command again."
+    return seeds, None
+
+
+def usable_heads(run: Run, config: EvalConfig, trust: Trust, note: Note) -> list[HeadSeeds]:
     heads, usable = stored_heads(run), []
     for name in heads if config.heads is None else config.heads:
         if name not in heads:
             raise unknown_name("head", name, heads)
-        head = heads[name]
-        wanted = [seed for seed in head.config.seed_list if not config.seeds or seed in parse_seeds(config.seeds)]
-        stored = head.seed_info() if head.base_digest == run.weights_digest else {}
-        seeds, problem = [seed for seed in wanted if seed in stored], None
-        if head.base_digest != run.weights_digest:
-            problem = f"{name} is left out: it was trained on earlier weights of the base model. Train it again."
-        elif not wanted:
-            problem = f"{name} is left out: it has none of the seeds asked for."
-        elif unfinished := set(wanted) & set(head.unfinished()):
-            problem = f"{name} has not finished seeds {format_seeds(unfinished)}. Run its train_head.py command again."
+        seeds, problem = _seeds_and_problem(run, heads[name], config)
         if problem and not seeds and config.heads is not None:
             raise TstError(problem)
         if problem:
             note(problem)
         if seeds:
-            usable.append((head, seeds))
+            heads[name].shape(trust)  # Code that may not run is refused before any work.
+            usable.append(HeadSeeds(heads[name], seeds, trust))
     return usable
 
 
-def run_predictors(
-    workspace: Workspace, heads: list[tuple[StoredHead, list[int]]], config: EvalConfig, note: Note
-) -> Iterator[Predictor]:
-    seed = workspace.run.config.seed
-    for name in (BASE_MODEL, TEMPERATURE, *(name for name in FITTED if name in config.calibrators)):
-        calibrator, settings = fit_calibrator(name, workspace, note)
-        yield plain_predictor(name, seed, calibrator, settings=settings)
-    for head, seeds in heads:
-        yield from head_predictors(head, seeds, config.mc_samples)
-        if "ensemble" in config.calibrators:
-            val = workspace.store(head.config.reestimate_bn).of(workspace.splits.sets["val"], "val")
-            ensemble = tempered_ensemble(head.load(seeds), val, note)
-            settings = {"temperature": ensemble.temperature.item(), "members": format_seeds(seeds)}
-            name = f"{head.name}+ensemble"
-            yield plain_predictor(name, seed, ensemble, reestimated_bn=head.config.reestimate_bn, settings=settings)
+def needs_head(calibrator: str) -> bool:
+    return "head" in calibrator_class(calibrator).needs
+
+
+def row_name(head: HeadSeeds | None, calibrator: str) -> str:
+    label = CALIBRATORS.label(calibrator)
+    return f"{head.head.name}+{label}" if head else label
+
+
+def material_of_run(workspace: Workspace, head: HeadSeeds | None = None) -> Material:
+    """A run's calibrators are fitted on its validation set."""
+    store, sets = workspace.store(bool(head and head.head.config.reestimate_bn)), workspace.splits.sets
+    return Material(
+        store.of(sets["val"], "val"),
+        len(workspace.run.classes),
+        LastLayer.of(store.backbone.classifier),
+        str(workspace.runtime.device),
+        reference=lambda: store.of(sets["train"], "train").reference(),
+        distorted=lambda: store.of_distorted(sets["val"]),
+        head=head.load() if head else None,
+    )
+
+
+def _calibrator_predictor(workspace: Workspace, head: HeadSeeds | None, name: str, note: Note) -> Predictor:
+    fitted = fit_calibrator(name, material_of_run(workspace, head), note)
+    with blaming(name):
+        findings = {key: np.asarray(value).tolist() for key, value in fitted.calibrator.findings().items()}
+    return single_predictor(
+        row_name(head, name),
+        workspace.run.config.seed,
+        fitted,
+        reestimated_bn=bool(head and head.head.config.reestimate_bn),
+        settings=findings,
+    )
+
+
+def run_predictors(workspace: Workspace, heads: list[HeadSeeds], config: EvalConfig, note: Note) -> Iterator[Predictor]:
+    wanted = (BASE_MODEL, TEMPERATURE, *config.calibrators)
+    names = [name for name in dict.fromkeys([*CALIBRATORS, *wanted]) if name in wanted]
+    for name in itertools.filterfalse(needs_head, names):
+        yield _calibrator_predictor(workspace, None, name, note)
+    for head in heads:
+        yield from head.predictors(config.mc_samples, workspace.runtime.device)
+        for name in filter(needs_head, names):
+            yield _calibrator_predictor(workspace, head, name, note)

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from tst_utils.config.names import TEMPERATURE
 from tst_utils.evaluation.results import Evaluation, Row
 from tst_utils.jobs.study.paper import Exhibit, PublishedRow, published
 from tst_utils.jobs.study.plan import Plan, PlannedBase
+from tst_utils.metrics.definitions import metric_named
+from tst_utils.registry import TEMPERATURE
 from tst_utils.report.figures import reliability_sheet
-from tst_utils.report.result_tables import digits, figure_cell, shift_name, thin_bin_note
+from tst_utils.report.result_tables import figure_cell, shift_name, thin_bin_note
 from tst_utils.report.sheet import Sheet
 from tst_utils.report.table import Cell, Number, Table
 
@@ -46,7 +47,8 @@ def _mark(exhibit: Exhibit, row: PublishedRow, column: str) -> str:
     def applies(target: str | None) -> bool:
         return target == column or (target is None and column != "label")
 
-    return "‡" * any(row.label in misprint.rows and applies(misprint.column) for misprint in exhibit.misprints)
+    misprinted = any(row.label in misprint.rows and applies(misprint.column) for misprint in exhibit.misprints)
+    return "‡" if misprinted else ""
 
 
 def _compared(row: Row, column: str, printed: str | None, mark: str) -> list[Cell]:
@@ -60,7 +62,7 @@ def _compared(row: Row, column: str, printed: str | None, mark: str) -> list[Cel
     return [
         ours,
         theirs,
-        Number(ours.value - theirs.value, digits(metric), signed=True) if isinstance(ours, Number) else "",
+        Number(ours.value - theirs.value, metric_named(metric).digits, signed=True) if isinstance(ours, Number) else "",
     ]
 
 
@@ -75,30 +77,19 @@ def published_table(findings: Findings, number: int) -> Table | None:
             lines = [(f"{printed.label} (published fit)", printed), (f"{printed.label} (converged)", converged)]
         for label, line in lines:
             if found := findings.ours(line):
-                shift = found[0].shift
+                evaluation, row = found
+                shift = evaluation.shift
                 shown.add(line.label)
-                cells = zip(exhibit.columns, line.figures, strict=True)
-                rows.append(
-                    [
-                        label,
-                        *(
-                            c
-                            for name, figure in cells
-                            for c in _compared(found[1], name, figure, _mark(exhibit, line, name))
-                        ),
-                    ]
-                )
+                cells: list[Cell] = [label]
+                for column, figure in zip(exhibit.columns, line.figures, strict=True):
+                    cells += _compared(row, column, figure, _mark(exhibit, line, column))
+                rows.append(cells)
     if not rows:
         return None
-    titles = [_column_title(column, shift) for column in exhibit.columns]
-    header = [
-        "Model",
-        *(
-            name
-            for title in titles
-            for name in (title, f"{title.removeprefix('Synthetic ')}, paper", f"{title}, difference")
-        ),
-    ]
+    header = ["Model"]
+    for column in exhibit.columns:
+        title = _column_title(column, shift)
+        header += [title, f"{title.removeprefix('Synthetic ')}, paper", f"{title}, difference"]
     notes = [f"‡ {misprint.note}" for misprint in exhibit.misprints if shown & set(misprint.rows)]
     notes += thin_bin_note(rows) + ([exhibit.note] if exhibit.note else [])
     if findings.plan.overrides:
@@ -110,14 +101,18 @@ def published_figure(findings: Findings, number: int) -> Sheet | None:
     exhibit = published("figures")[number]
     found = [(printed.label, *ours) for printed in exhibit.rows if (ours := findings.ours(printed))]
     panels = [(f"{label}\ntest set", row, "test") for label, _, row in found]
-    panels += [(f"{label}\n{shift_name(own)}", row, "shift") for label, own, row in found if own.shift]
+    panels += [
+        (f"{label}\n{shift_name(evaluation)}", row, "shift") for label, evaluation, row in found if evaluation.shift
+    ]
     return reliability_sheet(f"figure-{number}", f"Figure {number}: {exhibit.title}", panels) if panels else None
 
 
 def choices(base: PlannedBase, evaluation: Evaluation, setting: str) -> list[list[Row]]:
     """Groups of rows that differ in `setting` alone, each with the lowest validation NLL first."""
     groups: dict[str, list[Row]] = {}
-    free = {setting, "name", *["views"] * (setting == "epochs")}
+    free = {setting, "name"}
+    if setting == "epochs":
+        free.add("views")
     for head in base.heads:
         others = [value for name, value in head.to_dict().items() if name not in free]
         for row in evaluation.rows:
@@ -134,7 +129,7 @@ def choice_table(base: PlannedBase, groups: list[list[Row]], setting: str) -> Ta
         "NLL": ("test", "nll"),
     }
     rows: list[list[Cell]] = [
-        [row.label, "chosen" * (row is group[0]), *(figure_cell(row, *key) for key in columns.values())]
+        [row.label, "chosen" if row is group[0] else "", *(figure_cell(row, *key) for key in columns.values())]
         for group in groups
         for row in group
     ]

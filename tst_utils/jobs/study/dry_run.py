@@ -8,9 +8,10 @@ from tst_utils.config.stage_settings import BaseConfig, HeadConfig
 from tst_utils.data.catalog import dataset_spec
 from tst_utils.jobs.study.plan import Plan, PlannedBase
 from tst_utils.models.heads.stack import HeadShape
+from tst_utils.registry import HEADS
 from tst_utils.report.table import Cell, Table
 from tst_utils.system.console import size_on_disk
-from tst_utils.training.checkpoint import STORED_BYTES_A_PARAMETER
+from tst_utils.training.checkpoint import STORED_BYTES_A_PARAMETER, checkpoint_info
 from tst_utils.training.run import Run
 from tst_utils.training.stage2.stored_head import StoredHead, head_folder
 
@@ -44,8 +45,6 @@ def _sizes(dataset: str, limit: int | None) -> list[int]:
 
 
 def _base_step(base: PlannedBase, parameters: int) -> Step:
-    from tst_utils.training.checkpoint import checkpoint_info
-
     config = base.config
     run = Run.open(config.folder) if (config.folder / "config.yaml").exists() else None
     if base.adopted_run or (run and run.trained):
@@ -61,10 +60,11 @@ def _head_step(head: HeadConfig, features: int) -> Step:
     left = set(head.seed_list)
     if (folder / "config.yaml").exists():
         stored = StoredHead.open(folder)
-        left -= set(stored.config.seed_list) - set(stored.unfinished())
-    shape = HeadShape(features, USUAL_CLASSES, head.latent_dim, head.layers, head.variational)
+        if not head.code_edits(stored.code):
+            left -= set(stored.config.seed_list) - set(stored.unfinished())
+    parameters = HeadShape.of(head, features, USUAL_CLASSES).parameters if head.method in HEADS else 0
     state = "done" if not left else f"{len(left)} of {len(head.seed_list)} seeds to do"
-    return Step(f"head {head.label}", state, 0, STORED_BYTES_A_PARAMETER * shape.parameters * len(left))
+    return Step(f"head {head.label}", state, 0, STORED_BYTES_A_PARAMETER * parameters * len(left))
 
 
 def _evaluation_images(base: PlannedBase) -> int:
@@ -86,17 +86,17 @@ def steps(plan: Plan, base: PlannedBase) -> list[Step]:
     finished = [head for head, step in zip(base.heads, heads, strict=True) if step.state == "done"]
     views = len(_views(base.heads, base.config) - _views(finished, base.config))
     viewed = views * _sizes(base.config.dataset, base.config.limit)[0]
-    evaluated = 0 if (is_evaluated := plan.evaluation_file(base).exists()) else _evaluation_images(base)
+    evaluated = 0 if (has_evaluation := plan.evaluation_file(base).exists()) else _evaluation_images(base)
     return [
         _base_step(base, parameters),
         Step(
             "augmented views",
-            f"{views} view{'s' * (views > 1)} to do" if views else "done",
+            f"{views} {'views' if views > 1 else 'view'} to do" if views else "done",
             viewed,
             4 * features * viewed,
         ),
         *heads,
-        Step("evaluation", "done" if is_evaluated else "to do", evaluated, 4 * features * evaluated),
+        Step("evaluation", "done" if has_evaluation else "to do", evaluated, 4 * features * evaluated),
     ]
 
 

@@ -3,57 +3,92 @@
 import shutil
 from dataclasses import replace
 
+from tst_utils.calibrators.fitting import try_calibrator
 from tst_utils.config.names import OOD_SETS, locate_dataset
+from tst_utils.config.shift_choices import locate_shift, shift_kind
 from tst_utils.data.shift import official_sets
+from tst_utils.data.splits import fitted_classes
+from tst_utils.evaluation.extra_data import shifted_outputs
 from tst_utils.evaluation.results import Evaluation, Result
-from tst_utils.jobs.evaluate.publish import log_evaluation
+from tst_utils.jobs.evaluate.publish import log_evaluation, training_curves
 from tst_utils.jobs.evaluate.run_evaluation import evaluate_run
 from tst_utils.jobs.study.comparison import Findings, choice_table, choices, published_figure, published_table
-from tst_utils.jobs.study.finished import access_for, evaluation_inputs, is_finished
+from tst_utils.jobs.study.finished import access_for, evaluation_inputs, is_evaluated
 from tst_utils.jobs.study.plan import Plan, PlannedBase
+from tst_utils.models.backbones.building import new_backbone
+from tst_utils.models.heads.stack import head_class
+from tst_utils.models.losses import load_loss
 from tst_utils.report.page import Section, check_own_page, check_replaceable, evaluation_section, write_page
 from tst_utils.report.verdict import verdict
-from tst_utils.storage.files import atomic_path, write_atomically, write_csv
+from tst_utils.storage.files import atomic_path, write_atomically, write_csv, writing
 from tst_utils.storage.ownership import STUDY, check_owner
-from tst_utils.system.console import say
+from tst_utils.system.console import ignore, say
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import TRAINED_ON
-from tst_utils.training.runtime import runtime
+from tst_utils.training.runtime import Runtime
 from tst_utils.training.stage1.train_base import train_base
-from tst_utils.training.stage2.train_head import train_head
+from tst_utils.training.stage2.train_head import train_head, try_head
 
 
-def run_study(plan: Plan) -> list[str]:
+def run_study(plan: Plan, runtime: Runtime) -> list[str]:
     """Returns the paragraphs to print."""
-    world = runtime()
     check_owner(plan.out, STUDY)
     check_replaceable(plan.out / "reports" / plan.study.name)
     check_own_page(plan.out / "report.html")
     distinct = {base.key: base for base in plan.bases}.values()  # Overrides can make two bases one.
-    left = [base for base in distinct if not is_finished(plan, base)]
+    left = [base for base in distinct if not is_evaluated(plan, base, runtime)]
     for base in left:
-        _check_data(base)
+        _check_data(base, runtime)
+        _check_methods(base, runtime)
     for position, base in enumerate(left, 1):
         say(f"Base {position} of {len(left)}: {base.name}, in {base.config.folder}")
-        _run_base(plan, base)
-    return world.on_main(lambda: _write_report(plan))
+        _run_base(plan, base, runtime)
+    return runtime.on_main(lambda: _write_report(plan))
 
 
-def _check_data(base: PlannedBase) -> None:
+def _check_data(base: PlannedBase, runtime: Runtime) -> None:
     """Fetch or miss every data set now, not after days of training."""
     config, evaluation = base.config, base.evaluation
-    access = access_for(base)
+    access = access_for(base, runtime)
     access.sources(config.dataset)
     for name in sorted(set(evaluation.ood) - {"auto", "none"}):
         access.ood_source(locate_dataset(name, OOD_SETS))
     if evaluation.shift == "official":
         official_sets(config.dataset, evaluation.corruptions, access, may_download=True)
+    if shift_kind(evaluation.shift, config.dataset) == "given":
+        shifted_outputs(access.last_split(locate_shift(evaluation.shift)), _classes(base, runtime), ignore)
+
+
+def _classes(base: PlannedBase, runtime: Runtime) -> tuple[str, ...]:
+    access, dataset = access_for(base, runtime), base.config.dataset
+    return fitted_classes(access.divide(dataset, access.sources(dataset)))
+
+
+def _check_methods(base: PlannedBase, runtime: Runtime) -> None:
+    """Likewise try every piece of the user's code now."""
+    for head in base.heads:
+        head_class(head.method).check_settings(head)
+    if base.adopted_run:
+        Run.open(base.adopted_run).model_code(base.trust)
+    if not base.code:
+        return
+    classes = _classes(base, runtime)
+    if base.adopted_run:
+        backbone = Run.open(base.adopted_run).load_backbone(base.trust)
+    else:
+        backbone = new_backbone(base.config, classes, runtime)
+        load_loss(base.config.loss, len(classes), runtime.device)
+    features = backbone.classifier.in_features
+    for head in base.heads:
+        try_head(head, features, len(classes), runtime)
+    for name in base.evaluation.references("calibrators"):
+        try_calibrator(name, features, len(classes))
 
 
 def _adopt(base: PlannedBase) -> None:
     """Copy the trained base, so that the study's heads never touch the user's run."""
     if base.adopted_run and not base.config.folder.exists():
-        wanted = ("config.yaml", "split.npz", TRAINED_ON, "model.safetensors", "model", "tensorboard/base")
+        wanted = ("config.yaml", "split.npz", TRAINED_ON, "model.safetensors", "model", "code", "tensorboard/base")
         with atomic_path(base.config.folder) as scratch:
             scratch.mkdir()
             for name in wanted:
@@ -61,18 +96,18 @@ def _adopt(base: PlannedBase) -> None:
                     (shutil.copytree if source.is_dir() else shutil.copyfile)(source, scratch / name)
 
 
-def _run_base(plan: Plan, base: PlannedBase) -> None:
-    world = runtime()
+def _run_base(plan: Plan, base: PlannedBase, runtime: Runtime) -> None:
     if base.adopted_run:
-        world.on_main(lambda: _adopt(base))
+        runtime.on_main(lambda: _adopt(base))
     else:
-        train_base(base.config)
+        train_base(base.config, runtime)
     for head in base.heads:
-        train_head(replace(head, data_dir=base.evaluation.data_dir, cache_dir=base.evaluation.cache_dir))
-    with world.writing(base.config.folder):
-        evaluation = evaluate_run(Run.open(base.config.folder), base.evaluation)
-        evaluation.inputs = evaluation_inputs(base)
-        world.on_main(lambda: evaluation.save(plan.evaluation_file(base)))
+        located = replace(head, data_dir=base.evaluation.data_dir, cache_dir=base.evaluation.cache_dir)
+        train_head(located, runtime, base.trust)
+    with writing(base.config.folder, runtime):
+        evaluation = evaluate_run(Run.open(base.config.folder), base.evaluation, runtime, base.trust)
+        evaluation.inputs = evaluation_inputs(base, runtime)
+        runtime.on_main(lambda: evaluation.save(plan.evaluation_file(base)))
 
 
 def _write_report(plan: Plan) -> list[str]:
@@ -86,7 +121,7 @@ def _write_report(plan: Plan) -> list[str]:
         evaluation = findings.evaluations[base.name]
         run = Run.open(base.config.folder) if base.config.folder.exists() else None
         heading = f"{base.name}: {base.config.model} on {base.config.dataset}"
-        section = evaluation_section(evaluation, run, heading, base.name)
+        section = evaluation_section(evaluation, training_curves(run, evaluation) if run else (), heading, base.name)
         summary[heading] = verdict(evaluation)
         if study.choose and (groups := choices(base, evaluation, study.choose)):
             section.tables.insert(0, choice_table(base, groups, study.choose))
@@ -96,10 +131,9 @@ def _write_report(plan: Plan) -> list[str]:
         if run:
             log_evaluation(run.events / f"study-{study.name}", evaluation, section)
 
-    changes = "; ".join(plan.overrides)
-    banner = f"This study is shrunk or changed, so it does not reproduce the study as written: {changes}." * bool(
-        changes
-    )
+    banner = ""
+    if changes := "; ".join(plan.overrides):
+        banner = f"This study is shrunk or changed, so it does not reproduce the study as written: {changes}."
     folder = plan.out / "reports" / study.name
     write_page(folder, study.title, summary, sections, banner)
     results = [(name, *result) for name, evaluation in findings.evaluations.items() for result in evaluation.results()]

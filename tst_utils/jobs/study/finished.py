@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tst_utils.config.names import OOD_SETS, locate_dataset
-from tst_utils.config.shift_choices import PAPER, shift_kind
+from tst_utils.config.shift_choices import PAPER, locate_shift, shift_kind
 from tst_utils.data.catalog import DATASETS
 from tst_utils.data.shift import benchmark_folder
 from tst_utils.data.splits import DataAccess, Part
@@ -13,16 +13,18 @@ from tst_utils.evaluation.extra_data import ood_label, ood_names
 from tst_utils.evaluation.results import Evaluation
 from tst_utils.jobs.study.plan import Plan, PlannedBase
 from tst_utils.storage.cache import files_digest
-from tst_utils.storage.files import digest
+from tst_utils.storage.digests import digest
 from tst_utils.system.console import warn
+from tst_utils.system.processes import Processes
 from tst_utils.training.run import Run, data_access
 from tst_utils.training.run_images import check_unchanged
-from tst_utils.training.runtime import runtime
 from tst_utils.training.stage1.continuation import started_from_other_files
 
 
-def access_for(base: PlannedBase) -> DataAccess:
-    return Run.open(base.adopted_run).data_access(base.evaluation) if base.adopted_run else data_access(base.config)
+def access_for(base: PlannedBase, processes: Processes) -> DataAccess:
+    if base.adopted_run:
+        return Run.open(base.adopted_run).data_access(base.evaluation, processes)
+    return data_access(base.config, processes)
 
 
 def _trained_run(base: PlannedBase) -> Run | None:
@@ -31,9 +33,9 @@ def _trained_run(base: PlannedBase) -> Run | None:
     return run if run and run.trained else None
 
 
-def evaluation_inputs(base: PlannedBase) -> dict[str, str]:
+def evaluation_inputs(base: PlannedBase, processes: Processes) -> dict[str, str]:
     """Digests of the weights and of the images that are at hand. Nothing is decoded."""
-    access, dataset = replace(access_for(base), fetch_built_in=False), base.config.dataset
+    access, dataset = replace(access_for(base, processes), fetch_built_in=False), base.config.dataset
     inputs = {"weights": run.weights_digest} if (run := _trained_run(base)) else {}
     with suppress(NotAvailable):
         inputs["images"] = digest(access.digests(access.divide(dataset, access.sources(dataset))))
@@ -41,7 +43,13 @@ def evaluation_inputs(base: PlannedBase) -> dict[str, str]:
         location = locate_dataset(name, OOD_SETS)
         with suppress(NotAvailable):
             inputs[ood_label(location)] = access.digests({"": Part.whole(access.ood_source(location))})[""]
-    if shift_kind(base.evaluation.shift, dataset) == "official" and dataset in PAPER:
+    kind = shift_kind(base.evaluation.shift, dataset)
+    if kind == "given":
+        with suppress(NotAvailable):
+            inputs["shift"] = access.digests({"": Part.whole(access.last_split(locate_shift(base.evaluation.shift)))})[
+                ""
+            ]
+    if kind == "official" and dataset in PAPER:
         with suppress(NotAvailable):
             folder = benchmark_folder(dataset, access, may_download=False)
             inputs["shift"] = files_digest(sorted(folder.glob("*.npy")), access.cache)
@@ -64,22 +72,22 @@ def _stands_without_digests(base: PlannedBase, stored: Evaluation, inputs: dict[
     return has_every_ood_set and ("shift" not in inputs or stored.shift is not None)
 
 
-def _check_inputs(run: Run, base: PlannedBase) -> None:
-    check_unchanged(run, base.evaluation)
+def _check_inputs(run: Run, base: PlannedBase, processes: Processes) -> None:
+    check_unchanged(run, base.evaluation, processes)
     if not base.adopted_run and started_from_other_files(run, base.config):
         raise TstError(f"The files of {base.config.model} have changed since {run.folder} started from them.")
 
 
-def is_finished(plan: Plan, base: PlannedBase) -> bool:
+def is_evaluated(plan: Plan, base: PlannedBase, processes: Processes) -> bool:
     """A base that was trained from other files than today's is an error. All processes must call this."""
     if run := _trained_run(base):
         try:
-            _check_inputs(run, base)
+            _check_inputs(run, base, processes)
         except TstError as error:
             raise TstError(f"{error}\nTo train {base.name} again in this study, remove {run.folder}.") from error
-    if not runtime().on_main(plan.evaluation_file(base).exists):
+    if not processes.on_main(plan.evaluation_file(base).exists):
         return False
-    stored, inputs = Evaluation.load(plan.evaluation_file(base)), evaluation_inputs(base)
+    stored, inputs = Evaluation.load(plan.evaluation_file(base)), evaluation_inputs(base, processes)
     if not stored.inputs:
         return _stands_without_digests(base, stored, inputs)
     return inputs.items() <= stored.inputs.items()

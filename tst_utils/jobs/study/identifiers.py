@@ -10,7 +10,7 @@ from typing import Any
 
 from tst_utils.config.settings import Settings
 from tst_utils.config.stage_settings import BaseConfig, EvalConfig, HeadConfig
-from tst_utils.storage.files import digest, file_digest
+from tst_utils.storage.digests import digest, file_digest
 from tst_utils.training.run import FREE_SETTINGS
 
 BASE_SETTINGS = (
@@ -26,7 +26,7 @@ EVALUATION_SETTINGS = (
     *("shift", "corruptions", "ood", "mc_samples", "bins", "calibrators", "heads", "seeds", "resamples", "precision"),
 )
 # These change no result.
-UNNAMED = ("data_dir", "cache_dir", "out", "base", "run", "checkpoint_minutes")
+UNNAMED = ("data_dir", "cache_dir", "out", "base", "run", "checkpoint_minutes", "trust_code")
 
 
 def _later_settings(config: Settings, listed: Collection[str]) -> list[str]:
@@ -43,6 +43,7 @@ def _named_values(config: Settings, listed: Collection[str]) -> dict[str, Any]:
 def base_digest(base: BaseConfig) -> str:
     values = _named_values(base, BASE_SETTINGS)
     settings = {name: value for name, value in values.items() if name not in (*FREE_SETTINGS, "init_weights")}
+    settings |= base.code_digests()  # So an edit to the code makes a new base, and a move does not.
     return digest(settings, base.epochs, base.init_weights and file_digest(base.init_weights))
 
 
@@ -53,7 +54,7 @@ def head_name(head: HeadConfig, papers: HeadConfig) -> str:
     return head.label + "".join(f"-{name.replace('_', '')}{getattr(head, name)}" for name in departures)
 
 
-def evaluation_key(base: BaseConfig, evaluation: EvalConfig, heads: Sequence[HeadConfig]) -> str:
+def evaluation_key(base: BaseConfig, evaluation: EvalConfig, heads: Sequence[HeadConfig], code: Sequence[str]) -> str:
     values = [_named_values(base, BASE_SETTINGS), _named_values(evaluation, EVALUATION_SETTINGS)]
     values += [_named_values(head, HEAD_SETTINGS) for head in heads]
-    return digest(values, base.folder.name)
+    return digest(values, base.folder.name, *code)

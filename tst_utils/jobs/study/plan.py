@@ -12,6 +12,7 @@ from tst_utils.errors import TstError, unknown_name
 from tst_utils.jobs.study.identifiers import base_digest, evaluation_key, head_name
 from tst_utils.jobs.study.spec import BaseSpec, StudySpec, Values, load_study, study_settings
 from tst_utils.storage.yaml_text import parse_yaml
+from tst_utils.system.user_code import Trust
 from tst_utils.training.run import FREE_SETTINGS, Run
 
 OVERRIDES = ("model", "dataset", "limit", "epochs", "head_epochs", "seeds", "shift", "ood", "precision", "set", "base")
@@ -28,10 +29,17 @@ class PlannedBase:
     """DATASET/MODEL/LOSS/SEED as the study's file has them, which is how published rows name their base."""
     renamed: dict[str, str]
     """From a head's name without overrides to its name with them."""
+    code: tuple[str, ...]
+    """Digests of the user's code that the study names for it, as it was when the study began."""
+    trust_code: bool
+
+    @property
+    def trust(self) -> Trust:
+        return Trust(self.trust_code, frozenset(self.code))
 
     @property
     def key(self) -> str:
-        return evaluation_key(self.config, self.evaluation, self.heads)
+        return evaluation_key(self.config, self.evaluation, self.heads, self.code)
 
 
 @dataclass(frozen=True)
@@ -80,7 +88,7 @@ def _base_config(spec: BaseSpec, config: StudyConfig, adopted: Path | None) -> B
         values = spec.settings | _given(config, "model", "dataset", "limit", "epochs", "precision")
         values |= _set_for(config, "base", BaseConfig) | ({"init_weights": adopted, "epochs": 0} if adopted else {})
         base = BaseConfig(**values, **places)
-        base = replace(base, dataset=locate_dataset(base.dataset)).resolved()
+        base = replace(base, dataset=locate_dataset(base.dataset)).resolved().with_located_code()
         identity = base_digest(base)
     # The folder follows from the settings alone, so studies that ask for the same base find each other's.
     return replace(base, out=config.out / "bases" / f"{replace(base, out=None).folder.name}-{identity[:8]}")
@@ -105,7 +113,8 @@ def _plan_base(spec: BaseSpec, config: StudyConfig, adopted: Path | None) -> Pla
     renamed = {}
     for values in spec.heads:
         head = _head_config(values | changes, base, None if "epochs" in changes else config.epochs)
-        if (known := heads.setdefault(head.label, head)).differences(head, ["latent_dim"] * (head.layers == 1)):
+        known = heads.setdefault(head.label, head)
+        if head.differences(known, ["latent_dim"] if head.layers == 1 else []) or head.code_edits(known.code_digests()):
             raise TstError(f"Two different heads of '{spec.name}' are both named {known.label}. Give one a `name`.")
         renamed[_head_config(values, original).label] = head.label
     values = spec.evaluation | _given(config, "shift", "ood") | _set_for(config, "evaluation", EvalConfig)
@@ -119,7 +128,11 @@ def _plan_base(spec: BaseSpec, config: StudyConfig, adopted: Path | None) -> Pla
     adopted_run = adopted if adopted and adopted.is_dir() else None
     for settings in (base, evaluation, *heads.values()):
         settings.check_limits()
-    return PlannedBase(spec.name, base, adopted_run, list(heads.values()), evaluation, signature, renamed)
+    named = [evaluation, *heads.values()] if adopted_run else [base, evaluation, *heads.values()]
+    code = tuple(digest for settings in named for digest in sorted(settings.trust.digests))
+    return PlannedBase(
+        spec.name, base, adopted_run, list(heads.values()), evaluation, signature, renamed, code, config.trust_code
+    )
 
 
 def make_plan(config: StudyConfig) -> Plan:

@@ -27,7 +27,7 @@ SECTIONS: dict[str, type | tuple[type, ...]] = {
     "choose": str,
 }
 # The study decides where things go, and flags say where the data is.
-NOT_FOR_A_STUDY = {"out", "base", "run", "heads", "data_dir", "cache_dir"}
+NOT_FOR_A_STUDY = {"out", "base", "run", "heads", "data_dir", "cache_dir", "trust_code"}
 
 Values = dict[str, Any]
 
@@ -66,13 +66,16 @@ def shipped_studies() -> list[str]:
     return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
 
 
-def study_settings(kind: type[BaseConfig | HeadConfig | EvalConfig], values: object) -> Values:
+def study_settings(
+    kind: type[BaseConfig | HeadConfig | EvalConfig], values: object, beside: Path | None = None
+) -> Values:
+    """A user's code is looked for in the folder `beside` first."""
     if not isinstance(values, dict):
         raise TstError(f"expected settings such as {{model: cnn}}, not {values!r}.")
     typed = kind.typed(values)
     if reserved := sorted(typed.keys() & NOT_FOR_A_STUDY):
         raise TstError(f"A study cannot set '{reserved[0]}'.")
-    return typed
+    return kind.locate_code(typed, beside)
 
 
 def load_study(name: str) -> StudySpec:
@@ -109,19 +112,19 @@ def _build(path: Path, content: Values, including: tuple[Path, ...], files_read:
         if unknown := [number for number in numbers if number not in list(published(kind))]:
             raise unknown_name(f"number in '{kind}'", str(unknown[0]), map(str, published(kind)))
         setattr(study, kind, sorted(set(numbers)))
-    for base in [base for other in included for base in other.bases] + _bases(content):
+    for base in [base for other in included for base in other.bases] + _bases(content, path.parent):
         study.add(base)
     if not study.bases:
         raise TstError("A study needs 'bases', such as bases: {cnn: {model: cnn}}.")
     return study
 
 
-def _bases(content: Values) -> list[BaseSpec]:
-    evaluation = study_settings(EvalConfig, content.get("evaluation", {}))
+def _bases(content: Values, folder: Path) -> list[BaseSpec]:
+    evaluation = study_settings(EvalConfig, content.get("evaluation", {}), folder)
     bases = {}
     for name, settings in content.get("bases", {}).items():
         check_folder_name("base", str(name))
-        bases[str(name)] = BaseSpec(str(name), study_settings(BaseConfig, settings or {}), [], evaluation)
+        bases[str(name)] = BaseSpec(str(name), study_settings(BaseConfig, settings or {}, folder), [], evaluation)
     if not bases and content.keys() & {"heads", "seeds", "evaluation"}:
         raise TstError("'heads', 'seeds' and 'evaluation' apply to this file's own 'bases', and it has none.")
     for entry in content.get("heads", []):
@@ -138,6 +141,6 @@ def _bases(content: Values) -> list[BaseSpec]:
             if name not in bases:
                 raise unknown_name("base", name, bases)
             bases[name].heads.append(
-                study_settings(HeadConfig, dict(zip(grid, values, strict=True)) | {"seeds": seeds})
+                study_settings(HeadConfig, dict(zip(grid, values, strict=True)) | {"seeds": seeds}, folder)
             )
     return list(bases.values())

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.errors import TstError, first_line
-from tst_utils.storage.files import digest
-from tst_utils.storage.tensors import tensor_digest
+from tst_utils.storage.digests import digest
+from tst_utils.storage.safetensors_io import arrays_digest
 
 
 def _logits_of(output: Any) -> Tensor:
@@ -29,7 +29,7 @@ class Backbone(nn.Module):
     def digest(self) -> str:
         """Of all that the features depend on. Strides and activations are in the description, not in the weights."""
         behaviour = {"probe": self._probe_features} if self.foreign else {}
-        return digest(tensor_digest(self.state_dict() | behaviour), repr(self.network), self.preprocessing.to_dict())
+        return digest(arrays_digest(self.state_dict() | behaviour), repr(self.network), self.preprocessing.to_dict())
 
     @property
     def classifier(self) -> nn.Linear:
@@ -57,6 +57,11 @@ class Backbone(nn.Module):
                 )
             self.network(self.classifier.weight.new_zeros(1, 3, *self.preprocessing.geometry.size))
         return max(sizes)
+
+    def replace_classifier(self, classes: int) -> None:
+        """With a new one, whose weights come from torch's global generator."""
+        old = self.classifier
+        self.network.set_submodule(self.classifier_name, nn.Linear(old.in_features, classes, old.bias is not None))
 
     def place(self, device: torch.device) -> "Backbone":
         self.to(device, memory_format=torch.preserve_format if self.foreign else torch.channels_last)  # type: ignore[call-overload]

@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from torch import nn
 
 from tst_utils.data.preprocessing import Geometry, Preprocessing
 from tst_utils.errors import TstError, some
 from tst_utils.models.backbones.feature_extractor import Backbone
 from tst_utils.models.backbones.pretrained import Pretrained, check_size, loading
+
+VIT_B16 = "google/vit-base-patch16-224-in21k"
 
 
 @contextmanager
@@ -49,12 +52,25 @@ def load_transformers(source: str, preprocessing: Preprocessing | None = None, *
     return Pretrained(backbone, None if missing else tuple(str(names[label]) for label in sorted(names)))
 
 
+def vit_b16(classes: int) -> nn.Module:
+    backbone = load_transformers(VIT_B16, Preprocessing.of(224, [0.5] * 3, [0.5] * 3)).backbone
+    backbone.replace_classifier(classes)
+    return backbone.network
+
+
+def is_transformers(backbone: Backbone) -> bool:
+    """Never for a user's code, whose subclass transformers would not build again."""
+    return not backbone.foreign and hasattr(backbone.network, "save_pretrained") and hasattr(backbone.network, "config")
+
+
 def _from_processor(source: str, processor: Any) -> Preprocessing:
     """Restate an image processor as plain values, and check the result against the processor itself."""
     settings = processor.to_dict()
     size, crop = settings["size"], settings.get("crop_size") if settings.get("do_center_crop") else None
     resize = size.get("shortest_edge") or (size["height"], size["width"])
-    final = (crop["height"], crop["width"]) if crop else (resize, resize) if isinstance(resize, int) else resize
+    final = (resize, resize) if isinstance(resize, int) else resize
+    if crop:
+        final = crop["height"], crop["width"]
     if settings.get("crop_pct") and not crop and isinstance(resize, int):  # ConvNeXt's rule, which ResNets share.
         resize = int(resize / settings["crop_pct"]) if resize < 384 else final
     scale = 255 * settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 255

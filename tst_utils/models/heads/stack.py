@@ -1,85 +1,141 @@
-"""TST and V-TST heads. Every tensor's first dimension is the seed, so all seeds run as one model."""
+"""What every head is: several seeds that run as one model. The first dimension of each output is the seed."""
 
-import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tst_utils.models.heads.stacked_linear import StackedLinear
-from tst_utils.storage.files import derive_seed
+from tst_utils.config.settings import flag
+from tst_utils.config.stage_settings import HeadConfig
+from tst_utils.errors import TstError
+from tst_utils.models.losses import Loss
+from tst_utils.registry import HEADS
+from tst_utils.storage.digests import derive_seed
+from tst_utils.storage.tensors import Tensors, load_weights
+
+GROUP_SEEDS = 10
+GROUP_PARAMETERS = 25_000_000  # With gradients, Adam's moments and the best copy, half a gigabyte.
 
 
 def seeded_generators(seeds: Sequence[int], device: torch.device, *purpose: str | int) -> list[torch.Generator]:
     return [torch.Generator(device).manual_seed(derive_seed(seed, *purpose)) for seed in seeds]
 
 
+def average_softmax(logits: Tensor, dim: int) -> Tensor:
+    """Logits whose softmax is the mean of the softmax outputs along `dim`, and whose energy is their mean energy."""
+    energy = logits.logsumexp(-1, keepdim=True)
+    return (logits - energy).logsumexp(dim) - math.log(logits.shape[dim]) + energy.mean(dim)
+
+
 @dataclass(frozen=True)
 class HeadShape:
+    method: str
     features: int
     classes: int
     latent_dim: int
     layers: int
-    variational: bool
 
-    @property
-    def widths(self) -> list[int]:
-        """From the features to the classifier's input."""
-        multiples = {1: [], 3: [3, 1], 4: [6, 3, 1]}[self.layers]
-        return [self.features, *(multiple * self.latent_dim for multiple in multiples)]
+    @classmethod
+    def of(cls, config: HeadConfig, features: int, classes: int) -> Self:
+        return cls(config.method, features, classes, config.latent_dim, config.layers)
+
+    def build(self, seeds: Sequence[int]) -> "HeadStack":
+        return head_class(self.method)(self, seeds)
 
     @property
     def parameters(self) -> int:
-        encoder = sum((inputs + 1) * outputs for inputs, outputs in itertools.pairwise(self.widths))
-        return encoder * (1 + self.variational) + (self.widths[-1] + 1) * self.classes
+        """Of one seed."""
+        return head_class(self.method).count_parameters(self)
+
+    @property
+    def group_size(self) -> int:
+        """How many seeds run as one model."""
+        if not head_class(self.method).TRAINS_SEEDS_TOGETHER:
+            return 1
+        return max(1, min(GROUP_SEEDS, GROUP_PARAMETERS // self.parameters))
 
 
-class HeadStack(nn.Module):
+@dataclass(frozen=True)
+class Objective:
+    loss: Tensor
+    """(seeds, images)"""
+    logits: Tensor
+    """(seeds, images, classes)"""
+    logged: dict[str, Tensor] = field(default_factory=dict)
+    """More values of (seeds, images), for TensorBoard."""
+
+
+class HeadStack(nn.Module, ABC):
+    """A head writes `forward` and `count_parameters`. One that samples also gives its noise and its own objective."""
+
+    TRAINS_SEEDS_TOGETHER: ClassVar[bool] = True
+
     def __init__(self, shape: HeadShape, seeds: Sequence[int]) -> None:
         super().__init__()
         self.shape, self.seeds = shape, tuple(seeds)
-        generators = seeded_generators(seeds, torch.device("cpu"), "initial weights")
 
-        def encoder() -> nn.Sequential:
-            layers: list[nn.Module] = []
-            for inputs, outputs in itertools.pairwise(shape.widths):
-                layers += [StackedLinear(inputs, outputs, generators), nn.ReLU(inplace=True)]
-            return nn.Sequential(*layers[:-1])  # No activation between z and the classifier.
+    @abstractmethod
+    def forward(self, features: Tensor, noise: Iterable[Tensor] = ()) -> Tensor:
+        """Logits of (seeds, images, classes), for features of (seeds, images, D) or shared ones of (images, D)."""
 
-        self.mean = encoder()
-        self.variance = encoder() if shape.variational else None
-        self.classifier = StackedLinear(shape.widths[-1], shape.classes, generators)
+    @classmethod
+    @abstractmethod
+    def count_parameters(cls, shape: HeadShape) -> int: ...
+
+    @classmethod
+    def check_settings(cls, config: HeadConfig) -> None:
+        for name in ("train_samples", "kl_weight"):
+            if getattr(config, name) != getattr(HeadConfig, name):
+                raise TstError(f"{flag(name)} applies to V-TST only: add --method vtst.")
+
+    def objective(
+        self, features: Tensor, labels: Tensor, loss: Loss, config: HeadConfig, noise: Sequence[torch.Generator]
+    ) -> Objective:
+        logits = self(features)
+        return Objective(loss(logits, labels), logits)
+
+    def training_epoch(self, epoch: int) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    @classmethod
+    def sample_counts(cls, wanted: Sequence[int]) -> Sequence[int | None]:
+        """Each m that gets a row of results. None where nothing is sampled."""
+        return [None]
+
+    def fresh_noise(self, samples: int, images: int, purpose: str) -> Iterable[Tensor]:
+        """For `forward`: other samples for every image, as in the paper."""
+        return ()
+
+    def fixed_noise(self) -> Tensor | None:
+        """For `forward`: samples that all images share, so that an image always gets the same answer."""
+        return None
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def stacked_weights(self) -> Tensors:
+        """Each tensor's first dimension is the seed."""
+        return self.state_dict()
+
+    def load_stacked(self, weights: Tensors, source: Path | str = "the head") -> None:
+        load_weights(self, weights, source)
 
     def first_seed(self) -> "HeadStack":
-        single = HeadStack(self.shape, self.seeds[:1])
-        single.load_state_dict({name: tensor[:1] for name, tensor in self.state_dict().items()})
+        single = self.shape.build(self.seeds[:1])
+        single.load_stacked({name: tensor[:1] for name, tensor in self.stacked_weights().items()})
         return single
 
-    def encode(self, features: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The mean and log-variance of z, for features of (seeds, images, D) or shared ones of (images, D)."""
-        features = features.expand(len(self.seeds), -1, -1)
-        log_variance = None if self.variance is None else F.logsigmoid(self.variance(features))
-        return self.mean(features), log_variance
 
-    def draw_noise(self, generators: Sequence[torch.Generator], samples: int, images: int) -> Tensor:
-        """(seeds, samples, images, Z), each seed's from its own generator."""
-        noise = self.classifier.bias.new_empty(len(generators), samples, images, self.shape.latent_dim)
-        for own, generator in zip(noise, generators, strict=True):
-            own.normal_(generator=generator)
-        return noise
+def head_class(method: str) -> type[HeadStack]:
+    if HEADS.reference(method):
+        from tst_utils.models.heads.plain_module import PlainHead  # It is a subclass, so it imports this file.
 
-    def classify(self, mean: Tensor, log_variance: Tensor | None, noise: Tensor | None) -> Tensor:
-        """Logits of (seeds, samples, images, classes). Without noise there is one sample: the mean."""
-        if log_variance is None or noise is None:
-            return self.classifier(mean).unsqueeze(1)
-        z = torch.addcmul(mean.unsqueeze(1), (0.5 * log_variance).exp().unsqueeze(1), noise)
-        return self.classifier(z.flatten(1, 2)).unflatten(1, (z.shape[1], -1))
-
-
-def average_samples(logits: Tensor, dim: int) -> Tensor:
-    """Logits whose softmax is the mean of the samples' softmax outputs, and whose energy is their mean energy."""
-    energy = logits.logsumexp(-1, keepdim=True)
-    return (logits - energy).logsumexp(dim) - math.log(logits.shape[dim]) + energy.mean(dim)
+        return PlainHead
+    return HEADS.load(method)

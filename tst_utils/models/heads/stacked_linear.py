@@ -24,8 +24,9 @@ def _products(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.mT + bias, for each seed."""
     wide = x.shape[1] * weight.shape[1:].numel() >= ONEDNN_FROM_PRODUCTS
     if x.is_cpu and wide and onednn_is_faster():
-        seeds = zip(x, weight, [None] * len(weight) if bias is None else bias, strict=True)
-        return torch.stack([torch.ops.mkldnn._linear_pointwise(*own, "none", [], "") for own in seeds])
+        biases = [None] * len(weight) if bias is None else bias
+        seeds = zip(x, weight, biases, strict=True)
+        return torch.stack([torch.ops.mkldnn._linear_pointwise(*operands, "none", [], "") for operands in seeds])
     return torch.bmm(x, weight.mT) if bias is None else torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
 
 

@@ -6,18 +6,18 @@ from torch import Tensor
 from tst_utils.data.images import ImageSet
 from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.data.transforms import ToInput
-from tst_utils.storage.tensors import read_only_tensor
+from tst_utils.models.devices import to_device
 from tst_utils.system.console import say, size_on_disk
-from tst_utils.training.runtime import runtime
+from tst_utils.training.runtime import Runtime
 
 
 class Batches:
-    def __init__(self, images: ImageSet, preprocessing: Preprocessing) -> None:
-        self._device = runtime().device
-        self.home = self._device if runtime().has_room_for(images.store.nbytes) else torch.device("cpu")
+    def __init__(self, images: ImageSet, preprocessing: Preprocessing, runtime: Runtime) -> None:
+        self._device = runtime.device
+        self.home = self._device if runtime.has_room_for(images.store.nbytes) else torch.device("cpu")
         if self.home != self._device:
             say(f"{size_on_disk(images.store.nbytes)} of images do not fit on the GPU, so each batch is sent to it.")
-        self._store = read_only_tensor(images.store).to(self.home)
+        self._store = to_device(images.store, self.home)
         self._rows = torch.from_numpy(images.rows).to(self.home)
         self._labels = torch.from_numpy(images.labels).to(self.home)
         self._to_input = ToInput(preprocessing, self._device)

@@ -5,9 +5,9 @@ from pathlib import Path
 from tst_utils.config.names import same_dataset
 from tst_utils.config.stage_settings import BaseConfig
 from tst_utils.errors import TstError
-from tst_utils.models.backbones.building import has_its_weights
-from tst_utils.storage.cache import files_digest
-from tst_utils.storage.files import cache_root, file_digest
+from tst_utils.models.backbones.saving import has_its_weights
+from tst_utils.storage.cache import cache_root, files_digest
+from tst_utils.storage.digests import file_digest
 from tst_utils.system.console import say
 from tst_utils.training.checkpoint import checkpoint_info
 from tst_utils.training.run import FREE_SETTINGS, Run
@@ -60,9 +60,11 @@ def run_to_continue(config: BaseConfig) -> Run | None:
     )
     has_all_epochs = run.trained is not None and run.trained.epochs == config.epoch_count
     free = [*FREE_SETTINGS, "init_weights"]
-    free += ["dataset"] * _same_or_moved(run.config.dataset, config.dataset)  # Its rows are checked once loaded.
-    free += ["precision"] * (config.precision == "fp32" and not has_all_epochs)  # The way on from an fp16 overflow.
-    differences = config.differences(run.config, free)
+    if _same_or_moved(run.config.dataset, config.dataset):
+        free.append("dataset")  # Its rows are checked once loaded.
+    if config.precision == "fp32" and not has_all_epochs:
+        free.append("precision")  # The way on from an fp16 overflow.
+    differences = config.differences(run.config, free) or config.code_edits(run.code)
     if not same_start:
         differences.append("--init-weights names other weights")
     if config.model == run.config.model and started_from_other_files(run, config):
@@ -84,7 +86,8 @@ def run_to_continue(config: BaseConfig) -> Run | None:
             f"{folder} has no checkpoint to go on from. Start a new run from its weights with --init-weights."
         )
     info = checkpoint_info(run.checkpoint)
-    if (done := info["epoch"] + (info["step"] > 0)) > config.epoch_count:
+    done = info["epoch"] + 1 if info["step"] else info["epoch"]
+    if done > config.epoch_count:
         raise TstError(
             f"{folder} has already trained for {done} epochs. Pass --epochs {done} or more, or another --out."
         )

@@ -3,9 +3,9 @@
 import time
 from typing import NamedTuple
 
+from tst_utils.system.processes import Processes
 from tst_utils.system.stopping import StopRequest
 from tst_utils.training.checkpoint import CheckpointTimer
-from tst_utils.training.runtime import runtime
 
 # Agreeing makes processes wait for each other, so they do it only this often.
 AGREEMENT_SECONDS = 0.5
@@ -18,8 +18,8 @@ class Pause(NamedTuple):
 
 
 class Pauses:
-    def __init__(self, timer: CheckpointTimer, stop: StopRequest) -> None:
-        self.timer, self._stop = timer, stop
+    def __init__(self, timer: CheckpointTimer, stop: StopRequest, processes: Processes) -> None:
+        self.timer, self._stop, self._processes = timer, stop, processes
         self._steps, self._steps_apart, self._agreed_at = 0, 1, time.monotonic()
 
     def after_step(self) -> Pause:
@@ -28,7 +28,7 @@ class Pauses:
             return Pause()
         seconds_a_step = (time.monotonic() - self._agreed_at) / self._steps
         wanted = min(max(int(AGREEMENT_SECONDS / max(seconds_a_step, 1e-6)), 1), MOST_STEPS_APART)
-        self._steps_apart = min(runtime().gather(wanted))
+        self._steps_apart = min(self._processes.gather(wanted))
         self._steps, self._agreed_at = 0, time.monotonic()
         return self._agree(self.timer.minutes > 0 and self.timer.is_due)
 
@@ -36,6 +36,6 @@ class Pauses:
         return self._agree(self.timer.is_due_after(epoch, is_last=epoch == epochs))
 
     def _agree(self, is_due: bool) -> Pause:
-        votes = runtime().gather(Pause(is_due, self._stop.number))
+        votes = self._processes.gather(Pause(is_due, self._stop.number))
         stop_signal = max(vote.stop_signal for vote in votes)
         return Pause(bool(stop_signal) or any(vote.save for vote in votes), stop_signal)

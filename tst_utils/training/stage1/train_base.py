@@ -10,32 +10,36 @@ from tst_utils.data.catalog import DATASETS
 from tst_utils.data.flaws import data_warnings
 from tst_utils.data.splits import Splits, fitted_classes
 from tst_utils.errors import TstError
-from tst_utils.models.backbones.building import new_backbone, save_backbone
-from tst_utils.storage.files import derive_seed, file_digest, remove, remove_partial_files, require_disk
+from tst_utils.models.backbones.building import new_backbone
+from tst_utils.models.backbones.saving import save_backbone
+from tst_utils.models.losses import load_loss
+from tst_utils.storage.digests import derive_seed, file_digest
+from tst_utils.storage.files import remove, remove_partial_files, require_disk, writing
 from tst_utils.storage.ownership import RUN, check_owner
 from tst_utils.storage.tensors import load_tensors, load_weights
 from tst_utils.system.console import say
 from tst_utils.training.run import Run, Trained, data_access, remembering_locations
 from tst_utils.training.run_images import check_same_images, check_unchanged, describe_split, save_split
-from tst_utils.training.runtime import explaining_out_of_memory, runtime
+from tst_utils.training.runtime import Runtime, explaining_out_of_memory
 from tst_utils.training.stage1.base_loop import Trainer
 from tst_utils.training.stage1.continuation import is_finished, model_files_digest, run_to_continue
 
 
-def train_base(config: BaseConfig) -> Run:
+def train_base(config: BaseConfig, runtime: Runtime) -> Run:
     config = remembering_locations(replace(config, dataset=locate_dataset(config.dataset)).resolved())
-    with runtime().writing(config.folder):
+    config = config.with_located_code()
+    with writing(config.folder, runtime):
         check_owner(config.folder, RUN)
-        earlier = runtime().on_main(lambda: run_to_continue(config))
+        earlier = runtime.on_main(lambda: run_to_continue(config))
         if earlier:
             config = replace(config, **vars(earlier.locations(config)))
-        if earlier and runtime().on_main(lambda: is_finished(earlier, config)):
+        if earlier and runtime.on_main(lambda: is_finished(earlier, config)):
             skip_damaged = config.skip_damaged or earlier.config.skip_damaged
-            check_unchanged(replace(earlier, config=replace(config, skip_damaged=skip_damaged)), config)
+            check_unchanged(replace(earlier, config=replace(config, skip_damaged=skip_damaged)), config, runtime)
             say(f"{config.folder} is already trained for {config.epoch_count} epochs.")
             return earlier
         with explaining_out_of_memory(f"Pass --grad-accum {2 * config.grad_accum}, which keeps the global batch."):
-            return _train(config, earlier)
+            return _train(config, earlier, runtime)
 
 
 def _new_run(config: BaseConfig, splits: Splits, files: dict[str, str]) -> Run:
@@ -51,17 +55,18 @@ def _new_run(config: BaseConfig, splits: Splits, files: dict[str, str]) -> Run:
     )
 
 
-def _train(config: BaseConfig, earlier: Run | None) -> Run:
-    world = runtime()
-    precision = world.precision(config.precision)
-    access = data_access(config)
+def _train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
+    precision = runtime.precision(config.precision)
+    access = data_access(config, runtime)
     parts = access.divide(config.dataset, access.sources(config.dataset))
     classes = earlier.classes if earlier else fitted_classes(parts)
     if len(classes) < 2:
         raise TstError(f"{config.dataset} has a single class, '{classes[0]}'. A classifier needs at least two.")
 
+    code = config.code_digests()
+    loss = load_loss(config.loss, len(classes), runtime.device, config.label_smoothing)
     torch.manual_seed(derive_seed(config.seed, "initial weights"))
-    backbone = new_backbone(config, classes)
+    backbone = new_backbone(config, classes, runtime)
     if config.init_weights and not earlier:
         load_weights(backbone.network, load_tensors(config.init_weights), config.init_weights)
     # A checkpoint holds the weights four times over, and is written beside the one that it replaces.
@@ -75,7 +80,8 @@ def _train(config: BaseConfig, earlier: Run | None) -> Run:
     if config.dataset not in DATASETS:
         data_warnings(splits)
     run = replace(earlier, config=config, files=files) if earlier else _new_run(config, splits, files)
-    environment = {"precision": precision, **world.describe()}
+    run = replace(run, code=code)
+    environment = {"precision": precision, **runtime.describe()}
     if run.environments[-1:] != [environment]:
         run = replace(run, environments=[*run.environments, environment])
 
@@ -84,14 +90,16 @@ def _train(config: BaseConfig, earlier: Run | None) -> Run:
         if not earlier:
             remove(run.checkpoint)  # Part of a first epoch, under other settings.
             save_split(run, splits)
+        for stored in run.stored_code.values():
+            stored.keep_copy()
         run.save()
 
-    world.on_main(begin)
+    runtime.on_main(begin)
     say(
         f"{config.model} on {config.dataset}: {len(splits.sets['train']):,} training and {len(splits.sets['val']):,} "
-        f"validation images, {precision} on {world.world} x {environment['hardware']['device']}."
+        f"validation images, {precision} on {runtime.world} x {environment['hardware']['device']}."
     )
-    selection = Trainer(run, backbone, splits, precision).train()
+    selection = Trainer(run, backbone, loss, splits, precision, runtime).train()
 
     def finish() -> Run:
         replace(run, trained=None).save()  # A kill must not leave new weights under the old record.
@@ -100,4 +108,4 @@ def _train(config: BaseConfig, earlier: Run | None) -> Run:
         finished.save()
         return finished
 
-    return world.on_main(finish)
+    return runtime.on_main(finish)

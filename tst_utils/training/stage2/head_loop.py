@@ -18,16 +18,17 @@ from torch import Tensor
 
 from tst_utils.config.names import format_seeds
 from tst_utils.config.stage_settings import HeadConfig
+from tst_utils.data.feature_set import FeatureSet
 from tst_utils.errors import TstError
-from tst_utils.models.heads.stack import HeadShape, HeadStack, average_samples, seeded_generators
-from tst_utils.models.losses import classification_loss, kl_per_dimension
-from tst_utils.storage.tensors import read_only_tensor, save_tensors
+from tst_utils.models.devices import to_device
+from tst_utils.models.heads.stack import HeadShape, seeded_generators
+from tst_utils.models.losses import load_loss
+from tst_utils.storage.tensors import save_tensors
 from tst_utils.system.console import progress
 from tst_utils.system.stopping import StopRequest
 from tst_utils.training.checkpoint import CheckpointTimer, Selection, restore_checkpoint, save_checkpoint
-from tst_utils.training.feature_store import FeatureSet
 from tst_utils.training.meter import Meter
-from tst_utils.training.runtime import runtime
+from tst_utils.training.runtime import Runtime
 from tst_utils.training.stage2.stored_head import StoredHead
 from tst_utils.training.tracking import event_log
 
@@ -38,20 +39,28 @@ Figures = list[dict[str, float]]
 
 class HeadTrainer:
     def __init__(
-        self, config: HeadConfig, shape: HeadShape, seeds: Sequence[int], views: Sequence[FeatureSet], val: FeatureSet
+        self,
+        config: HeadConfig,
+        shape: HeadShape,
+        seeds: Sequence[int],
+        views: Sequence[FeatureSet],
+        val: FeatureSet,
+        runtime: Runtime,
     ) -> None:
         self.config, self.seeds, self.views, self.val = config, tuple(seeds), views, val
-        self.device = runtime().device
-        self.stack = HeadStack(shape, seeds).to(self.device)
+        self.runtime, self.device = runtime, runtime.device
+        self.loss = load_loss(config.loss, shape.classes, self.device)
+        self.stack = shape.build(seeds).to(self.device)
         self.optimizer = torch.optim.Adam(self.stack.parameters(), config.lr, fused=True)
-        self.best = {name: tensor.clone() for name, tensor in self.stack.state_dict().items()}
+        self.best = {name: tensor.clone() for name, tensor in self.stack.stacked_weights().items()}
         self.selections = [Selection() for _ in seeds]
         self.epoch = 0
 
     @property
     def learning(self) -> list[bool]:
         """Whether each seed still counts. One out of patience runs on with its group, but is no longer selected."""
-        return [self.epoch - own.epoch < (self.config.patience or math.inf) for own in self.selections]
+        patience = self.config.patience or math.inf
+        return [self.epoch - selection.epoch < patience for selection in self.selections]
 
     @property
     def finished(self) -> bool:
@@ -60,8 +69,11 @@ class HeadTrainer:
     def advance(self) -> tuple[Figures, Figures]:
         """Train for one epoch, validate, and keep each seed's weights if they are its best."""
         learning = self.learning
-        training, validation = self._train_epoch(), self._validate()
+        with self.stack.training_epoch(self.epoch):
+            training = self._train_epoch()
+        validation = self._validate()
         self.epoch += 1
+        weights = self.stack.stacked_weights()
         for position in np.flatnonzero(learning):
             if not math.isfinite(training[position]["loss"] + validation[position]["loss"]):
                 raise TstError(
@@ -69,7 +81,7 @@ class HeadTrainer:
                     "the last checkpoint is kept. Train a head with a lower --lr."
                 )
             if self.selections[position].consider(self.config.select, self.epoch, validation[position]):
-                for name, tensor in self.stack.state_dict().items():
+                for name, tensor in weights.items():
                     self.best[name][position] = tensor[position]
         return training, validation
 
@@ -77,8 +89,8 @@ class HeadTrainer:
         started = time.perf_counter()
         view = self.views[self.epoch % len(self.views)]
         meter = Meter(len(view))
-        home = self.device if runtime().has_room_for(view.values.nbytes) else torch.device("cpu")
-        features, labels = read_only_tensor(view.values).to(home), torch.from_numpy(view.labels).to(home)
+        home = self.device if self.runtime.has_room_for(view.values.nbytes) else torch.device("cpu")
+        features, labels = to_device(view.values, home), torch.from_numpy(view.labels).to(home)
         shufflers = seeded_generators(self.seeds, torch.device("cpu"), "order", self.epoch)
         orders = torch.stack([torch.randperm(len(view), generator=shuffler) for shuffler in shufflers]).to(home)
         noise = seeded_generators(self.seeds, self.device, "noise", self.epoch)
@@ -90,7 +102,7 @@ class HeadTrainer:
             self.optimizer.zero_grad()
         figures = self._figures(meter)
         speed = len(view) / (time.perf_counter() - started)
-        return [own | {"images_per_second": speed} for own in figures]
+        return [of_seed | {"images_per_second": speed} for of_seed in figures]
 
     @torch.no_grad()
     def _validate(self) -> Figures:
@@ -99,23 +111,14 @@ class HeadTrainer:
         noise = seeded_generators(self.seeds, self.device, "validation noise")
         for start in range(0, len(self.val), VALIDATION_BATCH):
             stop = start + VALIDATION_BATCH
-            self._objective(self.val.chunk(start, stop), labels[None, start:stop], noise, meter)
+            self._objective(to_device(self.val.values[start:stop], self.device), labels[None, start:stop], noise, meter)
         return self._figures(meter)
 
     def _objective(self, features: Tensor, labels: Tensor, noise: list[torch.Generator], meter: Meter) -> Tensor:
         """The loss of each seed on each image."""
-        mean, log_variance = self.stack.encode(features)
-        samples = self.config.train_samples
-        draws = None if log_variance is None else self.stack.draw_noise(noise, samples, mean.shape[1])
-        logits = self.stack.classify(mean, log_variance, draws)
-        loss = classification_loss(self.config.loss, logits, labels.unsqueeze(1)).mean(1)
-        latent = {}
-        if log_variance is not None:
-            latent = {"kl": kl_per_dimension(mean, log_variance), "variance": log_variance.detach().exp().mean(-1)}
-            loss = loss + self.config.kl_weight * latent["kl"]
-        prediction = logits[:, 0] if samples == 1 else average_samples(logits.detach(), 1)
-        meter.add(prediction, labels, loss=loss, **latent)
-        return loss
+        objective = self.stack.objective(features, labels, self.loss, self.config, noise)
+        meter.add(objective.logits, labels, loss=objective.loss, **objective.logged)
+        return objective.loss
 
     def _figures(self, meter: Meter) -> Figures:
         figures = meter.figures()
@@ -128,7 +131,7 @@ def train_stored_group(trainer: HeadTrainer, head: StoredHead, event_folders: Se
     if checkpoint.exists():
         kept, info = restore_checkpoint(checkpoint, trainer.stack, trainer.optimizer)
         trainer.best = {name: tensor.to(trainer.device) for name, tensor in kept["best"].items()}
-        trainer.epoch, trainer.selections = info["epoch"], [Selection(**own) for own in info["selections"]]
+        trainer.epoch, trainer.selections = info["epoch"], [Selection(**stored) for stored in info["selections"]]
     epochs = trainer.config.epoch_count
     with ExitStack() as stack:
         logs = [stack.enter_context(event_log(folder, trainer.epoch + 1)) for folder in event_folders]
@@ -146,7 +149,9 @@ def train_stored_group(trainer: HeadTrainer, head: StoredHead, event_folders: Se
                 timer.restart()
             if stop_signal:
                 raise KeyboardInterrupt(stop_signal)
-            loss, accuracy, ece = (np.mean([own[name] for own in validation]) for name in ("loss", "accuracy", "ece"))
+            loss, accuracy, ece = (
+                np.mean([of_seed[name] for of_seed in validation]) for name in ("loss", "accuracy", "ece")
+            )
             bar.advance()
             bar.report(f"epoch {trainer.epoch}/{epochs}, val loss {loss:.4f}, accuracy {accuracy:.2f}, ECE {ece:.2f}")
     for position, seed in enumerate(trainer.seeds):

@@ -2,26 +2,23 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
 
 from tst_utils.config.stage_settings import HeadConfig
 from tst_utils.errors import TstError, reading
-from tst_utils.storage.files import read_record, write_record
+from tst_utils.models.heads.stack import HeadShape, HeadStack
+from tst_utils.storage.formats import HEAD_FORMAT
+from tst_utils.storage.safetensors_io import load_info
+from tst_utils.storage.stored_code import StoredCode, stored_code
+from tst_utils.storage.tensors import load_tensors
+from tst_utils.system.user_code import Trust
 from tst_utils.training.run import Run
 
-if TYPE_CHECKING:
-    from tst_utils.models.heads.stack import HeadShape, HeadStack
-
-HEAD_FORMAT = ("tst head", 1)
 FREE_SETTINGS = ("base", "data_dir", "cache_dir", "precision", "seeds", "epochs", "name", "checkpoint_minutes")
-GROUP_SEEDS = 10
-GROUP_PARAMETERS = 25_000_000  # With gradients, Adam's moments and the best copy, half a gigabyte.
-
-
-def group_size(shape: "HeadShape") -> int:
-    return max(1, min(GROUP_SEEDS, GROUP_PARAMETERS // shape.parameters))
 
 
 @dataclass(frozen=True)
@@ -33,28 +30,33 @@ class StoredHead:
     base_digest: str
     """The weights that its features came from. Extending the base run can change them."""
     environment: dict[str, Any]
+    code: dict[str, str] = field(default_factory=dict)
+    """By setting, a digest of the user's code that it names. Optional."""
 
     @classmethod
     def open(cls, folder: Path) -> "StoredHead":
-        record = read_record(folder / "config.yaml", *HEAD_FORMAT)
+        record = HEAD_FORMAT.read(folder / "config.yaml")
         with reading(folder / "config.yaml"):
             return cls(folder, HeadConfig.from_dict(record.pop("settings")), **record)
 
     def save(self) -> None:
         facts = {name: value for name, value in vars(self).items() if name not in ("folder", "config")}
-        write_record(self.folder / "config.yaml", *HEAD_FORMAT, {"settings": self.config.to_dict(), **facts})
+        for code in self.stored_code.values():
+            code.keep_copy()
+        HEAD_FORMAT.write(self.folder / "config.yaml", {"settings": self.config.to_dict(), **facts})
 
     @property
     def name(self) -> str:
         return self.config.label
 
     @property
-    def shape(self) -> "HeadShape":
-        from tst_utils.models.heads.stack import HeadShape
+    def stored_code(self) -> dict[str, StoredCode]:
+        return stored_code(self.config, self.code, self.folder)
 
-        return HeadShape(
-            self.features, self.classes, self.config.latent_dim, self.config.layers, self.config.variational
-        )
+    def shape(self, trust: Trust) -> HeadShape:
+        code = self.stored_code.get("method")
+        config = replace(self.config, method=code.open(trust)) if code else self.config
+        return HeadShape.of(config, self.features, self.classes)
 
     def seed_file(self, seed: int) -> Path:
         return self.folder / f"seed-{seed}.safetensors"
@@ -65,8 +67,6 @@ class StoredHead:
 
     def seed_info(self) -> dict[int, dict[str, Any]]:
         """For each seed that has weights: `epochs`, and its `selection`."""
-        from tst_utils.storage.tensors import load_info
-
         files = {seed: self.seed_file(seed) for seed in self.config.seed_list}
         return {seed: load_info(file) for seed, file in files.items() if file.exists()}
 
@@ -74,17 +74,12 @@ class StoredHead:
         info = self.seed_info()
         return [seed for seed in self.config.seed_list if info.get(seed, {}).get("epochs") != self.config.epochs]
 
-    def load(self, seeds: Sequence[int]) -> "HeadStack":
-        import torch
-
-        from tst_utils.models.heads.stack import HeadStack
-        from tst_utils.storage.tensors import load_tensors, load_weights
-
-        stack = HeadStack(self.shape, seeds)
-        weights = [load_tensors(self.seed_file(seed)) for seed in seeds]
+    def load(self, seeds: Sequence[int], trust: Trust) -> HeadStack:
+        stack = self.shape(trust).build(seeds)
+        of_seeds = [load_tensors(self.seed_file(seed)) for seed in seeds]
         with reading(self.folder):
-            stacked = {name: torch.stack([own[name] for own in weights]) for name in weights[0]}
-        load_weights(stack, stacked, self.folder)
+            stacked = {name: torch.stack([weights[name] for weights in of_seeds]) for name in of_seeds[0]}
+        stack.load_stacked(stacked, self.folder)
         return stack.requires_grad_(False)
 
 

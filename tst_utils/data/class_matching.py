@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Callable, Sequence
 
 from tst_utils.errors import some
+from tst_utils.system.console import Note
 
 
 def _key(name: str) -> str:
@@ -24,31 +25,32 @@ def _output_named(name: str, outputs: Sequence[str]) -> int | None:
     return None
 
 
-def match_classes(
-    classes: Sequence[str], outputs: Sequence[str] | None, note: Callable[[str], None]
-) -> list[int] | None:
+def outputs_by_name(classes: Sequence[str], outputs: Sequence[str], note: Note) -> tuple[list[int], list[str]]:
+    """The model's output for each of the data's classes, and those classes that have none to themselves."""
+    matched = [_output_named(name, outputs) for name in classes]
+    are_positions = all(name.isdecimal() and int(name) < len(outputs) for name in classes)
+    # Ten numbered folders are no reason to believe that they are the first ten classes of ImageNet.
+    if are_positions and 2 * len(classes) > len(outputs) and all(index is None for index in matched):
+        note(f"The data's classes are numbers, taken as the model's outputs from 0: 0 is '{outputs[0]}'.")
+        matched = [int(name) for name in classes]
+    pairs = zip(classes, matched, strict=True)
+    unmatched = [name for name, index in pairs if index is None or matched.count(index) > 1]
+    return [index for index in matched if index is not None], unmatched
+
+
+def match_classes(classes: Sequence[str], outputs: Sequence[str] | None, note: Note) -> list[int] | None:
     """The model's output for each of the data's classes, or None if its classifier is for other classes."""
     if outputs is None:
         note("The model has no classifier for these classes, so a new classifier is trained on its features.")
         return None
-    matched = [_output_named(name, outputs) for name in classes]
-    # Ten numbered folders are no reason to believe that they are the first ten classes of ImageNet.
-    numbered = all(name.isdecimal() and int(name) < len(outputs) for name in classes) and 2 * len(classes) > len(
-        outputs
-    )
-    if numbered and all(index is None for index in matched):
-        note(f"The data's classes are numbers, taken as the model's outputs from 0: 0 is '{outputs[0]}'.")
-        matched = [int(name) for name in classes]
-    unmatched = [
-        name for name, index in zip(classes, matched, strict=True) if index is None or matched.count(index) > 1
-    ]
+    matched, unmatched = outputs_by_name(classes, outputs, note)
     if unmatched:
         note(
             f"The data has other classes than the model ({some(unmatched)}, against {some(outputs)}), "
             "so a new classifier is trained on its features."
         )
         return None
-    return [index for index in matched if index is not None]
+    return matched
 
 
 def match_further(classes: Sequence[str], matched: dict[str, int], outputs: Sequence[str]) -> dict[str, int]:

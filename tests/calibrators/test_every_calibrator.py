@@ -1,0 +1,46 @@
+"""One test over the registry, so a new entry is tested by being there."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_onnx_agrees, encode, random_images
+from scipy.special import softmax
+
+import tst_utils
+from tst_utils.calibrators.classifier import LastLayer, outcomes_of
+from tst_utils.calibrators.fitting import Material, fit_calibrator
+from tst_utils.data.feature_set import FeatureSet
+from tst_utils.data.transforms import ToInput
+from tst_utils.models.backbones.architectures import SmallCnn
+from tst_utils.models.backbones.feature_extractor import Backbone
+from tst_utils.models.heads.stack import HeadShape
+from tst_utils.registry import CALIBRATORS
+from tst_utils.serving.assembly import assemble
+from tst_utils.serving.model_folder import Served
+from tst_utils.serving.torch_network import TorchNetwork
+
+
+@pytest.mark.parametrize("name", CALIBRATORS)
+def test_it_is_fitted_saved_loaded_and_exported_with_the_answers_that_are_reported(name, tmp_path):
+    torch.manual_seed(0)
+    preprocessing = tst_utils.Preprocessing.of(32, [0.5] * 3, [0.01] * 3)
+    backbone, pixels = Backbone(SmallCnn(3), preprocessing), random_images(200)
+    with torch.no_grad():
+        features = backbone.features(ToInput(preprocessing, torch.device("cpu"))(torch.from_numpy(pixels))).numpy()
+    classifier = LastLayer.of(backbone.classifier)
+    labels = (classifier(features) / 2 + np.random.default_rng(0).gumbel(size=(200, 3))).argmax(1)
+    data = FeatureSet(features[50:], labels[50:])
+    head = HeadShape("vtst", 84, 3, 4, 3).build([0, 1])
+    material = Material(data, 3, classifier, "cpu", lambda: features[:50], lambda: [1.5 * data.values], head)
+
+    fitted = fit_calibrator(name, material, print)
+    decider = assemble(fitted, outcomes_of(fitted, data), 0.5, print, features[:50], data)
+    served = Served(TorchNetwork(backbone, decider), ("a", "b", "c"), preprocessing, name, "cnn")
+    tst_utils.CalibratedModel(served).save(tmp_path / "model")
+    model, files = tst_utils.load(tmp_path / "model"), [encode(image) for image in pixels[:12]]
+
+    answers = [list(model.predict(file).probabilities.values()) for file in files]
+    np.testing.assert_allclose(answers, softmax(fitted(features[:12]), 1), atol=1e-5)
+    assert (np.abs(answers - softmax(classifier(features[:12]), 1)).max() > 1e-3) == (name != "base")
+    model.export_onnx(tmp_path / "model.onnx")
+    assert_onnx_agrees(model, tmp_path / "model.onnx", files)

@@ -1,0 +1,86 @@
+"""Which class each column of predictions is for, in a table or a DataFrame."""
+
+import os
+import re
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+
+from tst_utils.data.delimited_text import column_key
+from tst_utils.errors import TstError, some
+
+
+def numbered_classes(count: int) -> tuple[str, ...]:
+    return tuple(str(number) for number in range(count))
+
+
+def _class_keys(headers: Sequence[str], known: Collection[str]) -> list[str]:
+    """The headers, without a prefix that they share, such as `prob_`, if that makes more of them `known`."""
+    keys = [column_key(header) for header in headers]
+    prefix = os.path.commonprefix(keys)  # noqa: RUF071 (these are not paths)
+    stems = (prefix[: prefix.rfind("_") + 1], prefix.rstrip("0123456789"))
+    options = [keys, *([key.removeprefix(stem) for key in keys] for stem in stems)]
+    return max(options, key=lambda names: len(set(known) & set(names)))
+
+
+def _label_key(label: str) -> str:
+    return label if label.lstrip("-").isdecimal() else column_key(label)
+
+
+def _are_numbers(keys: Sequence[str]) -> bool:
+    return all(re.fullmatch(r"-?\d+", key) for key in keys)
+
+
+def _of_one_column(header: str, written: Sequence[str], source: str) -> tuple[np.ndarray, tuple[str, ...]]:
+    """The column's class comes second."""
+    keys = [_label_key(label) for label in written]
+    if _are_numbers(keys):
+        labels = np.array(keys, dtype=np.float64)
+        if set(keys) <= {"0", "1"} and re.search(r"(?<![\d.])0$", header):
+            return 1 - labels, ("1", "0")
+        return labels, ("0", "1")
+    spelling = dict(zip(keys, written, strict=True))
+    [named] = _class_keys([header], spelling)
+    if len(spelling) > 2 or not (named in spelling or spelling.keys() <= {"true", "false"}):
+        raise TstError(f"{source} has one column of predictions: name it after its class, or use the labels 0 and 1.")
+    second = named if named in spelling else "true"
+    first = next((label for key, label in spelling.items() if key != second), f"not {second}")
+    return np.array([key == second for key in keys], dtype=np.float64), (first, spelling.get(second, second))
+
+
+def labels_and_classes(
+    headers: Sequence[str], written: Sequence[str], source: str, row: Callable[[int], str]
+) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Each `written` label as the position of its column, and each column's class."""
+    if len(headers) == 1:
+        return _of_one_column(headers[0], written, source)
+    keys = [_label_key(label) for label in written]
+    names = _class_keys(headers, set(keys))
+    if _are_numbers(keys) and not all(name.isdecimal() for name in names):
+        return np.array(keys, dtype=np.float64), tuple(headers)
+    if len(set(names)) < len(names):
+        raise TstError(f"{source} has two columns for one class, among {some(headers, 8)}.")
+    index = {name: position for position, name in enumerate(names)}
+    for position, key in enumerate(keys):
+        if key not in index:
+            raise TstError(f"{row(position)}: the label '{written[position]}' has no column among {some(headers, 8)}.")
+    spelling = dict(zip(keys, written, strict=True))
+    classes = tuple(spelling.get(name, name) for name in names)
+    return np.array([index[key] for key in keys], dtype=np.float64), classes
+
+
+def column_order(headers: Sequence[str], classes: Sequence[str]) -> list[int]:
+    """For each of a calibrator's classes, its column among new predictions. A single column counts as the second."""
+    keys = [column_key(name) for name in classes]
+    if len(headers) == 1:
+        return [1, 0] if _class_keys(headers, keys) == keys[:1] else [0, 1]
+    if sorted(headers) == sorted(classes):
+        return [headers.index(name) for name in classes]
+    numbers = numbered_classes(len(classes))
+    for wanted in (keys, numbers):
+        names = _class_keys(headers, wanted)
+        if sorted(names) == sorted(set(wanted)):
+            return [names.index(name) for name in wanted]
+    if tuple(classes) == numbers:  # It was fitted without names, so only the order can say.
+        return list(range(len(classes)))
+    raise TstError(f"The columns ({some(headers, 8)}) are not the calibrator's classes ({some(classes, 8)}).")

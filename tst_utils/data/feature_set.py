@@ -1,0 +1,42 @@
+"""What a backbone made of some labelled images."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tst_utils.data.sampling import stratified_sample
+
+CHUNK_IMAGES = 512
+REFERENCE_IMAGES = 4096
+
+
+@dataclass(frozen=True)
+class FeatureSet:
+    values: np.ndarray
+    """(images, D), often memory-mapped. For another framework's predictions, the logits themselves."""
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def subset(self, rows: np.ndarray | slice) -> "FeatureSet":
+        return FeatureSet(self.values[rows], self.labels[rows])
+
+    def chunks(self) -> Iterator["FeatureSet"]:
+        for start in range(0, len(self), CHUNK_IMAGES):
+            yield self.subset(slice(start, start + CHUNK_IMAGES))
+
+    def reference(self) -> np.ndarray:
+        """A stratified sample that is small enough to store with a model."""
+        return self.values[stratified_sample(self.labels, REFERENCE_IMAGES, 0)]
+
+
+def in_chunks(function: Callable[[np.ndarray], np.ndarray], values: np.ndarray) -> np.ndarray:
+    """`function(values)` in bounded memory. It fills one array, since one kept from each chunk would split the heap."""
+    first = function(values[:CHUNK_IMAGES])
+    whole = np.empty((len(values), *first.shape[1:]), first.dtype)
+    whole[:CHUNK_IMAGES] = first
+    for start in range(CHUNK_IMAGES, len(values), CHUNK_IMAGES):
+        whole[start : start + CHUNK_IMAGES] = function(values[start : start + CHUNK_IMAGES])
+    return whole

@@ -1,0 +1,44 @@
+"""The thresholds behind the two verdicts, and the rule for abstaining."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tst_utils.metrics.outcomes import Outcomes
+from tst_utils.system.console import Note
+
+NEVER = 2.0  # A confidence that no image reaches.
+OOD_ACCEPTANCE = 0.95
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    error_rate: float | None = None
+    """None where the model never abstains."""
+    abstain_below: float = 0.0
+    """Of the confidence."""
+    ood_acceptance: float | None = None
+    """None where there are no features to judge by."""
+    ood_below: float | None = None
+    """Of the nearest-neighbour score."""
+
+
+def abstention_threshold(confidence: np.ndarray, correct: np.ndarray, error_rate: float) -> float:
+    """The lowest confidence at which the images that reach it err at no more than `error_rate`.
+
+    One error is added to the count, so that a short lucky streak does not pass for a low rate.
+    """
+    negated, level, counts = np.unique(-confidence, return_inverse=True, return_counts=True)
+    rates = (np.bincount(level, 1 - correct).cumsum() + 1) / (counts.cumsum() + 1)
+    allowed = np.flatnonzero(rates <= error_rate)
+    return float(-negated[allowed[-1]]) if len(allowed) else NEVER
+
+
+def abstaining_at(error_rate: float, held_out: Outcomes, note: Note) -> Thresholds:
+    abstain_below = abstention_threshold(held_out.confidence.astype(np.float32), held_out.correct, error_rate)
+    if abstain_below == NEVER:
+        note(
+            f"No confidence is high enough for an error rate of {error_rate:.1%}, so the model always abstains. "
+            "Raise --error-rate, or give more images."
+        )
+    return Thresholds(error_rate, abstain_below)

@@ -1,0 +1,89 @@
+"""Run a predictor over stored features, a chunk at a time and shared among processes."""
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from tst_utils.data.feature_set import CHUNK_IMAGES, FeatureSet
+from tst_utils.decisions.neighbours import familiarity
+from tst_utils.errors import TstError
+from tst_utils.evaluation.predictors import Predict
+from tst_utils.metrics.calibration_error import FullOutcomes, Tally
+from tst_utils.metrics.outcomes import Outcomes, Predictions
+from tst_utils.system.processes import Processes
+
+T = TypeVar("T")
+Scores = dict[str, np.ndarray]
+
+
+class _Columns:
+    """Named arrays of (..., images), of which each process fills its own chunks.
+
+    They are allocated once: a small array kept from every chunk splits the heap, and memory grows by a chunk's logits.
+    """
+
+    def __init__(self, images: int) -> None:
+        self._images = images
+        self._arrays: Scores = {}
+
+    def put(self, start: int, chunk: Scores) -> None:
+        for name, values in chunk.items():
+            if name not in self._arrays:
+                self._arrays[name] = np.zeros((*values.shape[:-1], self._images))
+            self._arrays[name][..., start : start + values.shape[-1]] = values
+
+    def gathered(self, processes: Processes) -> Scores:
+        shares = [share for share in processes.gather(self._arrays) if share]
+        return {name: np.sum([share[name] for share in shares], 0) for name in shares[0]}
+
+
+@dataclass(frozen=True)
+class Passes:
+    predict: Predict
+    processes: Processes
+
+    def predictions(self, name: str, features: FeatureSet) -> Iterator[tuple[int, FeatureSet, Predictions]]:
+        """This process's chunks. They start at fixed places, so noise is the same for any number of processes."""
+        for start in self.processes.share(range(0, len(features), CHUNK_IMAGES)):
+            chunk = features.subset(slice(start, start + CHUNK_IMAGES))
+            logits = self.predict(chunk.values, f"{name}@{start}")
+            if not np.isfinite(logits).all():
+                raise TstError(
+                    f"A model's logits on {name} are not finite. Its weights are damaged, or training diverged."
+                )
+            yield start, chunk, Predictions(logits)
+
+    def tally(self, name: str, sets: Sequence[FeatureSet], bins: int) -> Tally:
+        ours = None
+        for position, features in enumerate(sets):
+            for _, chunk, predictions in self.predictions(f"{name}/{position}", features):
+                added = Tally.of(predictions.outcomes(chunk.labels), bins)
+                ours = added if ours is None else ours + added
+        total = self._total(ours)
+        if (total.count.sum(-1) != sum(map(len, sets))).any():
+            raise RuntimeError(f"The processes did not count each image of {name} once")
+        return total
+
+    def full_outcomes(self, name: str, features: FeatureSet, bins: int) -> FullOutcomes:
+        columns, gaps = _Columns(len(features)), None
+        for start, chunk, predictions in self.predictions(name, features):
+            columns.put(start, vars(predictions.outcomes(chunk.labels)))
+            added = predictions.classwise_gaps(chunk.labels, bins)
+            gaps = added if gaps is None else gaps + added
+        return FullOutcomes(Outcomes(**columns.gathered(self.processes)), self._total(gaps), bins)
+
+    def ood_scores(self, name: str, features: FeatureSet, bank: np.ndarray | None) -> Scores:
+        columns = _Columns(len(features))
+        for start, chunk, predictions in self.predictions(name, features):
+            scores = predictions.ood_scores()
+            if bank is not None:
+                scores["knn"] = familiarity(chunk.values, bank)[None]
+            columns.put(start, scores)
+        return columns.gathered(self.processes)
+
+    def _total(self, ours: T | None) -> T:
+        return functools.reduce(operator.add, [share for share in self.processes.gather(ours) if share is not None])

@@ -1,0 +1,134 @@
+"""What a calibration does whatever its input: repeat no finished work, test the choice, and write the folder."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tst_utils.calibrators.choice import Candidates, Contest
+from tst_utils.config.job_settings import CalibrateConfig
+from tst_utils.errors import TstError
+from tst_utils.evaluation.predictors import single_predictor
+from tst_utils.evaluation.results import Evaluation, write_results
+from tst_utils.evaluation.rows import BINS, EvaluationFeatures, score_all
+from tst_utils.jobs.calibrate import summary
+from tst_utils.jobs.calibrate.earlier import earlier_origin, reason_to_redo
+from tst_utils.report.page import check_replaceable, evaluation_section, write_page
+from tst_utils.serving.decider import Decider
+from tst_utils.storage.files import remove, remove_partial_files, writing
+from tst_utils.storage.ownership import CALIBRATING_MARKER, MODEL_RECORD
+from tst_utils.system.console import Notes, say, warn
+from tst_utils.system.processes import Processes
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    evaluation: Evaluation
+    sentences: list[str]
+    choice: str
+    """The table behind the choice, as text."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    contest: Contest
+    candidates: Candidates
+    """The contest's, and any that was asked for without one."""
+    name: str
+    decider: Decider
+
+
+class Calibration(ABC):
+    """A subclass loads and checks all its input when it is made, before any long work."""
+
+    title: str
+    classes: tuple[str, ...]
+    inputs_digest: str
+    ood_digests: Mapping[str, str] = {}
+    left_out = 0
+    """Images that were not eligible."""
+    dropped_classes = 0
+    shift_kind: str | None = None
+
+    def __init__(self, config: CalibrateConfig, processes: Processes) -> None:
+        self.config, self.processes, self.notes = config, processes, Notes()
+
+    @abstractmethod
+    def choose(self) -> Choice:
+        """Fit, choose and set the thresholds, without the test split."""
+
+    @abstractmethod
+    def test_data(self) -> tuple[EvaluationFeatures, dict[str, int]]:
+        """With the size of every set."""
+
+    @abstractmethod
+    def save(self, choice: Choice, origin: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def open_saved(self) -> object:
+        """Raise TstError if the saved model is not whole."""
+
+    def environment(self) -> dict[str, Any]:
+        return {}
+
+    def run(self) -> Calibrated:
+        choice = self.choose()
+        features, sizes = self.test_data()
+        predictors = [single_predictor(name, 0, candidate) for name, candidate in choice.candidates.items()]
+        evaluation = Evaluation(
+            self.title,
+            score_all(predictors, {False: features}, processes=self.processes),
+            sizes,
+            BINS,
+            self.shift_kind,
+            list(dict.fromkeys(self.notes.lines)),
+            {"calibrate": self.config.to_dict(), **self.environment(), "classes": list(self.classes)},
+        )
+        sentences = summary.choice_sentences(evaluation, choice.name, self.config.shift_aware, self.dropped_classes)
+        sentences.append(summary.verdict_sentence(choice.decider, features.test))
+        result = Calibrated(evaluation, sentences, summary.choice_table(choice.contest, choice.name).text())
+        self.processes.on_main(lambda: self._write(choice, result))
+        return result
+
+    def _write(self, choice: Choice, result: Calibrated) -> None:
+        out = self.config.out
+        (out / CALIBRATING_MARKER).touch()  # Tells a later attempt that the files here are ours.
+        remove(out / MODEL_RECORD)  # An earlier one must not vouch for files that are half replaced.
+        remove_partial_files(out)
+        section = evaluation_section(result.evaluation)
+        section.tables.insert(0, summary.choice_table(choice.contest, choice.name))
+        write_results(out, result.evaluation)
+        write_page(out, f"Calibration of {self.title}", {"": result.sentences}, [section])
+        origin = {
+            "settings": self.config.to_dict(),
+            "code": self.config.code_digests(),
+            "inputs": self.inputs_digest,
+            "ood": dict(self.ood_digests),
+            "left_out": self.left_out,
+            "summary": result.sentences,
+            "choice": result.choice,
+        }
+        self.save(choice, origin)
+        (out / CALIBRATING_MARKER).unlink()
+
+
+def calibrate_once(config: CalibrateConfig, processes: Processes, prepare: Callable[[], Calibration]) -> Calibrated:
+    with writing(config.out, processes):
+        earlier = processes.on_main(lambda: earlier_origin(config))
+        job = prepare()
+        if not earlier:
+            return job.run()
+        if earlier.get("inputs") != job.inputs_digest:
+            raise TstError(
+                f"{config.out} was calibrated from another model, on other images or for other classes. "
+                "Choose another --out."
+            )
+        if reason := processes.on_main(lambda: reason_to_redo(config.out, earlier, job.ood_digests, job.open_saved)):
+            check_replaceable(config.out)
+            say(f"{config.out} is calibrated again. {reason}")
+            return job.run()
+        if job.left_out > earlier.get("left_out", 0):
+            warn(f"{config.out} was made with the images that are now left out. Calibrate with another --out.")
+        else:
+            say(f"{config.out} is already calibrated from this model and these images.")
+        return Calibrated(Evaluation.load(config.out / "evaluation.json"), earlier["summary"], earlier["choice"])

@@ -1,0 +1,83 @@
+"""`tst features`: a model's view of some images, as arrays for other tools."""
+
+from pathlib import Path
+
+import numpy as np
+
+from tst_utils.calibrators.classifier import Classifier, LastLayer
+from tst_utils.config.job_settings import FeaturesConfig
+from tst_utils.config.names import locate_dataset, same_dataset
+from tst_utils.data.class_matching import outputs_by_name
+from tst_utils.data.feature_set import in_chunks
+from tst_utils.data.folders import is_flat_folder
+from tst_utils.data.sampling import stratified_sample
+from tst_utils.data.splits import DataAccess, Part, Splits, last_split_name
+from tst_utils.data.vocabulary import distinct_names
+from tst_utils.errors import TstError, some
+from tst_utils.jobs.calibrate.subject import Subject
+from tst_utils.serving.model_folder import load_served
+from tst_utils.serving.torch_network import TorchNetwork
+from tst_utils.storage.npz_archive import write_npz
+from tst_utils.storage.ownership import MODEL_RECORD, check_not_anothers
+from tst_utils.system.console import say, warn
+from tst_utils.training.feature_store import FeatureStore
+from tst_utils.training.run_images import load_splits
+from tst_utils.training.runtime import Runtime
+
+
+def _open(config: FeaturesConfig, runtime: Runtime) -> tuple[Subject, Classifier | None]:
+    """The model, and what gives its logits. For a calibrated model, those are the calibrated ones."""
+    if not (Path(config.model) / MODEL_RECORD).exists():
+        subject = Subject.named(config.model, config.trust, runtime)
+        return subject, LastLayer.of(subject.backbone.classifier) if subject.outputs else None
+    served = load_served(Path(config.model), runtime.device, config.trust)
+    if not isinstance(served.network, TorchNetwork):
+        raise TstError(f"{config.model} is stored as ONNX, which does not give its features.")
+    return Subject(served.network.backbone, served.classes, served.model), served.network.decider.classifier
+
+
+def _images(config: FeaturesConfig, subject: Subject, access: DataAccess) -> tuple[Splits, str]:
+    """One split, and its name. Unlabelled images are the split `all`."""
+    run, geometry = subject.run, subject.backbone.preprocessing.geometry
+    data = locate_dataset(config.data) if config.data else None
+    if run and (data is None or same_dataset(data, run.config.dataset)):
+        return load_splits(run, run.data_access(config, access.processes)), config.split or "test"
+    if data is None:
+        raise TstError(f"Say which images {config.model} should see, with --data.")
+    if is_flat_folder(data):
+        return access.load(data, {"all": Part.whole(access.ood_source(data))}, geometry), "all"
+    sources = access.sources(data)
+    split = config.split or last_split_name(sources)
+    if split not in sources:
+        raise TstError(f"{config.data} has no {split} split, only {some(list(sources))}.")
+    if len(sources) > 1 and config.split is None:
+        say(f"Taking the {split} split of {config.data}. --split picks another.")
+    return access.load(data, {split: Part.whole(sources[split])}, geometry), split
+
+
+def write_features(config: FeaturesConfig, runtime: Runtime) -> dict[str, tuple[int, ...]]:
+    """Returns the shape of each array."""
+    check_not_anothers(config.out, replaceable=config.out.name != "split.npz")
+    subject, classifier = _open(config, runtime)
+    access = DataAccess(config.data_dir, config.cache_dir, config.limit, 0, config.skip_damaged, processes=runtime)
+    splits, split = _images(config, subject, access)
+    rows = stratified_sample(splits.sets[split].labels, config.limit, 0)
+    images, part = splits.sets[split].subset(rows), splits.parts[split]
+    cache = subject.run.data_access(config).cache if subject.run else access.cache
+    store = FeatureStore(subject.backbone, cache, runtime.precision(config.precision), runtime)
+    features = store.of_all({split: images})[split].values
+    arrays = {"features": features, "paths": np.array([part.source.describe(row) for row in part.rows[rows]])}
+
+    classes = subject.outputs
+    if split != "all":
+        outputs, unmatched = outputs_by_name(splits.classes, classes or (), warn)
+        if unmatched:
+            warn(f"The model has no output for {some(unmatched)}, so logits are left out: labels would not index them.")
+            classifier, classes, outputs = None, splits.classes, list(range(len(splits.classes)))
+        arrays["labels"] = np.array(outputs)[images.labels]
+    if classifier:
+        arrays["logits"] = in_chunks(classifier, features).astype(np.float32)
+    if classes:
+        arrays["classes"] = np.array(distinct_names(classes))
+    runtime.on_main(lambda: write_npz(config.out, arrays))
+    return {name: values.shape for name, values in arrays.items()}

@@ -1,0 +1,60 @@
+"""Every metric, as one record. A record here reaches results.csv and the report's tables."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tst_utils.metrics import calibration_error as errors
+from tst_utils.metrics import ood
+from tst_utils.metrics.calibration_error import FullOutcomes, Tally
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    title: str
+    digits: int
+    function: Callable[..., Any]
+    higher_is_better: bool = False
+
+    def badness(self, value: float) -> float:
+        """Lowest for the best value."""
+        return -value if self.higher_is_better else value
+
+
+# Of a `Tally`, so every labelled set has them.
+TALLY_METRICS = (
+    Metric("accuracy", "Accuracy", 2, errors.accuracy, higher_is_better=True),
+    Metric("ece", "ECE", 3, errors.expected_error),
+    Metric("mce", "MCE", 2, errors.maximum_error),
+    Metric("nll", "NLL", 4, errors.mean_nll),
+    Metric("brier", "Brier", 4, errors.mean_brier),
+)
+# Of `FullOutcomes`, which only the test set keeps.
+TEST_METRICS = (
+    Metric("ece_equal_mass", "Equal-mass ECE", 3, errors.equal_mass_ece),
+    Metric("ece_classwise", "Classwise ECE", 3, errors.classwise_ece),
+    Metric("ce_debiased", "Debiased RMS error", 3, errors.debiased_error),
+    Metric("aurc", "Risk-coverage area", 4, errors.risk_coverage_area),
+)
+# Of the scores of test images and of OOD images.
+OOD_METRICS = (
+    Metric("auroc", "AUROC", 4, ood.auroc, higher_is_better=True),
+    Metric("fpr95", "FPR95", 3, ood.fpr95),
+)
+METRICS = {metric.name: metric for metric in (*TALLY_METRICS, *TEST_METRICS, *OOD_METRICS)}
+
+
+def metric_named(name: str) -> Metric:
+    """An OOD metric's name may end in that of its score, as `auroc_energy` does."""
+    return METRICS.get(name) or METRICS[name.partition("_")[0]]
+
+
+def tally_figures(tally: Tally) -> dict[str, np.ndarray]:
+    return {metric.name: metric.function(tally) for metric in TALLY_METRICS}
+
+
+def all_figures(full: FullOutcomes) -> dict[str, np.ndarray]:
+    return tally_figures(full.tally) | {metric.name: metric.function(full) for metric in TEST_METRICS}

@@ -1,0 +1,73 @@
+"""From a backbone to a folder, and back."""
+
+from pathlib import Path
+from typing import Any
+
+from tst_utils.data.preprocessing import Preprocessing
+from tst_utils.errors import TstError, checking
+from tst_utils.models.backbones.building import build_network
+from tst_utils.models.backbones.feature_extractor import Backbone
+from tst_utils.models.backbones.from_timm import empty_timm, timm_architecture
+from tst_utils.models.backbones.from_transformers import is_transformers, load_transformers, quiet_transformers
+from tst_utils.registry import BACKBONES
+from tst_utils.storage.digests import digest, file_digest
+from tst_utils.storage.files import atomic_path
+from tst_utils.storage.tensors import load_tensors, load_weights, save_tensors
+
+
+def save_backbone(backbone: Backbone, model: str, folder: Path) -> dict[str, Any]:
+    """Write the weights into `folder`, and return the plain values that `load_backbone` needs."""
+    network: Any = backbone.network
+    if is_transformers(backbone):
+        architecture = "transformers"
+        with atomic_path(folder / "model") as scratch, quiet_transformers():
+            state = {name: tensor.contiguous() for name, tensor in network.state_dict().items()}
+            network.save_pretrained(scratch, state_dict=state)
+            for file in scratch.iterdir():  # safetensors ignores the umask.
+                file.chmod((scratch / "config.json").stat().st_mode)
+    else:
+        library, _, name = model.partition(":")
+        architecture = f"timm:{timm_architecture(name, network)}" if library == "timm" else model
+        save_tensors(folder / "model.safetensors", network.state_dict())
+    return {
+        "architecture": architecture,
+        "model_args": {} if backbone.foreign else getattr(network, "model_args", {}),
+        "outputs": backbone.classifier.out_features,
+        "preprocessing": backbone.preprocessing.to_dict(),
+        "digest": _stored_digest(folder, architecture),
+    }
+
+
+def _stored_digest(folder: Path, architecture: str) -> str:
+    files = sorted((folder / "model").glob("*.safetensors")) if architecture == "transformers" else []
+    return digest([file_digest(file) for file in files or [folder / "model.safetensors"]])
+
+
+def has_its_weights(stored: dict[str, Any], folder: Path) -> bool:
+    try:
+        return _stored_digest(folder, stored["architecture"]) == stored["digest"]
+    except TstError:
+        return False
+
+
+def load_backbone(stored: dict[str, Any], folder: Path, trusted_code: str | None = None) -> Backbone:
+    """A user's network is built by `trusted_code` alone, whatever the record names."""
+    with checking(f"the record of {folder}"):
+        architecture, preprocessing = stored["architecture"], Preprocessing.from_dict(stored["preprocessing"])
+    if _stored_digest(folder, architecture) != stored["digest"]:
+        raise TstError(f"The model's weights in {folder} are damaged or were replaced. Restore them from a good copy.")
+    if architecture == "transformers":
+        return load_transformers(str(folder / "model"), preprocessing, use_safetensors=True).backbone
+    weights, outputs = load_tensors(folder / "model.safetensors"), stored["outputs"]
+    if not any(tensor.shape[:1] == (outputs,) for tensor in weights.values()):
+        raise TstError(f"The record of {folder} gives `outputs` as {outputs!r}, which its weights do not have.")
+    if architecture.startswith("timm:"):
+        network = empty_timm(architecture.removeprefix("timm:"), outputs, stored.get("model_args", {}))
+    elif trusted_code:
+        network = build_network(BACKBONES.code_prefix + trusted_code, outputs)
+    elif BACKBONES.reference(architecture):
+        raise TstError(f"The record of {folder} gives `architecture` as code, which is not run from there.")
+    else:
+        network = build_network(architecture, outputs)
+    load_weights(network, weights, folder / "model.safetensors")
+    return Backbone(network, preprocessing, foreign=bool(trusted_code))

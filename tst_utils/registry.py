@@ -1,0 +1,102 @@
+"""The four kinds of thing that can be swapped. A built-in is one file and one entry here.
+
+An entry is a `module:name` string that is imported on first use, so flags are checked before torch loads.
+"""
+
+import pkgutil
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tst_utils.errors import TstError, unknown_name
+from tst_utils.system.user_code import is_reference, load_code, locate_code, name_in
+
+
+@dataclass(frozen=True)
+class Registry:
+    kind: str
+    entries: Mapping[str, str]
+    code_prefix: str = ""
+    """What stands before a reference to a user's code."""
+    patterns: tuple[str, ...] = ()
+    """Families of names, for the help."""
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.entries)
+
+    @property
+    def choices(self) -> list[str]:
+        return [*self.entries, *self.patterns, f"{self.code_prefix}FILE.py:NAME"]
+
+    def reference(self, name: str) -> str | None:
+        """The FILE.py:NAME or MODULE:NAME in `name`. None for a built-in."""
+        reference = name.removeprefix(self.code_prefix)
+        return reference if name.startswith(self.code_prefix) and is_reference(reference) else None
+
+    def check(self, name: str) -> None:
+        if name not in self.entries and not self.reference(name):
+            raise unknown_name(self.kind, name, self.choices)
+
+    def label(self, name: str) -> str:
+        """What folders and results call it."""
+        reference = self.reference(name)
+        return name_in(reference) if reference else name
+
+    def located(self, name: str, beside: Path | None = None) -> str:
+        reference = self.reference(name)
+        return self.code_prefix + locate_code(reference, beside) if reference else name
+
+    def load(self, name: str) -> Any:
+        """This runs a user's code. A name that a folder gave must come through `StoredCode.open` first."""
+        self.check(name)
+        if reference := self.reference(name):
+            return load_code(reference)
+        try:
+            return pkgutil.resolve_name(f"tst_utils.{self.entries[name]}")
+        except ImportError as error:
+            raise TstError(f"The {self.kind} {name} needs {error.name}, which cannot be imported.") from error
+
+
+BASE_MODEL, TEMPERATURE, SHIFT_TEMPERATURE = "base", "temperature", "shift-temperature"
+ENSEMBLE, FIRST_SEED = "ensemble", "first-seed"
+
+# In the order of a report's rows.
+CALIBRATORS = Registry(
+    "calibrator",
+    {
+        BASE_MODEL: "calibrators.unchanged:Unchanged",
+        TEMPERATURE: "calibrators.temperature:Temperature",
+        "temperature-truncated": "calibrators.truncated_fit:TruncatedTemperature",
+        "vector-scaling": "calibrators.vector_scaling:VectorScaling",
+        SHIFT_TEMPERATURE: "calibrators.shift_temperature:ShiftTemperature",
+        FIRST_SEED: "calibrators.ensemble:FirstSeed",
+        ENSEMBLE: "calibrators.ensemble:Ensemble",
+    },
+)
+HEADS = Registry(
+    "method",
+    {
+        "tst": "models.heads.deterministic:TstHead",
+        "vtst": "models.heads.variational:VariationalHead",
+    },
+)
+LOSSES = Registry(
+    "loss",
+    {
+        "ce": "models.losses:cross_entropy",
+        "fl": "models.losses:focal_loss",
+        "fla": "models.losses:adaptive_focal_loss",
+    },
+)
+BACKBONES = Registry(
+    "model",
+    {
+        "cnn": "models.backbones.architectures:SmallCnn",
+        "resnet50": "models.backbones.architectures:resnet50",
+        "efficientnet-b5": "models.backbones.architectures:efficientnet_b5",
+        "vit-b16": "models.backbones.from_transformers:vit_b16",
+    },
+    code_prefix="py:",
+    patterns=("wrn-28-10", "wrn-D-K", "hf:ID_OR_FOLDER", "timm:NAME"),
+)

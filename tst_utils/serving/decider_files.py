@@ -1,0 +1,81 @@
+"""A calibrated folder's record and calibrator: all of it but the backbone, so this needs no torch."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tst_utils.calibrators.classifier import CalibratedClassifier, Classifier, LastLayer, given_logits
+from tst_utils.calibrators.fitting import calibrator_class
+from tst_utils.decisions.thresholds import Thresholds
+from tst_utils.errors import checking
+from tst_utils.serving.decider import Decider
+from tst_utils.serving.record_checks import check_class_count, check_model_record
+from tst_utils.storage.formats import MODEL_FORMAT
+from tst_utils.storage.ownership import MODEL_RECORD
+from tst_utils.storage.safetensors_io import load_arrays, prefixed, save_arrays, section
+from tst_utils.storage.stored_code import StoredCode
+from tst_utils.system.user_code import Trust, blaming, digest_as_run, is_reference
+
+ARRAYS = "calibrator.safetensors"
+
+
+def read_model_record(folder: Path) -> dict[str, Any]:
+    record = MODEL_FORMAT.read(folder / MODEL_RECORD)
+    with checking(folder / MODEL_RECORD):
+        check_model_record(record)
+    return record
+
+
+def takes_predictions(folder: Path) -> bool:
+    """Whether the folder holds a calibrator of given predictions, and so no backbone."""
+    return (folder / MODEL_RECORD).exists() and "predictions" in read_model_record(folder)
+
+
+def write_model_record(
+    folder: Path, method: str, decider: Decider, classes: tuple[str, ...], parts: dict[str, Any]
+) -> None:
+    """This comes last, so a folder that has a record is whole."""
+    record = {"method": method, "thresholds": asdict(decider.thresholds), **parts, "classes": list(classes)}
+    MODEL_FORMAT.write(folder / MODEL_RECORD, record)
+
+
+def _references(calibrator: dict[str, Any]) -> dict[str, str]:
+    return {key: value for key, value in calibrator.items() if isinstance(value, str) and is_reference(value)}
+
+
+def save_decider(decider: Decider, folder: Path) -> dict[str, Any]:
+    """Write its arrays and any user's code, and return its part of the record."""
+    fitted = decider.classifier
+    arrays = prefixed("calibrator", fitted.state())
+    if isinstance(fitted.classifier, LastLayer):
+        arrays |= prefixed("classifier", vars(fitted.classifier))
+    if decider.bank is not None:
+        arrays["ood/bank"] = decider.bank
+    save_arrays(folder / ARRAYS, arrays, "numpy")
+    calibrator = {"kind": fitted.kind, **fitted.calibrator.layout()}
+    for key, reference in _references(calibrator).items():
+        calibrator[f"{key}_digest"] = digest = digest_as_run(reference)
+        StoredCode(reference, digest, folder).keep_copy()
+    return {"calibrator": calibrator}
+
+
+def load_decider(record: dict[str, Any], folder: Path, trust: Trust) -> Decider:
+    layout = dict(record["calibrator"])
+    for key, reference in _references(layout).items():
+        layout[key] = StoredCode(reference, str(layout.pop(f"{key}_digest", None)), folder).open(trust)
+    arrays = MODEL_FORMAT.upgraded_arrays(load_arrays(folder / ARRAYS, "numpy"), folder / MODEL_RECORD)
+    with checking(folder / MODEL_RECORD):
+        kind = layout.pop("kind")
+        with blaming(kind):
+            calibrator = calibrator_class(kind).from_state(section("calibrator", arrays), layout)
+        classifier: Classifier | None
+        if "predictions" in record:
+            classifier, bank, probe = given_logits, None, np.zeros((1, max(2, record["predictions"]["columns"])))
+        else:
+            stored_layer, bank = section("classifier", arrays), arrays["ood/bank"]
+            classifier, probe = LastLayer(**stored_layer) if stored_layer else None, bank[:1]
+        fitted = CalibratedClassifier(kind, calibrator, classifier)
+        check_class_count(record["classes"], fitted(probe).shape[1])
+    return Decider(fitted, Thresholds(**record["thresholds"]), bank)

@@ -1,0 +1,83 @@
+"""The stored formats and their versions. A record of an earlier version is migrated as it is read."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tst_utils.config import limits
+from tst_utils.errors import TstError, reading
+from tst_utils.storage import migrations
+from tst_utils.storage.files import write_atomically
+from tst_utils.storage.migrations import Record
+from tst_utils.storage.yaml_text import read_yaml
+
+
+@dataclass(frozen=True)
+class Migration:
+    record: Callable[[Record], Record]
+    arrays: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    """For the arrays that are stored beside the record."""
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    migrations: tuple[Migration, ...] = ()
+    """From version 1 on."""
+
+    @property
+    def version(self) -> int:
+        return 1 + len(self.migrations)
+
+    def write(self, path: Path, content: Record) -> None:
+        record = {"format": self.name, "format_version": self.version, **content}
+        if path.suffix == ".json":
+            write_atomically(path, json.dumps(record))
+        else:
+            write_atomically(path, yaml.safe_dump(record, sort_keys=False, allow_unicode=True))
+
+    def read(self, path: Path) -> Record:
+        return self.upgraded(self._parse(path), path)
+
+    def is_outdated(self, path: Path) -> bool:
+        return bool(self._pending(self._parse(path), path))
+
+    def upgraded(self, stored: Record, path: Path) -> Record:
+        record = {name: value for name, value in stored.items() if name not in ("format", "format_version")}
+        for migration in self._pending(stored, path):
+            record = migration.record(record)
+        return record
+
+    def upgraded_arrays(self, arrays: dict[str, Any], record_path: Path) -> dict[str, Any]:
+        for migration in self._pending(self._parse(record_path), record_path):
+            arrays = migration.arrays(arrays)
+        return arrays
+
+    def _parse(self, path: Path) -> Record:
+        with reading(path):
+            stored = json.loads(path.read_bytes()) if path.suffix == ".json" else read_yaml(path, limits.RECORD_BYTES)
+        if not isinstance(stored, dict) or stored.get("format") != self.name:
+            raise TstError(f"{path} is damaged, or is not in the format '{self.name}'.")
+        return stored
+
+    def _pending(self, stored: Record, path: Path) -> tuple[Migration, ...]:
+        found = stored.get("format_version")
+        if type(found) is not int or found < 1:
+            raise TstError(f"{path} is damaged: its format version is {found!r}. Restore it from a good copy.")
+        if found > self.version:
+            raise TstError(
+                f"{path} has format version {found}, from a newer release. This one reads up to version "
+                f"{self.version}. Upgrade tst."
+            )
+        return self.migrations[found - 1 :]
+
+
+RUN_FORMAT = Format("tst run")
+HEAD_FORMAT = Format("tst head")
+EVALUATION_FORMAT = Format("tst evaluation")
+CHECKPOINT_FORMAT = Format("tst checkpoint", (Migration(migrations.checkpoint_1_to_2),))
+MODEL_FORMAT = Format("tst calibrated model", (Migration(migrations.model_1_to_2, migrations.model_arrays_1_to_2),))

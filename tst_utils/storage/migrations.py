@@ -1,0 +1,38 @@
+"""From each stored version of a format to the next. A function here never changes once its version is released."""
+
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+Record = dict[str, Any]
+
+
+def checkpoint_1_to_2(info: Record) -> Record:
+    """Version 1 always stood at an epoch's end."""
+    return {"step": 0} | info
+
+
+def model_1_to_2(record: Record) -> Record:
+    """Version 1 folded a scaling into the classifier, so that is a classifier whose logits stay unchanged."""
+    match record.get("calibrator"):
+        case {"kind": "linear"}:
+            return record | {"calibrator": {"kind": "base"}}
+        case {"kind": "head", "shape": {"variational": bool(variational), **shape}, **others}:
+            method = "vtst" if variational else "tst"
+            return record | {"calibrator": {"kind": "ensemble", "method": method, "shape": shape, **others}}
+    return record
+
+
+def model_arrays_1_to_2(arrays: dict[str, T]) -> dict[str, T]:
+    prefixes = {
+        "calibrator/weight": "classifier/weight",
+        "calibrator/bias": "classifier/bias",
+        "calibrator/classifier.": "classifier/",
+        "calibrator/neighbours.bank": "calibrator/bank",
+        "calibrator/network.": "calibrator/layers.",
+        "calibrator/stack.": "calibrator/head.",
+    }
+    renamed = {}
+    for name, values in arrays.items():
+        old = next((prefix for prefix in prefixes if name.startswith(prefix)), None)
+        renamed[name.replace(old, prefixes[old], 1) if old else name] = values
+    return renamed

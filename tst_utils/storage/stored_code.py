@@ -1,0 +1,59 @@
+"""A user's code that a stored folder depends on. The folder has its reference, its digest and a copy of its files."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from tst_utils.config.settings import Settings
+from tst_utils.errors import TstError
+from tst_utils.storage.files import write_atomically
+from tst_utils.system.console import warn
+from tst_utils.system.user_code import Trust, code_digest, file_in, name_in, source_files
+
+
+@dataclass(frozen=True)
+class StoredCode:
+    reference: str
+    digest: str
+    folder: Path
+
+    @property
+    def _copy(self) -> Path:
+        return self.folder / "code" / self.digest
+
+    @property
+    def is_edited(self) -> bool:
+        """False where the original is gone, as on another machine."""
+        return code_digest(self.reference) not in (None, self.digest)
+
+    def keep_copy(self) -> None:
+        """Of a file. An installed module is left to its installer."""
+        if file_in(self.reference) and code_digest(self.reference) == self.digest:
+            for file in source_files(self.reference):
+                write_atomically(self._copy / file.name, file.read_bytes())
+
+    def open(self, trust: Trust) -> str:
+        """A reference to the code as it was stored. This is the only way from a folder to code that runs."""
+        if not (trust.everything or self.digest in trust.digests):
+            raise TstError(
+                f"{self.folder} needs the code {self.reference}, and opening a folder runs no code unasked. "
+                "If you trust it, pass --trust-code (in Python, trust_code=True)."
+            )
+        file = file_in(self.reference)
+        places = [self.reference, f"{self._copy / file.name}:{name_in(self.reference)}"] if file else [self.reference]
+        for reference in places:
+            if code_digest(reference) == self.digest:
+                return reference
+        if trust.everything and not file and self.is_edited:
+            warn(f"The module of {self.reference} has changed since {self.folder} was made, so its answers may too.")
+            return self.reference
+        raise TstError(f"{self.folder} needs {self.reference} as it was, and that is gone or edited. Restore it.")
+
+
+def stored_code(settings: Settings, digests: Mapping[str, str], folder: Path) -> dict[str, StoredCode]:
+    """By setting, for a stage's settings and the digests that were stored with them."""
+    return {
+        name: StoredCode(reference, str(digests.get(name)), folder)
+        for name in settings.REGISTRIES
+        for reference in settings.references(name)
+    }
