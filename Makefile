@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 OLDEST := .venv-oldest
 # Without a venv of ours, the machine's own packages, as on Colab.
 GPU_PYTHON := $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
@@ -44,7 +44,7 @@ $(OLDEST)/.installed: pyproject.toml requirements.txt
 	touch $@
 
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/pytest -n 2 --dist loadgroup tests/data tests/system tests/jobs/test_paper.py \
+	$(OLDEST)/bin/pytest -n 2 --dist loadfile tests/data tests/system tests/jobs/test_paper.py \
 		tests/training/test_distributed.py tests/training/test_checkpoints.py tests/test_notebook.py
 
 gpu-check:

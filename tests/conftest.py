@@ -83,6 +83,12 @@ def images(tmp_path):
 
 
 @pytest.fixture
+def brief_heads(monkeypatch):
+    """`tst calibrate` trains its heads for a few epochs only."""
+    monkeypatch.setattr("tst_utils.jobs.calibrate.head_candidates.MOST_EPOCHS", 4)
+
+
+@pytest.fixture
 def backbone_passes(monkeypatch):
     """The size of every batch that goes through a backbone for its features."""
     from tst_utils.models.backbones.feature_extractor import Backbone

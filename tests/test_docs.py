@@ -10,6 +10,7 @@ from tst_utils.cli.parsing import parse
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+@pytest.mark.usefixtures("brief_heads")
 def test_the_python_examples_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     photos = write_class_folders(tmp_path / "photos", 20, ["Trouser", "Sandal"])
@@ -18,7 +19,8 @@ def test_the_python_examples_run(tmp_path, monkeypatch, capsys):
     min(photos.glob("cat/*")).replace(photos / "cat/0001.png")
     for example in doc_blocks("docs/your-model.md", "python"):
         exec(example, {})
-    answer, score, nll = capsys.readouterr().out.splitlines()[-3:]
+    answer, fitted, score, nll = capsys.readouterr().out.splitlines()[-4:]
+    assert fitted == "temperature (3, 4) (3,)"
     assert answer.split()[0] in ("cat", "dog")
     assert float(score.split()[0]) == pytest.approx(30)
     assert float(nll) == pytest.approx(0.180924, abs=1e-5)

@@ -14,6 +14,7 @@ from helpers import (
     ROOT,
     TINY,
     call_tst,
+    doc_blocks,
     finish,
     mean_result,
     random_images,
@@ -114,14 +115,25 @@ def test_every_filter_resizes_on_the_device(interpolation):
 
 
 @pytest.mark.parametrize("flags", [(), ("--shift-aware",)])
-def test_a_model_is_calibrated_and_served(stored_run, tmp_path, monkeypatch, flags):
-    monkeypatch.setattr("tst_utils.jobs.calibrate.head_candidates.MOST_EPOCHS", 3)
+@pytest.mark.usefixtures("brief_heads")
+def test_a_model_is_calibrated_and_served(stored_run, tmp_path, flags):
     images, model = write_class_folders(tmp_path / "images", 40), tmp_path / "model"
     run_tst("calibrate", "--model", stored_run, "--data", images, "--latent-dims", 4, *flags, "--out", model)
     answers = [json.loads(line) for line in run_tst("predict", model, images / "Trouser", "--json").stdout.splitlines()]
     assert sum(answer["label"] == "Trouser" for answer in answers) > 25
     on_cpu = tst_utils.load(model, device="cpu").predict(answers[0]["path"])
     assert answers[0]["probabilities"] == pytest.approx(on_cpu.probabilities, abs=1e-4)
+
+
+def test_a_users_network_loss_and_head_run_on_the_device(tmp_path):
+    idea, run = tmp_path / "idea.py", tmp_path / "run"
+    idea.write_text(doc_blocks("docs/extending.md", "python")[0])
+    ideas = "--model", f"py:{idea}:tiny_net", "--loss", f"{idea}:brier"
+    run_tst("train-base", *TINY, *ideas, "--limit", 320, "--epochs", 3, "--lr", 3e-3, "--out", run)
+    head = "--method", f"{idea}:dropout_head", "--seeds", 0, "--epochs", 5, "--batch-size", 32, "--lr", 3e-3
+    run_tst("train-head", "--base", run, *head, "--trust-code")
+    run_tst("evaluate", run, *QUICK_EVALUATION, "--calibrators", f"{idea}:MatchAccuracy", "ensemble", "--trust-code")
+    assert mean_result(run, "dropout_head+ensemble", "test", "accuracy") > 45
 
 
 @pytest.mark.parametrize("name", ["model-linear", "model-head", "model-shift"])

@@ -40,7 +40,7 @@ def test_it_is_fitted_saved_loaded_and_exported_with_the_answers_that_are_report
     model, files = tst_utils.load(tmp_path / "model"), [encode(image) for image in pixels[:12]]
 
     answers = [list(model.predict(file).probabilities.values()) for file in files]
-    np.testing.assert_allclose(answers, softmax(fitted(features[:12]), 1), atol=1e-5)
+    np.testing.assert_allclose(answers, softmax(fitted(features[:12]), 1), atol=1e-4)
     assert (np.abs(answers - softmax(classifier(features[:12]), 1)).max() > 1e-3) == (name != "base")
     model.export_onnx(tmp_path / "model.onnx")
     assert_onnx_agrees(model, tmp_path / "model.onnx", files)

@@ -91,6 +91,7 @@ def test_an_overconfident_model_is_mended_from_one_pass(overconfident, tmp_path,
     assert contents(out) == before
 
 
+@pytest.mark.usefixtures("brief_heads")
 def test_test_images_take_no_part_in_the_fit_the_choice_or_the_thresholds(overconfident, tmp_path):
     for name, skip in (("one", 40), ("two", 80)):
         write_class_folders(tmp_path / name / "val", 40, ["Shirt", "Coat"])
@@ -113,6 +114,7 @@ def test_test_images_take_no_part_in_the_fit_the_choice_or_the_thresholds(overco
     assert "shift-temperature was asked for" in one["origin"]["choice"]
 
 
+@pytest.mark.usefixtures("brief_heads")
 def test_other_classes_get_a_new_classifier_and_say_so(stored_run, tmp_path):
     images = write_class_folders(tmp_path / "images", 30, ["Trouser", "Sandal"])
     (images / "Trouser").rename(images / "<b>legs")

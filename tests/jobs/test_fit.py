@@ -188,7 +188,7 @@ def test_the_test_rows_take_no_part_in_the_fit_the_choice_or_the_threshold(tmp_p
 
 
 WITHOUT_TORCH = """
-import importlib.abc, pathlib, sys
+import importlib.abc, sys
 
 class NoTorch(importlib.abc.MetaPathFinder):
     def find_spec(self, name, *_):
@@ -205,8 +205,9 @@ for position, file in enumerate(sys.argv[2:]):
     tst_utils.fit(logits, labels).save(f"{out}.fit")
     calibrated = tst_utils.load_calibrator(f"{out}.fit").predict_proba(logits)
     assert tst_utils.score(calibrated, labels).nll < tst_utils.score(logits, labels).nll
-    for name, *words in (["score", file, "--json"], ["calibrate", "--predictions", file, "--out", out], ["predict", out, file]):
-        assert run_command(name, words, "tst") == 0
+    assert run_command("score", [file, "--json"], "tst") == 0
+    assert run_command("calibrate", ["--predictions", file, "--out", out], "tst") == 0
+    assert run_command("predict", [out, file], "tst") == 0
 assert run_command("demo", [], "tst") == 2
 """
 

@@ -8,6 +8,7 @@ from tst_utils.config.job_settings import StudyConfig
 from tst_utils.jobs.study.paper import published
 from tst_utils.jobs.study.plan import make_plan
 from tst_utils.jobs.study.spec import shipped_studies
+from tst_utils.models.heads.stack import head_class
 
 SHRUNK = (
     "--dataset",
@@ -33,7 +34,9 @@ def planned_rows(study):
     rows = set()
     for base in make_plan(StudyConfig(study=study)).bases:
         heads = {
-            (head.label, m) for head in base.heads for m in (base.evaluation.mc_samples if head.variational else [None])
+            (head.label, m)
+            for head in base.heads
+            for m in head_class(head.method).sample_counts(base.evaluation.mc_samples)
         }
         fitted = {(name, None) for name in ("base", "temperature", *base.evaluation.calibrators)}
         rows |= {(base.signature, *row) for row in heads | fitted}
@@ -81,12 +84,18 @@ def test_each_study_covers_the_tables_that_it_names_with_the_papers_protocol(nam
             assert (head.seeds, head.epochs, head.views) == (("0-9",), *((5, 1) if names == ["vit"] else (40, 40)))
 
 
+@pytest.fixture
+def only_the_papers_figures(monkeypatch):
+    """Drawing each base's own figures is most of a shrunk study's time, and other tests do that."""
+    monkeypatch.setattr("tst_utils.report.page.evaluation_sheets", lambda *_: [])
+
+
 @pytest.fixture(scope="module")
 def out(tmp_path_factory):
     return tmp_path_factory.mktemp("studies")
 
 
-@pytest.mark.xdist_group("studies")
+@pytest.mark.usefixtures("only_the_papers_figures")
 @pytest.mark.parametrize("name", shipped_studies())
 def test_every_study_runs_to_its_report(out, name):
     printed = run_tst("study", name, *SHRUNK, "--out", out).stdout
@@ -100,7 +109,7 @@ def test_every_study_runs_to_its_report(out, name):
         assert (out / f"reports/{name}/figures/figure-{number}.pdf").read_bytes().startswith(b"%PDF")
 
 
-@pytest.mark.xdist_group("studies")
+@pytest.mark.usefixtures("only_the_papers_figures")
 def test_published_figures_stand_beside_ours_with_misprints_marked(out):
     run_tst("study", "focal", *SHRUNK, "--out", out)
     rows = table(out / "reports/focal/tables/table-9.csv")
@@ -117,7 +126,7 @@ def test_published_figures_stand_beside_ours_with_misprints_marked(out):
     assert {name for name, mark in marks.items() if mark} == {"CE-FL", "V10-CE-FL"}
 
 
-@pytest.mark.xdist_group("studies")
+@pytest.mark.usefixtures("only_the_papers_figures")
 def test_z_is_chosen_on_validation(out):
     run_tst("study", "latent-dim", *SHRUNK, "--out", out)
     rows = [

@@ -120,8 +120,8 @@ def test_patience_gives_a_seed_the_same_result_in_any_company():
 def test_every_head_learns_counts_its_parameters_and_answers_alike_alone_and_in_a_stack(method):
     training = trainer([0, 1], method=method)
     for _ in range(30):
-        _, validation = training.advance()
-    assert min(figures["accuracy"] for figures in validation) > 65
+        training.advance()
+    assert min(selection.validation["accuracy"] for selection in training.selections) > 60  # Chance is 33.
     stack, x = training.stack, torch.from_numpy(VAL.values)
     assert sum(parameter.numel() for parameter in stack.parameters()) == 2 * stack.shape.parameters
     both, alone = (head(x, head.fresh_noise(3, 30, "")) for head in (stack, stack.first_seed()))

@@ -116,6 +116,7 @@ def test_a_timm_model_keeps_its_own_preprocessing_and_names(images, tmp_path):
     torch.testing.assert_close(model._served.network.backbone(transform(image)[None]), network(transform(image)[None]))
 
 
+@pytest.mark.usefixtures("brief_heads")
 def test_any_module_is_calibrated_left_as_it_was_and_served_without_its_code(images, tmp_path):
     torch.manual_seed(0)
     module = nn.Sequential(nn.Flatten(), nn.Dropout(0.5), nn.Linear(192, 16), nn.ReLU(), nn.Linear(16, 3))
@@ -187,6 +188,7 @@ def test_a_timm_model_that_cannot_be_built_again_is_refused(tmp_path, monkeypatc
         from_timm.load_timm(saved_timm(tmp_path, 3, global_pool="max")[1].removeprefix("timm:"))
 
 
+@pytest.mark.usefixtures("brief_heads")
 def test_a_checkpoint_without_a_classifier_is_the_same_model_each_time(images, tmp_path):
     words = "--model", saved_timm(tmp_path / "source", 0)[1], "--data", images, "--out", tmp_path / "m", "--latent-dims"
     run_tst("calibrate", *words)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import QUICK_HEAD, TINY, call_tst, refusal, run_tst, same_tensors, tensorboard_steps
 
-from tst_utils.models.backbones import building
+from tst_utils.models.backbones import architectures
 from tst_utils.system import stopping
 from tst_utils.training import checkpoint
 from tst_utils.training.checkpoint import CheckpointTimer, checkpoint_info
@@ -71,7 +71,7 @@ def test_a_run_with_dropout_and_batch_norm_goes_on_exactly_from_any_step(tmp_pat
         body = layers.Conv2d(3, 4, 8, 8), layers.BatchNorm2d(4), layers.Flatten(), layers.Dropout(0.5)
         return layers.Sequential(*body, layers.Linear(64, classes))
 
-    monkeypatch.setitem(building.NETWORKS, "cnn", network)
+    monkeypatch.setattr(architectures, "SmallCnn", network)
     run_tst(*BASE, "--out", tmp_path / "unbroken")
     after_calls(monkeypatch, Trainer, "step", (2, 3, 8, 13), terminate)
     for place in ((0, 2), (0, 3), (2, 0), (3, 1)):

@@ -28,9 +28,9 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import tst_utils
-from tst_utils.cli.engineering import cache
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.data.splits import DataAccess
+from tst_utils.storage import cache
 
 
 def invert(path):

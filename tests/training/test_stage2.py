@@ -107,3 +107,8 @@ def test_reestimated_batch_norm_has_the_datas_statistics_and_leaves_the_base_alo
     kept = stored_heads(run)["tst-z8-bn"].seed_info()[0]["selection"]["validation"]["nll"]
     assert results(tmp_path)["tst-z8-bn", "0", "", "val", "nll"] == pytest.approx(kept, rel=1e-5)
     assert "has none" in refusal("train-head", "--base", stored_run, "--reestimate-bn")
+
+
+def test_a_setting_that_the_head_does_not_have_is_refused(stored_run):
+    assert "latent layer" in refusal("train-head", "--base", stored_run, "--method", "vtst", "--layers", 1)
+    assert "V-TST only" in refusal("train-head", "--base", stored_run, "--train-samples", 5)

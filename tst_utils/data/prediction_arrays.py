@@ -86,9 +86,9 @@ def _without_wrappers(values: Any) -> Any:
 
 def _written_labels(labels: Any) -> list[str]:
     """As a table would have them."""
-    values = np.asarray(_without_wrappers(labels))
-    if values.dtype.kind in "US":
-        return values.astype(str).ravel().tolist()
+    values = np.asarray(_without_wrappers(labels), dtype=object)
+    if all(isinstance(label, str) for label in values.flat):
+        return list(values.flat)
     return [f"{label:.15g}" for label in as_array(values, "labels").ravel()]
 
 

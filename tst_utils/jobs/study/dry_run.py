@@ -7,7 +7,7 @@ from tst_utils.config.shift_choices import SEVERITIES, shift_corruptions
 from tst_utils.config.stage_settings import BaseConfig, HeadConfig
 from tst_utils.data.catalog import dataset_spec
 from tst_utils.jobs.study.plan import Plan, PlannedBase
-from tst_utils.models.heads.stack import HeadShape
+from tst_utils.models.heads.stack import HeadShape, head_class
 from tst_utils.registry import HEADS
 from tst_utils.report.table import Cell, Table
 from tst_utils.system.console import size_on_disk
@@ -56,6 +56,7 @@ def _base_step(base: PlannedBase, parameters: int) -> Step:
 
 
 def _head_step(head: HeadConfig, features: int) -> Step:
+    head_class(head.method).check_settings(head)
     folder = head_folder(head.base, head.label)
     left = set(head.seed_list)
     if (folder / "config.yaml").exists():
