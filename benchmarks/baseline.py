@@ -25,7 +25,7 @@ from tst_utils.data.images import ImageSet
 from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.metrics.calibration_error import Tally
 from tst_utils.metrics.definitions import tally_figures
-from tst_utils.metrics.outcomes import Predictions
+from tst_utils.metrics.outcomes import ModelOutputs
 from tst_utils.models.backbones.architectures import SmallCnn
 from tst_utils.models.backbones.building import new_backbone
 from tst_utils.models.heads.stack import HeadShape
@@ -98,7 +98,7 @@ def evaluate(model: nn.Module, loader: DataLoader) -> tuple[float, dict[str, flo
     started = time.perf_counter()
     logits, labels = zip(*((model(pixels.to(DEVICE)).cpu(), labels) for pixels, labels in loader), strict=True)
     seconds = time.perf_counter() - started
-    figures = tally_figures(Tally.of(Predictions(np.concatenate(logits)).outcomes(np.concatenate(labels)), 10))
+    figures = tally_figures(Tally.of(ModelOutputs(np.concatenate(logits)).outcomes(np.concatenate(labels)), 10))
     return seconds, {name: float(value) for name, value in figures.items()}
 
 

@@ -67,7 +67,7 @@ def shifted(scratch: Path, predictions: int) -> float:
     features, model = EvaluationFeatures(stored(0), sets), LastLayer.of(nn.Linear(84, 10))
     # The usual size takes so little time that one run of it would be mostly noise.
     return median_seconds(
-        lambda: score_all([single_predictor("base", 0, model)], {False: features}, 10, 100), repeats=3
+        lambda: score_all([single_predictor("base", 0, model)], lambda _: features, 10, 100), repeats=3
     )[0]
 
 

@@ -16,7 +16,7 @@ from tst_utils.data.transforms import ToInput
 from tst_utils.models.backbones.feature_extractor import Backbone
 from tst_utils.models.devices import default_device, uses_gpu
 from tst_utils.models.heads.stack import HeadShape
-from tst_utils.training.feature_store import FeatureStore
+from tst_utils.training.extraction import FeatureStore
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import load_splits
 from tst_utils.training.runtime import Runtime

@@ -1,6 +1,5 @@
 """A user's loss, head, calibrator and network, from the file that docs/extending.md shows."""
 
-import shutil
 import sys
 from pathlib import Path
 
@@ -24,7 +23,8 @@ from PIL import Image
 
 import tst_utils
 from tst_utils.evaluation.results import Evaluation
-from tst_utils.system.user_code import load_code
+from tst_utils.system.user_code import Trust, load_code
+from tst_utils.training.run import Run
 
 [IDEA], [STUDY] = doc_blocks("docs/extending.md", "python"), doc_blocks("docs/extending.md", "yaml")
 HEAD = "--seeds", "0-1", "--epochs", 2, "--lr", 3e-3, "--views", 1
@@ -105,30 +105,77 @@ def test_a_users_head_learns_the_same_alone_in_company_and_after_a_stop(idea, ru
 def test_an_edit_meets_no_stale_head_and_a_move_is_no_edit(idea, run):
     words = "train-head", "--base", run, *HEAD, "--method"
     run_tst(*words, "idea.py:dropout_head")
-    assert "already trained" in run_tst(*words, f"{shutil.copy(idea, 'moved.py')}:dropout_head").stderr
+    idea = idea.rename("moved.py")
+    assert "already trained" in run_tst(*words, "moved.py:dropout_head").stderr
     weights = (run / "heads/dropout_head/seed-0.safetensors").read_bytes()
 
     edit(idea, "nn.Linear(64, classes)", "nn.Linear(63, classes)")
-    assert "cannot be multiplied" in refusal(*words, "idea.py:dropout_head")
+    assert "cannot be multiplied" in refusal(*words, "moved.py:dropout_head")
     assert (run / "heads/dropout_head/seed-0.safetensors").read_bytes() == weights
     edit(idea, "nn.Linear(features, 64)", "nn.Linear(features, 63)")
-    assert "dropout_head is left out: the code" in run_tst("evaluate", run, *QUICK_EVALUATION, "--trust-code").stderr
-    assert "Its code has changed" in run_tst(*words, "idea.py:dropout_head").stderr
+    assert "dropout_head is left out: its code" in run_tst("evaluate", run, *QUICK_EVALUATION, "--trust-code").stderr
+    assert "its code has changed" in run_tst(*words, "moved.py:dropout_head").stderr
     assert next(run.glob("outdated-heads/*/dropout_head/seed-0.safetensors")).read_bytes() == weights
     run_tst("evaluate", run, *QUICK_EVALUATION, "--trust-code")
     assert ("dropout_head", "1", "", "test", "nll") in results(run)
 
 
 def test_an_edit_to_a_file_that_the_loss_imports_meets_no_stale_run(idea):
-    (idea.parent / "knob.py").write_text("WEIGHT = 1")
+    Path("knob").mkdir()
+    Path("knob/__init__.py").write_text("from .values import WEIGHT")
+    Path("knob/values.py").write_text("WEIGHT = 1")
     idea.write_text("import knob\ndef loss(logits, labels): return knob.WEIGHT * logits.square().sum(1)")
     words = "train-base", *TINY, "--limit", 30, "--epochs", 1, "--loss", "idea.py:loss"
     run_tst(*words)
     assert "already trained" in run_tst(*words).stderr
-    edit(idea.parent / "knob.py", "1", "20")
+    edit(Path("knob/values.py"), "1", "2")
     assert "the code that --loss names has changed" in refusal(*words)
     assert "has changed since" in run_tst("evaluate", "runs/demo-cnn-loss", *QUICK_EVALUATION).stderr
-    assert load_code("idea.py:loss")(torch.ones(1, 1), None) == 20
+    forget_loaded_code()
+    stored = Run.open(Path("runs/demo-cnn-loss")).stored_code["loss"].open(Trust(everything=True))
+    assert [load_code(name)(torch.ones(1, 1), None) for name in ("idea.py:loss", stored)] == [2, 1]
+
+
+def test_a_head_with_batch_norm_survives_a_last_batch_of_one(idea, run):
+    edit(idea, "nn.Dropout(0.2)", "nn.BatchNorm1d(64)")
+    words = "--base", run, *HEAD, "--method", "idea.py:dropout_head", "--batch-size", 299
+    assert "the seeds kept epochs" in run_tst("train-head", *words).stdout
+
+
+def test_a_calibrator_that_draws_random_numbers_is_seeded_and_leaves_the_callers_alone(idea):
+    edit(idea, "min(np.geomspace(0.1, 10, 200), key=gap)", "1 + np.random.rand() + __import__('torch').rand(1).item()")
+    logits, labels = overconfident_logits(50)
+    answers = []
+    for seed in (1, 2):
+        state = torch.manual_seed(seed).get_state()
+        answers.append(tst_utils.fit(logits, labels, method="idea.py:MatchAccuracy").predict_proba(logits))
+        assert torch.equal(torch.get_rng_state(), state)
+    assert np.array_equal(*answers)
+
+
+@pytest.mark.parametrize(
+    ("fitted", "applied", "message"),
+    [("object()", "2", "`temperature` is no number"), ("[2.0]", "len(self.temperature * 2)", "answers otherwise")],
+)
+def test_a_calibrator_that_would_not_come_back_the_same_is_not_stored(idea, fitted, applied, message):
+    edit(idea, "min(np.geomspace(0.1, 10, 200), key=gap)", fitted)
+    edit(idea, "/ self.temperature", f"/ {applied}")
+    logits, labels = overconfident_logits(50)
+    np.savez("given.npz", logits=logits, labels=labels)
+    assert message in refusal(
+        "calibrate", "--predictions", "given.npz", "--calibrators", "idea.py:MatchAccuracy", "--out", "out"
+    )
+    with pytest.raises(tst_utils.TstError, match=message):
+        tst_utils.fit(logits, labels, method="idea.py:MatchAccuracy").save("out")
+    assert not Path("out").exists()
+
+
+def test_a_calibrator_is_not_stored_with_code_that_was_edited_after_its_fit(idea):
+    before = tst_utils.fit(*overconfident_logits(50), method="idea.py:MatchAccuracy")
+    edit(idea, "/ self.temperature", "* self.temperature")
+    tst_utils.fit(*overconfident_logits(50), method="idea.py:MatchAccuracy")
+    with pytest.raises(tst_utils.TstError, match="changed since it ran"):
+        before.save("out")
 
 
 def test_no_folder_runs_code_unless_it_is_trusted(idea, run, images):
@@ -227,6 +274,11 @@ FIT = "    @classmethod\n    def fit(cls, data): return cls()\n"
         ("--calibrators", CALIBRATOR + FIT, "lacks log_probabilities"),
         ("--calibrators", CALIBRATOR + "    def fit(self, data): ...\n    log_probabilities = fit", "@classmethod"),
         ("--calibrators", CALIBRATOR + FIT + "    def log_probabilities(self, x): return x.logits[0]", "not (9,)"),
+        (
+            "--calibrators",
+            CALIBRATOR + FIT + "    def log_probabilities(self, x): return x.logits**0 / 9",
+            "logarithms",
+        ),
     ],
 )
 def test_a_mistake_is_named_before_training(idea, run, flag, code, message):

@@ -42,7 +42,7 @@ _HOMES = {
     "CalibrationMetric": "jobs.hf_metric",
     "Calibrator": "calibrators.interface",
     "FittedCalibrator": "serving.fitted_calibrator",
-    "Prediction": "serving.calibrated_model",
+    "Prediction": "serving.decider",
     "Preprocessing": "data.preprocessing",
     "Score": "jobs.score",
     "calibrate": "api",

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tst_utils.config.job_settings import CalibrateConfig, FitConfig, ScoreConfig, ServingOptions
+from tst_utils.config.job_settings import CalibrateConfig, FitConfig, ServingOptions
 from tst_utils.config.names import PredictionKind
+from tst_utils.config.stage_settings import DEFAULT_BINS, checked_bins
 from tst_utils.data.prediction_arrays import from_python
 from tst_utils.errors import TstError
 
@@ -36,8 +37,8 @@ def calibrate(
     from torch import nn
 
     from tst_utils.jobs.calibrate.from_images import calibrate_images
-    from tst_utils.jobs.calibrate.subject import Subject
-    from tst_utils.jobs.export import open_model
+    from tst_utils.jobs.open_folder import open_model
+    from tst_utils.jobs.subject import Subject
     from tst_utils.serving.onnx import require_onnx
     from tst_utils.training.runtime import Runtime
 
@@ -55,7 +56,7 @@ def calibrate(
         require_onnx("Storing an nn.Module without its code")
         outputs = None if classes is None else tuple(map(str, classes))
         calibrate_images(config, lambda: Subject.of_module(model, outputs, preprocessing), runtime)
-    return open_model(config.out, ServingOptions(), config.trust)
+    return open_model(config.out, ServingOptions(), config.trust, Runtime)
 
 
 def load(
@@ -67,10 +68,11 @@ def load(
     trust_code: bool = False,
 ) -> "CalibratedModel":
     """Open a calibrated model, or a run with one of its rows as `head`. The default device is a GPU if there is one."""
-    from tst_utils.jobs.export import open_model
+    from tst_utils.jobs.open_folder import open_model
+    from tst_utils.training.runtime import Runtime
 
     options = ServingOptions(head=head, error_rate=error_rate, trust_code=trust_code)
-    return open_model(Path(folder), options, options.trust, device)
+    return open_model(Path(folder), options, options.trust, Runtime, device)
 
 
 def fit(
@@ -88,7 +90,7 @@ def fit(
     `method` is `auto`, which chooses as `tst calibrate` does, a calibrator's name, or FILE.py:NAME. Labels are
     positions of columns, or names among `classes` or a DataFrame's columns.
     """
-    from tst_utils.jobs.fit import fit_predictions
+    from tst_utils.jobs.calibrate.from_arrays import fit_predictions
 
     config = FitConfig(method=method, error_rate=error_rate, split_seed=split_seed)
     return fit_predictions(from_python(predictions, labels, kind, classes), config)
@@ -96,14 +98,13 @@ def fit(
 
 def load_calibrator(folder: str | Path, *, trust_code: bool = False) -> "FittedCalibrator":
     """Open what `FittedCalibrator.save` or `tst calibrate --predictions` wrote."""
-    from tst_utils.serving.fitted_calibrator import open_calibrator
+    from tst_utils.serving.fitted_calibrator import FittedCalibrator, ServedLogits
 
-    return open_calibrator(Path(folder), ServingOptions(trust_code=trust_code).trust)
+    return FittedCalibrator(ServedLogits.open(Path(folder), ServingOptions(trust_code=trust_code).trust))
 
 
-def score(predictions: Any, labels: Any, *, kind: PredictionKind = "auto", bins: int = 10) -> "Score":
+def score(predictions: Any, labels: Any, *, kind: PredictionKind = "auto", bins: int = DEFAULT_BINS) -> "Score":
     """Metrics and intervals for predictions of (images, classes), or of (images,) for the second of two classes."""
     from tst_utils.jobs.score import score_predictions
 
-    config = ScoreConfig(predictions=Path(), kind=kind, bins=bins)
-    return score_predictions(from_python(predictions, labels, config.kind, by_position=True), config.bins)[0]
+    return score_predictions(from_python(predictions, labels, kind, by_position=True), checked_bins(bins))[0]

@@ -17,10 +17,10 @@ from tst_utils.models.heads.stack import HeadShape
 from tst_utils.registry import CALIBRATORS
 from tst_utils.serving.assembly import assemble
 from tst_utils.serving.model_folder import Served
-from tst_utils.serving.torch_network import TorchNetwork
+from tst_utils.serving.pytorch import TorchNetwork
 
 
-@pytest.mark.parametrize("name", CALIBRATORS)
+@pytest.mark.parametrize("name", list(CALIBRATORS))
 def test_it_is_fitted_saved_loaded_and_exported_with_the_answers_that_are_reported(name, tmp_path):
     torch.manual_seed(0)
     preprocessing = tst_utils.Preprocessing.of(32, [0.5] * 3, [0.01] * 3)

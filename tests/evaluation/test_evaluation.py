@@ -25,8 +25,8 @@ from torchmetrics.functional.classification import multiclass_calibration_error
 import tst_utils
 from tst_utils.config.stage_settings import EvalConfig
 from tst_utils.data.corruptions import CorruptedSet
+from tst_utils.evaluation import run_models
 from tst_utils.evaluation.results import Evaluation
-from tst_utils.jobs.evaluate import run_predictors
 from tst_utils.models.heads import stack
 from tst_utils.registry import CALIBRATORS
 from tst_utils.system.user_code import NO_TRUST
@@ -118,12 +118,12 @@ def test_calibrators_are_fitted_on_validation(evaluated):
 
 
 def test_that_check_fails_for_a_calibrator_that_is_fitted_on_the_test_split(run, monkeypatch):
-    honest = run_predictors.material_of_run
+    honest = run_models.material_of_run
 
     def leaking(workspace, head):
         return replace(honest(workspace, head), data=workspace.store().of(workspace.splits.sets["test"], "test"))
 
-    monkeypatch.setattr(run_predictors, "material_of_run", leaking)
+    monkeypatch.setattr(run_models, "material_of_run", leaking)
     run_tst("evaluate", run, *QUICK_EVALUATION)
     with pytest.raises(AssertionError):
         assert_fitted_on_validation(run)
@@ -133,8 +133,8 @@ def test_every_calibrator_is_fitted_without_the_test_images(evaluated):
     workspace = workspace_of(evaluated[0])
     del workspace.splits.sets["test"]
     config = EvalConfig(run=evaluated[0], calibrators=tuple(CALIBRATORS), heads=("tst-z8",))
-    heads = run_predictors.usable_heads(workspace.run, config, NO_TRUST, print)
-    assert len(list(run_predictors.run_predictors(workspace, heads, config, print))) == len(config.calibrators) + 1
+    heads = run_models.usable_heads(workspace.run, config, NO_TRUST, print)
+    assert len(list(run_models.run_predictors(workspace, heads, config, print))) == len(config.calibrators) + 1
 
 
 def test_saved_predictions_score_as_their_lines_of_the_results(evaluated):

@@ -7,11 +7,13 @@ from helpers import NO_HEADS, contents, mean_result, refusal, run_tst, write_cla
 from safetensors.torch import load_file, save_file
 
 from tst_utils import TstError, calibrate
+from tst_utils.calibrators.classifier import given_logits
 from tst_utils.config.job_settings import CalibrateConfig
 from tst_utils.data.class_matching import match_classes
-from tst_utils.jobs.calibrate.subject import Subject, load_images
-from tst_utils.jobs.calibrate.summary import suspicion_of_training_data
-from tst_utils.metrics.outcomes import Outcomes
+from tst_utils.data.feature_set import FeatureSet
+from tst_utils.jobs.calibrate.inputs import load_images
+from tst_utils.jobs.calibrate.summary import note_training_data
+from tst_utils.jobs.subject import Subject
 from tst_utils.serving.decider_files import read_model_record
 from tst_utils.system.console import Notes
 from tst_utils.system.processes import ALONE
@@ -39,11 +41,11 @@ def test_classes_are_matched_by_name(classes, outputs, expected):
 
 
 def test_a_nearly_perfect_calibration_set_is_suspected():
-    def outcomes(wrong):
-        return Outcomes(*[1.0 * (np.arange(1000) >= wrong)] * 4)
-
-    assert "probably trained on" in suspicion_of_training_data(outcomes(2))
-    assert suspicion_of_training_data(outcomes(30)) is None
+    notes = {2: [], 30: []}
+    for wrong, lines in notes.items():
+        pool = FeatureSet(np.tile([0.0, 1.0], (1000, 1)), 1 * (np.arange(1000) >= wrong))
+        note_training_data(given_logits, pool, lines.append)
+    assert ("probably trained on" in notes[2][0], notes[30]) == (True, [])
 
 
 @pytest.fixture(scope="module")

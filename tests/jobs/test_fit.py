@@ -84,6 +84,20 @@ def test_one_column_is_the_second_of_two_classes_and_keeps_its_kind():
     np.testing.assert_allclose(tst_utils.fit(expit(odds), labels).predict_proba([expit(0.5)]), expected, atol=1e-6)
 
 
+def test_a_single_column_that_pandas_named_is_never_taken_for_class_0(tmp_path):
+    logits, labels = overconfident_logits(100, 2)
+    column = softmax(logits, 1)[:, 1]
+    calibrator = tst_utils.fit(pd.DataFrame(column), labels)
+    assert (calibrator.classes, calibrator.decide(pd.DataFrame([0.9])).label) == (("0", "1"), [1])
+    calibrator.save(tmp_path / "saved")
+    (tmp_path / "new.csv").write_text("0\n0.9\n")
+    assert "p_0 or p_1" in refusal("predict", tmp_path / "saved", tmp_path / "new.csv")
+    (tmp_path / "new.csv").write_text("p_0\n0,9\n\n0,2\n")
+    output = run_tst("predict", tmp_path / "saved", tmp_path / "new.csv")
+    assert [line.split("\t")[1] for line in output.stdout.splitlines()] == ["0", "1"]
+    assert "no prediction in line 3" in output.stderr
+
+
 def test_numpy_scalars_do_in_any_setting(tmp_path):
     settings = {"error_rate": np.float32(0.25), "split_seed": np.int64(1), "method": np.str_("temperature")}
     tst_utils.fit(LOGITS, LABELS, classes=np.array(NAMES), kind=np.str_("logits"), **settings).save(tmp_path)
@@ -98,6 +112,11 @@ def test_columns_are_matched_by_name():
     frame = pd.DataFrame(SKEWED, columns=NAMES)
     calibrator = tst_utils.fit(frame, LABELS)
     assert np.array_equal(calibrator.predict_proba(frame[["Gnu", "cat", "dog"]]), calibrator.predict_proba(SKEWED))
+    in_other_order = tst_utils.fit(frame, np.array(NAMES)[LABELS], classes=NAMES[::-1])
+    np.testing.assert_allclose(in_other_order.predict_proba(frame)[:, ::-1], calibrator.predict_proba(frame), atol=1e-5)
+    assert tst_utils.score(pd.DataFrame(LOGITS)[[2, 0, 1]], LABELS).nll == pytest.approx(
+        tst_utils.score(LOGITS, LABELS).nll
+    )
     with pytest.raises(TstError, match="not the calibrator's classes"):
         calibrator.predict_proba(frame.rename(columns={"cat": "cow"}))
 

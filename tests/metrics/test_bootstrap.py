@@ -6,7 +6,7 @@ from benchmarks.coverage import CONFIDENCE, outcomes, simulate
 from tst_utils.metrics.bootstrap import noise_floor, resample
 from tst_utils.metrics.calibration_error import Tally
 from tst_utils.metrics.definitions import tally_figures
-from tst_utils.metrics.outcomes import Outcomes
+from tst_utils.metrics.outcomes import Outcomes, joined
 
 
 def sample(seed, images=1000):
@@ -37,7 +37,7 @@ def test_the_nll_interval_equals_scipys():
 
 
 def test_a_heads_estimate_is_the_mean_over_its_seeds():
-    both = Outcomes.join([sample(0), sample(1)], 0)
+    both = joined([sample(0), sample(1)], 0)
     expected = tally_figures(Tally.of(both, 10))
     for name, interval in resample(both, 10, 100).intervals().items():
         assert interval.value == pytest.approx(expected[name].mean())

@@ -12,7 +12,7 @@ from torchmetrics.functional.classification import binary_calibration_error, mul
 from tst_utils.metrics import calibration_error, ood
 from tst_utils.metrics.calibration_error import FullOutcomes, Tally
 from tst_utils.metrics.definitions import tally_figures
-from tst_utils.metrics.outcomes import Outcomes, Predictions
+from tst_utils.metrics.outcomes import ModelOutputs, Outcomes
 
 
 def sample(seed, images=600, classes=5):
@@ -22,7 +22,7 @@ def sample(seed, images=600, classes=5):
 
 
 def outcomes_of(logits, labels):
-    return Predictions(np.asarray(logits)).outcomes(np.asarray(labels))
+    return ModelOutputs(np.asarray(logits)).outcomes(np.asarray(labels))
 
 
 @given(st.integers(0, 1000), st.integers(3, 12), st.sampled_from([5, 10, 15]))
@@ -86,7 +86,7 @@ def test_classwise_ece_is_the_mean_of_torchmetrics_binary_errors():
     expected = np.mean(
         [binary_calibration_error(probs[:, c].contiguous(), torch.from_numpy(labels == c), 10) for c in range(5)]
     )
-    gaps = Predictions(logits).classwise_gaps(labels, 10)
+    gaps = ModelOutputs(logits).classwise_gaps(labels, 10)
     assert calibration_error.classwise_ece(FullOutcomes(outcomes_of(logits, labels), gaps, 10)) == pytest.approx(
         100 * expected, rel=1e-4
     )
@@ -129,12 +129,12 @@ def test_roc_curve_has_the_auroc_as_its_area():
 
 def test_ood_scores_equal_their_definitions():
     logits, _ = sample(0)
-    scores, probs = Predictions(logits).ood_scores(), softmax(logits, 1)
+    scores, probs = ModelOutputs(logits).ood_scores(), softmax(logits, 1)
     np.testing.assert_allclose(1 / (1 + np.exp(-scores["msp"])), probs.max(1), atol=1e-6)
     np.testing.assert_allclose(-scores["entropy"], entropy(probs, axis=1), atol=1e-5)
     np.testing.assert_allclose(scores["energy"], logsumexp(logits, 1), atol=1e-5)
 
 
 def test_saturated_probabilities_still_rank():
-    inside, outside = (Predictions(np.array([[gap, 0.0]])).ood_scores()["msp"] for gap in (90, 60))
+    inside, outside = (ModelOutputs(np.array([[gap, 0.0]])).ood_scores()["msp"] for gap in (90, 60))
     assert ood.auroc(inside, outside) == 1

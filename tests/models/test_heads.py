@@ -116,7 +116,7 @@ def test_patience_gives_a_seed_the_same_result_in_any_company():
     assert [own.epoch for own in trainers[0].selections] == [own.selections[0].epoch for own in trainers[1:]]
 
 
-@pytest.mark.parametrize("method", HEADS)
+@pytest.mark.parametrize("method", list(HEADS))
 def test_every_head_learns_counts_its_parameters_and_answers_alike_alone_and_in_a_stack(method):
     training = trainer([0, 1], method=method)
     for _ in range(30):

@@ -26,7 +26,7 @@ def test_focal_losses_equal_their_definitions(name, gamma):
     torch.testing.assert_close(LOSSES.load(name)(LOGITS, LABELS), expected.float())
 
 
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("name", list(LOSSES))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_losses_are_float32_with_finite_gradients_at_the_extremes(name, dtype):
     logits = torch.tensor([[1e4, -1e4], [-1e4, 1e4], [0, 0]], dtype=dtype, requires_grad=True)

@@ -14,8 +14,8 @@ from tst_utils.data.feature_set import FeatureSet
 from tst_utils.evaluation.predictors import single_predictor
 from tst_utils.evaluation.results import Evaluation
 from tst_utils.evaluation.rows import EvaluationFeatures, score_all
-from tst_utils.report.result_tables import headline_tables
 from tst_utils.report.table import Number, Table
+from tst_utils.report.tabulation import headline_tables
 from tst_utils.report.verdict import verdict
 
 NAME = "=<b id=injected>$x_1$ & 100%|"
@@ -94,7 +94,7 @@ def simulated(**overconfidence):
         logits = np.log(np.column_stack([confidence, *[(1 - confidence) / 9] * 9]))
         predictors.append(single_predictor(model, 0, logits.__getitem__))
     test = FeatureSet(np.arange(3000), np.where(correct, 0, 1))
-    return Evaluation("", score_all(predictors, {False: EvaluationFeatures(test)}, 10, 200), {"test": 3000}, 10)
+    return Evaluation("", score_all(predictors, lambda _: EvaluationFeatures(test), 10, 200), {"test": 3000}, 10)
 
 
 def test_the_verdict_says_when_temperature_scaling_wins():

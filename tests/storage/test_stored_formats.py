@@ -4,8 +4,9 @@ import json
 import shutil
 from dataclasses import make_dataclass, replace
 
+import numpy as np
 import pytest
-from helpers import QUICK_EVALUATION, ROOT, TINY, contents, results, run_tst, same_tensors
+from helpers import QUICK_EVALUATION, ROOT, TINY, contents, refusal, results, run_tst, same_tensors
 
 import tst_utils
 from tst_utils.config.job_settings import StudyConfig
@@ -13,7 +14,7 @@ from tst_utils.evaluation.results import Evaluation
 from tst_utils.jobs.study import plan
 from tst_utils.training.run import Run
 
-V1 = ROOT / "tests/stored/v1"
+V1, V2 = ROOT / "tests/stored/v1", ROOT / "tests/stored/v2"
 
 
 def test_a_version_1_run_gives_its_results_again_and_can_be_extended(tmp_path):
@@ -32,18 +33,42 @@ def test_a_version_1_run_gives_its_results_again_and_can_be_extended(tmp_path):
 
 
 def test_a_version_2_checkpoint_goes_on_within_its_epoch_to_the_version_1_runs_weights(tmp_path):
-    run = shutil.copytree(ROOT / "tests/stored/v2/run", tmp_path / "run")
+    run = shutil.copytree(V2 / "run", tmp_path / "run")
     base = *TINY, "--limit", 45, "--optimizer", "sgd", "--lr", 0.05, "--epochs", 3
     assert "from epoch 0 and 1 of the next one's 2 steps" in run_tst("train-base", *base, "--out", run).stderr
     same_tensors(run / "model.safetensors", V1 / "run/model.safetensors", 1e-4)
 
 
-@pytest.mark.parametrize("name", ["model-linear", "model-head", "model-shift", "model-onnx"])
-def test_a_version_1_calibrated_model_gives_its_answer_again(name):
-    expected = json.loads((V1 / "answers.json").read_text())[name]
-    answer = dict(vars(tst_utils.load(V1 / name).predict(V1 / "image.png")))
+@pytest.mark.parametrize(
+    "model", sorted(ROOT.glob("tests/stored/*/model-*")), ids=lambda path: "/".join(path.parts[-2:])
+)
+def test_a_stored_model_gives_its_answer_again(model):
+    expected = json.loads((model.parent / "answers.json").read_text())[model.name]
+    answer = dict(vars(tst_utils.load(model).predict(V1 / "image.png")))
     assert answer.pop("probabilities") == pytest.approx(expected.pop("probabilities"), abs=1e-4)
     assert answer == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_stored_calibrator_of_predictions_gives_its_answers_again():
+    expected = json.loads((V2 / "answers.json").read_text())["calibrator"]
+    answers = tst_utils.load_calibrator(V2 / "calibrator").decide(expected["logits"])
+    np.testing.assert_allclose(answers.probabilities, expected["probabilities"], atol=1e-6)
+    assert answers.abstain.tolist() == expected["abstain"]
+
+
+def test_an_export_that_version_1_wrote_can_be_repeated_and_is_left_as_it_is(tmp_path):
+    out = shutil.copytree(V1 / "model-head", tmp_path / "out")
+    run_tst("export", V2 / "model-head", "--out", out)
+    assert "not empty" in refusal("export", V2 / "model-shift", "--out", out)
+    assert contents(out) == contents(V1 / "model-head")
+
+
+@pytest.mark.parametrize("record", ["run/config.yaml", "run/heads/vtst-z2/config.yaml", "model-linear/calibrated.yaml"])
+def test_a_format_from_a_newer_release_is_named(tmp_path, record):
+    name, _, inner = record.partition("/")
+    folder = shutil.copytree(V1 / name, tmp_path / name)
+    (folder / inner).write_text((folder / inner).read_text().replace("format_version: 1", "format_version: 99"))
+    assert "version 99, from a newer release" in refusal("predict", folder, V1 / "image.png")
 
 
 @pytest.fixture(params=["as released", "with a new setting"])

@@ -4,7 +4,7 @@ from helpers import overconfident_logits
 
 from tst_utils.metrics.calibration_error import Tally
 from tst_utils.metrics.definitions import tally_figures
-from tst_utils.metrics.outcomes import Predictions
+from tst_utils.metrics.outcomes import ModelOutputs
 from tst_utils.training.meter import Meter
 
 
@@ -14,7 +14,7 @@ def test_training_meter_equals_the_tally():
     for pair in zip(torch.from_numpy(logits).split(64), torch.from_numpy(labels).split(64), strict=True):
         meter.add(*pair)
         expecting_more.add(*pair)
-    whole = tally_figures(Tally.of(Predictions(logits).outcomes(labels), 10))
+    whole = tally_figures(Tally.of(ModelOutputs(logits).outcomes(labels), 10))
     assert meter.figures() == pytest.approx({name: whole[name] for name in ("accuracy", "ece", "nll")})
     with pytest.raises(RuntimeError, match="600 images of 601"):
         expecting_more.figures()

@@ -8,11 +8,13 @@ import numpy as np
 
 from tst_utils.calibrators.classifier import CalibratedClassifier, outcomes_of
 from tst_utils.calibrators.fitting import Material, fit_calibrator
+from tst_utils.config.names import row_name
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.sampling import stratified_order, stratified_split
-from tst_utils.metrics.outcomes import Outcomes
-from tst_utils.registry import BASE_MODEL, CALIBRATORS, TEMPERATURE
+from tst_utils.metrics.outcomes import Outcomes, joined
+from tst_utils.registry import BASE_MODEL, TEMPERATURE
 from tst_utils.system.console import Note, ignore
+from tst_utils.system.user_code import PROBE_IMAGES
 
 SCALINGS = (BASE_MODEL, TEMPERATURE, "vector-scaling")
 """The candidates that are always tried, from the simplest on."""
@@ -61,8 +63,12 @@ class Contest:
         return next(standing.name for standing in self.standings if standing.behind <= standing.noise)
 
 
-def fit_each(names: Iterable[str], material: Material, note: Note) -> Candidates:
-    return {CALIBRATORS.label(name): fit_calibrator(name, material, note) for name in dict.fromkeys(names)}
+def fit_each(names: Iterable[str], material: Material, note: Note, to_store: bool = False) -> Candidates:
+    fitted = {row_name(None, name): fit_calibrator(name, material, note) for name in dict.fromkeys(names)}
+    if to_store:  # Better now than once it has won.
+        for candidate in fitted.values():
+            candidate.check_storable(material.data.values[:PROBE_IMAGES])
+    return fitted
 
 
 def held_out_folds(labels: np.ndarray, seed: int) -> list[np.ndarray]:
@@ -90,4 +96,4 @@ def hold_contest(
             parts.setdefault(name, []).append(outcomes_of(candidate, pool.subset(fold)))
     if refit:
         fitted = fit(pool, note)
-    return Contest(fitted, {name: Outcomes.join(of_folds, -1) for name, of_folds in parts.items()}, len(folds))
+    return Contest(fitted, {name: joined(of_folds, -1) for name, of_folds in parts.items()}, len(folds))

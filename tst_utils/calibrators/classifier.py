@@ -1,7 +1,7 @@
 """From what is stored of an image to its calibrated logits. Reports, answers and exports all run this."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,8 +10,8 @@ from tst_utils.calibrators.interface import Calibrator, Inputs
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.errors import TstError
 from tst_utils.metrics.array_ops import Array
-from tst_utils.metrics.outcomes import Outcomes, Predictions
-from tst_utils.system.user_code import blaming
+from tst_utils.metrics.outcomes import ModelOutputs, Outcomes, joined
+from tst_utils.system.user_code import blaming, code_digest, is_reference
 
 Classifier = Callable[[Array], Array]
 """From a `FeatureSet`'s values to the model's own logits."""
@@ -40,16 +40,26 @@ def given_logits(logits: np.ndarray) -> np.ndarray:
     return logits.copy()
 
 
-def inputs_for(needs: Collection[str], values: Array, classifier: Classifier | None) -> Inputs:
+def _read_only(values: Array) -> Array:
+    """Other calibrators read the same features."""
+    return np.broadcast_to(values, values.shape) if isinstance(values, np.ndarray) else values
+
+
+def inputs_for(needs: Collection[str], values: Array, base_logits: Classifier | None) -> Inputs:
     return Inputs(
-        logits=classifier(values) if classifier and "logits" in needs else None,
-        features=values if "features" in needs else None,
+        logits=base_logits(values) if base_logits and "logits" in needs else None,
+        features=_read_only(values) if "features" in needs else None,
     )
 
 
+def check_finite(logits: np.ndarray, source: str) -> None:
+    if not np.isfinite(logits).all():
+        raise TstError(f"The logits of {source} are not finite. Weights are damaged, or a fit or training diverged.")
+
+
 def outcomes_of(model: Classifier, data: FeatureSet) -> Outcomes:
-    parts = [Predictions(model(chunk.values)).outcomes(chunk.labels) for chunk in data.chunks()]
-    return Outcomes.join(parts, -1)
+    parts = [ModelOutputs(model(chunk.values)).outcomes(chunk.labels) for chunk in data.chunks()]
+    return joined(parts, -1)
 
 
 @dataclass(frozen=True)
@@ -57,11 +67,13 @@ class CalibratedClassifier:
     kind: str
     """The calibrator's name in the registry, or the reference to a user's."""
     calibrator: Calibrator
-    classifier: Classifier | None
+    base_logits: Classifier | None
     """None if the calibrator needs no logits."""
+    code: Mapping[str, str] = field(default_factory=dict)
+    """By reference, the digest of each piece of the user's code in it, as that was when it ran."""
 
     def __call__(self, values: Array) -> Array:
-        inputs = inputs_for(self.calibrator.needs, values, self.classifier)
+        inputs = inputs_for(self.calibrator.needs, values, self.base_logits)
         with blaming(self.kind):
             logits = self.calibrator.log_probabilities(inputs)
         if not isinstance(values, np.ndarray):
@@ -69,15 +81,17 @@ class CalibratedClassifier:
         if not isinstance(logits, np.ndarray) or logits.ndim != 2 or len(logits) != len(values):
             found = logits.shape if isinstance(logits, np.ndarray) else type(logits).__name__
             raise TstError(f"The calibrator {self.kind} must give a NumPy array of (images, classes), not {found}.")
-        if not np.isfinite(logits).all():
-            raise TstError(f"The calibrator {self.kind} gave logits that are not finite, or was given such.")
+        check_finite(logits, f"the calibrator {self.kind}")
         return logits
 
     def state(self) -> dict[str, np.ndarray]:
         with blaming(self.kind):
             state = self.calibrator.state()
             if others := [name for name, values in state.items() if values.dtype.kind not in "biuf"]:
-                raise TstError(f"The calibrator {self.kind} cannot be stored: `{others[0]}` is no array of numbers.")
+                raise TstError(
+                    f"The calibrator {self.kind} cannot be stored: `{others[0]}` is no number or array. "
+                    "Keep its fitted values as arrays."
+                )
         return {name: values.copy() for name, values in state.items()}
 
     def rebuilt(self, convert: Callable[[np.ndarray], Array] = np.asarray) -> "CalibratedClassifier":
@@ -85,7 +99,28 @@ class CalibratedClassifier:
         state = {name: convert(values) for name, values in self.state().items()}
         with blaming(self.kind):
             calibrator = type(self.calibrator).from_state(state, self.calibrator.layout())
-        classifier = self.classifier
+        classifier = self.base_logits
         if isinstance(classifier, LastLayer):
             classifier = LastLayer(convert(classifier.weight), convert(classifier.bias))
-        return CalibratedClassifier(self.kind, calibrator, classifier)
+        return replace(self, calibrator=calibrator, base_logits=classifier)
+
+    def check_storable(self, probe: np.ndarray) -> None:
+        if not np.allclose(self.rebuilt()(probe), self(probe), rtol=1e-3, atol=1e-3):
+            raise TstError(
+                f"The calibrator {self.kind} cannot be stored: it answers otherwise once its fields are arrays. "
+                "Keep all that it learns in fields that are numbers or NumPy arrays."
+            )
+
+
+def description(kind: str, calibrator: Calibrator) -> dict[str, Any]:
+    """What a record says of it."""
+    return {"kind": kind, **calibrator.layout()}
+
+
+def references_in(described: Mapping[str, Any]) -> dict[str, str]:
+    return {key: value for key, value in described.items() if isinstance(value, str) and is_reference(value)}
+
+
+def code_digests_of(kind: str, calibrator: Calibrator) -> dict[str, str]:
+    references = references_in(description(kind, calibrator)).values()
+    return {reference: str(code_digest(reference)) for reference in references}

@@ -15,7 +15,7 @@ from tst_utils.data.feature_set import in_chunks
 from tst_utils.errors import TstError
 from tst_utils.metrics.array_ops import Array
 from tst_utils.models.heads.stack import HeadShape, HeadStack, average_softmax
-from tst_utils.storage.record_fields import checked_field
+from tst_utils.storage.formats import checked_field
 
 
 class AveragedSeeds(nn.Module):

@@ -1,24 +1,33 @@
 """The one way to fit a calibrator, for evaluate.py, `calibrate`, `fit` and `export` alike."""
 
 import inspect
-from collections.abc import Callable
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tst_utils.calibrators.classifier import CalibratedClassifier, Classifier, LastLayer, given_logits, inputs_for
+from tst_utils.calibrators.classifier import (
+    CalibratedClassifier,
+    Classifier,
+    LastLayer,
+    code_digests_of,
+    given_logits,
+    inputs_for,
+)
 from tst_utils.calibrators.interface import NEEDS, Calibrator, FitData
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.errors import TstError, some
 from tst_utils.registry import CALIBRATORS
 from tst_utils.system.console import Note, ignore
-from tst_utils.system.user_code import blaming, takes
+from tst_utils.system.user_code import PROBE_IMAGES, blaming, takes
 
 if TYPE_CHECKING:
     from tst_utils.models.heads.stack import HeadStack
 
-PROBE_IMAGES = 7
 MADE_UP_IMAGES_A_CLASS = 20
 
 
@@ -36,14 +45,29 @@ class Material:
 
     @property
     def offers(self) -> set[str]:
-        at_hand = {
-            "logits": self.classifier is not None,
-            "features": self.classifier is not given_logits,
-            "reference": self.reference is not None,
-            "distorted": self.distorted is not None,
-            "head": self.head is not None,
-        }
-        return {need for need, offered in at_hand.items() if offered}
+        further = {"reference": self.reference, "distorted": self.distorted, "head": self.head}
+        return inputs_offered(self.classifier) | {need for need, given in further.items() if given is not None}
+
+
+def inputs_offered(classifier: Classifier | None) -> set[str]:
+    if classifier is given_logits:
+        return {"logits"}
+    return {"features", "logits"} if classifier else {"features"}
+
+
+@contextmanager
+def _seeded_globals(seed: int) -> Iterator[None]:
+    """So that a fit which draws random numbers is the same in each process and command. They are put back after."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002
+    with ExitStack() as restore:
+        restore.callback(random.setstate, python_state)
+        restore.callback(np.random.set_state, numpy_state)
+        if torch := sys.modules.get("torch"):
+            restore.enter_context(torch.random.fork_rng(devices=[]))
+            torch.default_generator.manual_seed(seed)
+        yield
 
 
 def calibrator_class(name: str) -> type[Calibrator]:
@@ -70,13 +94,19 @@ def fit_calibrator(name: str, material: Material, note: Note) -> CalibratedClass
     check_offered(name, material.offers)
     kind = calibrator_class(name)
     data = _fit_data(set(kind.needs), material, note)
-    with blaming(name):
+    with blaming(name), _seeded_globals(0):
         calibrator = kind.fit(data)
     if not isinstance(calibrator, kind):
         raise TstError(f"`fit` of the calibrator {name} must return cls(...), not {type(calibrator).__name__}.")
-    fitted = CalibratedClassifier(name, calibrator, material.classifier if "logits" in kind.needs else None)
-    if (columns := fitted(material.data.values[:PROBE_IMAGES]).shape[1]) != material.classes:
-        raise TstError(f"The calibrator {name} must give one column a class, {material.classes} here, not {columns}.")
+    base_logits = material.classifier if "logits" in kind.needs else None
+    fitted = CalibratedClassifier(name, calibrator, base_logits, code_digests_of(name, calibrator))
+    probe = fitted(material.data.values[:PROBE_IMAGES])
+    if probe.shape[1] != material.classes:
+        raise TstError(
+            f"The calibrator {name} must give one column a class, {material.classes} here, not {probe.shape[1]}."
+        )
+    if CALIBRATORS.reference(name) and probe.min() >= 0 and np.allclose(probe.sum(1), 1):
+        raise TstError(f"The calibrator {name} gives probabilities. Return their logarithms.")
     return fitted
 
 

@@ -1,5 +1,6 @@
 """What a calibrator is, and what it is given."""
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -59,7 +60,8 @@ class Calibrator(ABC):
         """
 
     def state(self) -> dict[str, np.ndarray]:
-        return {name: np.asarray(value) for name, value in vars(self).items()}
+        names = [field.name for field in dataclasses.fields(self)] if dataclasses.is_dataclass(self) else vars(self)
+        return {name: np.asarray(getattr(self, name)) for name in names}
 
     def layout(self) -> dict[str, Any]:
         """Plain values that `from_state` needs beside the state."""

@@ -23,7 +23,7 @@ class NetworkCalibrator(Calibrator, Generic[Network]):
     @torch.no_grad()
     def log_probabilities(self, inputs: Inputs) -> Array:
         given = {name: values for name, values in vars(inputs).items() if values is not None}
-        if isinstance(inputs.features, Tensor):
+        if any(isinstance(values, Tensor) for values in given.values()):
             return self.network(**given)
         device = next(self.network.parameters()).device
         return self.network(**{name: to_device(values, device) for name, values in given.items()}).cpu().numpy()

@@ -70,6 +70,10 @@ def _binned_gap(logits: Tensor, labels: Tensor) -> Tensor:
 class ShiftTemperature(NetworkCalibrator[TemperatureNetwork]):
     """p = softmax(logits * exp(MLP(signals))), so the predicted class never changes.
 
+    The nine signals are the three top centred logits; the log squared lengths of the centred logits, of the features,
+    and of their whitened and plain offset from the reference's centre; and the similarities to the nearest and the
+    tenth-nearest reference image.
+
     The fit minimises the NLL on clean and distorted views of the same images, plus a penalty on the clean ECE.
     """
 

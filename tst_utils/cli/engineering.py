@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from tst_utils.cli.printing import show, tab_separated
-from tst_utils.cli.startup import start_runtime, tune_torch
+from tst_utils.cli.startup import new_runtime, start_runtime, tune_torch
 from tst_utils.config.job_settings import (
     CacheConfig,
     CalibrateConfig,
@@ -29,7 +29,7 @@ def _calibrate_images(config: CalibrateConfig) -> "Calibrated":
     check_trained_model(model)
     runtime = start_runtime()
     from tst_utils.jobs.calibrate.from_images import calibrate_images
-    from tst_utils.jobs.calibrate.subject import Subject
+    from tst_utils.jobs.subject import Subject
 
     return calibrate_images(config, lambda: Subject.named(model, config.trust, runtime), runtime)
 
@@ -43,7 +43,7 @@ def calibrate(config: CalibrateConfig) -> None:
         result = calibrate_predictions(config)
     else:
         return
-    from tst_utils.report.result_tables import headline_tables
+    from tst_utils.report.tabulation import headline_tables
 
     tables = (table.text() for table in headline_tables(result.evaluation))
     show(
@@ -62,7 +62,7 @@ def predict(config: PredictConfig) -> None:
         answers = answer_rows(config)
     else:
         tune_torch(repeatable=True)
-        answers = answer_images(config)
+        answers = answer_images(config, new_runtime)
     if not config.json:
         say("path\tlabel\tconfidence\taccept or abstain\tin-distribution or ood")
     for path, answer in answers:
@@ -83,24 +83,16 @@ def features(config: FeaturesConfig) -> None:
 
 def export(config: ExportConfig) -> None:
     tune_torch()
-    from tst_utils.jobs.export import open_model
+    from tst_utils.jobs.export import export_model
 
-    model = open_model(config.folder, config, config.trust)
-    if config.out:
-        model.save(config.out)
-        show(f"Wrote {config.out}.")
-    if config.onnx:
-        difference = model.export_onnx(config.onnx)
-        check = (
-            "" if difference is None else f" In onnxruntime its probabilities are within {difference:.1e} of PyTorch's."
-        )
-        show(f"Wrote {config.onnx}.{check}")
+    for line in export_model(config, new_runtime):
+        show(line)
 
 
 def score(config: ScoreConfig) -> None:
     from tst_utils.data.prediction_files import read_predictions
     from tst_utils.jobs.score import score_predictions, write_score_report
-    from tst_utils.report.result_tables import evidence_tables, headline_tables
+    from tst_utils.report.tabulation import evidence_tables, headline_tables
     from tst_utils.storage.ownership import SCORE, check_owner, default_score_folder
 
     out = config.out or (None if config.json else default_score_folder(config.predictions))

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def _show_evaluation(evaluation: "Evaluation", folder: Path) -> None:
-    from tst_utils.report.result_tables import headline_tables
+    from tst_utils.report.tabulation import headline_tables
     from tst_utils.report.verdict import verdict
 
     places = f"Report: {folder / 'report.html'}\nDiagram: {folder / 'figures' / 'reliability.png'}"

@@ -18,8 +18,12 @@ def tune_torch(repeatable: bool = False) -> None:
     tune_process(repeatable)
 
 
-def start_runtime() -> "Runtime":
-    tune_torch()
+def new_runtime() -> "Runtime":
     from tst_utils.training.runtime import Runtime
 
     return Runtime()
+
+
+def start_runtime() -> "Runtime":
+    tune_torch()
+    return new_runtime()

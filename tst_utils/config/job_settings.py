@@ -7,8 +7,8 @@ from typing import ClassVar, Literal
 from tst_utils.config import limits, names
 from tst_utils.config.names import Precision, PredictionKind
 from tst_utils.config.settings import Settings, flag
-from tst_utils.config.stage_settings import FolderSettings
-from tst_utils.errors import TstError
+from tst_utils.config.stage_settings import DEFAULT_BINS, FolderSettings, checked_bins
+from tst_utils.errors import TstError, unknown_name
 from tst_utils.registry import CALIBRATORS
 
 DEFAULT_ERROR_RATE = 0.05
@@ -159,10 +159,13 @@ class FitConfig(Settings):
     split_seed: int = 0
 
     def validate(self) -> None:
-        if self.method != "auto":
-            names.check_calibrators([self.method])
         self.between(0, 1, "error_rate")
         self.at_least(0, "split_seed")
+        if self.method == "auto":
+            return
+        if self.method not in CALIBRATORS and not CALIBRATORS.reference(self.method):
+            raise unknown_name("method", self.method, ["auto", *CALIBRATORS.choices])
+        names.check_calibrators([self.method])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -261,7 +264,7 @@ class ScoreConfig(Settings):
     """An .npz file with `labels` and `logits` or `probs`, or a table with a `label` column and one column a class."""
     kind: PredictionKind = "auto"
     """auto goes by the array's name, or by whether rows sum to 1."""
-    bins: int = 10
+    bins: int = DEFAULT_BINS
     """Bins of ECE and MCE."""
     json: bool = False
     """Print one JSON object."""
@@ -269,7 +272,7 @@ class ScoreConfig(Settings):
     """The folder for the report and the diagram. Default: runs/score-NAME, or none with --json."""
 
     def validate(self) -> None:
-        self.between(1, 1001, "bins", low_allowed=True)
+        checked_bins(self.bins)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,6 +18,7 @@ PredictionKind = Literal["auto", "logits", "probs"]
 
 DATASETS = ("cifar10", "cifar100", "svhn", "tiny-imagenet", "demo")
 OOD_SETS = (*DATASETS, "demo-held-out")
+RUN_RECORD = "config.yaml"
 NOT_IN_A_NAME = r"[/\\\x00-\x1f\ud800-\udfff]"
 
 
@@ -52,9 +53,25 @@ def check_model(model: str) -> None:
         BACKBONES.check(model)
 
 
+def holds_a_run(folder: Path) -> bool:
+    return (folder / RUN_RECORD).is_file()
+
+
 def check_trained_model(model: str) -> None:
-    if not (is_library_model(model) or (Path(model) / "config.yaml").is_file()):
+    if not (is_library_model(model) or holds_a_run(Path(model))):
         raise TstError(f"--model takes hf:ID_OR_FOLDER, timm:NAME or a run's folder. Did you mean hf:{model}?")
+
+
+def row_name(head: str | None, calibrator: str) -> str:
+    """In the results, and for --head."""
+    label = CALIBRATORS.label(calibrator)
+    return f"{head}+{label}" if head else label
+
+
+def split_row_name(row: str) -> tuple[str, str]:
+    """The head, which may be empty, and the calibrator."""
+    head, _, calibrator = row.rpartition("+")
+    return head, calibrator
 
 
 def check_calibrators(names: Iterable[str]) -> None:
@@ -122,8 +139,13 @@ def same_dataset(one: str, other: str) -> bool:
     return one == other or (Path(one).is_absolute() and Path(one).resolve() == Path(other).resolve())
 
 
+def named_ood(ood: Iterable[str]) -> list[str]:
+    """The sets that --ood asks for by name."""
+    return [name for name in ood if name not in ("auto", "none")]
+
+
 def check_ood(dataset: str, ood: Iterable[str]) -> None:
-    for name in set(ood) - {"auto", "none"}:
+    for name in named_ood(ood):
         if same_dataset(locate_dataset(name, OOD_SETS), dataset):
             raise TstError(f"--ood {name} is the model's own data. Name another set, or none.")
 

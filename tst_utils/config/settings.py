@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from tst_utils.errors import TstError, unknown_name
 from tst_utils.registry import Registry
-from tst_utils.system.user_code import code_digest, locate_code
+from tst_utils.system.user_code import named_code
 
 # Slow, and a study's grid builds thousands of settings.
 _type_hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
@@ -86,8 +86,16 @@ class Settings:
 
     def code_digests(self) -> dict[str, str]:
         """By setting, a digest of the user's code that it names. Several are joined by spaces."""
-        located = {name: [locate_code(reference) for reference in self.references(name)] for name in self.REGISTRIES}
-        return {name: " ".join(str(code_digest(one)) for one in found) for name, found in located.items() if found}
+        named = {name: named_code(self.references(name)) for name in self.REGISTRIES}
+        return {name: " ".join(digests) for name, digests in named.items() if digests}
+
+    def named_code(self) -> dict[str, str]:
+        """All the user's code that these settings name, by its digests."""
+        return named_code(reference for name in self.REGISTRIES for reference in self.references(name))
+
+    def with_code_of(self, other: Self) -> Self:
+        """The same code, where it lies now."""
+        return dataclasses.replace(self, **{name: getattr(other, name) for name in self.REGISTRIES})
 
     def with_located_code(self) -> Self:
         return dataclasses.replace(self, **self.locate_code(vars(self)))
@@ -148,4 +156,6 @@ def coerce(name: str, value: Any, hint: Any) -> Any:
     elif type(value) is hint:
         return value
     wanted = {int: "a whole number", float: "a finite number", bool: "true or false", Path: "a path"}.get(hint, "text")
+    if callable(value):
+        wanted += ', such as "FILE.py:NAME" for your own code'
     raise TstError(f"{flag(name)} must be {wanted}, not {reprlib.repr(value)}.")

@@ -7,13 +7,22 @@ from typing import ClassVar, Literal
 
 from tst_utils.config import limits, names
 from tst_utils.config.names import Criterion, Precision, check_calibrators
-from tst_utils.config.settings import Settings
+from tst_utils.config.settings import Settings, coerce
 from tst_utils.config.shift_choices import locate_shift
 from tst_utils.errors import TstError
 from tst_utils.registry import BACKBONES, CALIBRATORS, HEADS, LOSSES
 from tst_utils.system.user_code import Trust
 
 DEFAULT_VIEWS = 8
+DEFAULT_BINS, MOST_BINS = 10, 1000
+DEFAULT_RESAMPLES = 1000
+
+
+def checked_bins(bins: object) -> int:
+    count = coerce("bins", bins, int)
+    if not 1 <= count <= MOST_BINS:
+        raise TstError(f"--bins must be at least 1 and at most {MOST_BINS:,}, not {count}.")
+    return count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +42,7 @@ class FolderSettings(Locations):
 
     @property
     def trust(self) -> Trust:
-        return Trust(self.trust_code, frozenset(" ".join(self.code_digests().values()).split()))
+        return Trust(self.trust_code, self.named_code())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,7 +202,7 @@ class HeadConfig(FolderSettings):
 
     def check_limits(self) -> None:
         # Not in `validate`: a stored head must still open once a later calibrator has taken its name.
-        if self.label.rpartition("+")[2] in CALIBRATORS:
+        if names.split_row_name(self.label)[1] in CALIBRATORS:
             raise TstError(f"'{self.label}' names another row of the results. Choose another --name.")
         limits.BATCH.check("--batch-size", self.batch_size)
         limits.LATENT_DIM.check("--latent-dim", self.latent_dim)
@@ -268,7 +277,7 @@ class EvalConfig(FolderSettings):
     """none, or data sets and folders to detect as out of distribution. auto: the paper's sets."""
     mc_samples: tuple[int, ...] = (1, 10)
     """Each m at which to evaluate the V-TST heads."""
-    bins: int = 10
+    bins: int = DEFAULT_BINS
     """Bins of ECE and MCE."""
     calibrators: tuple[str, ...] = ()
     """More rows to fit on the validation set and show."""
@@ -276,7 +285,7 @@ class EvalConfig(FolderSettings):
     """Only these heads. Default: all."""
     seeds: tuple[str, ...] | None = None
     """Only these seeds of each head. Default: all."""
-    resamples: int = 1000
+    resamples: int = DEFAULT_RESAMPLES
     """Bootstrap resamples of the test set."""
     precision: Precision | None = None
     """Of the backbone's pass. Default: the run's setting, which may be auto."""
@@ -288,7 +297,7 @@ class EvalConfig(FolderSettings):
         locate_shift(self.shift)
         names.parse_seeds(self.seeds or "0")
         self.at_least(100, "resamples")
-        self.between(1, 1001, "bins", low_allowed=True)
+        checked_bins(self.bins)
         if not self.mc_samples or min(self.mc_samples) < 1:
             raise TstError(f"--mc-samples takes numbers of at least 1, not {list(self.mc_samples)}.")
         if not self.corruptions:

@@ -8,6 +8,7 @@ import numpy as np
 
 from tst_utils.data.delimited_text import column_key
 from tst_utils.errors import TstError, some
+from tst_utils.system.console import warn
 
 
 def numbered_classes(count: int) -> tuple[str, ...]:
@@ -73,6 +74,11 @@ def column_order(headers: Sequence[str], classes: Sequence[str]) -> list[int]:
     """For each of a calibrator's classes, its column among new predictions. A single column counts as the second."""
     keys = [column_key(name) for name in classes]
     if len(headers) == 1:
+        if headers[0] == "0" and keys[0] == "0":
+            raise TstError(
+                "The single column is named 0, which is both a class and what pandas calls a column without a name. "
+                "Name it p_0 or p_1, after its class."
+            )
         return [1, 0] if _class_keys(headers, keys) == keys[:1] else [0, 1]
     if sorted(headers) == sorted(classes):
         return [headers.index(name) for name in classes]
@@ -82,5 +88,6 @@ def column_order(headers: Sequence[str], classes: Sequence[str]) -> list[int]:
         if sorted(names) == sorted(set(wanted)):
             return [names.index(name) for name in wanted]
     if tuple(classes) == numbers:  # It was fitted without names, so only the order can say.
+        warn(f"The calibrator has no class names, so the columns are taken in their order: {some(headers, 8)}.")
         return list(range(len(classes)))
     raise TstError(f"The columns ({some(headers, 8)}) are not the calibrator's classes ({some(classes, 8)}).")

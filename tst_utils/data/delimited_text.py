@@ -24,7 +24,7 @@ def column_key(header: str) -> str:
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     path: Path
     header: list[str]
     rows: list[list[str]]
@@ -68,7 +68,7 @@ def _text(path: Path) -> str:
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return raw.decode("utf-16")
     if b"\0" in raw[:4096]:
-        raise TstError(f"{path} is not a text table. Save it as CSV in UTF-8.")
+        raise TstError(f"{path} is not a text table. Save it as CSV in UTF-8, or arrays as .npz.")
     try:
         return raw.decode("utf-8-sig")
     except UnicodeDecodeError:
@@ -95,11 +95,11 @@ def _find_header(path: Path, lines: list[str], unlabelled_columns: int | None) -
     wide = [reading for reading in readings if len(reading[2]) >= unlabelled_columns]
     if not wide:
         raise TstError(f"{path} has no header row with {unlabelled_columns} columns, which the calibrator takes.")
-    number, delimiter, _ = min(wide, key=lambda reading: (reading[0], -len(reading[2])))
-    return number, delimiter
+    number, delimiter, keys = min(wide, key=lambda reading: (reading[0], -len(reading[2])))
+    return number, delimiter if len(keys) > 1 else ";"  # In a single column, a comma is a decimal comma.
 
 
-def read_table(path: Path, unlabelled_columns: int | None = None) -> Table:
+def read_table(path: Path, unlabelled_columns: int | None = None) -> TextTable:
     """The rows under the header, without blank rows, empty columns and a pandas index.
 
     With `unlabelled_columns`, a header needs no label column if it has that many.
@@ -112,7 +112,7 @@ def read_table(path: Path, unlabelled_columns: int | None = None) -> Table:
     header = numbered[0][1]
     body = [(line, row) for line, row in numbered[1:] if any(row) and row != header]
     if not body:
-        raise TstError(f"{path} has a header and no rows.")
+        raise TstError(f"{path} has a header and no rows. Its first row must name the columns.")
     width = max(column for column, name in enumerate(header) if name) + 1
     for line, row in body:
         if len(row) < width or any(row[width:]):
@@ -127,4 +127,4 @@ def read_table(path: Path, unlabelled_columns: int | None = None) -> Table:
 
     kept = [column for column in range(width) if is_data(column)]
     rows = [[unicodedata.normalize("NFC", row[column]) for column in kept] for _, row in body]
-    return Table(path, [unicodedata.normalize("NFC", header[c]) for c in kept], rows, [line for line, _ in body])
+    return TextTable(path, [unicodedata.normalize("NFC", header[c]) for c in kept], rows, [line for line, _ in body])

@@ -11,6 +11,10 @@ CHUNK_IMAGES = 512
 REFERENCE_IMAGES = 4096
 
 
+def chunk_rows(images: int) -> list[slice]:
+    return [slice(start, start + CHUNK_IMAGES) for start in range(0, images, CHUNK_IMAGES)]
+
+
 @dataclass(frozen=True)
 class FeatureSet:
     values: np.ndarray
@@ -24,8 +28,7 @@ class FeatureSet:
         return FeatureSet(self.values[rows], self.labels[rows])
 
     def chunks(self) -> Iterator["FeatureSet"]:
-        for start in range(0, len(self), CHUNK_IMAGES):
-            yield self.subset(slice(start, start + CHUNK_IMAGES))
+        return map(self.subset, chunk_rows(len(self)))
 
     def reference(self) -> np.ndarray:
         """A stratified sample that is small enough to store with a model."""
@@ -34,9 +37,10 @@ class FeatureSet:
 
 def in_chunks(function: Callable[[np.ndarray], np.ndarray], values: np.ndarray) -> np.ndarray:
     """`function(values)` in bounded memory. It fills one array, since one kept from each chunk would split the heap."""
-    first = function(values[:CHUNK_IMAGES])
-    whole = np.empty((len(values), *first.shape[1:]), first.dtype)
-    whole[:CHUNK_IMAGES] = first
-    for start in range(CHUNK_IMAGES, len(values), CHUNK_IMAGES):
-        whole[start : start + CHUNK_IMAGES] = function(values[start : start + CHUNK_IMAGES])
+    whole = np.empty(0)
+    for rows in chunk_rows(len(values)):
+        part = function(values[rows])
+        if rows.start == 0:
+            whole = np.empty((len(values), *part.shape[1:]), part.dtype)
+        whole[rows] = part
     return whole

@@ -124,4 +124,4 @@ def parquet_sources(files: Sequence[Path]) -> dict[str, Source]:
         return {"train": ParquetSource(files)}
     if None in splits:
         warn(f"Leaving out {some(splits[None])}: not named train, val or test.")
-    return {split: ParquetSource(own) for split, own in splits.items() if split}
+    return {split: ParquetSource(shards) for split, shards in splits.items() if split}

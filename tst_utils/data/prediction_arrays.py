@@ -71,7 +71,7 @@ def as_array(values: Any, name: str) -> np.ndarray:
     try:
         return np.asarray(_without_wrappers(values), dtype=np.float64)
     except (TypeError, ValueError):
-        raise TstError(f"The {name} must be a rectangular array of numbers.") from None
+        raise TstError(f"The {name} must be a rectangular array of numbers, with no column of text.") from None
 
 
 def _without_wrappers(values: Any) -> Any:
@@ -92,6 +92,13 @@ def _written_labels(labels: Any) -> list[str]:
     return [f"{label:.15g}" for label in as_array(values, "labels").ravel()]
 
 
+def _headers(predictions: Any) -> tuple[str, ...] | None:
+    """Of a DataFrame or a Series. The numbers that pandas gives to columns without names say nothing."""
+    name = getattr(predictions, "name", None)
+    headers = list(getattr(predictions, "columns", [name] if isinstance(name, str) else []))
+    return None if headers == list(range(len(headers))) else tuple(map(str, headers))
+
+
 def from_python(
     predictions: Any,
     labels: Any = None,
@@ -99,17 +106,22 @@ def from_python(
     classes: Sequence[str] | None = None,
     by_position: bool = False,
 ) -> GivenPredictions:
-    """With `by_position`, a label that is a number is a column's position even where columns have numbers as names."""
+    """With `by_position`, a number as a label is a column's position, unless the columns are named 0, 1, 2..."""
     values, kind = as_array(predictions, "predictions"), coerce("kind", kind, PredictionKind)
-    headers = getattr(predictions, "columns", None) if classes is None else classes
-    names = None if headers is None else tuple(map(str, headers))
-    if names and len(names) not in (columns := values.shape[1] if values.ndim == 2 else 1, max(2, columns)):
-        raise TstError(f"The predictions have {max(2, columns)} classes, and `classes` has {len(names)} names.")
+    names = _headers(predictions)
+    if classes is not None:
+        headers, names = names, tuple(map(str, classes))
+        columns = values.shape[1] if values.ndim == 2 else 1
+        if len(names) != max(2, columns):
+            raise TstError(f"The predictions have {max(2, columns)} classes, and `classes` has {len(names)} names.")
+        if headers and columns > 1:
+            values = values[:, column_order(headers, names)]
     if labels is None:
         return GivenPredictions(values, None, kind, names)
     written = _written_labels(labels)
     are_numbers = all(NUMBER.fullmatch(label) for label in set(written))
-    if are_numbers and (names is None or by_position):
+    only_reordered = names is not None and set(names) == set(numbered_classes(len(names)))
+    if are_numbers and (names is None or (by_position and not only_reordered)):
         return GivenPredictions(values, as_array(labels, "labels"), kind)
     if names is None:
         raise TstError("Labels that are names need the columns' names: pass a DataFrame, or `classes` to `fit`.")
@@ -150,14 +162,14 @@ def labelled_logits(given: GivenPredictions) -> LabelledLogits:
     values = checked_values(given)
     labels = _checked_labels(given, values.shape)
     logits, taken_for = to_logits(values, given.kind, given.row)
+    classes = distinct_names(given.names) if given.names else numbered_classes(logits.shape[1])
     notes = [f"The predictions were read as {taken_for}."]
     if values.shape[1] == 1:
-        notes.append("The single column was read as one of two classes: the one that its name gives, or else class 1.")
+        notes.append(f"The single column was read as one of two classes: class {classes[1]}.")
     elif zeros := int((values[np.arange(len(labels)), labels] == (-np.inf if taken_for == "logits" else 0)).sum()):
         notes.append(
             f"The true class has probability 0 in {zeros} of the rows. The NLL counts that as {PROBABILITY_FLOOR:g}."
         )
-    classes = distinct_names(given.names) if given.names else numbered_classes(logits.shape[1])
     form = PredictionForm("logits" if taken_for == "logits" else "probs", values.shape[1])
     return LabelledLogits(logits, labels, classes, taken_for, form, notes)
 
@@ -191,6 +203,9 @@ def _read_as(values: np.ndarray, kind: str, row: Callable[[int], str]) -> tuple[
     if values.shape[1] == 1:
         if kind == "logits" or (kind == "auto" and not in_unit_range.all()):
             return np.hstack([np.zeros_like(values), values]), "logits"
+        if not in_unit_range.all():
+            bad = int(np.flatnonzero(~in_unit_range)[0])
+            raise TstError(f"{row(bad)} is no probability: {values[bad, 0]:g}. Pass --kind logits if these are logits.")
         values = np.hstack([1 - values, values])
     if kind != "logits" and values.min() >= 0 and sums_to(values, 100).all():
         return _log(values), "percentages"

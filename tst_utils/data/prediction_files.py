@@ -9,7 +9,7 @@ import numpy as np
 
 from tst_utils.config.names import PredictionKind
 from tst_utils.data.class_columns import labels_and_classes
-from tst_utils.data.delimited_text import NUMBER, Table, column_key, read_table
+from tst_utils.data.delimited_text import NUMBER, TextTable, column_key, read_table
 from tst_utils.data.prediction_arrays import GivenPredictions, as_array, sums_to
 from tst_utils.data.vocabulary import LABEL_COLUMNS, PATH_COLUMNS
 from tst_utils.errors import TstError, reading, some
@@ -38,12 +38,14 @@ def read_unlabelled(path: Path, classes: Sequence[str], columns: int, kind: Pred
     if path.suffix.lower() == ".npz":
         return _from_npz(path, kind, [])
     table = read_table(path, columns)
-    if any(_is_number(name) and not name.isdecimal() for name in table.header) or len(set(table.header)) < len(
-        table.header
-    ):
+    holds_values = any(_is_number(name) and not name.isdecimal() for name in table.header)
+    if holds_values or len(set(table.header)) < len(table.header):
         raise TstError(f"The first row of {path} must name each column once, and is {some(table.header, 6)}.")
     headers, values = _class_values(table, classes)
     path_column = table.find(PATH_COLUMNS)
+    skipped = sorted(set(range(table.lines[0], table.lines[-1])) - set(table.lines))
+    if skipped and path_column is None:  # With one column, that is how a missing value is saved.
+        warn(f"{path} has no prediction in line {some(skipped)}, so there are fewer answers than lines.")
     images = None if path_column is None else [row[path_column] for row in table.rows]
     return GivenPredictions(values, None, kind, tuple(headers), table.place, images)
 
@@ -75,7 +77,7 @@ def _is_number(cell: str) -> bool:
     return bool(NUMBER.fullmatch(cell.replace("\u2212", "-").removesuffix("%").rstrip()))
 
 
-def _numbers(table: Table, columns: list[int]) -> np.ndarray:
+def _numbers(table: TextTable, columns: list[int]) -> np.ndarray:
     cells = [[row[column].replace("\u2212", "-") for column in columns] for row in table.rows]
     first_with: dict[str, int] = {}
     for position, row in enumerate(cells):
@@ -92,7 +94,7 @@ def _numbers(table: Table, columns: list[int]) -> np.ndarray:
     )
 
 
-def _class_columns(table: Table, labels: Sequence[str]) -> list[int]:
+def _class_columns(table: TextTable, labels: Sequence[str]) -> list[int]:
     named = {column_key(label) for label in labels}
     label_column, columns, left_out = table.find(LABEL_COLUMNS), [], []
     for column, header in enumerate(table.header):
@@ -132,7 +134,7 @@ def _stray_column(headers: list[str], values: np.ndarray, labels: set[str]) -> s
     return None
 
 
-def _class_values(table: Table, labels: Sequence[str]) -> tuple[list[str], np.ndarray]:
+def _class_values(table: TextTable, labels: Sequence[str]) -> tuple[list[str], np.ndarray]:
     """The headers and the numbers of the columns that hold predictions."""
     columns = _class_columns(table, labels)
     headers, values = [table.header[column] for column in columns], _numbers(table, columns)

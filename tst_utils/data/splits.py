@@ -1,5 +1,6 @@
 """Training, validation and test sets: seeded, stratified, and the same in every stage."""
 
+import dataclasses
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -7,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from tst_utils.config.shift_choices import locate_shift
+from tst_utils.config.stage_settings import Locations
 from tst_utils.data.catalog import DATASETS, built_in_source, dataset_spec, demo_source
 from tst_utils.data.folders import unlabelled_source, user_sources
 from tst_utils.data.images import ImageSet, Source, sorted_classes
@@ -80,6 +83,12 @@ class DataAccess:
     skip_damaged: bool = False
     fetch_built_in: bool = True
     processes: Processes = ALONE
+
+    @classmethod
+    def of(cls, settings: Locations, processes: Processes) -> "DataAccess":
+        """From those of these fields that a command's settings have."""
+        shared = {field.name for field in dataclasses.fields(cls)} & vars(settings).keys()
+        return cls(processes=processes, **{name: getattr(settings, name) for name in shared})
 
     @property
     def cache(self) -> Path:
@@ -170,9 +179,14 @@ class DataAccess:
             return built_in_source(name, DATASETS[name].splits[-1], self.data, self.fetch_built_in)
         return unlabelled_source(name, self.cache, self.processes)
 
-    def last_split(self, dataset: str) -> Source:
-        sources = self.sources(dataset)
+    def shift_source(self, name: str) -> Source:
+        """A user's shifted images."""
+        sources = self.sources(locate_shift(name))
         return sources[last_split_name(sources)]
+
+    def digest_of(self, source: Source) -> str:
+        [found] = self.digests({"whole": Part.whole(source)}).values()
+        return found
 
     def load_ood(self, name: str, geometry: Geometry) -> ImageSet:
         return self.load(name, {"ood": Part.whole(self.ood_source(name))}, geometry).sets["ood"]

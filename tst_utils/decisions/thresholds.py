@@ -24,9 +24,9 @@ class Thresholds:
 
 
 def abstention_threshold(confidence: np.ndarray, correct: np.ndarray, error_rate: float) -> float:
-    """The lowest confidence at which the images that reach it err at no more than `error_rate`.
+    """The lowest confidence at which, among the images that reach it, (errors + 1) / (images + 1) <= error_rate.
 
-    One error is added to the count, so that a short lucky streak does not pass for a low rate.
+    The added error keeps a short lucky streak from passing for a low rate.
     """
     negated, level, counts = np.unique(-confidence, return_inverse=True, return_counts=True)
     rates = (np.bincount(level, 1 - correct).cumsum() + 1) / (counts.cumsum() + 1)
@@ -38,7 +38,7 @@ def abstaining_at(error_rate: float, held_out: Outcomes, note: Note) -> Threshol
     abstain_below = abstention_threshold(held_out.confidence.astype(np.float32), held_out.correct, error_rate)
     if abstain_below == NEVER:
         note(
-            f"No confidence is high enough for an error rate of {error_rate:.1%}, so the model always abstains. "
+            f"No confidence is high enough for an error rate of {100 * error_rate:g}%, so the model always abstains. "
             "Raise --error-rate, or give more images."
         )
     return Thresholds(error_rate, abstain_below)

@@ -16,7 +16,7 @@ from tst_utils.training.stage2.stored_head import StoredHead
 
 @torch.no_grad()
 def sampled_logits(stack: HeadStack, samples: int | None, features: np.ndarray, name: str) -> np.ndarray:
-    noise = stack.fresh_noise(samples, len(features), name) if samples else ()
+    noise = stack.fresh_noise(samples or 0, len(features), name)
     return stack(to_device(features, stack.device), noise).cpu().numpy()
 
 
@@ -24,22 +24,22 @@ def sampled_logits(stack: HeadStack, samples: int | None, features: np.ndarray, 
 class HeadSeeds:
     """A head, and those of its seeds that are wanted and have weights."""
 
-    head: StoredHead
+    stored: StoredHead
     seeds: list[int]
     trust: Trust
 
     def load(self) -> HeadStack:
-        return self.head.load(self.seeds, self.trust)
+        return self.stored.load(self.seeds, self.trust)
 
     def predictors(self, mc_samples: Sequence[int], device: torch.device) -> Iterator[Predictor]:
-        config, info = self.head.config, self.head.seed_info()
+        config, info = self.stored.config, self.stored.seed_info()
         settings = config.to_dict() | {"selected_epochs": [info[seed]["selection"]["epoch"] for seed in self.seeds]}
         for samples in head_class(config.method).sample_counts(mc_samples):
             groups = partial(self._groups, samples, device)
-            yield Predictor(self.head.name, self.seeds, groups, samples, config.reestimate_bn, settings)
+            yield Predictor(self.stored.name, self.seeds, groups, samples, config.reestimate_bn, settings)
 
     def _groups(self, samples: int | None, device: torch.device) -> Iterator[Predict]:
-        size = self.head.shape(self.trust).group_size
+        size = self.stored.shape(self.trust).group_size
         for start in range(0, len(self.seeds), size):
-            stack = self.head.load(self.seeds[start : start + size], self.trust)
+            stack = self.stored.load(self.seeds[start : start + size], self.trust)
             yield partial(sampled_logits, stack.to(device), samples)

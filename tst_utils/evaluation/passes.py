@@ -8,12 +8,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from tst_utils.data.feature_set import CHUNK_IMAGES, FeatureSet
+from tst_utils.calibrators.classifier import check_finite
+from tst_utils.data.feature_set import FeatureSet, chunk_rows
 from tst_utils.decisions.neighbours import familiarity
-from tst_utils.errors import TstError
 from tst_utils.evaluation.predictors import Predict
 from tst_utils.metrics.calibration_error import FullOutcomes, Tally
-from tst_utils.metrics.outcomes import Outcomes, Predictions
+from tst_utils.metrics.outcomes import ModelOutputs, Outcomes
 from tst_utils.system.processes import Processes
 
 T = TypeVar("T")
@@ -46,24 +46,21 @@ class Passes:
     predict: Predict
     processes: Processes
 
-    def predictions(self, name: str, features: FeatureSet) -> Iterator[tuple[int, FeatureSet, Predictions]]:
+    def predictions(self, name: str, features: FeatureSet) -> Iterator[tuple[int, FeatureSet, ModelOutputs]]:
         """This process's chunks. They start at fixed places, so noise is the same for any number of processes."""
-        for start in self.processes.share(range(0, len(features), CHUNK_IMAGES)):
-            chunk = features.subset(slice(start, start + CHUNK_IMAGES))
-            logits = self.predict(chunk.values, f"{name}@{start}")
-            if not np.isfinite(logits).all():
-                raise TstError(
-                    f"A model's logits on {name} are not finite. Its weights are damaged, or training diverged."
-                )
-            yield start, chunk, Predictions(logits)
+        for rows in self.processes.share(chunk_rows(len(features))):
+            chunk = features.subset(rows)
+            logits = self.predict(chunk.values, f"{name}@{rows.start}")
+            check_finite(logits, f"a model on {name}")
+            yield rows.start, chunk, ModelOutputs(logits)
 
     def tally(self, name: str, sets: Sequence[FeatureSet], bins: int) -> Tally:
-        ours = None
+        local = None
         for position, features in enumerate(sets):
             for _, chunk, predictions in self.predictions(f"{name}/{position}", features):
                 added = Tally.of(predictions.outcomes(chunk.labels), bins)
-                ours = added if ours is None else ours + added
-        total = self._total(ours)
+                local = added if local is None else local + added
+        total = self._total(local)
         if (total.count.sum(-1) != sum(map(len, sets))).any():
             raise RuntimeError(f"The processes did not count each image of {name} once")
         return total
@@ -85,5 +82,5 @@ class Passes:
             columns.put(start, scores)
         return columns.gathered(self.processes)
 
-    def _total(self, ours: T | None) -> T:
-        return functools.reduce(operator.add, [share for share in self.processes.gather(ours) if share is not None])
+    def _total(self, local: T | None) -> T:
+        return functools.reduce(operator.add, [share for share in self.processes.gather(local) if share is not None])

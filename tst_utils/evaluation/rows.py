@@ -3,11 +3,12 @@
 import functools
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from tst_utils.config.stage_settings import DEFAULT_BINS, DEFAULT_RESAMPLES
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.evaluation.passes import Passes, Scores
 from tst_utils.evaluation.predictors import Predictor
@@ -16,12 +17,10 @@ from tst_utils.metrics import ood
 from tst_utils.metrics.bootstrap import Resampled, noise_floor, resample
 from tst_utils.metrics.calibration_error import FullOutcomes, Tally, expected_error
 from tst_utils.metrics.definitions import OOD_METRICS, all_figures, tally_figures
-from tst_utils.metrics.outcomes import Outcomes
+from tst_utils.metrics.outcomes import joined
 from tst_utils.registry import BASE_MODEL, TEMPERATURE
 from tst_utils.system.console import progress
 from tst_utils.system.processes import ALONE, Processes
-
-BINS, RESAMPLES = 10, 1000
 
 
 @dataclass(frozen=True)
@@ -87,8 +86,8 @@ def _record_test(row: Row, test: FullOutcomes, resampled: Resampled) -> None:
 def score_row(
     predictor: Predictor,
     features: EvaluationFeatures,
-    bins: int = BINS,
-    resamples: int = RESAMPLES,
+    bins: int = DEFAULT_BINS,
+    resamples: int = DEFAULT_RESAMPLES,
     processes: Processes = ALONE,
 ) -> tuple[Row, Resampled]:
     tested, tallies, scores = [], [], []
@@ -102,35 +101,32 @@ def score_row(
         scores.append({data: passes.ood_scores(data, images, bank) for data, images in detected.items()})
 
     row = Row(predictor.model, predictor.mc_samples, predictor.seeds, predictor.settings)
-    outcomes = Outcomes.join([group.outcomes for group in tested], 0)
+    outcomes = joined([group.outcomes for group in tested], 0)
     test = FullOutcomes(outcomes, np.concatenate([group.classwise_gaps for group in tested]), bins)
     resampled = resample(outcomes, bins, resamples)
     _record_test(row, test, resampled)
-    totals = {data: Tally.stack([group[data] for group in tallies]) for data in features.tallied}
+    totals = {data: joined([group[data] for group in tallies], 0) for data in features.tallied}
     _record_shift(row, totals)
     for data, total in totals.items():
         _record_figures(row, data, tally_figures(total))
     if features.ood:
-        joined = {data: _join_scores([group[data] for group in scores], 0) for data in detected}
-        _record_ood(row, joined.pop("test"), joined)
+        of_seeds = {data: _join_scores([group[data] for group in scores], 0) for data in detected}
+        _record_ood(row, of_seeds.pop("test"), of_seeds)
     return row, resampled
 
 
 def score_all(
     predictors: Sequence[Predictor],
-    features: Mapping[bool, EvaluationFeatures],
-    bins: int = BINS,
-    resamples: int = RESAMPLES,
+    features_for: Callable[[Predictor], EvaluationFeatures],
+    bins: int = DEFAULT_BINS,
+    resamples: int = DEFAULT_RESAMPLES,
     processes: Processes = ALONE,
 ) -> list[Row]:
-    """A row for each predictor, with paired differences from the base model and the temperature.
-
-    `features` are by whether BatchNorm statistics are re-estimated.
-    """
+    """A row for each predictor, with paired differences from the base model and the temperature."""
     scored = []
     with progress("evaluating", len(predictors)) as bar:
         for predictor in predictors:
-            scored.append(score_row(predictor, features[predictor.reestimated_bn], bins, resamples, processes))
+            scored.append(score_row(predictor, features_for(predictor), bins, resamples, processes))
             bar.advance()
     references = {row.model: resampled for row, resampled in scored if row.model in (BASE_MODEL, TEMPERATURE)}
     for row, resampled in scored:

@@ -1,86 +1,20 @@
-"""Open a folder as a model to serve or export: a calibrated one, or a run with one of its rows."""
+"""`tst export`: a folder that stands alone, an ONNX model, or both."""
 
-from pathlib import Path
+from collections.abc import Callable, Iterator
 
-import torch
-
-from tst_utils.calibrators.classifier import outcomes_of
-from tst_utils.calibrators.fitting import fit_calibrator
-from tst_utils.config.job_settings import DEFAULT_ERROR_RATE, ServingOptions
-from tst_utils.config.stage_settings import EvalConfig
-from tst_utils.errors import TstError, unknown_name
-from tst_utils.jobs.evaluate.run_predictors import material_of_run, needs_head, row_name, usable_heads
-from tst_utils.models.devices import default_device
-from tst_utils.registry import CALIBRATORS, ENSEMBLE, FIRST_SEED, TEMPERATURE
-from tst_utils.serving.assembly import assemble
-from tst_utils.serving.calibrated_model import CalibratedModel
-from tst_utils.serving.model_folder import Served, load_served
-from tst_utils.serving.onnx import OnnxNetwork
-from tst_utils.serving.torch_network import TorchNetwork
-from tst_utils.serving.turns import one_thread_after_a_fork
-from tst_utils.storage.ownership import MODEL_RECORD
-from tst_utils.system.console import say, warn
-from tst_utils.system.user_code import Trust
-from tst_utils.training.run import Run
+from tst_utils.config.job_settings import ExportConfig
+from tst_utils.jobs.open_folder import open_model
 from tst_utils.training.runtime import Runtime
-from tst_utils.training.stage2.stored_head import stored_heads
-from tst_utils.training.workspace import Workspace
 
 
-def open_model(folder: Path, options: ServingOptions, trust: Trust, device: str | None = None) -> CalibratedModel:
-    one_thread_after_a_fork()
-    place = torch.device(device) if device else default_device()
-    if (folder / MODEL_RECORD).exists():
-        options.check_none_for_a_run(folder)
-        served = load_served(folder, place, trust)
-        if isinstance(served.network, OnnxNetwork) and place.type != "cpu":
-            say(f"{folder} is stored as ONNX, so it runs on the CPU.")
-        return CalibratedModel(served)
-    if not (folder / "config.yaml").exists():
-        raise TstError(
-            f"{folder} is neither a calibrated model nor a run: it has no {MODEL_RECORD} and no config.yaml."
-        )
-    return CalibratedModel(serve_run(Run.open(folder), options, trust, place))
-
-
-def _head_and_calibrator(run: Run, row: str) -> tuple[str | None, str]:
-    """What a row's name stands for."""
-    heads = stored_heads(run)
-    if row in heads:
-        return row, FIRST_SEED
-    head, _, calibrator = row.rpartition("+")
-    if head in heads and (calibrator in CALIBRATORS or CALIBRATORS.reference(calibrator)):
-        return head, CALIBRATORS.located(calibrator)
-    if CALIBRATORS.reference(row):
-        return None, CALIBRATORS.located(row)
-    alone = [name for name in CALIBRATORS if not needs_head(name)]
-    if row not in alone:
-        raise unknown_name("--head", row, [*alone, *heads, *(f"{name}+{ENSEMBLE}" for name in heads)])
-    return None, row
-
-
-def serve_run(run: Run, options: ServingOptions, trust: Trust, device: torch.device) -> Served:
-    """The thresholds come from the validation set, so this needs the run's data."""
-    row = options.head or TEMPERATURE
-    head_name, calibrator = _head_and_calibrator(run, row)
-    if options.head is None:
-        say(f"Serving {run.folder} with its temperature. --head picks another row.")
-    config = EvalConfig(
-        run=run.folder,
-        heads=(head_name,) if head_name else (),
-        data_dir=options.data_dir,
-        cache_dir=options.cache_dir,
-        precision="fp32",
-    )
-    head = next(iter(usable_heads(run, config, trust, warn)), None)
-    workspace = Workspace(run, config, Runtime(), trust)
-    material = material_of_run(workspace, head)
-    assert material.reference is not None
-    fitted = fit_calibrator(calibrator, material, warn)
-    if device.type != workspace.runtime.device.type:
-        fitted = fitted.rebuilt()
-    val, error_rate = material.data, options.error_rate or DEFAULT_ERROR_RATE
-    decider = assemble(fitted, outcomes_of(fitted, val), error_rate, warn, material.reference(), val)
-    backbone = workspace.store(bool(head and head.head.config.reestimate_bn)).backbone.to(device)
-    method = row if row == head_name else row_name(head, calibrator)
-    return Served(TorchNetwork(backbone, decider), run.classes, backbone.preprocessing, method, run.architecture)
+def export_model(config: ExportConfig, start_runtime: Callable[[], Runtime]) -> Iterator[str]:
+    """Yields a line for each thing that it has written."""
+    model = open_model(config.folder, config, config.trust, start_runtime)
+    if config.out:
+        model.save(config.out)
+        yield f"Wrote {config.out}."
+    if config.onnx:
+        line = f"Wrote {config.onnx}."
+        if (difference := model.export_onnx(config.onnx)) is not None:
+            line += f" In onnxruntime its probabilities are within {difference:.1e} of PyTorch's."
+        yield line

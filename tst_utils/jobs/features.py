@@ -14,13 +14,13 @@ from tst_utils.data.sampling import stratified_sample
 from tst_utils.data.splits import DataAccess, Part, Splits, last_split_name
 from tst_utils.data.vocabulary import distinct_names
 from tst_utils.errors import TstError, some
-from tst_utils.jobs.calibrate.subject import Subject
+from tst_utils.jobs.subject import Subject
 from tst_utils.serving.model_folder import load_served
-from tst_utils.serving.torch_network import TorchNetwork
+from tst_utils.serving.pytorch import TorchNetwork
 from tst_utils.storage.npz_archive import write_npz
 from tst_utils.storage.ownership import MODEL_RECORD, check_not_anothers
 from tst_utils.system.console import say, warn
-from tst_utils.training.feature_store import FeatureStore
+from tst_utils.training.extraction import FeatureStore
 from tst_utils.training.run_images import load_splits
 from tst_utils.training.runtime import Runtime
 
@@ -59,7 +59,7 @@ def write_features(config: FeaturesConfig, runtime: Runtime) -> dict[str, tuple[
     """Returns the shape of each array."""
     check_not_anothers(config.out, replaceable=config.out.name != "split.npz")
     subject, classifier = _open(config, runtime)
-    access = DataAccess(config.data_dir, config.cache_dir, config.limit, 0, config.skip_damaged, processes=runtime)
+    access = DataAccess.of(config, runtime)
     splits, split = _images(config, subject, access)
     rows = stratified_sample(splits.sets[split].labels, config.limit, 0)
     images, part = splits.sets[split].subset(rows), splits.parts[split]

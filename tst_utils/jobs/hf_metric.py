@@ -1,12 +1,11 @@
 """The same metrics as a module of Hugging Face's `evaluate`."""
 
-from pathlib import Path
 from typing import Any
 
 import datasets
 
-from tst_utils.config.job_settings import ScoreConfig
 from tst_utils.config.names import PredictionKind
+from tst_utils.config.stage_settings import DEFAULT_BINS, checked_bins
 from tst_utils.data.prediction_arrays import from_python
 from tst_utils.jobs.score import score_predictions
 from tst_utils.system.evaluate_library import import_evaluate
@@ -20,8 +19,8 @@ class CalibrationMetric(evaluate.Metric):
     An instance is also a `compute_metrics` function for `transformers.Trainer`.
     """
 
-    def __init__(self, bins: int = 10, **options: Any) -> None:
-        self.bins = ScoreConfig(predictions=Path(), bins=bins).bins
+    def __init__(self, bins: int = DEFAULT_BINS, **options: Any) -> None:
+        self.bins = checked_bins(bins)
         super().__init__(**{"keep_in_memory": True} | options)
 
     def _info(self) -> Any:

@@ -24,11 +24,6 @@ class Tally:
         columns = None, outcomes.confidence, outcomes.correct, outcomes.nll, outcomes.brier
         return cls(*(sum_by_bin(index, column, bins) for column in columns))
 
-    @classmethod
-    def stack(cls, parts: list["Tally"]) -> "Tally":
-        """Join groups of seeds."""
-        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
-
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(*(getattr(self, field.name) + getattr(other, field.name) for field in fields(self)))
 
@@ -51,7 +46,7 @@ class FullOutcomes:
 
     outcomes: Outcomes
     classwise_gaps: np.ndarray
-    """From `Predictions.classwise_gaps`."""
+    """From `ModelOutputs.classwise_gaps`."""
     bins: int
 
     @cached_property

@@ -1,8 +1,9 @@
 """From logits to the few numbers an image that all metrics need."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from tst_utils.metrics.array_ops import as_float32, exponential, log_probabiliti
 
 # A probability that lay on a bin's edge is off by up to this after its trip through a float32 logarithm.
 EDGE_TOLERANCE = 2e-7
+
+T = TypeVar("T")
 
 
 def bin_of(probability: np.ndarray, bins: int) -> np.ndarray:
@@ -26,6 +29,12 @@ def sum_by_bin(index: np.ndarray, values: np.ndarray | None, bins: int) -> np.nd
     return np.bincount(flat, weights, groups * bins).reshape(*leading, bins).astype(np.float64)
 
 
+def joined(parts: Sequence[T], axis: int) -> T:
+    """Of dataclasses of arrays: along the seeds (0), or the images (-1)."""
+    columns = zip(*(vars(part).values() for part in parts), strict=True)
+    return type(parts[0])(*(np.concatenate(column, axis) for column in columns))
+
+
 @dataclass(frozen=True)
 class Outcomes:
     """Arrays of (..., images)."""
@@ -35,13 +44,9 @@ class Outcomes:
     nll: np.ndarray
     brier: np.ndarray
 
-    @classmethod
-    def join(cls, parts: Sequence["Outcomes"], axis: int) -> "Outcomes":
-        return cls(*(np.concatenate([getattr(part, field.name) for part in parts], axis) for field in fields(cls)))
-
 
 @dataclass(frozen=True)
-class Predictions:
+class ModelOutputs:
     logits: np.ndarray
     """Of (..., images, classes)."""
 
@@ -67,7 +72,7 @@ class Predictions:
         return sum_by_bin(bin_of(probs, bins), probs - is_true, bins)
 
     def ood_scores(self) -> dict[str, np.ndarray]:
-        """Higher means more like the training data."""
+        """Higher means more like the training data. `entropy` is sum(p log p), and `energy` log(sum(exp(logits)))."""
         return {
             "msp": confidence_log_odds(self._log_probs),
             "entropy": np.einsum("...c,...c", self._probs, self._log_probs),
@@ -76,7 +81,7 @@ class Predictions:
 
 
 def confidence_log_odds(log_probs: np.ndarray) -> np.ndarray:
-    """Ranks images as the largest probability does, but keeps them apart where that rounds to 1."""
+    """log(p / (1 - p)) of the largest p. It ranks images as p does, but keeps them apart where p rounds to 1."""
     others = log_probs.astype(np.float64)
     np.put_along_axis(others, log_probs.argmax(-1, keepdims=True), -np.inf, -1)
     return log_probs.max(-1) - log_sum_exp(others)

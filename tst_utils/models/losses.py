@@ -8,10 +8,9 @@ from torch import Tensor
 
 from tst_utils.errors import TstError
 from tst_utils.registry import LOSSES
-from tst_utils.system.user_code import blaming, takes
+from tst_utils.system.user_code import PROBE_IMAGES, blaming, takes
 
 VECTOR_LANES = 16
-PROBE_IMAGES = 5
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -68,7 +67,7 @@ class UsersLoss:
     def __init__(self, name: str, classes: int, device: torch.device) -> None:
         self._name, self._function = name, LOSSES.load(name)
         if isinstance(self._function, type) or not takes(self._function, "logits", "labels"):
-            raise TstError(f"The loss {name} must be a function of (logits, labels), or an object that is called so.")
+            raise TstError(f"The loss {name} must be a function of (logits, labels). Of a class, name an instance.")
         if isinstance(self._function, torch.nn.Module):
             self._function.to(device)
         logits = torch.randn(PROBE_IMAGES, classes, generator=torch.Generator().manual_seed(0))

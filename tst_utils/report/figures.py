@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from tst_utils.evaluation.results import Evaluation, Row
-from tst_utils.report.result_tables import shift_name
 from tst_utils.report.sheet import BLUE, COLOURS, GREY, VERMILION, Sheet
+from tst_utils.report.tabulation import shift_name
 
 RELIABILITY_CAPTION = (
     "Each point is a bin of confidence: below the diagonal is overconfident, above it underconfident. "

@@ -11,9 +11,9 @@ import yaml
 from tst_utils.errors import TstError
 from tst_utils.evaluation.results import Evaluation
 from tst_utils.report.figures import TrainingCurves, evaluation_sheets
-from tst_utils.report.result_tables import detail_tables, evidence_tables, headline_tables
 from tst_utils.report.sheet import Sheet
 from tst_utils.report.table import Table
+from tst_utils.report.tabulation import detail_tables, evidence_tables, headline_tables
 from tst_utils.storage.files import write_atomically
 from tst_utils.storage.ownership import check_made_by_report, report_folder
 from tst_utils.version import VERSION

@@ -4,7 +4,7 @@ from tst_utils.evaluation.results import Evaluation, Row
 from tst_utils.metrics.bootstrap import Interval
 from tst_utils.metrics.definitions import METRICS
 from tst_utils.registry import BASE_MODEL, TEMPERATURE
-from tst_utils.report.result_tables import REFERENCES, shift_name
+from tst_utils.report.tabulation import REFERENCES, shift_name
 
 FORMS = {"ece": ".2f", "nll": ".4f"}
 

@@ -15,7 +15,7 @@ from tst_utils.serving.decider import Prediction
 from tst_utils.serving.decider_files import read_model_record
 from tst_utils.serving.model_folder import Served, load_served, save_served
 from tst_utils.serving.onnx import OnnxNetwork, export_onnx
-from tst_utils.serving.torch_network import TorchNetwork
+from tst_utils.serving.pytorch import TorchNetwork
 from tst_utils.serving.turns import taking_turns
 from tst_utils.storage.files import atomic_path, write_new_folder
 from tst_utils.storage.formats import MODEL_FORMAT

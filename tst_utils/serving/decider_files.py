@@ -6,17 +6,26 @@ from typing import Any
 
 import numpy as np
 
-from tst_utils.calibrators.classifier import CalibratedClassifier, Classifier, LastLayer, given_logits
+from tst_utils.calibrators.classifier import (
+    CalibratedClassifier,
+    Classifier,
+    LastLayer,
+    code_digests_of,
+    description,
+    given_logits,
+    references_in,
+)
 from tst_utils.calibrators.fitting import calibrator_class
 from tst_utils.decisions.thresholds import Thresholds
 from tst_utils.errors import checking
+from tst_utils.metrics.array_ops import log_softmax
 from tst_utils.serving.decider import Decider
 from tst_utils.serving.record_checks import check_class_count, check_model_record
 from tst_utils.storage.formats import MODEL_FORMAT
 from tst_utils.storage.ownership import MODEL_RECORD
 from tst_utils.storage.safetensors_io import load_arrays, prefixed, save_arrays, section
 from tst_utils.storage.stored_code import StoredCode
-from tst_utils.system.user_code import Trust, blaming, digest_as_run, is_reference
+from tst_utils.system.user_code import PROBE_IMAGES, Trust, blaming
 
 ARRAYS = "calibrator.safetensors"
 
@@ -41,41 +50,44 @@ def write_model_record(
     MODEL_FORMAT.write(folder / MODEL_RECORD, record)
 
 
-def _references(calibrator: dict[str, Any]) -> dict[str, str]:
-    return {key: value for key, value in calibrator.items() if isinstance(value, str) and is_reference(value)}
+def _probe(bank: np.ndarray | None, classes: int) -> np.ndarray:
+    """Input of the right shape: stored features, or else made-up log-probabilities."""
+    if bank is not None:
+        return bank[:PROBE_IMAGES]
+    return log_softmax(3 * np.random.default_rng(0).standard_normal((PROBE_IMAGES, classes)))
 
 
-def save_decider(decider: Decider, folder: Path) -> dict[str, Any]:
+def save_decider(decider: Decider, classes: int, folder: Path) -> dict[str, Any]:
     """Write its arrays and any user's code, and return its part of the record."""
     fitted = decider.classifier
+    fitted.check_storable(_probe(decider.bank, classes))
     arrays = prefixed("calibrator", fitted.state())
-    if isinstance(fitted.classifier, LastLayer):
-        arrays |= prefixed("classifier", vars(fitted.classifier))
+    if isinstance(fitted.base_logits, LastLayer):
+        arrays |= prefixed("classifier", vars(fitted.base_logits))
     if decider.bank is not None:
         arrays["ood/bank"] = decider.bank
     save_arrays(folder / ARRAYS, arrays, "numpy")
-    calibrator = {"kind": fitted.kind, **fitted.calibrator.layout()}
-    for key, reference in _references(calibrator).items():
-        calibrator[f"{key}_digest"] = digest = digest_as_run(reference)
+    calibrator = description(fitted.kind, fitted.calibrator)
+    for key, reference in references_in(calibrator).items():
+        calibrator[f"{key}_digest"] = digest = fitted.code[reference]
         StoredCode(reference, digest, folder).keep_copy()
     return {"calibrator": calibrator}
 
 
 def load_decider(record: dict[str, Any], folder: Path, trust: Trust) -> Decider:
     layout = dict(record["calibrator"])
-    for key, reference in _references(layout).items():
+    for key, reference in references_in(layout).items():
         layout[key] = StoredCode(reference, str(layout.pop(f"{key}_digest", None)), folder).open(trust)
     arrays = MODEL_FORMAT.upgraded_arrays(load_arrays(folder / ARRAYS, "numpy"), folder / MODEL_RECORD)
     with checking(folder / MODEL_RECORD):
         kind = layout.pop("kind")
         with blaming(kind):
             calibrator = calibrator_class(kind).from_state(section("calibrator", arrays), layout)
-        classifier: Classifier | None
-        if "predictions" in record:
-            classifier, bank, probe = given_logits, None, np.zeros((1, max(2, record["predictions"]["columns"])))
-        else:
+        base_logits: Classifier | None = given_logits
+        bank = None
+        if "predictions" not in record:
             stored_layer, bank = section("classifier", arrays), arrays["ood/bank"]
-            classifier, probe = LastLayer(**stored_layer) if stored_layer else None, bank[:1]
-        fitted = CalibratedClassifier(kind, calibrator, classifier)
-        check_class_count(record["classes"], fitted(probe).shape[1])
+            base_logits = LastLayer(**stored_layer) if stored_layer else None
+        fitted = CalibratedClassifier(kind, calibrator, base_logits, code_digests_of(kind, calibrator))
+        check_class_count(record["classes"], fitted(_probe(bank, len(record["classes"]))).shape[1])
     return Decider(fitted, Thresholds(**record["thresholds"]), bank)

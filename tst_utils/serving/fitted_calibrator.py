@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -25,19 +25,42 @@ class Answers:
     """Whether the confidence is too low for the error rate. Never, if the fit was given none."""
 
 
+@dataclass(frozen=True)
+class ServedLogits:
+    """All that answers for given predictions, and that their folder holds."""
+
+    decider: Decider
+    method: str
+    classes: tuple[str, ...]
+    form: PredictionForm
+    choice: str
+
+    @classmethod
+    def open(cls, folder: Path, trust: Trust) -> Self:
+        record = read_model_record(folder)
+        if "predictions" not in record:
+            raise TstError(f"{folder} holds a model that takes images. Open it with tst_utils.load.")
+        decider, form = load_decider(record, folder, trust), PredictionForm(**record["predictions"])
+        return cls(decider, record["method"], tuple(record["classes"]), form, record.get("choice", ""))
+
+    def write(self, folder: Path, origin: dict[str, Any]) -> None:
+        parts = {"predictions": asdict(self.form), **save_decider(self.decider, len(self.classes), folder)}
+        parts |= {"choice": self.choice, "origin": origin}
+        write_model_record(folder, self.method, self.decider, self.classes, parts)
+
+    def verdicts(self, given: GivenPredictions) -> Verdicts:
+        return self.decider(self.form.log_probabilities(given, self.classes))
+
+
 class FittedCalibrator:
     """Get one from `tst_utils.fit` or `tst_utils.load_calibrator`."""
 
-    def __init__(
-        self, decider: Decider, method: str, classes: tuple[str, ...], form: PredictionForm, choice: str
-    ) -> None:
-        self._decider, self._form = decider, form
-        self.method = method
+    def __init__(self, served: ServedLogits) -> None:
+        self._served = served
+        self.method = served.method
         """The calibrator's name. `base` means that nothing was changed."""
-        self.classes = classes
-        self.columns = form.columns
-        """Of the predictions that it takes."""
-        self.choice = choice
+        self.classes = served.classes
+        self.choice = served.choice
         """The table behind the choice, as text."""
 
     def predict_proba(self, predictions: Any, *, kind: PredictionKind = "auto") -> np.ndarray:
@@ -45,26 +68,9 @@ class FittedCalibrator:
         return self.decide(predictions, kind=kind).probabilities
 
     def decide(self, predictions: Any, *, kind: PredictionKind = "auto") -> Answers:
-        verdicts = self._verdicts(from_python(predictions, kind=kind))
+        verdicts = self._served.verdicts(from_python(predictions, kind=kind))
         return Answers(verdicts.probabilities, verdicts.probabilities.argmax(1), verdicts.abstain)
 
     def save(self, folder: str | Path) -> None:
         """Write a folder that stands alone. It must be new or empty, or hold this very calibrator already."""
-        write_new_folder(Path(folder), lambda scratch: self._write(scratch, {}))
-
-    def _verdicts(self, given: GivenPredictions) -> Verdicts:
-        return self._decider(self._form.log_probabilities(given, self.classes))
-
-    def _write(self, folder: Path, origin: dict[str, Any]) -> None:
-        parts = {"predictions": asdict(self._form), **save_decider(self._decider, folder)}
-        write_model_record(
-            folder, self.method, self._decider, self.classes, parts | {"choice": self.choice, "origin": origin}
-        )
-
-
-def open_calibrator(folder: Path, trust: Trust) -> FittedCalibrator:
-    record = read_model_record(folder)
-    if "predictions" not in record:
-        raise TstError(f"{folder} holds a model that takes images. Open it with tst_utils.load.")
-    decider, form = load_decider(record, folder, trust), PredictionForm(**record["predictions"])
-    return FittedCalibrator(decider, record["method"], tuple(record["classes"]), form, record.get("choice", ""))
+        write_new_folder(Path(folder), lambda scratch: self._served.write(scratch, {}))

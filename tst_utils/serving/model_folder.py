@@ -11,8 +11,8 @@ from tst_utils.errors import TstError, checking, reading
 from tst_utils.models.backbones.saving import load_backbone, save_backbone
 from tst_utils.serving.decider_files import load_decider, read_model_record, save_decider, write_model_record
 from tst_utils.serving.onnx import OnnxNetwork, export_onnx
+from tst_utils.serving.pytorch import TorchNetwork
 from tst_utils.serving.record_checks import check_class_count
-from tst_utils.serving.torch_network import TorchNetwork
 from tst_utils.storage.digests import file_digest
 from tst_utils.storage.ownership import MODEL_RECORD
 from tst_utils.system.user_code import Trust
@@ -37,7 +37,7 @@ def save_served(served: Served, folder: Path, origin: dict[str, Any]) -> None:
         parts = {"backbone": stored | {"preprocessing": served.preprocessing.to_dict()}}
     else:
         parts = {"backbone": save_backbone(network.backbone, served.model, folder)}
-        parts |= save_decider(network.decider, folder)
+        parts |= save_decider(network.decider, len(served.classes), folder)
     write_model_record(folder, served.method, network.decider, served.classes, parts | {"origin": origin})
 
 

@@ -17,9 +17,10 @@ from tst_utils.data.transforms import ToInput
 from tst_utils.errors import TstError, first_line
 from tst_utils.models.backbones.feature_extractor import Backbone
 from tst_utils.serving.decider import Verdicts
-from tst_utils.serving.torch_network import TorchNetwork, Traceable, plain_copy
+from tst_utils.serving.pytorch import TorchNetwork, Traceable, plain_copy
 from tst_utils.serving.turns import never_free_after_a_fork
 from tst_utils.storage.files import atomic_path
+from tst_utils.system.user_code import is_reference
 
 TOLERANCE = 1e-4
 
@@ -90,7 +91,12 @@ def check_exportable(backbone: Backbone) -> None:
 def export_onnx(network: TorchNetwork, classes: tuple[str, ...], path: Path) -> float:
     """Returns the largest difference in a probability between onnxruntime and PyTorch, over two batch sizes."""
     network, preprocessing = network.on_cpu(), network.backbone.preprocessing
-    program = _program(Traceable(network), preprocessing, Verdicts._fields)
+    try:
+        program = _program(Traceable(network), preprocessing, Verdicts._fields)
+    except TstError as error:
+        if is_reference(network.decider.classifier.kind):
+            raise TstError(f"{error}\nA calibrator exports only if it uses what arrays and tensors share.") from error
+        raise
     for graph in (program.model.graph, *program.model.functions.values()):
         for node in graph:
             node.metadata_props.clear()  # Stack traces, with the paths of the machine that exported it.

@@ -10,7 +10,7 @@ from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.decisions.thresholds import NEVER
 from tst_utils.errors import TstError, unknown_name
 from tst_utils.registry import CALIBRATORS
-from tst_utils.storage.record_fields import checked_field
+from tst_utils.storage.formats import checked_field
 
 # A cosine can pass 1 by rounding, and a bound of -2 or 2 is a fair way to turn the verdict off or on.
 THRESHOLD_RANGES = {"error_rate": (0, 1), "abstain_below": (0, NEVER), "ood_acceptance": (0, 1), "ood_below": (-2, 2)}

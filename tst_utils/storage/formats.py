@@ -1,6 +1,7 @@
 """The stored formats and their versions. A record of an earlier version is migrated as it is read."""
 
 import json
+import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,17 @@ from tst_utils.storage import migrations
 from tst_utils.storage.files import write_atomically
 from tst_utils.storage.migrations import Record
 from tst_utils.storage.yaml_text import read_yaml
+
+TYPE_NAMES = {str: "text", dict: "a set of `name: value` lines", list: "a list", int: "a whole number"}
+
+
+def checked_field(record: dict[str, Any], name: str, kind: type) -> Any:
+    """People do edit records."""
+    if name not in record:
+        raise TstError(f"`{name}` is missing.")
+    if type(record[name]) is not kind:
+        raise TstError(f"`{name}` must be {TYPE_NAMES[kind]}, not {reprlib.repr(record[name])}.")
+    return record[name]
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tst_utils.config.names import holds_a_run
 from tst_utils.errors import TstError
 from tst_utils.storage.files import atomic_path, numbered, write_atomically
 
@@ -22,7 +23,7 @@ def _is_study(folder: Path) -> bool:
 def owner_of(folder: Path) -> str | None:
     if (folder / MODEL_RECORD).exists() or (folder / CALIBRATING_MARKER).exists():
         return MODEL
-    if (folder / "config.yaml").exists() and (folder / "split.npz").exists():
+    if holds_a_run(folder) and (folder / "split.npz").exists():
         return RUN
     if _is_study(folder):
         return STUDY

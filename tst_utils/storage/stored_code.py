@@ -28,13 +28,17 @@ class StoredCode:
 
     def keep_copy(self) -> None:
         """Of a file. An installed module is left to its installer."""
-        if file_in(self.reference) and code_digest(self.reference) == self.digest:
-            for file in source_files(self.reference):
-                write_atomically(self._copy / file.name, file.read_bytes())
+        if file := file_in(self.reference):
+            if code_digest(self.reference) != self.digest:
+                raise TstError(f"{self.reference} has changed since it ran, so it cannot be stored. Run it again.")
+            for source in source_files(self.reference):
+                write_atomically(self._copy / source.relative_to(file.parent), source.read_bytes())
 
     def open(self, trust: Trust) -> str:
         """A reference to the code as it was stored. This is the only way from a folder to code that runs."""
-        if not (trust.everything or self.digest in trust.digests):
+        if self.digest in trust.named:
+            return trust.named[self.digest]
+        if not trust.everything:
             raise TstError(
                 f"{self.folder} needs the code {self.reference}, and opening a folder runs no code unasked. "
                 "If you trust it, pass --trust-code (in Python, trust_code=True)."
@@ -44,10 +48,11 @@ class StoredCode:
         for reference in places:
             if code_digest(reference) == self.digest:
                 return reference
-        if trust.everything and not file and self.is_edited:
+        if not file and self.is_edited:
             warn(f"The module of {self.reference} has changed since {self.folder} was made, so its answers may too.")
             return self.reference
-        raise TstError(f"{self.folder} needs {self.reference} as it was, and that is gone or edited. Restore it.")
+        remedy = "is gone or edited. Restore it" if file else "cannot be imported. Install it, or set PYTHONPATH"
+        raise TstError(f"{self.folder} needs {self.reference} as it was, and that {remedy}.")
 
 
 def stored_code(settings: Settings, digests: Mapping[str, str], folder: Path) -> dict[str, StoredCode]:

@@ -9,14 +9,17 @@ import inspect
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from tst_utils.errors import TstError, first_line, unknown_name
+
+OUR_PACKAGE = __name__.partition(".")[0]
+PROBE_IMAGES = 5  # In the batch on which a user's code is tried.
 
 
 @dataclass(frozen=True)
@@ -24,8 +27,8 @@ class Trust:
     """Which of the code that a stored folder names may run."""
 
     everything: bool = False
-    digests: frozenset[str] = frozenset()
-    """Of the code that the user has named in this command."""
+    named: Mapping[str, str] = field(default_factory=dict)
+    """The references that the user has named in this command, by their digests."""
 
 
 NO_TRUST = Trust()
@@ -66,24 +69,41 @@ def _module_file(module: str) -> Path | None:
     return Path(spec.origin) if spec and spec.origin else None
 
 
-def _imported_names(file: Path) -> Iterator[str]:
+def code_root(reference: str) -> Path | None:
+    """The folder that the code's own imports count from. None if its module is gone."""
+    if file := file_in(reference):
+        return file.parent
+    top = _module_file(re.split("[.:]", reference)[0])
+    return top and (top.parent.parent if top.name == "__init__.py" else top.parent)
+
+
+def _imported_paths(file: Path, root: Path) -> Iterator[Path]:
+    """Where each module that the file imports would lie, without its suffix. Packages on the way count too."""
     with suppress(SyntaxError, ValueError):  # `load_code` reports these.
         for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and node.module:
-                yield node.module
+            if not isinstance(node, ast.Import | ast.ImportFrom):
+                continue
+            level, package = getattr(node, "level", 0), getattr(node, "module", None) or ""
+            start = file.parents[level - 1] if 0 < level <= len(file.parents) else root
+            for alias in node.names:
+                parts = f"{package}.{alias.name}".strip(".").split(".")
+                if parts[0] != OUR_PACKAGE:
+                    yield from (start.joinpath(*parts[: count + 1]) for count in range(len(parts)))
 
 
 def source_files(reference: str) -> list[Path]:
-    """The code's file, then the files beside it that it imports. Empty if it is gone."""
+    """The code's file, then the files under its folder that it imports. Empty if it is gone."""
     first = file_in(reference) or _module_file(reference.rpartition(":")[0])
-    files = [first] if first and first.is_file() else []
+    if not (first and first.is_file()):
+        return []
+    files, root = [first], code_root(reference) or first.parent
+    if "site-packages" in root.parts:  # A library's imports would be thousands of files.
+        return files
     for file in files:  # The list grows as it is read.
-        for name in _imported_names(file):
-            neighbour = file.with_name(f"{name}.py")
-            if neighbour.is_file() and neighbour not in files:
-                files.append(neighbour)
+        for path in _imported_paths(file, root):
+            for found in (path / "__init__.py", path.with_name(f"{path.name}.py")):
+                if found.is_file() and found.is_relative_to(root) and found not in files:
+                    files.append(found)
     return files
 
 
@@ -97,6 +117,11 @@ def code_digest(reference: str) -> str | None:
     """The same wherever the files lie. None if they are gone."""
     files = source_files(reference)
     return _files_digest(files, name_in(reference)) if files else None
+
+
+def named_code(references: Iterable[str]) -> dict[str, str]:
+    """The references with absolute paths, by their digests."""
+    return {str(code_digest(located)): located for located in map(locate_code, references)}
 
 
 @contextmanager
@@ -115,30 +140,41 @@ def blaming(name: str) -> Iterator[None]:
         raise TstError(f"{name} failed{place}: {type(error).__name__}: {first_line(error)}.") from error
 
 
-def _module_name(files: list[Path]) -> str:
-    return f"user_code_{_files_digest(files)}"
+@contextmanager
+def _importing_from(folder: Path, files: list[Path]) -> Iterator[None]:
+    """Let these files be imported afresh, and then forget them: another idea may have a utils.py of its own."""
+    tops = {file.relative_to(folder).parts[0].removesuffix(".py") for file in files}
+
+    def take_out() -> dict[str, ModuleType]:
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in tops}
+
+    before, writes_no_bytecode = take_out(), sys.dont_write_bytecode
+    sys.dont_write_bytecode = True  # It would outlive an edit of the same size within the same second.
+    sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        sys.dont_write_bytecode = writes_no_bytecode
+        take_out()
+        sys.modules.update(before)
 
 
 def _run_file(files: list[Path]) -> ModuleType:
-    """Once for each content. While it runs it can import the files beside it, as under `python FILE.py`."""
-    file, *neighbours = files
-    name = _module_name(files)
-    if name in sys.modules:
-        return sys.modules[name]
-    for neighbour in neighbours:
-        if getattr(sys.modules.get(neighbour.stem), "__file__", None) == str(neighbour):
-            del sys.modules[neighbour.stem]  # It may have been edited since.
-    module = sys.modules[name] = ModuleType(name)
-    module.__file__ = str(file)
-    sys.path.insert(0, str(file.parent))
-    try:
-        exec(compile(file.read_bytes(), file, "exec"), vars(module))
-    except BaseException:
-        del sys.modules[name]
-        raise
-    finally:
-        sys.path.remove(str(file.parent))
-    return module
+    """Once for each content."""
+    file, *imported = files
+    name = f"user_code_{_files_digest(files)}"
+    if name not in sys.modules:
+        module = sys.modules[name] = ModuleType(name)  # A dataclass looks for its module while it is made.
+        module.__file__ = str(file)
+        try:
+            with _importing_from(file.parent, imported):
+                exec(compile(file.read_bytes(), file, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
 
 
 def load_code(reference: str) -> Any:
@@ -150,14 +186,6 @@ def load_code(reference: str) -> Any:
         defined = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise unknown_name(f"name in {place}:", name, defined)
     return getattr(module, name)
-
-
-def digest_as_run(reference: str) -> str:
-    """For storing a result with its code. A file that was edited since it ran would not be that code."""
-    files = source_files(reference)
-    if not files or (file_in(reference) and _module_name(files) not in sys.modules):
-        raise TstError(f"{reference} has changed since it ran, so its result cannot be stored with it. Run it again.")
-    return _files_digest(files, name_in(reference))
 
 
 def takes(function: Callable[..., Any], *arguments: object, **keywords: object) -> bool:

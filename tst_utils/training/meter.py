@@ -4,12 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tst_utils.config.stage_settings import DEFAULT_BINS
 from tst_utils.metrics.calibration_error import Tally, accuracy, expected_error
 from tst_utils.metrics.outcomes import Outcomes
 from tst_utils.models.losses import log_probabilities, of_true_class
 from tst_utils.system.processes import ALONE, Processes
-
-TRAINING_BINS = 10
 
 
 class Meter:
@@ -47,6 +46,6 @@ class Meter:
         if confidence.shape[-1] != self._images:
             raise RuntimeError(f"Counted {confidence.shape[-1]} images of {self._images}")
         outcomes = Outcomes(confidence, columns["accuracy"], columns["nll"], brier=np.zeros_like(confidence))
-        tally = Tally.of(outcomes, TRAINING_BINS)
+        tally = Tally.of(outcomes, DEFAULT_BINS)
         means = {name: column.mean(-1) for name, column in columns.items()}
         return means | {"accuracy": accuracy(tally), "ece": expected_error(tally)}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tst_utils.config.names import check_classes
+from tst_utils.config.names import RUN_RECORD, check_classes, holds_a_run
 from tst_utils.config.stage_settings import BaseConfig, Locations
 from tst_utils.errors import TstError, checking, reading
 from tst_utils.storage.formats import RUN_FORMAT
@@ -58,8 +58,8 @@ class Run:
 
     @classmethod
     def open(cls, folder: Path) -> "Run":
-        path = folder / "config.yaml"
-        if not path.is_file():
+        path = folder / RUN_RECORD
+        if not holds_a_run(folder):
             raise TstError(
                 f"{folder} is not a run: it has no config.yaml. Train one with train_base.py --out {folder}."
             )
@@ -78,6 +78,10 @@ class Run:
                 record.get("code", {}),
             )
 
+    @classmethod
+    def find(cls, folder: Path) -> "Run | None":
+        return cls.open(folder) if holds_a_run(folder) else None
+
     def save(self) -> None:
         record = {
             "settings": self.config.to_dict(),
@@ -90,7 +94,7 @@ class Run:
             "code": self.code,
             "classes": list(self.classes),
         }
-        RUN_FORMAT.write(self.folder / "config.yaml", record)
+        RUN_FORMAT.write(self.folder / RUN_RECORD, record)
 
     @property
     def checkpoint(self) -> Path:
@@ -135,7 +139,7 @@ class Run:
     def load_backbone(self, trust: Trust = NO_TRUST) -> "Backbone":
         from tst_utils.models.backbones.saving import load_backbone
 
-        with reading(self.folder / "config.yaml"):
+        with reading(self.folder / RUN_RECORD):
             return load_backbone(self.result.model, self.folder, self.model_code(trust))
 
     def locations(self, given: Locations) -> Locations:
@@ -147,15 +151,9 @@ class Run:
         )
 
     def data_access(self, given: Locations, processes: Processes = ALONE) -> "DataAccess":
-        return data_access(replace(self.config, **vars(self.locations(given))), processes)
+        from tst_utils.data.splits import DataAccess
 
-
-def data_access(config: BaseConfig, processes: Processes) -> "DataAccess":
-    from tst_utils.data.splits import DataAccess
-
-    return DataAccess(
-        config.data_dir, config.cache_dir, config.limit, config.split_seed, config.skip_damaged, processes=processes
-    )
+        return DataAccess.of(replace(self.config, **vars(self.locations(given))), processes)
 
 
 def remembering_locations(config: BaseConfig) -> BaseConfig:

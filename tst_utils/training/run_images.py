@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tst_utils.config.names import RUN_RECORD
 from tst_utils.config.stage_settings import Locations
 from tst_utils.data.images import ImageSet
 from tst_utils.data.preprocessing import Geometry, Preprocessing
@@ -60,7 +61,7 @@ def differing(run: Run, splits: Splits, aspect: str, names: Collection[str] = SP
 
 
 def run_geometry(run: Run) -> Geometry:
-    with reading(run.folder / "config.yaml"):
+    with reading(run.folder / RUN_RECORD):
         return Preprocessing.from_dict(run.result.model["preprocessing"]).geometry
 
 

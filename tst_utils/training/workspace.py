@@ -12,7 +12,7 @@ from tst_utils.data.flaws import data_warnings
 from tst_utils.data.vocabulary import SPLITS
 from tst_utils.system.console import Notes
 from tst_utils.system.user_code import Trust
-from tst_utils.training.feature_store import FeatureStore
+from tst_utils.training.extraction import FeatureStore
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import load_splits, recorded_training_images
 from tst_utils.training.runtime import Runtime

@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tst_utils.calibrators.choice import Candidates, Contest
 from tst_utils.config.job_settings import CalibrateConfig
+from tst_utils.config.stage_settings import DEFAULT_BINS
 from tst_utils.errors import TstError
 from tst_utils.evaluation.predictors import single_predictor
 from tst_utils.evaluation.results import Evaluation, write_results
-from tst_utils.evaluation.rows import BINS, EvaluationFeatures, score_all
+from tst_utils.evaluation.rows import EvaluationFeatures, score_all
 from tst_utils.jobs.calibrate import summary
+from tst_utils.jobs.calibrate.chosen import Choice
 from tst_utils.jobs.calibrate.earlier import earlier_origin, reason_to_redo
 from tst_utils.report.page import check_replaceable, evaluation_section, write_page
 from tst_utils.serving.decider import Decider
@@ -27,15 +28,6 @@ class Calibrated:
     sentences: list[str]
     choice: str
     """The table behind the choice, as text."""
-
-
-@dataclass(frozen=True)
-class Choice:
-    contest: Contest
-    candidates: Candidates
-    """The contest's, and any that was asked for without one."""
-    name: str
-    decider: Decider
 
 
 class Calibration(ABC):
@@ -58,7 +50,7 @@ class Calibration(ABC):
         """Fit, choose and set the thresholds, without the test split."""
 
     @abstractmethod
-    def test_data(self) -> tuple[EvaluationFeatures, dict[str, int]]:
+    def test_data(self, decider: Decider) -> tuple[EvaluationFeatures, dict[str, int]]:
         """With the size of every set."""
 
     @abstractmethod
@@ -73,20 +65,20 @@ class Calibration(ABC):
 
     def run(self) -> Calibrated:
         choice = self.choose()
-        features, sizes = self.test_data()
+        features, sizes = self.test_data(choice.decider)
         predictors = [single_predictor(name, 0, candidate) for name, candidate in choice.candidates.items()]
         evaluation = Evaluation(
             self.title,
-            score_all(predictors, {False: features}, processes=self.processes),
+            score_all(predictors, lambda _: features, processes=self.processes),
             sizes,
-            BINS,
+            DEFAULT_BINS,
             self.shift_kind,
             list(dict.fromkeys(self.notes.lines)),
             {"calibrate": self.config.to_dict(), **self.environment(), "classes": list(self.classes)},
         )
         sentences = summary.choice_sentences(evaluation, choice.name, self.config.shift_aware, self.dropped_classes)
         sentences.append(summary.verdict_sentence(choice.decider, features.test))
-        result = Calibrated(evaluation, sentences, summary.choice_table(choice.contest, choice.name).text())
+        result = Calibrated(evaluation, sentences, choice.table.text())
         self.processes.on_main(lambda: self._write(choice, result))
         return result
 
@@ -96,7 +88,7 @@ class Calibration(ABC):
         remove(out / MODEL_RECORD)  # An earlier one must not vouch for files that are half replaced.
         remove_partial_files(out)
         section = evaluation_section(result.evaluation)
-        section.tables.insert(0, summary.choice_table(choice.contest, choice.name))
+        section.tables.insert(0, choice.table)
         write_results(out, result.evaluation)
         write_page(out, f"Calibration of {self.title}", {"": result.sentences}, [section])
         origin = {
@@ -130,5 +122,5 @@ def calibrate_once(config: CalibrateConfig, processes: Processes, prepare: Calla
         if job.left_out > earlier.get("left_out", 0):
             warn(f"{config.out} was made with the images that are now left out. Calibrate with another --out.")
         else:
-            say(f"{config.out} is already calibrated from this model and these images.")
+            say(f"{config.out} is already calibrated from the same input.")
         return Calibrated(Evaluation.load(config.out / "evaluation.json"), earlier["summary"], earlier["choice"])

@@ -10,30 +10,31 @@ import torch
 
 from tst_utils.calibrators.choice import SCALINGS, Candidates, Contest, count_fits, fit_each, hold_contest
 from tst_utils.calibrators.classifier import CalibratedClassifier, outcomes_of
-from tst_utils.calibrators.fitting import Material, check_offered, fit_calibrator
+from tst_utils.calibrators.fitting import Material, check_offered, fit_calibrator, inputs_offered
 from tst_utils.config.job_settings import CalibrateConfig
 from tst_utils.config.names import DATASETS, locate_dataset
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.flaws import data_warnings
 from tst_utils.data.sampling import stratified_order
-from tst_utils.decisions.neighbours import unit_length
 from tst_utils.errors import TstError
 from tst_utils.evaluation.extra_data import ExtraData
 from tst_utils.evaluation.rows import EvaluationFeatures
 from tst_utils.jobs.calibrate import summary
+from tst_utils.jobs.calibrate.chosen import Choice, settle
 from tst_utils.jobs.calibrate.eligible import ineligible_images
-from tst_utils.jobs.calibrate.flow import Calibrated, Calibration, Choice, calibrate_once
+from tst_utils.jobs.calibrate.flow import Calibrated, Calibration, calibrate_once
 from tst_utils.jobs.calibrate.head_candidates import HeadCandidates, head_configs
-from tst_utils.jobs.calibrate.subject import Subject, align, load_images
+from tst_utils.jobs.calibrate.inputs import align, load_images
+from tst_utils.jobs.subject import Subject
 from tst_utils.metrics.outcomes import Outcomes
 from tst_utils.registry import SHIFT_TEMPERATURE
-from tst_utils.serving.assembly import assemble
+from tst_utils.serving.decider import Decider
 from tst_utils.serving.model_folder import Served, load_served, save_served
 from tst_utils.serving.onnx import check_exportable
-from tst_utils.serving.torch_network import TorchNetwork
+from tst_utils.serving.pytorch import TorchNetwork
 from tst_utils.storage.digests import digest
 from tst_utils.system.console import Note, progress
-from tst_utils.training.feature_store import FeatureStore
+from tst_utils.training.extraction import FeatureStore
 from tst_utils.training.runtime import Runtime, explaining_out_of_memory
 
 
@@ -72,9 +73,9 @@ class ImageCalibration(Calibration):
         if self.classifier:
             self.dropped_classes = backbone.classifier.out_features - len(self.classes)
 
-        self.extra = ExtraData()
-        self.extra.add_ood(data, config.ood, backbone.preprocessing.geometry, access, self.notes.warn)
-        self.extra.add_shift("", splits, config.shift, ["all"], access, self.notes.warn)
+        self.extra = ExtraData(backbone.preprocessing.geometry, access)
+        self.extra.add_ood(data, config.ood, self.notes.warn)
+        self.extra.add_shift("", splits, config.shift, ["all"], self.notes.warn)
         self.shift_kind = self.extra.shift_kind
         self.ood_digests = {name: images.digest for name, images in self.extra.ood.items()}
         self.store = FeatureStore(backbone, access.cache, self.precision, runtime)
@@ -83,33 +84,26 @@ class ImageCalibration(Calibration):
         if self.config.shift_aware and self.classifier is None:
             raise TstError("--shift-aware rescales the model's own classifier, and that is for other classes.")
         for name in self.config.calibrators:
-            check_offered(name, {"features", "logits"} if self.classifier else {"features"})
+            check_offered(name, inputs_offered(self.classifier))
 
     @cached_property
     def features(self) -> dict[str, FeatureSet]:
-        return self.store.of_all(self.sets | self.extra.ood | self.extra.shift)
-
-    @cached_property
-    def reference(self) -> np.ndarray:
-        """For the OOD score."""
-        return self.features.get("train", self.features["val"]).reference()
+        return self.store.of_all(self.extra.with_splits(self.sets))
 
     def choose(self) -> Choice:
         if self.subject.name is None:
             check_exportable(self.subject.backbone)  # It can only be stored as ONNX.
         pool, train = self.features["val"], self.features.get("train")
-        if self.classifier and (suspicion := summary.suspicion_of_training_data(outcomes_of(self.classifier, pool))):
-            self.notes.warn(suspicion)
-        contest = self._hold_contest(pool, train)
-        if self.config.shift_aware:
-            name = SHIFT_TEMPERATURE
-            chosen, held_out = self._fit_shift_aware(pool, train)
-        else:
-            name = contest.winner
-            chosen, held_out = contest.fitted[name], contest.held_out[name]
-        unseen = pool if train else None
-        decider = assemble(chosen, held_out, self.config.error_rate, self.notes.warn, self.reference, unseen)
-        return Choice(contest, contest.fitted | {name: chosen}, name, decider)
+        if self.classifier:
+            summary.note_training_data(self.classifier, pool, self.notes.warn)
+        return settle(
+            self._hold_contest(pool, train),
+            self.config.error_rate,
+            self.notes.warn,
+            reference=(train or pool).reference(),
+            unseen=pool if train else None,
+            asked_for=self._fit_shift_aware(pool, train) if self.config.shift_aware else None,
+        )
 
     def _material(self, data: FeatureSet) -> Material:
         return Material(data, len(self.classes), self.classifier, str(self.runtime.device))
@@ -123,7 +117,9 @@ class ImageCalibration(Calibration):
     def _fit_candidates(self, heads: HeadCandidates, data: FeatureSet, note: Note) -> Candidates:
         scalings = SCALINGS if self.classifier else ()
         material = self._material(data)
-        return fit_each([*scalings, *self.config.calibrators], material, note) | heads.fit(material, note)
+        return fit_each([*scalings, *self.config.calibrators], material, note, to_store=True) | heads.fit(
+            material, note
+        )
 
     def _fit_shift_aware(self, pool: FeatureSet, train: FeatureSet | None) -> tuple[CalibratedClassifier, Outcomes]:
         """A quarter of the pool gives the threshold. Without a train split, another is the reference."""
@@ -138,12 +134,8 @@ class ImageCalibration(Calibration):
         fitted = fit_calibrator(SHIFT_TEMPERATURE, material, self.notes.add)
         return fitted, outcomes_of(fitted, pool.subset(held_out))
 
-    def test_data(self) -> tuple[EvaluationFeatures, dict[str, int]]:
-        stored = self.features
-        shifted = {data: [stored[data]] for data in self.extra.shift}
-        ood = {data: stored[data] for data in self.extra.ood}
-        sizes = {data: len(features) for data, features in stored.items()}
-        return EvaluationFeatures(stored["test"], shifted, ood, unit_length(self.reference)), sizes
+    def test_data(self, decider: Decider) -> tuple[EvaluationFeatures, dict[str, int]]:
+        return self.extra.features(self.features, decider.bank, {}), self.extra.sizes(self.sets)
 
     def environment(self) -> dict[str, Any]:
         return {"precision": self.precision, **self.runtime.describe()}

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from tst_utils.calibrators.choice import SCALINGS
-from tst_utils.calibrators.fitting import check_offered
+from tst_utils.calibrators.classifier import given_logits
+from tst_utils.calibrators.fitting import check_offered, inputs_offered
 from tst_utils.config.job_settings import CalibrateConfig
 from tst_utils.config.names import printable
 from tst_utils.data.feature_set import FeatureSet
@@ -14,10 +15,11 @@ from tst_utils.data.prediction_files import read_predictions
 from tst_utils.data.sampling import TEST_FRACTION, stratified_sample, stratified_split
 from tst_utils.evaluation.rows import EvaluationFeatures
 from tst_utils.jobs.calibrate import summary
-from tst_utils.jobs.calibrate.flow import Calibrated, Calibration, Choice, calibrate_once
-from tst_utils.jobs.fit import as_examples, contest_of_logits
-from tst_utils.serving.assembly import assemble
-from tst_utils.serving.fitted_calibrator import FittedCalibrator, open_calibrator
+from tst_utils.jobs.calibrate.chosen import Choice
+from tst_utils.jobs.calibrate.flow import Calibrated, Calibration, calibrate_once
+from tst_utils.jobs.calibrate.from_arrays import as_examples, choose_for_logits, served_logits
+from tst_utils.serving.decider import Decider
+from tst_utils.serving.fitted_calibrator import ServedLogits
 from tst_utils.storage.digests import digest
 from tst_utils.system.console import say
 from tst_utils.system.processes import ALONE
@@ -33,12 +35,13 @@ class PredictionCalibration(Calibration):
         super().__init__(config, ALONE)
         assert config.predictions is not None
         for name in config.calibrators:
-            check_offered(name, {"logits"})
+            check_offered(name, inputs_offered(given_logits))
         predictions = labelled_logits(read_predictions(config.predictions, config.kind))
         for line in predictions.notes:
             say(line)
             self.notes.add(line)
-        self.title, self.classes, self.form = printable(config.predictions.stem), predictions.classes, predictions.form
+        self.title, self.classes = printable(config.predictions.stem), predictions.classes
+        self.predictions = predictions
         whole = as_examples(predictions)
         self.inputs_digest = digest(np.ascontiguousarray(whole.values).data, whole.labels.data, self.classes)
         rows = stratified_split(whole.labels, TEST_FRACTION, config.split_seed, "test")
@@ -49,18 +52,14 @@ class PredictionCalibration(Calibration):
         return data.subset(stratified_sample(data.labels, self.config.limit, self.config.split_seed))
 
     def choose(self) -> Choice:
-        config, warn = self.config, self.notes.warn
-        contest = contest_of_logits(self.pool, [*SCALINGS, *config.calibrators], config.split_seed, warn)
-        name = contest.winner
-        decider = assemble(contest.fitted[name], contest.held_out[name], config.error_rate, warn)
-        return Choice(contest, contest.fitted, name, decider)
+        names = [*SCALINGS, *self.config.calibrators]
+        return choose_for_logits(self.pool, names, self.config, self.notes.warn, to_store=True)
 
-    def test_data(self) -> tuple[EvaluationFeatures, dict[str, int]]:
+    def test_data(self, decider: Decider) -> tuple[EvaluationFeatures, dict[str, int]]:
         return EvaluationFeatures(self.test), {"val": len(self.pool), "test": len(self.test)}
 
     def save(self, choice: Choice, origin: dict[str, Any]) -> None:
-        fitted = FittedCalibrator(choice.decider, choice.name, self.classes, self.form, origin["choice"])
-        fitted._write(self.config.out, origin)
+        served_logits(choice, self.predictions).write(self.config.out, origin)
 
-    def open_saved(self) -> FittedCalibrator:
-        return open_calibrator(self.config.out, self.config.trust)
+    def open_saved(self) -> ServedLogits:
+        return ServedLogits.open(self.config.out, self.config.trust)

@@ -6,6 +6,7 @@ from pathlib import Path
 from tst_utils.calibrators.choice import Candidates
 from tst_utils.calibrators.fitting import Material, fit_calibrator
 from tst_utils.config.job_settings import CalibrateConfig
+from tst_utils.config.names import row_name
 from tst_utils.config.stage_settings import HeadConfig
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.sampling import stratified_split
@@ -44,15 +45,15 @@ class HeadCandidates:
         if train is None:
             rows = stratified_split(stopping.labels, STOPPING_SHARE, self.config.split_seed, "stopping")
             stopping, train = map(material.data.subset, rows)
-        ours = self.runtime.share(self.heads)
+        local_heads = self.runtime.share(self.heads)
         shares = self.runtime.together(
-            lambda: {head.label: self._train(head, train, stopping, material.classes) for head in ours}
+            lambda: {head.label: self._train(head, train, stopping, material.classes) for head in local_heads}
         )
         stacks = {label: stack for share in shares for label, stack in share.items()}
         offered = {head.label: replace(material, data=stopping, head=stacks[head.label]) for head in self.heads}
         singles = {label: fit_calibrator(FIRST_SEED, trained, note) for label, trained in offered.items()}
         ensembles = {
-            f"{label}+{ENSEMBLE}": fit_calibrator(ENSEMBLE, trained, note) for label, trained in offered.items()
+            row_name(label, ENSEMBLE): fit_calibrator(ENSEMBLE, trained, note) for label, trained in offered.items()
         }
         return singles | ensembles
 

@@ -3,14 +3,15 @@
 import numpy as np
 
 from tst_utils.calibrators.choice import Contest
+from tst_utils.calibrators.classifier import Classifier, outcomes_of
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.errors import TstError
 from tst_utils.evaluation.results import Evaluation
-from tst_utils.metrics.outcomes import Outcomes
 from tst_utils.registry import BASE_MODEL, TEMPERATURE
-from tst_utils.report.result_tables import REFERENCES
 from tst_utils.report.table import Cell, Number, Table
+from tst_utils.report.tabulation import REFERENCES
 from tst_utils.serving.decider import Decider
+from tst_utils.system.console import Note
 
 FEWEST_IMAGES = 20
 NEARLY_PERFECT = 0.995
@@ -21,13 +22,13 @@ def check_enough_to_calibrate(data: str, images: int) -> None:
         raise TstError(f"{data} leaves {images} images to calibrate on, and at least {FEWEST_IMAGES} are needed.")
 
 
-def suspicion_of_training_data(outcomes: Outcomes) -> str | None:
-    if len(outcomes.correct) < 50 or outcomes.correct.mean() < NEARLY_PERFECT:
-        return None
-    return (
-        f"The model is right on {outcomes.correct.mean():.1%} of the calibration images, so it was probably "
-        "trained on them. Calibration needs images that it has not seen."
-    )
+def note_training_data(classifier: Classifier, pool: FeatureSet, note: Note) -> None:
+    correct = outcomes_of(classifier, pool).correct
+    if len(correct) >= 50 and correct.mean() >= NEARLY_PERFECT:
+        note(
+            f"The model is right on {correct.mean():.1%} of the calibration images, so it was probably "
+            "trained on them. Calibration needs images that it has not seen."
+        )
 
 
 def choice_table(contest: Contest, chosen: str) -> Table:

@@ -1,6 +1,6 @@
 """`evaluate.py --save-predictions`: the very test logits behind each line of the results, as `tst score` reads them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,16 +16,19 @@ from tst_utils.system.processes import ALONE
 def _file_name(predictor: Predictor, seed: int) -> str:
     """A dot parts the pieces, since a head's own name may hold `-m10`."""
     samples = "" if predictor.mc_samples is None else f".m{predictor.mc_samples}"
-    of_seed = f".seed{seed}" if "selected_epochs" in predictor.settings else ""
+    of_seed = f".seed{seed}" if len(predictor.seeds) > 1 else ""
     return f"{predictor.model}{samples}{of_seed}.npz"
 
 
 def save_predictions(
-    folder: Path, predictors: Sequence[Predictor], features: Mapping[bool, EvaluationFeatures], classes: Sequence[str]
+    folder: Path,
+    predictors: Sequence[Predictor],
+    features_for: Callable[[Predictor], EvaluationFeatures],
+    classes: Sequence[str],
 ) -> None:
     with report_folder(folder) as scratch:
         for predictor in predictors:
-            test, seeds = features[predictor.reestimated_bn].test, iter(predictor.seeds)
+            test, seeds = features_for(predictor).test, iter(predictor.seeds)
             for predict in predictor.groups():
                 chunks = [predictions.logits for _, _, predictions in Passes(predict, ALONE).predictions("test", test)]
                 for logits in np.concatenate(chunks, 1, dtype=np.float32):

@@ -8,9 +8,9 @@ from tst_utils.jobs.study.plan import Plan, PlannedBase
 from tst_utils.metrics.definitions import metric_named
 from tst_utils.registry import TEMPERATURE
 from tst_utils.report.figures import reliability_sheet
-from tst_utils.report.result_tables import figure_cell, shift_name, thin_bin_note
 from tst_utils.report.sheet import Sheet
 from tst_utils.report.table import Cell, Number, Table
+from tst_utils.report.tabulation import figure_cell, shift_name, thin_bin_note
 
 TRUNCATED = "temperature-truncated"
 
@@ -121,7 +121,7 @@ def choices(base: PlannedBase, evaluation: Evaluation, setting: str) -> list[lis
     return [sorted(rows, key=lambda row: row.mean("val", "nll")) for rows in groups.values()]
 
 
-def choice_table(base: PlannedBase, groups: list[list[Row]], setting: str) -> Table:
+def chosen_setting_table(base: PlannedBase, groups: list[list[Row]], setting: str) -> Table:
     columns = {
         "Validation NLL": ("val", "nll"),
         "Accuracy": ("test", "accuracy"),

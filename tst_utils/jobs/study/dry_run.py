@@ -6,6 +6,7 @@ from tst_utils.config.names import wrn_parameters, wrn_shape
 from tst_utils.config.shift_choices import SEVERITIES, shift_corruptions
 from tst_utils.config.stage_settings import BaseConfig, HeadConfig
 from tst_utils.data.catalog import dataset_spec
+from tst_utils.evaluation.extra_data import ood_names
 from tst_utils.jobs.study.plan import Plan, PlannedBase
 from tst_utils.models.heads.stack import HeadShape, head_class
 from tst_utils.registry import HEADS
@@ -46,7 +47,7 @@ def _sizes(dataset: str, limit: int | None) -> list[int]:
 
 def _base_step(base: PlannedBase, parameters: int) -> Step:
     config = base.config
-    run = Run.open(config.folder) if (config.folder / "config.yaml").exists() else None
+    run = Run.find(config.folder)
     if base.adopted_run or (run and run.trained):
         return Step("base", "done")
     done = checkpoint_info(run.checkpoint)["epoch"] if run and run.checkpoint.exists() else 0
@@ -57,12 +58,10 @@ def _base_step(base: PlannedBase, parameters: int) -> Step:
 
 def _head_step(head: HeadConfig, features: int) -> Step:
     head_class(head.method).check_settings(head)
-    folder = head_folder(head.base, head.label)
+    run, stored = Run.find(head.base), StoredHead.find(head_folder(head.base, head.label))
     left = set(head.seed_list)
-    if (folder / "config.yaml").exists():
-        stored = StoredHead.open(folder)
-        if not head.code_edits(stored.code):
-            left -= set(stored.config.seed_list) - set(stored.unfinished())
+    if run and run.trained and stored and not stored.why_outdated(run, head):
+        left -= set(stored.config.seed_list) - set(stored.unfinished())
     parameters = HeadShape.of(head, features, USUAL_CLASSES).parameters if head.method in HEADS else 0
     state = "done" if not left else f"{len(left)} of {len(head.seed_list)} seeds to do"
     return Step(f"head {head.label}", state, 0, STORED_BYTES_A_PARAMETER * parameters * len(left))
@@ -72,7 +71,7 @@ def _evaluation_images(base: PlannedBase) -> int:
     config, evaluation = base.config, base.evaluation
     sizes = _sizes(config.dataset, config.limit)
     kinds = shift_corruptions(evaluation.shift, evaluation.corruptions, config.dataset)
-    ood = dataset_spec(config.dataset).ood if evaluation.ood == ("auto",) else evaluation.ood
+    ood = ood_names(config.dataset, evaluation.ood)
     return sum(sizes) + len(kinds) * len(SEVERITIES) * sizes[2] + sum(_sizes(name, config.limit)[2] for name in ood)
 
 

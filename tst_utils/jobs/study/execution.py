@@ -4,15 +4,15 @@ import shutil
 from dataclasses import replace
 
 from tst_utils.calibrators.fitting import try_calibrator
-from tst_utils.config.names import OOD_SETS, locate_dataset
-from tst_utils.config.shift_choices import locate_shift, shift_kind
+from tst_utils.config.names import OOD_SETS, RUN_RECORD, locate_dataset, named_ood
+from tst_utils.config.shift_choices import shift_kind
 from tst_utils.data.shift import official_sets
 from tst_utils.data.splits import fitted_classes
 from tst_utils.evaluation.extra_data import shifted_outputs
 from tst_utils.evaluation.results import Evaluation, Result
 from tst_utils.jobs.evaluate.publish import log_evaluation, training_curves
 from tst_utils.jobs.evaluate.run_evaluation import evaluate_run
-from tst_utils.jobs.study.comparison import Findings, choice_table, choices, published_figure, published_table
+from tst_utils.jobs.study.comparison import Findings, choices, chosen_setting_table, published_figure, published_table
 from tst_utils.jobs.study.finished import access_for, evaluation_inputs, is_evaluated
 from tst_utils.jobs.study.plan import Plan, PlannedBase
 from tst_utils.models.backbones.building import new_backbone
@@ -51,12 +51,12 @@ def _check_data(base: PlannedBase, runtime: Runtime) -> None:
     config, evaluation = base.config, base.evaluation
     access = access_for(base, runtime)
     access.sources(config.dataset)
-    for name in sorted(set(evaluation.ood) - {"auto", "none"}):
+    for name in named_ood(evaluation.ood):
         access.ood_source(locate_dataset(name, OOD_SETS))
     if evaluation.shift == "official":
         official_sets(config.dataset, evaluation.corruptions, access, may_download=True)
     if shift_kind(evaluation.shift, config.dataset) == "given":
-        shifted_outputs(access.last_split(locate_shift(evaluation.shift)), _classes(base, runtime), ignore)
+        shifted_outputs(access.shift_source(evaluation.shift), _classes(base, runtime), ignore)
 
 
 def _classes(base: PlannedBase, runtime: Runtime) -> tuple[str, ...]:
@@ -70,7 +70,7 @@ def _check_methods(base: PlannedBase, runtime: Runtime) -> None:
         head_class(head.method).check_settings(head)
     if base.adopted_run:
         Run.open(base.adopted_run).model_code(base.trust)
-    if not base.code:
+    if not base.trust.named:
         return
     classes = _classes(base, runtime)
     if base.adopted_run:
@@ -88,7 +88,7 @@ def _check_methods(base: PlannedBase, runtime: Runtime) -> None:
 def _adopt(base: PlannedBase) -> None:
     """Copy the trained base, so that the study's heads never touch the user's run."""
     if base.adopted_run and not base.config.folder.exists():
-        wanted = ("config.yaml", "split.npz", TRAINED_ON, "model.safetensors", "model", "code", "tensorboard/base")
+        wanted = (RUN_RECORD, "split.npz", TRAINED_ON, "model.safetensors", "model", "code", "tensorboard/base")
         with atomic_path(base.config.folder) as scratch:
             scratch.mkdir()
             for name in wanted:
@@ -124,7 +124,7 @@ def _write_report(plan: Plan) -> list[str]:
         section = evaluation_section(evaluation, training_curves(run, evaluation) if run else (), heading, base.name)
         summary[heading] = verdict(evaluation)
         if study.choose and (groups := choices(base, evaluation, study.choose)):
-            section.tables.insert(0, choice_table(base, groups, study.choose))
+            section.tables.insert(0, chosen_setting_table(base, groups, study.choose))
             summary[heading].insert(0, f"Validation NLL chooses {'; '.join(group[0].label for group in groups)}.")
         shown += [] if tables else section.tables[: 2 if study.choose else 1]
         sections.append(section)

@@ -4,10 +4,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tst_utils.config.names import OOD_SETS, locate_dataset
-from tst_utils.config.shift_choices import PAPER, locate_shift, shift_kind
+from tst_utils.config.shift_choices import PAPER, shift_kind
 from tst_utils.data.catalog import DATASETS
 from tst_utils.data.shift import benchmark_folder
-from tst_utils.data.splits import DataAccess, Part
+from tst_utils.data.splits import DataAccess
 from tst_utils.errors import NotAvailable, TstError
 from tst_utils.evaluation.extra_data import ood_label, ood_names
 from tst_utils.evaluation.results import Evaluation
@@ -16,7 +16,7 @@ from tst_utils.storage.cache import files_digest
 from tst_utils.storage.digests import digest
 from tst_utils.system.console import warn
 from tst_utils.system.processes import Processes
-from tst_utils.training.run import Run, data_access
+from tst_utils.training.run import Run
 from tst_utils.training.run_images import check_unchanged
 from tst_utils.training.stage1.continuation import started_from_other_files
 
@@ -24,12 +24,11 @@ from tst_utils.training.stage1.continuation import started_from_other_files
 def access_for(base: PlannedBase, processes: Processes) -> DataAccess:
     if base.adopted_run:
         return Run.open(base.adopted_run).data_access(base.evaluation, processes)
-    return data_access(base.config, processes)
+    return DataAccess.of(base.config, processes)
 
 
 def _trained_run(base: PlannedBase) -> Run | None:
-    folder = base.config.folder
-    run = Run.open(folder) if (folder / "config.yaml").exists() else None
+    run = Run.find(base.config.folder)
     return run if run and run.trained else None
 
 
@@ -42,13 +41,11 @@ def evaluation_inputs(base: PlannedBase, processes: Processes) -> dict[str, str]
     for name in ood_names(dataset, base.evaluation.ood):
         location = locate_dataset(name, OOD_SETS)
         with suppress(NotAvailable):
-            inputs[ood_label(location)] = access.digests({"": Part.whole(access.ood_source(location))})[""]
+            inputs[ood_label(location)] = access.digest_of(access.ood_source(location))
     kind = shift_kind(base.evaluation.shift, dataset)
     if kind == "given":
         with suppress(NotAvailable):
-            inputs["shift"] = access.digests({"": Part.whole(access.last_split(locate_shift(base.evaluation.shift)))})[
-                ""
-            ]
+            inputs["shift"] = access.digest_of(access.shift_source(base.evaluation.shift))
     if kind == "official" and dataset in PAPER:
         with suppress(NotAvailable):
             folder = benchmark_folder(dataset, access, may_download=False)

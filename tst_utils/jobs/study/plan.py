@@ -29,17 +29,12 @@ class PlannedBase:
     """DATASET/MODEL/LOSS/SEED as the study's file has them, which is how published rows name their base."""
     renamed: dict[str, str]
     """From a head's name without overrides to its name with them."""
-    code: tuple[str, ...]
-    """Digests of the user's code that the study names for it, as it was when the study began."""
-    trust_code: bool
-
-    @property
-    def trust(self) -> Trust:
-        return Trust(self.trust_code, frozenset(self.code))
+    trust: Trust
+    """With the user's code that the study names for it, as that was when the study began."""
 
     @property
     def key(self) -> str:
-        return evaluation_key(self.config, self.evaluation, self.heads, self.code)
+        return evaluation_key(self.config, self.evaluation, self.heads, sorted(self.trust.named))
 
 
 @dataclass(frozen=True)
@@ -129,9 +124,16 @@ def _plan_base(spec: BaseSpec, config: StudyConfig, adopted: Path | None) -> Pla
     for settings in (base, evaluation, *heads.values()):
         settings.check_limits()
     named = [evaluation, *heads.values()] if adopted_run else [base, evaluation, *heads.values()]
-    code = tuple(digest for settings in named for digest in sorted(settings.trust.digests))
+    code = {digest: reference for settings in named for digest, reference in settings.named_code().items()}
     return PlannedBase(
-        spec.name, base, adopted_run, list(heads.values()), evaluation, signature, renamed, code, config.trust_code
+        spec.name,
+        base,
+        adopted_run,
+        list(heads.values()),
+        evaluation,
+        signature,
+        renamed,
+        Trust(config.trust_code, code),
     )
 
 

@@ -15,9 +15,8 @@ from tst_utils.registry import HEADS
 from tst_utils.storage.digests import derive_seed
 from tst_utils.storage.tensors import Tensors, load_weights
 from tst_utils.system.console import warn
-from tst_utils.system.user_code import blaming, takes
+from tst_utils.system.user_code import PROBE_IMAGES, blaming, takes
 
-PROBE_IMAGES = 5
 OPTIONAL_SETTINGS = ("latent_dim", "layers")
 
 
@@ -57,6 +56,7 @@ class PlainHead(HeadStack):
     def __init__(self, shape: HeadShape, seeds: Sequence[int]) -> None:
         super().__init__(shape, seeds)
         self.members = nn.ModuleList(_new_module(shape, seed) for seed in seeds)
+        self.eval()
 
     @classmethod
     def count_parameters(cls, shape: HeadShape) -> int:
@@ -71,6 +71,10 @@ class PlainHead(HeadStack):
 
     def forward(self, features: Tensor, noise: Iterable[Tensor] = ()) -> Tensor:
         inputs = features.expand(len(self.seeds), -1, -1)
+        if self.training and inputs.shape[1] == 1:  # An epoch's last batch, on which BatchNorm could not train.
+            logits = self.eval()(features)
+            self.train()
+            return logits
         with blaming(self.shape.method):
             # Copies, since a module may work in place and stored features are read-only.
             return torch.stack([member(inputs[position].clone()) for position, member in enumerate(self.members)])

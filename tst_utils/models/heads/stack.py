@@ -19,6 +19,7 @@ from tst_utils.registry import HEADS
 from tst_utils.storage.digests import derive_seed
 from tst_utils.storage.tensors import Tensors, load_weights
 
+SAMPLING_SETTINGS = ("train_samples", "kl_weight")
 GROUP_SEEDS = 10
 GROUP_PARAMETERS = 25_000_000  # With gradients, Adam's moments and the best copy, half a gigabyte.
 
@@ -90,7 +91,8 @@ class HeadStack(nn.Module, ABC):
 
     @classmethod
     def check_settings(cls, config: HeadConfig) -> None:
-        for name in ("train_samples", "kl_weight"):
+        """Refuse what this head cannot do. One that samples overrides it."""
+        for name in SAMPLING_SETTINGS:
             if getattr(config, name) != getattr(HeadConfig, name):
                 raise TstError(f"{flag(name)} applies to V-TST only: add --method vtst.")
 

@@ -45,12 +45,11 @@ def is_finished(run: Run, config: BaseConfig) -> bool:
 def run_to_continue(config: BaseConfig) -> Run | None:
     """The run in the folder, or None if there is nothing to keep. Other settings than its own are an error."""
     folder = config.folder
-    if not (folder / "config.yaml").exists():
+    if (run := Run.find(folder)) is None:
         for name in ("model.safetensors", "model", "checkpoint.safetensors", "heads"):
             if (folder / name).exists():
                 raise TstError(f"{folder} holds {name} but no config.yaml, so it is not a run. Choose another --out.")
         return None
-    run = Run.open(folder)
     if not (run.trained or run.checkpoint.exists()):
         return None  # It failed in its first epoch: the settings that mend it are welcome.
 

@@ -8,7 +8,7 @@ from tst_utils.config.names import locate_dataset
 from tst_utils.config.stage_settings import BaseConfig
 from tst_utils.data.catalog import DATASETS
 from tst_utils.data.flaws import data_warnings
-from tst_utils.data.splits import Splits, fitted_classes
+from tst_utils.data.splits import DataAccess, Splits, fitted_classes
 from tst_utils.errors import TstError
 from tst_utils.models.backbones.building import new_backbone
 from tst_utils.models.backbones.saving import save_backbone
@@ -18,7 +18,7 @@ from tst_utils.storage.files import remove, remove_partial_files, require_disk, 
 from tst_utils.storage.ownership import RUN, check_owner
 from tst_utils.storage.tensors import load_tensors, load_weights
 from tst_utils.system.console import say
-from tst_utils.training.run import Run, Trained, data_access, remembering_locations
+from tst_utils.training.run import Run, Trained, remembering_locations
 from tst_utils.training.run_images import check_same_images, check_unchanged, describe_split, save_split
 from tst_utils.training.runtime import Runtime, explaining_out_of_memory
 from tst_utils.training.stage1.base_loop import Trainer
@@ -36,6 +36,8 @@ def train_base(config: BaseConfig, runtime: Runtime) -> Run:
         if earlier and runtime.on_main(lambda: is_finished(earlier, config)):
             skip_damaged = config.skip_damaged or earlier.config.skip_damaged
             check_unchanged(replace(earlier, config=replace(config, skip_damaged=skip_damaged)), config, runtime)
+            if (moved := earlier.config.with_code_of(config)) != earlier.config:
+                runtime.on_main(replace(earlier, config=moved).save)  # So that an edit in its new place is seen.
             say(f"{config.folder} is already trained for {config.epoch_count} epochs.")
             return earlier
         with explaining_out_of_memory(f"Pass --grad-accum {2 * config.grad_accum}, which keeps the global batch."):
@@ -57,7 +59,7 @@ def _new_run(config: BaseConfig, splits: Splits, files: dict[str, str]) -> Run:
 
 def _train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
     precision = runtime.precision(config.precision)
-    access = data_access(config, runtime)
+    access = DataAccess.of(config, runtime)
     parts = access.divide(config.dataset, access.sources(config.dataset))
     classes = earlier.classes if earlier else fitted_classes(parts)
     if len(classes) < 2:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from tst_utils.config.names import format_seeds
 from tst_utils.config.stage_settings import HeadConfig
-from tst_utils.data.feature_set import FeatureSet
+from tst_utils.data.feature_set import FeatureSet, chunk_rows
 from tst_utils.errors import TstError
 from tst_utils.models.devices import to_device
 from tst_utils.models.heads.stack import HeadShape, seeded_generators
@@ -31,8 +31,6 @@ from tst_utils.training.meter import Meter
 from tst_utils.training.runtime import Runtime
 from tst_utils.training.stage2.stored_head import StoredHead
 from tst_utils.training.tracking import event_log
-
-VALIDATION_BATCH = 512
 
 Figures = list[dict[str, float]]
 
@@ -109,9 +107,8 @@ class HeadTrainer:
         meter, labels = Meter(len(self.val)), torch.from_numpy(self.val.labels).to(self.device)
         # The same noise in every epoch, so that luck does not choose between epochs.
         noise = seeded_generators(self.seeds, self.device, "validation noise")
-        for start in range(0, len(self.val), VALIDATION_BATCH):
-            stop = start + VALIDATION_BATCH
-            self._objective(to_device(self.val.values[start:stop], self.device), labels[None, start:stop], noise, meter)
+        for rows in chunk_rows(len(self.val)):
+            self._objective(to_device(self.val.values[rows], self.device), labels[None, rows], noise, meter)
         return self._figures(meter)
 
     def _objective(self, features: Tensor, labels: Tensor, noise: list[torch.Generator], meter: Meter) -> Tensor:

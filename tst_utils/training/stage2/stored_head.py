@@ -18,6 +18,7 @@ from tst_utils.storage.tensors import load_tensors
 from tst_utils.system.user_code import Trust
 from tst_utils.training.run import Run
 
+HEAD_RECORD = "config.yaml"
 FREE_SETTINGS = ("base", "data_dir", "cache_dir", "precision", "seeds", "epochs", "name", "checkpoint_minutes")
 
 
@@ -35,15 +36,27 @@ class StoredHead:
 
     @classmethod
     def open(cls, folder: Path) -> "StoredHead":
-        record = HEAD_FORMAT.read(folder / "config.yaml")
-        with reading(folder / "config.yaml"):
+        record = HEAD_FORMAT.read(folder / HEAD_RECORD)
+        with reading(folder / HEAD_RECORD):
             return cls(folder, HeadConfig.from_dict(record.pop("settings")), **record)
+
+    @classmethod
+    def find(cls, folder: Path) -> "StoredHead | None":
+        return cls.open(folder) if (folder / HEAD_RECORD).exists() else None
+
+    def why_outdated(self, run: Run, asked: HeadConfig | None = None) -> str | None:
+        """Its code is compared with that which is `asked` for, or else with the files that it was trained from."""
+        if self.base_digest != run.weights_digest:
+            return "it was trained on earlier weights of the base model"
+        if asked.code_edits(self.code) if asked else any(code.is_edited for code in self.stored_code.values()):
+            return "its code has changed since it was trained"
+        return None
 
     def save(self) -> None:
         facts = {name: value for name, value in vars(self).items() if name not in ("folder", "config")}
         for code in self.stored_code.values():
             code.keep_copy()
-        HEAD_FORMAT.write(self.folder / "config.yaml", {"settings": self.config.to_dict(), **facts})
+        HEAD_FORMAT.write(self.folder / HEAD_RECORD, {"settings": self.config.to_dict(), **facts})
 
     @property
     def name(self) -> str:
@@ -98,8 +111,7 @@ def _z32_before_z128(folder: Path) -> str:
 def stored_heads(run: Run) -> dict[str, StoredHead]:
     heads = {}
     for folder in sorted(run.folder.glob("heads/[!.]*/"), key=_z32_before_z128):
-        if (folder / "config.yaml").exists():
-            head = StoredHead.open(folder)
+        if head := StoredHead.find(folder):
             if head.name != folder.name:
                 raise TstError(f"{folder} holds the head '{head.name}'. Give the folder that name, or move it away.")
             heads[head.name] = head

@@ -36,6 +36,8 @@ def train_head(config: HeadConfig, runtime: Runtime, trust: Trust) -> StoredHead
         if earlier:
             config = replace(config, seeds=(format_seeds({*config.seed_list, *earlier.config.seed_list}),))
             if not replace(earlier, config=config).unfinished():
+                if (moved := earlier.config.with_code_of(config)) != earlier.config:
+                    runtime.on_main(replace(earlier, config=moved).save)  # So that an edit in its new place is seen.
                 say(f"{earlier.folder} is already trained for these seeds and epochs.")
                 return earlier
         return _train(config, Workspace(run, config, runtime, trust))
@@ -92,24 +94,21 @@ def _put_aside(run: Run, head: StoredHead, cause: str) -> None:
     head.folder.rename(aside)
     if (events := head_events(run, head.name, 0).parent).exists():
         events.rename(aside / "tensorboard")
-    warn(f"{cause} has changed since {head.name} was trained. The old head is now in {aside}.")
+    warn(f"{head.name} is trained again: {cause}. The old head is now in {aside}.")
 
 
 def _head_to_continue(run: Run, config: HeadConfig) -> StoredHead | None:
     folder = head_folder(run.folder, config.label)
-    if not (folder / "config.yaml").exists():
+    if (head := StoredHead.find(folder)) is None:
         return None
-    head = StoredHead.open(folder)
     checkpoints = [checkpoint_info(file) for file in head.checkpoints.glob("*.safetensors")]
     if not (checkpoints or head.seed_info()):
         return None  # It failed in its first epoch: the settings that mend it are welcome.
-    if head.base_digest != run.weights_digest:
-        _put_aside(run, head, "The base model")
-        return None
-    if differences := config.differences(head.config, FREE_SETTINGS):
+    differences = config.differences(head.config, FREE_SETTINGS)
+    if differences and head.base_digest == run.weights_digest:
         raise TstError(f"{folder} has other settings: {'; '.join(differences)}. Use those, or another --name.")
-    if config.code_edits(head.code):
-        _put_aside(run, head, "Its code")
+    if cause := head.why_outdated(run, config):
+        _put_aside(run, head, cause)
         return None
     done = max([info["epoch"] for info in checkpoints] + [info["epochs"] for info in head.seed_info().values()])
     if config.epoch_count < done:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tst_utils.calibrators.classifier import LastLayer
 from tst_utils.calibrators.fitting import Material, calibrator_class, fit_calibrator
-from tst_utils.config.names import format_seeds, parse_seeds
+from tst_utils.config.names import format_seeds, parse_seeds, row_name
 from tst_utils.config.stage_settings import EvalConfig
 from tst_utils.errors import TstError, unknown_name
 from tst_utils.evaluation.head_seeds import HeadSeeds
@@ -20,16 +20,8 @@ from tst_utils.training.stage2.stored_head import StoredHead, stored_heads
 from tst_utils.training.workspace import Workspace
 
 
-def _why_outdated(run: Run, head: StoredHead) -> str | None:
-    if head.base_digest != run.weights_digest:
-        return "it was trained on earlier weights of the base model"
-    if edited := [code.reference for code in head.stored_code.values() if code.is_edited]:
-        return f"the code of {edited[0]} has changed since it was trained"
-    return None
-
-
 def _seeds_and_problem(run: Run, head: StoredHead, config: EvalConfig) -> tuple[list[int], str | None]:
-    if cause := _why_outdated(run, head):
+    if cause := head.why_outdated(run):
         return [], f"{head.name} is left out: {cause}. Train it again."
     wanted = [seed for seed in head.config.seed_list if not config.seeds or seed in parse_seeds(config.seeds)]
     if not wanted:
@@ -60,14 +52,13 @@ def needs_head(calibrator: str) -> bool:
     return "head" in calibrator_class(calibrator).needs
 
 
-def row_name(head: HeadSeeds | None, calibrator: str) -> str:
-    label = CALIBRATORS.label(calibrator)
-    return f"{head.head.name}+{label}" if head else label
+def reestimates_bn(head: HeadSeeds | None) -> bool:
+    return head is not None and head.stored.config.reestimate_bn
 
 
 def material_of_run(workspace: Workspace, head: HeadSeeds | None = None) -> Material:
     """A run's calibrators are fitted on its validation set."""
-    store, sets = workspace.store(bool(head and head.head.config.reestimate_bn)), workspace.splits.sets
+    store, sets = workspace.store(reestimates_bn(head)), workspace.splits.sets
     return Material(
         store.of(sets["val"], "val"),
         len(workspace.run.classes),
@@ -84,10 +75,10 @@ def _calibrator_predictor(workspace: Workspace, head: HeadSeeds | None, name: st
     with blaming(name):
         findings = {key: np.asarray(value).tolist() for key, value in fitted.calibrator.findings().items()}
     return single_predictor(
-        row_name(head, name),
+        row_name(head.stored.name if head else None, name),
         workspace.run.config.seed,
         fitted,
-        reestimated_bn=bool(head and head.head.config.reestimate_bn),
+        reestimated_bn=reestimates_bn(head),
         settings=findings,
     )
 

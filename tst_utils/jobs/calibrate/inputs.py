@@ -1,59 +1,22 @@
 """The user's model and images, made ready for calibration."""
 
-import copy
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
-from torch import nn
 
 from tst_utils.calibrators.classifier import LastLayer
 from tst_utils.config.job_settings import CalibrateConfig
-from tst_utils.config.names import check_trained_model, is_library_model, locate_dataset, same_dataset
+from tst_utils.config.names import locate_dataset, same_dataset
 from tst_utils.data.class_matching import match_classes, match_further
-from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.data.sampling import TEST_FRACTION
 from tst_utils.data.splits import DataAccess, Part, Splits, fitted_classes
 from tst_utils.data.vocabulary import distinct_names
 from tst_utils.errors import TstError, some
-from tst_utils.models.backbones.building import load_pretrained
-from tst_utils.models.backbones.feature_extractor import Backbone
+from tst_utils.jobs.subject import Subject
 from tst_utils.system.console import Notes
 from tst_utils.system.processes import Processes
-from tst_utils.system.user_code import Trust
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import differing, load_splits, run_geometry
-
-
-@dataclass(frozen=True)
-class Subject:
-    """The model to calibrate."""
-
-    backbone: Backbone
-    outputs: tuple[str, ...] | None
-    name: str | None
-    """What `save_backbone` stores it as. None for a user's own network."""
-    run: Run | None = None
-
-    @classmethod
-    def named(cls, model: str, trust: Trust, processes: Processes) -> "Subject":
-        check_trained_model(model)
-        if is_library_model(model):
-            loaded = load_pretrained(model, processes)
-            if loaded.classes is None:  # Its stand-in classifier is random, and the cache's keys cover all weights.
-                for parameter in loaded.backbone.classifier.parameters():
-                    nn.init.zeros_(parameter)
-            return cls(loaded.backbone, loaded.classes, model)
-        run = Run.open(Path(model))
-        return cls(run.load_backbone(trust), run.classes, run.architecture, run)
-
-    @classmethod
-    def of_module(cls, module: nn.Module, outputs: tuple[str, ...] | None, preprocessing: Preprocessing) -> "Subject":
-        # A copy, so that the caller's module keeps its mode and device.
-        backbone = Backbone(copy.deepcopy(module), preprocessing, foreign=True)
-        if outputs is not None and len(outputs) != backbone.classifier.out_features:
-            raise TstError(f"The model has {backbone.classifier.out_features} outputs, but {len(outputs)} class names.")
-        return cls(backbone, outputs, None)
 
 
 def _parts(access: DataAccess, data: str) -> dict[str, Part]:
@@ -101,9 +64,7 @@ def load_images(
         access = replace(run.data_access(config, processes), limit=config.limit or run.config.limit)
         splits = access.load(data, whole.parts, geometry, whole.classes) if config.limit else whole
     else:
-        access = DataAccess(
-            config.data_dir, config.cache_dir, config.limit, config.split_seed, config.skip_damaged, processes=processes
-        )
+        access = DataAccess.of(config, processes)
         splits = access.load(data, _parts(access, data), geometry)
     if len(classes := fitted_classes(splits.parts)) < 2:
         raise TstError(f"{config.data} has a single class, '{classes[0]}'. Calibration needs at least two.")

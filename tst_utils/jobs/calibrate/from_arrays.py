@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tst_utils.calibrators.choice import SCALINGS, Candidates, Contest, fit_each, hold_contest
-from tst_utils.calibrators.classifier import given_logits, outcomes_of
+from tst_utils.calibrators.choice import SCALINGS, Candidates, fit_each, hold_contest
+from tst_utils.calibrators.classifier import given_logits
 from tst_utils.calibrators.fitting import Material
-from tst_utils.config.job_settings import FitConfig
+from tst_utils.config.job_settings import CalibrateConfig, FitConfig
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.prediction_arrays import GivenPredictions, LabelledLogits, labelled_logits
 from tst_utils.errors import TstError
 from tst_utils.jobs.calibrate import summary
+from tst_utils.jobs.calibrate.chosen import Choice, settle
 from tst_utils.metrics.array_ops import log_softmax
-from tst_utils.serving.assembly import assemble
-from tst_utils.serving.fitted_calibrator import FittedCalibrator
+from tst_utils.serving.fitted_calibrator import FittedCalibrator, ServedLogits
 from tst_utils.system.console import Note, warn
 
 
@@ -23,15 +23,22 @@ def as_examples(predictions: LabelledLogits) -> FeatureSet:
     return FeatureSet(log_softmax(predictions.logits), predictions.labels)
 
 
-def contest_of_logits(pool: FeatureSet, names: Sequence[str], seed: int, note: Note, refit: bool = False) -> Contest:
+def choose_for_logits(
+    pool: FeatureSet, names: Sequence[str], config: FitConfig | CalibrateConfig, note: Note, to_store: bool
+) -> Choice:
     def fit(data: FeatureSet, note: Note) -> Candidates:
-        return fit_each(names, Material(data, data.values.shape[1], given_logits), note)
+        return fit_each(names, Material(data, data.values.shape[1], given_logits), note, to_store)
 
     if len(np.unique(pool.labels)) < 2:
         raise TstError("The labels are all of a single class. Calibration needs at least two.")
-    if suspicion := summary.suspicion_of_training_data(outcomes_of(given_logits, pool)):
-        note(suspicion)
-    return hold_contest(pool, fit, seed, note, refit)
+    summary.note_training_data(given_logits, pool, note)
+    # A threshold belongs to the fit whose held-out images gave it. With no threshold, every row can serve the fit.
+    contest = hold_contest(pool, fit, config.split_seed, note, refit=config.error_rate is None)
+    return settle(contest, config.error_rate, note)
+
+
+def served_logits(choice: Choice, predictions: LabelledLogits) -> ServedLogits:
+    return ServedLogits(choice.decider, choice.name, predictions.classes, predictions.form, choice.table.text())
 
 
 def fit_predictions(given: GivenPredictions, config: FitConfig) -> FittedCalibrator:
@@ -39,9 +46,4 @@ def fit_predictions(given: GivenPredictions, config: FitConfig) -> FittedCalibra
     pool = as_examples(predictions)
     summary.check_enough_to_calibrate("The input", len(pool))
     names = SCALINGS if config.method == "auto" else [config.with_located_code().method]
-    # A threshold belongs to the fit whose held-out images gave it. With no threshold, every row can serve the fit.
-    contest = contest_of_logits(pool, names, config.split_seed, warn, refit=config.error_rate is None)
-    chosen = contest.winner
-    decider = assemble(contest.fitted[chosen], contest.held_out[chosen], config.error_rate, warn)
-    choice = summary.choice_table(contest, chosen).text()
-    return FittedCalibrator(decider, chosen, predictions.classes, predictions.form, choice)
+    return FittedCalibrator(served_logits(choose_for_logits(pool, names, config, warn, to_store=False), predictions))
