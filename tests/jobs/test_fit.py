@@ -98,6 +98,18 @@ def test_a_single_column_that_pandas_named_is_never_taken_for_class_0(tmp_path):
     assert "no prediction in line 3" in output.stderr
 
 
+@pytest.mark.parametrize(
+    ("header", "names"),
+    [("score_v1.0", "01"), ("p_1", "01"), ("p_cat", ["dog", "cat"]), ("top10", "01"), ("is0", "10")],
+)
+def test_a_single_column_is_the_same_class_in_the_fit_and_in_the_answers(header, names):
+    logits, labels = overconfident_logits(100, 2)
+    frame, written = pd.DataFrame({header: softmax(logits, 1)[:, 1]}), [names[label] for label in labels]
+    calibrator = tst_utils.fit(frame, written, method="temperature")
+    answered = [calibrator.classes[label] for label in calibrator.decide(frame).label]
+    assert answered == [names[label] for label in logits.argmax(1)]
+
+
 def test_numpy_scalars_do_in_any_setting(tmp_path):
     settings = {"error_rate": np.float32(0.25), "split_seed": np.int64(1), "method": np.str_("temperature")}
     tst_utils.fit(LOGITS, LABELS, classes=np.array(NAMES), kind=np.str_("logits"), **settings).save(tmp_path)

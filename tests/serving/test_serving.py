@@ -71,6 +71,10 @@ def test_a_runs_row_is_served_as_evaluated_and_stands_alone(with_head, tmp_path,
     assert sum(answer.ood for answer in val) in (15, 16)
 
 
+def test_a_scaling_cannot_pass_for_a_head(with_head, images):
+    assert "Unknown --head" in refusal("predict", with_head, images, "--head", "vtst-z8+temperature")
+
+
 def test_the_same_image_always_gets_the_same_answer(with_head, images):
     file = min(images.glob("Sandal/*"))
     alone = run_tst("predict", with_head, file, "--head", "vtst-z8", "--json").stdout

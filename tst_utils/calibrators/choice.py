@@ -77,9 +77,10 @@ def held_out_folds(labels: np.ndarray, seed: int) -> list[np.ndarray]:
     return [np.sort(fold) for fold in np.array_split(stratified_order(labels, seed, "folds"), FOLDS)]
 
 
-def count_fits(images: int) -> int:
+def count_fits(labels: np.ndarray) -> int:
     """How often `hold_contest` fits the candidates, unless it is asked to refit."""
-    return 1 if images >= SCARCE_BELOW else FOLDS + 1
+    folds = len(held_out_folds(labels, 0))
+    return folds + 1 if folds > 1 else 1
 
 
 def hold_contest(

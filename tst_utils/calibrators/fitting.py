@@ -121,7 +121,7 @@ def _fit_data(needs: set[str], material: Material, note: Note) -> FitData:
         material.device,
         reference=material.reference() if material.reference and "reference" in needs else None,
         distorted=[inputs_for(needs, view, material.classifier) for view in views],
-        head=material.head,
+        head=material.head if "head" in needs else None,
     )
 
 

@@ -61,7 +61,7 @@ class TemperatureNetwork(nn.Module):
 
 
 def _binned_gap(logits: Tensor, labels: Tensor) -> Tensor:
-    """The ECE as a fraction. Bins are fixed for the step, and the gradient flows through the confidences."""
+    """A stand-in for the ECE that has a gradient, through the confidences. Bins are fixed for the step."""
     confidence, predicted = logits.softmax(1).max(1)
     bins = (confidence.detach() * 10).long().clamp_max(9)
     return logits.new_zeros(10).index_add(0, bins, confidence - (predicted == labels).float()).abs().sum() / len(labels)

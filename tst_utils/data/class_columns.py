@@ -17,7 +17,7 @@ def numbered_classes(count: int) -> tuple[str, ...]:
 
 def _class_keys(headers: Sequence[str], known: Collection[str]) -> list[str]:
     """The headers, without a prefix that they share, such as `prob_`, if that makes more of them `known`."""
-    keys = [column_key(header) for header in headers]
+    keys = [_label_key(header) for header in headers]
     prefix = os.path.commonprefix(keys)  # noqa: RUF071 (these are not paths)
     stems = (prefix[: prefix.rfind("_") + 1], prefix.rstrip("0123456789"))
     options = [keys, *([key.removeprefix(stem) for key in keys] for stem in stems)]
@@ -32,19 +32,26 @@ def _are_numbers(keys: Sequence[str]) -> bool:
     return all(re.fullmatch(r"-?\d+", key) for key in keys)
 
 
+def _is_column_of(header: str, key: str) -> bool:
+    """Whether a single column's header names this class, as `p_cat` and `logit0` do, and `score_v1.0` does not."""
+    if key.isdecimal():
+        return bool(re.search(rf"(?<![\d.]){key}$", header))
+    return _class_keys([header], [key]) == [key]
+
+
 def _of_one_column(header: str, written: Sequence[str], source: str) -> tuple[np.ndarray, tuple[str, ...]]:
     """The column's class comes second."""
     keys = [_label_key(label) for label in written]
     if _are_numbers(keys):
         labels = np.array(keys, dtype=np.float64)
-        if set(keys) <= {"0", "1"} and re.search(r"(?<![\d.])0$", header):
+        if set(keys) <= {"0", "1"} and _is_column_of(header, "0"):
             return 1 - labels, ("1", "0")
         return labels, ("0", "1")
     spelling = dict(zip(keys, written, strict=True))
-    [named] = _class_keys([header], spelling)
-    if len(spelling) > 2 or not (named in spelling or spelling.keys() <= {"true", "false"}):
+    named = next((key for key in spelling if _is_column_of(header, key)), None)
+    if len(spelling) > 2 or not (named or spelling.keys() <= {"true", "false"}):
         raise TstError(f"{source} has one column of predictions: name it after its class, or use the labels 0 and 1.")
-    second = named if named in spelling else "true"
+    second = named or "true"
     first = next((label for key, label in spelling.items() if key != second), f"not {second}")
     return np.array([key == second for key in keys], dtype=np.float64), (first, spelling.get(second, second))
 
@@ -57,7 +64,7 @@ def labels_and_classes(
         return _of_one_column(headers[0], written, source)
     keys = [_label_key(label) for label in written]
     names = _class_keys(headers, set(keys))
-    if _are_numbers(keys) and not all(name.isdecimal() for name in names):
+    if _are_numbers(keys) and not _are_numbers(names):
         return np.array(keys, dtype=np.float64), tuple(headers)
     if len(set(names)) < len(names):
         raise TstError(f"{source} has two columns for one class, among {some(headers, 8)}.")
@@ -72,14 +79,14 @@ def labels_and_classes(
 
 def column_order(headers: Sequence[str], classes: Sequence[str]) -> list[int]:
     """For each of a calibrator's classes, its column among new predictions. A single column counts as the second."""
-    keys = [column_key(name) for name in classes]
+    keys = [_label_key(name) for name in classes]
     if len(headers) == 1:
         if headers[0] == "0" and keys[0] == "0":
             raise TstError(
                 "The single column is named 0, which is both a class and what pandas calls a column without a name. "
                 "Name it p_0 or p_1, after its class."
             )
-        return [1, 0] if _class_keys(headers, keys) == keys[:1] else [0, 1]
+        return [1, 0] if _is_column_of(headers[0], keys[0]) else [0, 1]
     if sorted(headers) == sorted(classes):
         return [headers.index(name) for name in classes]
     numbers = numbered_classes(len(classes))

@@ -52,7 +52,7 @@ class PredictionForm:
                 "Say which they are with --kind (in Python, kind=): probs or logits."
             )
         logits, _ = to_logits(values, self.kind if given.kind == "auto" else given.kind, given.row)
-        return log_softmax(logits[:, column_order(given.names, classes)] if given.names else logits)
+        return calibrator_input(logits[:, column_order(given.names, classes)] if given.names else logits)
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,11 @@ class LabelledLogits:
     """logits, probabilities or percentages."""
     form: PredictionForm
     notes: list[str]
+
+
+def calibrator_input(logits: np.ndarray) -> np.ndarray:
+    """Log-probabilities, so that logits and their probabilities give the same calibrator and the same answers."""
+    return log_softmax(logits)
 
 
 def as_array(values: Any, name: str) -> np.ndarray:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tst_utils.metrics.array_ops import Array, as_float32
 from tst_utils.metrics.outcomes import Outcomes
 from tst_utils.system.console import Note
 
@@ -22,6 +23,10 @@ class Thresholds:
     ood_below: float | None = None
     """Of the nearest-neighbour score."""
 
+    def abstains(self, confidence: Array) -> Array:
+        """In float32, as the ONNX model compares and as `abstaining_at` sets the threshold."""
+        return as_float32(confidence) < self.abstain_below
+
 
 def abstention_threshold(confidence: np.ndarray, correct: np.ndarray, error_rate: float) -> float:
     """The lowest confidence at which, among the images that reach it, (errors + 1) / (images + 1) <= error_rate.
@@ -35,7 +40,7 @@ def abstention_threshold(confidence: np.ndarray, correct: np.ndarray, error_rate
 
 
 def abstaining_at(error_rate: float, held_out: Outcomes, note: Note) -> Thresholds:
-    abstain_below = abstention_threshold(held_out.confidence.astype(np.float32), held_out.correct, error_rate)
+    abstain_below = abstention_threshold(as_float32(held_out.confidence), held_out.correct, error_rate)
     if abstain_below == NEVER:
         note(
             f"No confidence is high enough for an error rate of {100 * error_rate:g}%, so the model always abstains. "

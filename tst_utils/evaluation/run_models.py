@@ -64,7 +64,7 @@ def material_of_run(workspace: Workspace, head: HeadSeeds | None = None) -> Mate
         len(workspace.run.classes),
         LastLayer.of(store.backbone.classifier),
         str(workspace.runtime.device),
-        reference=lambda: store.of(sets["train"], "train").reference(),
+        reference=lambda: workspace.reference(reestimates_bn(head)),
         distorted=lambda: store.of_distorted(sets["val"]),
         head=head.load() if head else None,
     )

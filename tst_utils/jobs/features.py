@@ -18,7 +18,7 @@ from tst_utils.jobs.subject import Subject
 from tst_utils.serving.model_folder import load_served
 from tst_utils.serving.pytorch import TorchNetwork
 from tst_utils.storage.npz_archive import write_npz
-from tst_utils.storage.ownership import MODEL_RECORD, check_not_anothers
+from tst_utils.storage.ownership import MODEL_RECORD, RUN_SPLIT, check_not_anothers
 from tst_utils.system.console import say, warn
 from tst_utils.training.extraction import FeatureStore
 from tst_utils.training.run_images import load_splits
@@ -57,7 +57,7 @@ def _images(config: FeaturesConfig, subject: Subject, access: DataAccess) -> tup
 
 def write_features(config: FeaturesConfig, runtime: Runtime) -> dict[str, tuple[int, ...]]:
     """Returns the shape of each array."""
-    check_not_anothers(config.out, replaceable=config.out.name != "split.npz")
+    check_not_anothers(config.out, replaceable=config.out.name != RUN_SPLIT)
     subject, classifier = _open(config, runtime)
     access = DataAccess.of(config, runtime)
     splits, split = _images(config, subject, access)

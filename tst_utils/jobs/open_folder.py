@@ -54,7 +54,7 @@ def _head_and_calibrator(run: Run, row: str) -> tuple[str | None, str]:
     if row in heads:
         return row, FIRST_SEED
     head, calibrator = split_row_name(row)
-    if head in heads and (calibrator in CALIBRATORS or CALIBRATORS.reference(calibrator)):
+    if head in heads and (calibrator in CALIBRATORS or CALIBRATORS.reference(calibrator)) and needs_head(calibrator):
         return head, CALIBRATORS.located(calibrator)
     if CALIBRATORS.reference(row):
         return None, CALIBRATORS.located(row)

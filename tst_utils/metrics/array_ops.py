@@ -38,11 +38,6 @@ def log_sum_exp(logits: Array) -> Array:
     return top + xp.log(xp.exp(logits - top[..., None]).sum(axis=-1))
 
 
-def log_probabilities_of(logits: Array) -> Array:
-    """What is both reported and served."""
-    return log_softmax(as_float32(logits))
-
-
 def exponential(values: Array) -> Array:
     """In float64 for an array."""
     return np.exp(values, dtype=np.float64) if isinstance(values, np.ndarray) else values.exp()

@@ -11,6 +11,7 @@ import numpy as np
 from scipy import sparse
 from scipy.optimize import brentq
 
+from tst_utils.metrics.calibration_error import ece_of_gaps
 from tst_utils.metrics.outcomes import Outcomes, bin_of, sum_by_bin
 from tst_utils.storage.digests import derive_seed
 
@@ -100,7 +101,8 @@ def resample(outcomes: Outcomes, bins: int, resamples: int) -> Resampled:
 
 
 def _ece(gaps: np.ndarray) -> np.ndarray:
-    return np.abs(gaps).sum(-1).mean(-1)
+    """The mean over seeds."""
+    return ece_of_gaps(gaps).mean(-1)
 
 
 def _percentile(values: np.ndarray) -> Interval:
@@ -130,5 +132,5 @@ def noise_floor(confidence: np.ndarray, bins: int, trials: int = 200) -> Interva
     for trial in range(trials):
         seed = trial % len(confidence)
         correct = generator.random(confidence.shape[1]) < confidence[seed]
-        eces.append(100 * np.abs(np.bincount(index[seed], confidence[seed] - correct)).sum() / confidence.shape[1])
+        eces.append(100 * ece_of_gaps(np.bincount(index[seed], confidence[seed] - correct)) / confidence.shape[1])
     return Interval(float(np.mean(eces)), *np.quantile(eces, [LOW, HIGH]).tolist())

@@ -58,9 +58,14 @@ def accuracy(tally: Tally) -> np.ndarray:
     return 100 * tally.correct.sum(-1) / tally.count.sum(-1)
 
 
+def ece_of_gaps(gaps: np.ndarray) -> np.ndarray:
+    """From each bin's summed (confidence - correct), of (..., bins). It scales as they do."""
+    return np.abs(gaps).sum(-1)
+
+
 def expected_error(tally: Tally) -> np.ndarray:
     """ECE: the sum over bins of (the bin's share of images) * |accuracy - confidence|."""
-    return 100 * tally.per_image(tally.gaps * tally.count)
+    return ece_of_gaps(100 * (tally.confidence - tally.correct)) / tally.count.sum(-1)
 
 
 def maximum_error(tally: Tally) -> np.ndarray:
@@ -88,7 +93,7 @@ def equal_mass_ece(full: FullOutcomes) -> np.ndarray:
 
 def classwise_ece(full: FullOutcomes) -> np.ndarray:
     """The mean over classes of the ECE of each class's probability."""
-    return 100 * np.abs(full.classwise_gaps).sum(-1).mean(-1) / full.outcomes.confidence.shape[-1]
+    return 100 * ece_of_gaps(full.classwise_gaps).mean(-1) / full.outcomes.confidence.shape[-1]
 
 
 def debiased_error(full: FullOutcomes) -> np.ndarray:

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
 
-from tst_utils.metrics.array_ops import as_float32, exponential, log_probabilities_of, log_sum_exp
+from tst_utils.metrics.array_ops import Array, as_float32, exponential, log_softmax, log_sum_exp, namespace
 
 # A probability that lay on a bin's edge is off by up to this after its trip through a float32 logarithm.
 EDGE_TOLERANCE = 2e-7
@@ -29,6 +28,11 @@ def sum_by_bin(index: np.ndarray, values: np.ndarray | None, bins: int) -> np.nd
     return np.bincount(flat, weights, groups * bins).reshape(*leading, bins).astype(np.float64)
 
 
+def likeliest(scores: np.ndarray) -> np.ndarray:
+    """The predicted class. Of equals, the first."""
+    return scores.argmax(-1)
+
+
 def joined(parts: Sequence[T], axis: int) -> T:
     """Of dataclasses of arrays: along the seeds (0), or the images (-1)."""
     columns = zip(*(vars(part).values() for part in parts), strict=True)
@@ -45,25 +49,29 @@ class Outcomes:
     brier: np.ndarray
 
 
-@dataclass(frozen=True)
 class ModelOutputs:
-    logits: np.ndarray
-    """Of (..., images, classes)."""
+    """Both the report and the served model read logits through this. An export traces it on tensors."""
 
-    @cached_property
-    def _log_probs(self) -> np.ndarray:
-        return log_probabilities_of(self.logits)
+    def __init__(self, logits: Array) -> None:
+        """`logits` are (..., images, classes)."""
+        self.logits = logits
+        self._log_probs = log_softmax(as_float32(logits))
+        self._probs = exponential(self._log_probs)
 
-    @cached_property
-    def _probs(self) -> np.ndarray:
-        return exponential(self._log_probs)
+    @property
+    def probabilities(self) -> Array:
+        """For users, whose tools want sums of 1: float32 logarithms leave them 1e-7 off."""
+        return self._probs / self._probs.sum(axis=-1, keepdims=True)
+
+    @property
+    def confidence(self) -> Array:
+        return exponential(namespace(self.logits).amax(self._log_probs, axis=-1))
 
     def outcomes(self, labels: np.ndarray) -> Outcomes:
-        predicted = self._log_probs.argmax(-1)
-        confidence = np.take_along_axis(self._probs, predicted[..., None], -1)[..., 0]
+        correct = likeliest(self._log_probs) == labels
         log_true = self._log_probs[..., np.arange(len(labels)), labels].astype(np.float64)
         brier = np.einsum("...c,...c", self._probs, self._probs) - 2 * np.exp(log_true) + 1
-        return Outcomes(confidence, (predicted == labels).astype(np.float64), -log_true, brier.clip(0))
+        return Outcomes(self.confidence, correct.astype(np.float64), -log_true, brier.clip(0))
 
     def classwise_gaps(self, labels: np.ndarray, bins: int) -> np.ndarray:
         """Summed probability less the count of true examples, of (..., classes, bins). Sums add over images."""

@@ -12,6 +12,7 @@ from tst_utils.evaluation.results import Evaluation, Row
 from tst_utils.report.sheet import BLUE, COLOURS, GREY, VERMILION, Sheet
 from tst_utils.report.tabulation import shift_name
 
+SHIFT_SHEETS = SHIFTED_SHEET, SEVERITY_SHEET = "reliability-shift", "ece-by-severity"
 RELIABILITY_CAPTION = (
     "Each point is a bin of confidence: below the diagonal is overconfident, above it underconfident. "
     "The grey bars count the images in each bin. A head's seeds are pooled in the points."
@@ -83,7 +84,7 @@ def _lines_sheet(sheet: Sheet, rows: Sequence[Row], points: Callable[[Row], tupl
 
 def _severity_sheet(evaluation: Evaluation) -> Sheet:
     caption = "All corruptions of one severity are pooled. Severity 0 is the clean test set."
-    sheet = Sheet("ece-by-severity", f"ECE under {shift_name(evaluation)}", caption, 2)
+    sheet = Sheet(SEVERITY_SHEET, f"ECE under {shift_name(evaluation)}", caption, 2)
 
     def points(row: Row) -> tuple[range, list[float]]:
         return range(len(row.severity_ece) + 1), [row.mean("test", "ece"), *row.severity_ece]
@@ -125,7 +126,7 @@ def evaluation_sheets(evaluation: Evaluation, curves: Sequence[TrainingCurves]) 
     if evaluation.shift:
         name = shift_name(evaluation)
         panels = [(f"{row.label}\n{name}", row, "shift") for row in rows]
-        sheets.append(reliability_sheet("reliability-shift", f"Reliability under {name}", panels))
+        sheets.append(reliability_sheet(SHIFTED_SHEET, f"Reliability under {name}", panels))
     if rows[0].severity_ece:
         sheets.append(_severity_sheet(evaluation))
     if evaluation.ood_sets:

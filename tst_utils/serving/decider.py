@@ -7,7 +7,8 @@ from typing import NamedTuple
 from tst_utils.calibrators.classifier import CalibratedClassifier
 from tst_utils.decisions.neighbours import familiarity
 from tst_utils.decisions.thresholds import Thresholds
-from tst_utils.metrics.array_ops import Array, as_float32, exponential, log_probabilities_of, namespace
+from tst_utils.metrics.array_ops import Array
+from tst_utils.metrics.outcomes import ModelOutputs, likeliest
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Verdicts(NamedTuple):
 
     def prediction(self, row: int, classes: Sequence[str]) -> Prediction:
         by_class = dict(zip(classes, self.probabilities[row].tolist(), strict=True))
-        label = max(by_class, key=by_class.__getitem__)
+        label = classes[int(likeliest(self.probabilities[row]))]
         ood, ood_score = (None, None) if self.ood is None else (bool(self.ood[row]), float(self.ood_score[row]))
         return Prediction(label, by_class[label], bool(self.abstain[row]), ood, ood_score, by_class)
 
@@ -46,10 +47,8 @@ class Decider:
     """Reference features of length 1, for the OOD verdict. None where only logits are given."""
 
     def __call__(self, values: Array) -> Verdicts:
-        probabilities = exponential(log_probabilities_of(self.classifier(values)))
-        confidence = namespace(probabilities).amax(probabilities, axis=1)
-        abstain = as_float32(confidence) < self.thresholds.abstain_below
-        probabilities = probabilities / probabilities.sum(axis=1, keepdims=True)  # Float32 logarithms leave 1e-7.
+        outputs = ModelOutputs(self.classifier(values))
+        probabilities, abstain = outputs.probabilities, self.thresholds.abstains(outputs.confidence)
         if self.bank is None:
             return Verdicts(probabilities, abstain)
         score = familiarity(values, self.bank)

@@ -9,6 +9,7 @@ import numpy as np
 from tst_utils.config.names import PredictionKind
 from tst_utils.data.prediction_arrays import GivenPredictions, PredictionForm, from_python
 from tst_utils.errors import TstError
+from tst_utils.metrics.outcomes import likeliest
 from tst_utils.serving.decider import Decider, Verdicts
 from tst_utils.serving.decider_files import load_decider, read_model_record, save_decider, write_model_record
 from tst_utils.storage.files import write_new_folder
@@ -69,7 +70,7 @@ class FittedCalibrator:
 
     def decide(self, predictions: Any, *, kind: PredictionKind = "auto") -> Answers:
         verdicts = self._served.verdicts(from_python(predictions, kind=kind))
-        return Answers(verdicts.probabilities, verdicts.probabilities.argmax(1), verdicts.abstain)
+        return Answers(verdicts.probabilities, likeliest(verdicts.probabilities), verdicts.abstain)
 
     def save(self, folder: str | Path) -> None:
         """Write a folder that stands alone. It must be new or empty, or hold this very calibrator already."""

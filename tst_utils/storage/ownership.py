@@ -10,6 +10,7 @@ from tst_utils.errors import TstError
 from tst_utils.storage.files import atomic_path, numbered, write_atomically
 
 RUN, MODEL, STUDY, STUDY_REPORT, SCORE = "a run", "a calibrated model", "a study", "a study's report", "a score report"
+RUN_SPLIT = "split.npz"
 MODEL_RECORD = "calibrated.yaml"
 CALIBRATING_MARKER = ".calibrating"
 REPORT_MARKER = ".from-tst"
@@ -17,13 +18,13 @@ SCORED_FILE = ".scored"
 
 
 def _is_study(folder: Path) -> bool:
-    return any(folder.glob("bases/*/split.npz")) or any(folder.glob(f"reports/*/tables/{REPORT_MARKER}"))
+    return any(folder.glob(f"bases/*/{RUN_SPLIT}")) or any(folder.glob(f"reports/*/tables/{REPORT_MARKER}"))
 
 
 def owner_of(folder: Path) -> str | None:
     if (folder / MODEL_RECORD).exists() or (folder / CALIBRATING_MARKER).exists():
         return MODEL
-    if holds_a_run(folder) and (folder / "split.npz").exists():
+    if holds_a_run(folder) and (folder / RUN_SPLIT).exists():
         return RUN
     if _is_study(folder):
         return STUDY

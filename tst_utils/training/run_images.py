@@ -18,6 +18,7 @@ from tst_utils.data.vocabulary import SPLITS
 from tst_utils.errors import NotAvailable, TstError, reading
 from tst_utils.storage.digests import digest
 from tst_utils.storage.files import write_atomically
+from tst_utils.storage.ownership import RUN_SPLIT
 from tst_utils.system.console import warn
 from tst_utils.system.processes import Processes
 from tst_utils.training.run import Run
@@ -50,7 +51,7 @@ def save_split(run: Run, splits: Splits) -> None:
     rows, trained_on = io.BytesIO(), io.BytesIO()
     np.savez_compressed(rows, allow_pickle=False, **{name: part.rows for name, part in splits.parts.items()})
     np.save(trained_on, np.unique(fingerprints) if inherited is None else np.union1d(fingerprints, inherited))
-    write_atomically(run.folder / "split.npz", rows.getvalue())
+    write_atomically(run.folder / RUN_SPLIT, rows.getvalue())
     write_atomically(run.folder / TRAINED_ON, trained_on.getvalue())
 
 

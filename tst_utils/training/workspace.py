@@ -59,6 +59,10 @@ class Workspace:
     def store(self, reestimated_bn: bool = False) -> FeatureStore:
         return self._reestimated if reestimated_bn else self._plain
 
+    def reference(self, reestimated_bn: bool) -> np.ndarray:
+        """The features that the OOD score compares with, in the report and in a served model."""
+        return self.store(reestimated_bn).of(self.splits.sets["train"], "train").reference()
+
     @cached_property
     def _reestimated(self) -> FeatureStore:
         train, file = self.splits.sets["train"], self.run.batch_norm_statistics

@@ -9,18 +9,16 @@ from tst_utils.calibrators.classifier import given_logits
 from tst_utils.calibrators.fitting import Material
 from tst_utils.config.job_settings import CalibrateConfig, FitConfig
 from tst_utils.data.feature_set import FeatureSet
-from tst_utils.data.prediction_arrays import GivenPredictions, LabelledLogits, labelled_logits
+from tst_utils.data.prediction_arrays import GivenPredictions, LabelledLogits, calibrator_input, labelled_logits
 from tst_utils.errors import TstError
 from tst_utils.jobs.calibrate import summary
 from tst_utils.jobs.calibrate.chosen import Choice, settle
-from tst_utils.metrics.array_ops import log_softmax
 from tst_utils.serving.fitted_calibrator import FittedCalibrator, ServedLogits
 from tst_utils.system.console import Note, warn
 
 
 def as_examples(predictions: LabelledLogits) -> FeatureSet:
-    """As log-probabilities, so that logits and their probabilities give the same calibrator."""
-    return FeatureSet(log_softmax(predictions.logits), predictions.labels)
+    return FeatureSet(calibrator_input(predictions.logits), predictions.labels)
 
 
 def choose_for_logits(

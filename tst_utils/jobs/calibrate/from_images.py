@@ -110,7 +110,7 @@ class ImageCalibration(Calibration):
 
     def _hold_contest(self, pool: FeatureSet, train: FeatureSet | None) -> Contest:
         configs = head_configs(self.config.latent_dims, len(train or pool), with_linear=self.classifier is None)
-        with progress("fitting candidates", count_fits(len(pool)) * len(self.runtime.share(configs))) as bar:
+        with progress("fitting candidates", count_fits(pool.labels) * len(self.runtime.share(configs))) as bar:
             heads = HeadCandidates(self.config, configs, train, self.runtime, bar)
             return hold_contest(pool, partial(self._fit_candidates, heads), self.config.split_seed, self.notes.add)
 

@@ -7,6 +7,7 @@ from tst_utils.calibrators.classifier import Classifier, outcomes_of
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.errors import TstError
 from tst_utils.evaluation.results import Evaluation
+from tst_utils.metrics.outcomes import likeliest
 from tst_utils.registry import BASE_MODEL, TEMPERATURE
 from tst_utils.report.table import Cell, Number, Table
 from tst_utils.report.tabulation import REFERENCES
@@ -77,7 +78,7 @@ def verdict_sentence(decider: Decider, test: FeatureSet) -> str:
     for chunk in test.chunks():
         verdicts = decider(chunk.values)
         answered += np.sum(~verdicts.abstain)
-        wrong += np.sum(~verdicts.abstain & (verdicts.probabilities.argmax(1) != chunk.labels))
+        wrong += np.sum(~verdicts.abstain & (likeliest(verdicts.probabilities) != chunk.labels))
         flagged += 0 if verdicts.ood is None else verdicts.ood.sum()
     sentence = f"Aiming at an error rate of {decider.thresholds.error_rate:.1%}, "
     sentence += f"it answers {answered / len(test):.1%} of the test images"

@@ -6,7 +6,7 @@ from tst_utils.config.stage_settings import EvalConfig
 from tst_utils.evaluation.results import Evaluation, write_results
 from tst_utils.jobs.evaluate.run_evaluation import evaluate_run
 from tst_utils.registry import BASE_MODEL
-from tst_utils.report.figures import TrainingCurves
+from tst_utils.report.figures import SHIFT_SHEETS, TrainingCurves
 from tst_utils.report.page import Section, check_replaceable, evaluation_section, write_page
 from tst_utils.report.verdict import verdict
 from tst_utils.storage.files import remove, remove_partial_files, writing
@@ -49,11 +49,12 @@ def training_curves(run: Run, evaluation: Evaluation) -> list[TrainingCurves]:
 def log_evaluation(folder: Path, evaluation: Evaluation, section: Section) -> None:
     """Replace the folder's events with this evaluation's figures, metrics and hyperparameters."""
     remove(folder)
+    is_synthetic = evaluation.shift == "synthetic"
     with event_log(folder) as log:
         for sheet in section.sheets:
-            suffix = "-synthetic" if "synthetic" in sheet.title else ""
+            suffix = "-synthetic" if is_synthetic and sheet.name in SHIFT_SHEETS else ""
             log.image(f"diagrams/{sheet.name}{suffix}", sheet.pixels)
-    names = {"shift": "shift-synthetic"} if evaluation.shift == "synthetic" else {}
+    names = {"shift": "shift-synthetic"} if is_synthetic else {}
     for row in evaluation.rows:
         metrics = {
             f"results/{names.get(data, data)}/{metric}": row.mean(data, metric)

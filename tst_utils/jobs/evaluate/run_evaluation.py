@@ -35,7 +35,9 @@ def _features(workspace: Workspace, extra: ExtraData, reestimated_bn: bool) -> E
     stored = workspace.store(reestimated_bn).of_all(extra.with_splits(workspace.splits.sets))
     # As in the paper, the train NLL is over the official training set, its validation part included.
     train = [stored["train"], stored["val"]] if workspace.splits.val_from_train else [stored["train"]]
-    return extra.features(stored, unit_length(stored["train"].reference()), {"train": train, "val": [stored["val"]]})
+    return extra.features(
+        stored, unit_length(workspace.reference(reestimated_bn)), {"train": train, "val": [stored["val"]]}
+    )
 
 
 def evaluate_run(run: Run, config: EvalConfig, runtime: Runtime, trust: Trust) -> Evaluation:

@@ -61,7 +61,7 @@ def _head_step(head: HeadConfig, features: int) -> Step:
     run, stored = Run.find(head.base), StoredHead.find(head_folder(head.base, head.label))
     left = set(head.seed_list)
     if run and run.trained and stored and not stored.why_outdated(run, head):
-        left -= set(stored.config.seed_list) - set(stored.unfinished())
+        left = set(stored.unfinished(head))
     parameters = HeadShape.of(head, features, USUAL_CLASSES).parameters if head.method in HEADS else 0
     state = "done" if not left else f"{len(left)} of {len(head.seed_list)} seeds to do"
     return Step(f"head {head.label}", state, 0, STORED_BYTES_A_PARAMETER * parameters * len(left))

@@ -21,7 +21,7 @@ from tst_utils.models.losses import load_loss
 from tst_utils.report.page import Section, check_own_page, check_replaceable, evaluation_section, write_page
 from tst_utils.report.verdict import verdict
 from tst_utils.storage.files import atomic_path, write_atomically, write_csv, writing
-from tst_utils.storage.ownership import STUDY, check_owner
+from tst_utils.storage.ownership import RUN_SPLIT, STUDY, check_owner
 from tst_utils.system.console import ignore, say
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import TRAINED_ON
@@ -88,7 +88,7 @@ def _check_methods(base: PlannedBase, runtime: Runtime) -> None:
 def _adopt(base: PlannedBase) -> None:
     """Copy the trained base, so that the study's heads never touch the user's run."""
     if base.adopted_run and not base.config.folder.exists():
-        wanted = (RUN_RECORD, "split.npz", TRAINED_ON, "model.safetensors", "model", "code", "tensorboard/base")
+        wanted = (RUN_RECORD, RUN_SPLIT, TRAINED_ON, "model.safetensors", "model", "code", "tensorboard/base")
         with atomic_path(base.config.folder) as scratch:
             scratch.mkdir()
             for name in wanted:

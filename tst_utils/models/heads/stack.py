@@ -28,10 +28,14 @@ def seeded_generators(seeds: Sequence[int], device: torch.device, *purpose: str 
     return [torch.Generator(device).manual_seed(derive_seed(seed, *purpose)) for seed in seeds]
 
 
+def log_summed_softmax(logits: Tensor, dim: int) -> Tensor:
+    return logits.log_softmax(-1).logsumexp(dim)
+
+
 def average_softmax(logits: Tensor, dim: int) -> Tensor:
     """Logits whose softmax is the mean of the softmax outputs along `dim`, and whose energy is their mean energy."""
     energy = logits.logsumexp(-1, keepdim=True)
-    return (logits - energy).logsumexp(dim) - math.log(logits.shape[dim]) + energy.mean(dim)
+    return log_summed_softmax(logits, dim) - math.log(logits.shape[dim]) + energy.mean(dim)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,14 @@ from torch import Tensor
 from tst_utils.config.stage_settings import HeadConfig
 from tst_utils.errors import TstError
 from tst_utils.models.heads.deterministic import TstHead, encoder_parameters, new_encoder, weight_generators
-from tst_utils.models.heads.stack import HeadShape, HeadStack, Objective, average_softmax, seeded_generators
+from tst_utils.models.heads.stack import (
+    HeadShape,
+    HeadStack,
+    Objective,
+    average_softmax,
+    log_summed_softmax,
+    seeded_generators,
+)
 from tst_utils.models.heads.stacked_linear import StackedLinear
 from tst_utils.models.losses import Loss
 
@@ -49,7 +56,7 @@ class VariationalHead(HeadStack):
         mean, log_variance = self._encode(features)
         log_total, samples = None, 0
         for block in noise:
-            log_sum = self._classify(mean, log_variance, block).log_softmax(-1).logsumexp(1)
+            log_sum = log_summed_softmax(self._classify(mean, log_variance, block), 1)
             log_total = log_sum if log_total is None else torch.logaddexp(log_total, log_sum)
             samples += block.shape[1]
         assert log_total is not None, "V-TST needs noise"

@@ -83,9 +83,10 @@ class StoredHead:
         files = {seed: self.seed_file(seed) for seed in self.config.seed_list}
         return {seed: load_info(file) for seed, file in files.items() if file.exists()}
 
-    def unfinished(self) -> list[int]:
-        info = self.seed_info()
-        return [seed for seed in self.config.seed_list if info.get(seed, {}).get("epochs") != self.config.epochs]
+    def unfinished(self, asked: HeadConfig | None = None) -> list[int]:
+        """The seeds that lack epochs: of those that are `asked` for, or else of its own."""
+        config, info = asked or self.config, self.seed_info()
+        return [seed for seed in config.seed_list if info.get(seed, {}).get("epochs") != config.epochs]
 
     def load(self, seeds: Sequence[int], trust: Trust) -> HeadStack:
         stack = self.shape(trust).build(seeds)

@@ -35,7 +35,7 @@ def train_head(config: HeadConfig, runtime: Runtime, trust: Trust) -> StoredHead
         earlier = runtime.on_main(lambda: _head_to_continue(run, config))
         if earlier:
             config = replace(config, seeds=(format_seeds({*config.seed_list, *earlier.config.seed_list}),))
-            if not replace(earlier, config=config).unfinished():
+            if not earlier.unfinished(config):
                 if (moved := earlier.config.with_code_of(config)) != earlier.config:
                     runtime.on_main(replace(earlier, config=moved).save)  # So that an edit in its new place is seen.
                 say(f"{earlier.folder} is already trained for these seeds and epochs.")
