@@ -219,14 +219,9 @@ def test_the_test_rows_take_no_part_in_the_fit_the_choice_or_the_threshold(tmp_p
 
 
 WITHOUT_TORCH = """
-import importlib.abc, sys
+import sys
 
-class NoTorch(importlib.abc.MetaPathFinder):
-    def find_spec(self, name, *_):
-        if name.partition(".")[0] == "torch":
-            raise ModuleNotFoundError("blocked", name="torch")
-
-sys.meta_path.insert(0, NoTorch())
+sys.modules["torch"] = None
 import numpy as np, tst_utils
 from tst_utils.cli import run_command
 

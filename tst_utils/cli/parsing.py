@@ -5,8 +5,9 @@ import dataclasses
 import difflib
 import io
 import re
+import sys
 import typing
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -26,7 +27,7 @@ def parse(settings: type[S], words: Sequence[str], program: str) -> S:
     command_line = _command_line(settings, settings.typed(_config_file(words)))
     complaint = io.StringIO()
     try:
-        with contextlib.redirect_stderr(complaint):
+        with contextlib.redirect_stderr(complaint), _hiding_a_blocked_torch():
             parsed = tyro.cli(command_line, args=words, prog=program, description=settings.__doc__)
     except SystemExit as stop:
         if not stop.code:
@@ -35,6 +36,16 @@ def parse(settings: type[S], words: Sequence[str], program: str) -> S:
     config = settings(**{name: value for name, value in vars(parsed).items() if name != "config"})
     config.check_limits()
     return config
+
+
+@contextlib.contextmanager
+def _hiding_a_blocked_torch() -> Iterator[None]:
+    """None in `sys.modules` is Python's way to block an import, but tyro takes it for a torch that is loaded."""
+    blocked = {"torch": sys.modules.pop("torch")} if sys.modules.get("torch", True) is None else {}
+    try:
+        yield
+    finally:
+        sys.modules.update(blocked)
 
 
 def _config_file(words: Sequence[str]) -> dict[str, Any]:
