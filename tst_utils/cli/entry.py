@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from tst_utils.cli.startup import new_runtime
 from tst_utils.errors import TstError, unknown_name
 from tst_utils.version import VERSION
 
@@ -55,6 +56,7 @@ def _exit_after(name: str, words: Sequence[str], program: str) -> NoReturn:
     status = run_command(name, words, program)
     distributed = sys.modules.get("torch.distributed")
     if status == 0 and distributed and distributed.is_available() and distributed.is_initialized():
+        new_runtime().barrier()  # A gather that gloo's thread is still freeing would abort the process at its exit.
         distributed.destroy_process_group()
     sys.exit(status)
 

@@ -148,7 +148,7 @@ def writing(folder: Path, processes: Processes) -> Iterator[None]:
         if not all(processes.gather(folder.is_dir())):
             raise TstError(f"Not every machine sees {folder}. Put it on a shared file system.")
         yield
-        processes.gather(None)  # The lock is held until every process is done.
+        processes.barrier()  # The lock is held until every process is done.
 
 
 def waiting_lock(path: Path) -> filelock.BaseFileLock:

@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class Processes:
-    """This class is one process on its own. `Runtime` is any number of them, and only changes how they gather."""
+    """This class is one process on its own. `Runtime` is any number of them, and only changes how they meet."""
 
     rank = 0
     world = 1
@@ -21,6 +21,9 @@ class Processes:
     def gather(self, value: T) -> list[T]:
         """Every process's value, in order of rank. Each waits here for the others."""
         return [value]
+
+    def barrier(self) -> None:
+        """Wait for the others, and for every earlier exchange to end."""
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
         """This process's items. Nothing is padded, so nothing is counted twice."""

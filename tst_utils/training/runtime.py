@@ -83,6 +83,9 @@ class Runtime(Processes):
     def gather(self, value: T) -> list[T]:
         return gather_object([value])
 
+    def barrier(self) -> None:
+        self._state.wait_for_everyone()
+
     def describe(self) -> dict[str, Any]:
         return {
             "hardware": {"device": self.device_name, "processes": self.world, "threads": torch.get_num_threads()},
