@@ -118,6 +118,10 @@ class Generator(torch.Generator):
     def __init__(self, device="cpu"):
         self.on_gpu = torch.device(device).type == "cuda"
 
+    @property
+    def device(self):
+        return GPU if self.on_gpu else torch.device("cpu")
+
 
 CUDA = {
     "is_available": lambda: True,
@@ -131,6 +135,8 @@ CUDA = {
     "mem_get_info": lambda *_: (MEMORY, MEMORY),
     "max_memory_reserved": lambda *_: 0,
     "set_sync_debug_mode": lambda mode: setattr(state, "refuse_waits", mode == "error"),
+    "get_rng_state": lambda *_: torch.get_rng_state(),
+    "set_rng_state": lambda state, *_: torch.set_rng_state(state),
     "set_device": lambda *_: None,
     "synchronize": lambda *_: None,
     "empty_cache": lambda: None,
