@@ -1,5 +1,6 @@
 """Settings of the commands that are made of several stages."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -9,7 +10,7 @@ from tst_utils.config.names import Precision, PredictionKind
 from tst_utils.config.settings import Settings, flag
 from tst_utils.config.stage_settings import DEFAULT_BINS, FolderSettings, checked_bins
 from tst_utils.errors import TstError, unknown_name
-from tst_utils.registry import CALIBRATORS
+from tst_utils.registry import CALIBRATORS, Registry
 
 DEFAULT_ERROR_RATE = 0.05
 IMAGE_SETTINGS = (
@@ -84,7 +85,7 @@ class StudyConfig(FolderSettings):
 class CalibrateConfig(FolderSettings):
     """Calibrate your model on your images, or its stored predictions, and write the result with its report."""
 
-    REGISTRIES: ClassVar = {"calibrators": CALIBRATORS}
+    REGISTRIES: ClassVar[Mapping[str, Registry]] = {"calibrators": CALIBRATORS}
 
     model: str | None = None
     """hf:ID_OR_FOLDER, timm:NAME, or a run's folder."""
@@ -152,7 +153,7 @@ class CalibrateConfig(FolderSettings):
 class FitConfig(Settings):
     """Of `tst_utils.fit`."""
 
-    REGISTRIES: ClassVar = {"method": CALIBRATORS}
+    REGISTRIES: ClassVar[Mapping[str, Registry]] = {"method": CALIBRATORS}
 
     method: str = "auto"
     error_rate: float | None = None

@@ -1,6 +1,7 @@
 """Settings of the three scripts. The defaults are the paper's."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -10,7 +11,7 @@ from tst_utils.config.names import Criterion, Precision, check_calibrators
 from tst_utils.config.settings import Settings, coerce
 from tst_utils.config.shift_choices import locate_shift
 from tst_utils.errors import TstError
-from tst_utils.registry import BACKBONES, CALIBRATORS, HEADS, LOSSES
+from tst_utils.registry import BACKBONES, CALIBRATORS, HEADS, LOSSES, Registry
 from tst_utils.system.user_code import Trust
 
 DEFAULT_VIEWS = 8
@@ -49,7 +50,7 @@ class FolderSettings(Locations):
 class BaseConfig(FolderSettings):
     """Stage 1: train a base classifier. With no flags, the paper's WRN-28-10 on CIFAR-10."""
 
-    REGISTRIES: ClassVar = {"model": BACKBONES, "loss": LOSSES}
+    REGISTRIES: ClassVar[Mapping[str, Registry]] = {"model": BACKBONES, "loss": LOSSES}
 
     dataset: str = "cifar10"
     """cifar10, cifar100, svhn, tiny-imagenet, demo, a folder, a table of paths and labels, or a Hub id[:CONFIG]."""
@@ -152,7 +153,7 @@ class BaseConfig(FolderSettings):
 class HeadConfig(FolderSettings):
     """Stage 2: train a TST or V-TST head on a run's frozen features, all seeds at once."""
 
-    REGISTRIES: ClassVar = {"method": HEADS, "loss": LOSSES}
+    REGISTRIES: ClassVar[Mapping[str, Registry]] = {"method": HEADS, "loss": LOSSES}
 
     base: Path
     """The run that train_base.py wrote."""
@@ -265,7 +266,7 @@ class EvalConfig(FolderSettings):
     """Evaluate a run: the base model, a fitted temperature and every head."""
 
     POSITIONAL = ("run",)
-    REGISTRIES: ClassVar = {"calibrators": CALIBRATORS}
+    REGISTRIES: ClassVar[Mapping[str, Registry]] = {"calibrators": CALIBRATORS}
 
     run: Path
     """The run that train_base.py wrote."""
