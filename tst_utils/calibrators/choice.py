@@ -91,10 +91,11 @@ def hold_contest(
     refit = refit or len(folds) > 1
     parts: dict[str, list[Outcomes]] = {}
     for fold in folds:
+        held_out = pool.subset(fold)
         rest = pool.subset(np.setdiff1d(np.arange(len(pool)), fold))
         fitted = fit(rest, ignore if refit else note)
         for name, candidate in fitted.items():
-            parts.setdefault(name, []).append(outcomes_of(candidate, pool.subset(fold)))
+            parts.setdefault(name, []).append(outcomes_of(candidate, held_out))
     if refit:
         fitted = fit(pool, note)
     return Contest(fitted, {name: joined(of_folds, -1) for name, of_folds in parts.items()}, len(folds))

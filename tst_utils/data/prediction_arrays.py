@@ -89,12 +89,10 @@ def _without_wrappers(values: Any) -> Any:
     return values
 
 
-def _written_labels(labels: Any) -> list[str]:
-    """As a table would have them."""
+def _text_labels(labels: Any) -> list[str] | None:
+    """None if they are not text."""
     values = np.asarray(_without_wrappers(labels), dtype=object)
-    if all(isinstance(label, str) for label in values.flat):
-        return list(values.flat)
-    return [f"{label:.15g}" for label in as_array(values, "labels").ravel()]
+    return list(values.flat) if all(isinstance(label, str) for label in values.flat) else None
 
 
 def _headers(predictions: Any) -> tuple[str, ...] | None:
@@ -123,13 +121,14 @@ def from_python(
             values = values[:, column_order(headers, names)]
     if labels is None:
         return GivenPredictions(values, None, kind, names)
-    written = _written_labels(labels)
-    are_numbers = all(NUMBER.fullmatch(label) for label in set(written))
+    texts = _text_labels(labels)
+    are_numbers = texts is None or all(NUMBER.fullmatch(label) for label in set(texts))
     only_reordered = names is not None and set(names) == set(numbered_classes(len(names)))
     if are_numbers and (names is None or (by_position and not only_reordered)):
         return GivenPredictions(values, as_array(labels, "labels"), kind)
     if names is None:
         raise TstError("Labels that are names need the columns' names: pass a DataFrame, or `classes` to `fit`.")
+    written = texts or [f"{label:.15g}" for label in as_array(labels, "labels").ravel()]  # As a table would have them.
     positions, names = labels_and_classes(names, written, "The input", GivenPredictions.row)
     return GivenPredictions(values, positions, kind, names)
 

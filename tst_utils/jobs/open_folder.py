@@ -58,10 +58,10 @@ def _head_and_calibrator(run: Run, row: str) -> tuple[str | None, str]:
         return head, CALIBRATORS.located(calibrator)
     if CALIBRATORS.reference(row):
         return None, CALIBRATORS.located(row)
+    if row in CALIBRATORS and not needs_head(row):
+        return None, row
     alone = [name for name in CALIBRATORS if not needs_head(name)]
-    if row not in alone:
-        raise unknown_name("--head", row, [*alone, *heads, *(row_name(name, ENSEMBLE) for name in heads)])
-    return None, row
+    raise unknown_name("--head", row, [*alone, *heads, *(row_name(name, ENSEMBLE) for name in heads)])
 
 
 def serve_run(run: Run, options: ServingOptions, trust: Trust, runtime: Runtime, device: torch.device) -> Served:

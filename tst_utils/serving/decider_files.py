@@ -16,9 +16,9 @@ from tst_utils.calibrators.classifier import (
     references_in,
 )
 from tst_utils.calibrators.fitting import calibrator_class
+from tst_utils.data.prediction_arrays import calibrator_input
 from tst_utils.decisions.thresholds import Thresholds
 from tst_utils.errors import checking
-from tst_utils.metrics.array_ops import log_softmax
 from tst_utils.serving.decider import Decider
 from tst_utils.serving.record_checks import check_class_count, check_model_record
 from tst_utils.storage.formats import MODEL_FORMAT
@@ -54,7 +54,7 @@ def _probe(bank: np.ndarray | None, classes: int) -> np.ndarray:
     """Input of the right shape: stored features, or else made-up log-probabilities."""
     if bank is not None:
         return bank[:PROBE_IMAGES]
-    return log_softmax(3 * np.random.default_rng(0).standard_normal((PROBE_IMAGES, classes)))
+    return calibrator_input(3 * np.random.default_rng(0).standard_normal((PROBE_IMAGES, classes)))
 
 
 def save_decider(decider: Decider, classes: int, folder: Path) -> dict[str, Any]:
