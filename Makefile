@@ -7,7 +7,7 @@ OLDEST := .venv-oldest
 GPU_PYTHON := $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
 
 .PHONY: install demo test test-download test-gpu test-install test-notebook test-oldest gpu-check gpu-check-pretend
-.PHONY: lint format bench bench-busy growth
+.PHONY: lint format bench bench-busy bench-promises growth
 
 install: $(VENV)/.installed
 
@@ -68,6 +68,10 @@ bench: install
 
 bench-busy: install
 	$(BIN)/python -m benchmarks.busy_core $(ARGS)
+
+bench-promises: install
+	$(BIN)/python -m benchmarks.promises $(ARGS)
+	$(BIN)/python -m benchmarks.drift $(ARGS)
 
 growth: install
 	$(BIN)/python -m benchmarks.growth $(ARGS)

@@ -188,8 +188,12 @@ def assert_onnx_agrees(model, path, files):
     import onnxruntime
 
     session = onnxruntime.InferenceSession(path)
-    probabilities, abstain, _, ood = session.run(None, {"pixels": np.stack([model.preprocess(file) for file in files])})
+    outputs = session.run(None, {"pixels": np.stack([model.preprocess(file) for file in files])})
+    probabilities, abstain, _, ood, decision, shortlist = outputs
+    facts = {name: json.loads(text) for name, text in session.get_modelmeta().custom_metadata_map.items()}
     answers = [model.predict(file) for file in files]
     np.testing.assert_allclose(probabilities, [list(answer.probabilities.values()) for answer in answers], atol=1e-4)
     assert list(zip(abstain, ood, strict=True)) == [(answer.abstain, answer.ood) for answer in answers]
-    assert tuple(json.loads(session.get_modelmeta().custom_metadata_map["classes"])) == model.classes
+    assert [facts["decisions"][code] for code in decision] == [answer.decision for answer in answers]
+    assert shortlist.tolist() == [[name in answer.shortlist for name in model.classes] for answer in answers]
+    assert (tuple(facts["classes"]), facts["promise"]["guaranteed"]) == (model.classes, model.guaranteed)

@@ -8,7 +8,7 @@ from tst_utils.system.lazy_names import import_on_use
 from tst_utils.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from tst_utils.api import calibrate, fit, load, load_calibrator, score
+    from tst_utils.api import calibrate, check, fit, load, load_calibrator, score
     from tst_utils.calibrators.interface import Calibrator
     from tst_utils.data.preprocessing import Preprocessing
     from tst_utils.jobs.hf_metric import CalibrationMetric
@@ -29,6 +29,7 @@ __all__ = [
     "TstError",
     "__version__",
     "calibrate",
+    "check",
     "fit",
     "load",
     "load_calibrator",
@@ -46,6 +47,7 @@ _HOMES = {
     "Preprocessing": "data.preprocessing",
     "Score": "jobs.score",
     "calibrate": "api",
+    "check": "api",
     "fit": "api",
     "load": "api",
     "load_calibrator": "api",

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tst_utils.config.job_settings import CalibrateConfig, FitConfig, ServingOptions
+from tst_utils.config.job_settings import CalibrateConfig, CheckConfig, FitConfig, ServingOptions
 from tst_utils.config.names import PredictionKind
 from tst_utils.config.stage_settings import DEFAULT_BINS, checked_bins
 from tst_utils.data.prediction_arrays import from_python
@@ -37,8 +37,9 @@ def calibrate(
     from torch import nn
 
     from tst_utils.jobs.calibrate.from_images import calibrate_images
-    from tst_utils.jobs.open_folder import open_model
+    from tst_utils.jobs.open_folder import open_served
     from tst_utils.jobs.subject import Subject
+    from tst_utils.serving.calibrated_model import CalibratedModel
     from tst_utils.serving.onnx import require_onnx
     from tst_utils.training.runtime import Runtime
 
@@ -56,7 +57,7 @@ def calibrate(
         require_onnx("Storing an nn.Module without its code")
         outputs = None if classes is None else tuple(map(str, classes))
         calibrate_images(config, lambda: Subject.of_module(model, outputs, preprocessing), runtime)
-    return open_model(config.out, ServingOptions(), config.trust, Runtime)
+    return CalibratedModel(open_served(config.out, ServingOptions(), config.trust, Runtime))
 
 
 def load(
@@ -68,11 +69,12 @@ def load(
     trust_code: bool = False,
 ) -> "CalibratedModel":
     """Open a calibrated model, or a run with one of its rows as `head`. The default device is a GPU if there is one."""
-    from tst_utils.jobs.open_folder import open_model
+    from tst_utils.jobs.open_folder import open_served
+    from tst_utils.serving.calibrated_model import CalibratedModel
     from tst_utils.training.runtime import Runtime
 
     options = ServingOptions(head=head, error_rate=error_rate, trust_code=trust_code)
-    return open_model(Path(folder), options, options.trust, Runtime, device)
+    return CalibratedModel(open_served(Path(folder), options, options.trust, Runtime, device))
 
 
 def fit(
@@ -81,6 +83,9 @@ def fit(
     *,
     method: str = "auto",
     error_rate: float | None = None,
+    confidence: float | None = None,
+    coverage: float | None = None,
+    per_class: bool = False,
     kind: PredictionKind = "auto",
     classes: Sequence[str] | None = None,
     split_seed: int = 0,
@@ -89,10 +94,20 @@ def fit(
 
     `method` is `auto`, which chooses as `tst calibrate` does, a calibrator's name, or FILE.py:NAME. Labels are
     positions of columns, or names among `classes` or a DataFrame's columns.
+
+    With `error_rate` or `coverage`, half of the rows are set aside to prove them. `confidence` is 0.95 by default. If
+    it is given, too few rows are an error, and otherwise a warning.
     """
     from tst_utils.jobs.calibrate.from_arrays import fit_predictions
 
-    config = FitConfig(method=method, error_rate=error_rate, split_seed=split_seed)
+    config = FitConfig(
+        method=method,
+        error_rate=error_rate,
+        confidence=confidence,
+        coverage=coverage,
+        per_class=per_class,
+        split_seed=split_seed,
+    )
     return fit_predictions(from_python(predictions, labels, kind, classes), config)
 
 
@@ -101,6 +116,34 @@ def load_calibrator(folder: str | Path, *, trust_code: bool = False) -> "FittedC
     from tst_utils.serving.fitted_calibrator import FittedCalibrator, ServedLogits
 
     return FittedCalibrator(ServedLogits.open(Path(folder), ServingOptions(trust_code=trust_code).trust))
+
+
+def check(
+    model: "CalibratedModel | FittedCalibrator | str | Path", data: Any, labels: Any = None, **settings: Any
+) -> dict[str, Any]:
+    """Do what `tst check` does, and return what its --json prints.
+
+    `data` is a path as the command takes it. Or it is a list of images, or for a calibrator an array of predictions,
+    with `labels` if there are any. `settings` are the command's other flags, such as `out="report"`.
+    """
+    from tst_utils.jobs.check.checkup import check_model, write_reweighted
+    from tst_utils.serving.decider_files import takes_predictions
+
+    name, is_place = model if isinstance(model, str | Path) else "the model", isinstance(data, str | Path)
+    if data is None or (is_place and labels is not None):
+        raise TstError("`data` is a path, which brings any labels itself, or else images or predictions.")
+    config = CheckConfig.from_dict(settings | {"folder": name, "data": str(data) if is_place else "new data"})
+    if config.fail_on_drift:
+        raise TstError("fail_on_drift is for the command. Here, read the result's `drift`.")
+    if isinstance(model, str | Path):
+        opener = load_calibrator if takes_predictions(config.folder) else load
+        model = opener(config.folder, trust_code=config.trust_code)
+    if not hasattr(model, "_served"):
+        raise TstError(f"Expected a calibrated model, a fitted calibrator or a folder, not {type(model).__name__}.")
+    findings = check_model(model._served, config, None if is_place else data, labels)
+    if config.reweight:
+        write_reweighted(findings, config.reweight)
+    return findings.to_dict()
 
 
 def score(predictions: Any, labels: Any, *, kind: PredictionKind = "auto", bins: int = DEFAULT_BINS) -> "Score":

@@ -14,6 +14,10 @@ class NotAvailable(TstError):
     """Data or weights are neither on disk nor reachable."""
 
 
+class DriftFound(Exception):
+    """Ends `tst check --fail-on-drift`, with an exit status of its own."""
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> TstError:
     choices = list(known)
     nearest = difflib.get_close_matches(name.lower(), choices, n=1, cutoff=0.5)

@@ -7,15 +7,19 @@ from helpers import assert_onnx_agrees, encode, random_images
 from scipy.special import softmax
 
 import tst_utils
-from tst_utils.calibrators.classifier import LastLayer, outcomes_of
+from tst_utils.calibrators.classifier import LastLayer
 from tst_utils.calibrators.fitting import Material, fit_calibrator
+from tst_utils.config.promise import Promise
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.transforms import ToInput
+from tst_utils.decisions.guarantee import ThresholdSetter
+from tst_utils.decisions.held_out import HeldOut
 from tst_utils.models.backbones.architectures import SmallCnn
 from tst_utils.models.backbones.feature_extractor import Backbone
 from tst_utils.models.heads.stack import HeadShape
 from tst_utils.registry import CALIBRATORS
-from tst_utils.serving.assembly import assemble
+from tst_utils.serving.assembly import OodReference
+from tst_utils.serving.decider import Decider
 from tst_utils.serving.model_folder import Served
 from tst_utils.serving.pytorch import TorchNetwork
 
@@ -34,7 +38,12 @@ def test_it_is_fitted_saved_loaded_and_exported_with_the_answers_that_are_report
     material = Material(data, 3, classifier, "cpu", lambda: features[:50], lambda: [1.5 * data.values], head)
 
     fitted = fit_calibrator(name, material, print)
-    decider = assemble(fitted, outcomes_of(fitted, data), 0.5, print, features[:50], data)
+    ood, held_out = (
+        OodReference.of(features[:50], data.values),
+        HeldOut.of(fitted(data.values), data.labels, "shared", 150),
+    )
+    setter = ThresholdSetter(Promise(0.5, coverage=0.8, per_class=True), held_out, "abc", print)
+    decider = Decider(fitted, setter.applied_to(ood.thresholds), ood.bank)
     served = Served(TorchNetwork(backbone, decider), ("a", "b", "c"), preprocessing, name, "cnn")
     tst_utils.CalibratedModel(served).save(tmp_path / "model")
     model, files = tst_utils.load(tmp_path / "model"), [encode(image) for image in pixels[:12]]

@@ -197,7 +197,8 @@ def test_workers_decode_mixed_sizes_in_order_and_never_far_ahead(monkeypatch, pl
     first = next(blocks)
     assert len(taken) <= 5 * decoding.BLOCK_IMAGES
     assert np.array_equal(
-        np.concatenate([first, *blocks]), [Geometry((8, 8)).apply(open_image(file)) for file in files]
+        np.concatenate([block.pixels for block in (first, *blocks)]),
+        [Geometry((8, 8)).apply(open_image(file)) for file in files],
     )
 
 

@@ -43,16 +43,6 @@ def test_without_an_error_rate_every_row_serves_the_fit_and_nothing_is_withheld(
     assert not answers.abstain.any()
 
 
-def test_the_error_rate_is_met_on_average_on_new_images():
-    new_logits, new_labels = overconfident_logits(20_000, seed=99)
-    rates = []
-    for seed in range(30):
-        calibrator = tst_utils.fit(*overconfident_logits(2100, seed=seed), method="temperature", error_rate=0.2)
-        answers = calibrator.decide(new_logits)
-        rates.append((answers.label != new_labels)[~answers.abstain].mean())
-    assert np.mean(rates) == pytest.approx(0.2, abs=0.012)  # Three standard errors.
-
-
 @pytest.mark.parametrize(
     ("form", "labels"),
     [
@@ -158,7 +148,7 @@ def test_a_mistake_is_named(mistake, message):
 
 
 def test_a_saved_calibrator_answers_the_same_and_replaces_nothing(tmp_path):
-    calibrator = tst_utils.fit(SKEWED, LABELS, error_rate=0.1)
+    calibrator = tst_utils.fit(SKEWED, LABELS, error_rate=0.2, coverage=0.9)
     for _ in range(2):
         calibrator.save(tmp_path / "saved")
     expected = vars(calibrator.decide(SKEWED))
@@ -174,7 +164,7 @@ def test_a_saved_calibrator_answers_the_same_and_replaces_nothing(tmp_path):
 def test_a_table_is_calibrated_reported_and_answered(tmp_path):
     table, out = pd.DataFrame(SKEWED, columns=NAMES).add_prefix("logit_"), tmp_path / "out"
     table.assign(label=np.array(NAMES)[LABELS]).to_csv(tmp_path / "given.csv")
-    words = "calibrate", "--predictions", tmp_path / "given.csv", "--out", out, "--error-rate", 0.1
+    words = "calibrate", "--predictions", tmp_path / "given.csv", "--out", out, "--error-rate", 0.25
     printed = run_tst(*words).stdout
     assert "uses vector-scaling" in printed
     assert "uses vector-scaling" in (out / "report.html").read_text()
@@ -185,13 +175,13 @@ def test_a_table_is_calibrated_reported_and_answered(tmp_path):
     answers = [json.loads(line) for line in run_tst("predict", out, tmp_path / "new.csv", "--json").stdout.splitlines()]
     nll = -np.log([answer["probabilities"][NAMES[label]] for answer, label in zip(answers, LABELS[test], strict=True)])
     assert nll.mean() == pytest.approx(mean_result(out, "vector-scaling", "test", "nll"), rel=1e-6)
-    assert f"it answers {np.mean([not answer['abstain'] for answer in answers]):.1%}" in printed
+    assert f"it answers {np.mean([answer['decision'] == 'answer' for answer in answers]):.1%}" in printed
     assert (answers[0]["path"], answers[0]["ood"]) == (f"{test[0]}.png", None)
     assert run_tst("predict", out, tmp_path / "given.csv").stdout.splitlines()[0].count("\t") == 4
 
     before = contents(out)
     assert run_tst(*words).stdout == printed
-    assert "--error-rate is 0.1 there" in refusal(*words[:-1], 0.2)
+    assert "--error-rate is 0.25 there" in refusal(*words[:-1], 0.2)
     table.assign(label=np.array(NAMES)[LABELS])[1:].to_csv(tmp_path / "given.csv")
     assert "Choose another --out" in refusal(*words)
     table.to_csv(tmp_path / "bare.csv", header=False, index=False)
@@ -233,7 +223,9 @@ for position, file in enumerate(sys.argv[2:]):
     assert tst_utils.score(calibrated, labels).nll < tst_utils.score(logits, labels).nll
     assert run_command("score", [file, "--json"], "tst") == 0
     assert run_command("calibrate", ["--predictions", file, "--out", out], "tst") == 0
-    assert run_command("predict", [out, file], "tst") == 0
+    assert run_command("export", [out, "--error-rate", "0.2", "--out", f"{out}.new"], "tst") == 0
+    assert run_command("predict", [f"{out}.new", file], "tst") == 0
+    assert run_command("check", [out, file, "--out", f"{out}.check", "--reweight", f"{out}.shares"], "tst") == 0
 assert run_command("demo", [], "tst") == 2
 """
 

@@ -139,7 +139,9 @@ def test_any_module_is_calibrated_left_as_it_was_and_served_without_its_code(ima
 
 
 def test_an_export_that_disagrees_is_not_kept(stored_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(onnx.OnnxNetwork, "__call__", lambda _, pixels: Verdicts(np.zeros((len(pixels), 9)), None))
+    monkeypatch.setattr(
+        onnx.OnnxNetwork, "__call__", lambda _, pixels: Verdicts(np.zeros((len(pixels), 9)), *[None] * 5)
+    )
     assert "was not kept" in refusal("export", stored_run, "--onnx", tmp_path / "m.onnx")
     assert not list(tmp_path.iterdir())
 

@@ -46,6 +46,8 @@ def test_a_stored_model_gives_its_answer_again(model):
     expected = json.loads((model.parent / "answers.json").read_text())[model.name]
     answer = dict(vars(tst_utils.load(model).predict(V1 / "image.png")))
     assert answer.pop("probabilities") == pytest.approx(expected.pop("probabilities"), abs=1e-4)
+    assert answer.pop("shortlist") == expected.pop("shortlist", [expected["label"]])
+    expected.setdefault("decision", "reject" if expected["ood"] else "review" if expected["abstain"] else "answer")
     assert answer == pytest.approx(expected, abs=1e-4)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from tst_utils.calibrators.classifier import CalibratedClassifier, outcomes_of
 from tst_utils.calibrators.fitting import Material, fit_calibrator
 from tst_utils.config.names import row_name
-from tst_utils.data.feature_set import FeatureSet
+from tst_utils.data.feature_set import FeatureSet, in_chunks
 from tst_utils.data.sampling import stratified_order, stratified_split
 from tst_utils.metrics.outcomes import Outcomes, joined
 from tst_utils.registry import BASE_MODEL, TEMPERATURE
@@ -41,7 +41,8 @@ class Standing:
 class Contest:
     fitted: Candidates
     held_out: dict[str, Outcomes]
-    folds: int
+    folds: list[tuple[np.ndarray, Candidates]]
+    """Each fold's rows, and the candidates that were fitted without them."""
 
     @property
     def images(self) -> int:
@@ -62,6 +63,11 @@ class Contest:
         """The simplest candidate within noise of the best."""
         return next(standing.name for standing in self.standings if standing.behind <= standing.noise)
 
+    def held_out_logits(self, name: str, pool: FeatureSet) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of the pool on which a candidate was judged, and its logits there."""
+        logits = [in_chunks(fitted[name], pool.values[rows]) for rows, fitted in self.folds]
+        return np.concatenate([rows for rows, _ in self.folds]), np.concatenate(logits)
+
 
 def fit_each(names: Iterable[str], material: Material, note: Note, to_store: bool = False) -> Candidates:
     fitted = {row_name(None, name): fit_calibrator(name, material, note) for name in dict.fromkeys(names)}
@@ -77,10 +83,10 @@ def held_out_folds(labels: np.ndarray, seed: int) -> list[np.ndarray]:
     return [np.sort(fold) for fold in np.array_split(stratified_order(labels, seed, "folds"), FOLDS)]
 
 
-def count_fits(labels: np.ndarray) -> int:
-    """How often `hold_contest` fits the candidates, unless it is asked to refit."""
+def count_fits(labels: np.ndarray, refit: bool) -> int:
+    """How often `hold_contest` fits the candidates."""
     folds = len(held_out_folds(labels, 0))
-    return folds + 1 if folds > 1 else 1
+    return folds + 1 if folds > 1 or refit else 1
 
 
 def hold_contest(
@@ -90,12 +96,14 @@ def hold_contest(
     folds = held_out_folds(pool.labels, seed)
     refit = refit or len(folds) > 1
     parts: dict[str, list[Outcomes]] = {}
+    fits = []
     for fold in folds:
         held_out = pool.subset(fold)
         rest = pool.subset(np.setdiff1d(np.arange(len(pool)), fold))
         fitted = fit(rest, ignore if refit else note)
+        fits.append((fold, fitted))
         for name, candidate in fitted.items():
             parts.setdefault(name, []).append(outcomes_of(candidate, held_out))
     if refit:
         fitted = fit(pool, note)
-    return Contest(fitted, {name: joined(of_folds, -1) for name, of_folds in parts.items()}, len(folds))
+    return Contest(fitted, {name: joined(of_folds, -1) for name, of_folds in parts.items()}, fits)

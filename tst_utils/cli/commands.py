@@ -15,6 +15,7 @@ COMMANDS: dict[str, tuple[type[Settings], Callable[[Any], None]]] = {
     "study": (job_settings.StudyConfig, research.study),
     "calibrate": (job_settings.CalibrateConfig, engineering.calibrate),
     "predict": (job_settings.PredictConfig, engineering.predict),
+    "check": (job_settings.CheckConfig, engineering.check),
     "export": (job_settings.ExportConfig, engineering.export),
     "features": (job_settings.FeaturesConfig, engineering.features),
     "score": (job_settings.ScoreConfig, engineering.score),

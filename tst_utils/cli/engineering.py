@@ -1,6 +1,7 @@
 """The commands that calibrate, serve and score. Imports wait until a command runs."""
 
 import json
+from collections import Counter
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -9,18 +10,24 @@ from tst_utils.cli.startup import new_runtime, start_runtime, tune_torch
 from tst_utils.config.job_settings import (
     CacheConfig,
     CalibrateConfig,
+    CheckConfig,
     ExportConfig,
     FeaturesConfig,
     PredictConfig,
     ScoreConfig,
+    ServingOptions,
 )
 from tst_utils.config.names import check_trained_model, locate_dataset, printable
+from tst_utils.errors import DriftFound
 from tst_utils.system.console import say, size_on_disk, speaks
 
 if TYPE_CHECKING:
     from tst_utils.jobs.calibrate.flow import Calibrated
+    from tst_utils.jobs.predict import Answered
+    from tst_utils.serving.revision import Shipped
 
 OOD_WORDS = {True: "ood", False: "in-distribution", None: "ood-unknown"}
+PRINTED_ROWS = 21
 
 
 def _calibrate_images(config: CalibrateConfig) -> "Calibrated":
@@ -54,23 +61,77 @@ def calibrate(config: CalibrateConfig) -> None:
     )
 
 
-def predict(config: PredictConfig) -> None:
-    from tst_utils.jobs.predict import answer_images, answer_rows
-    from tst_utils.serving.decider_files import takes_predictions
-
-    if takes_predictions(config.folder):
-        answers = answer_rows(config)
-    else:
-        tune_torch(repeatable=True)
-        answers = answer_images(config, new_runtime)
-    if not config.json:
+def _print_answers(answers: "Answered", as_json: bool) -> None:
+    if not as_json:
         say("path\tlabel\tconfidence\taccept or abstain\tin-distribution or ood")
+    decisions: Counter[str] = Counter()
     for path, answer in answers:
-        if config.json:
+        decisions[answer.decision] += 1
+        if as_json:
             show(json.dumps({"path": path, **vars(answer)}))
         else:
             verdicts = "abstain" if answer.abstain else "accept", OOD_WORDS[answer.ood]
             show(tab_separated(path, answer.label, f"{answer.confidence:.4f}", *verdicts))
+    if decisions and not as_json:
+        counts = ", ".join(f"{name} {count:,}" for name, count in sorted(decisions.items()))
+        say(f"Decisions: {counts}. Only `accept` without `ood` is an answer; --json and --csv give each decision.")
+
+
+def predict(config: PredictConfig) -> None:
+    from tst_utils.data.splits import report_damaged
+    from tst_utils.jobs.predict import answer_images, answer_rows, csv_rows
+    from tst_utils.serving.decider_files import takes_predictions
+    from tst_utils.storage.files import write_csv
+    from tst_utils.storage.ownership import check_not_anothers
+
+    if config.csv:
+        check_not_anothers(config.csv, replaceable=config.csv.suffix == ".csv" and config.csv.name != "results.csv")
+    problems: list[str] = []
+    if takes_predictions(config.folder):
+        answers = answer_rows(config)
+    else:
+        tune_torch(repeatable=True)
+        answers = answer_images(config, new_runtime, problems)
+    if not config.csv:
+        _print_answers(answers, config.json)
+    elif speaks():
+        write_csv(config.csv, csv_rows(answers))
+        show(f"Wrote {config.csv}.")
+    report_damaged(problems, config.skip_damaged)
+
+
+def _model_to_check(config: CheckConfig) -> "Shipped":
+    from tst_utils.serving.decider_files import takes_predictions
+    from tst_utils.serving.fitted_calibrator import ServedLogits
+
+    if takes_predictions(config.folder):
+        return ServedLogits.open(config.folder, config.trust)
+    locate_dataset(config.data)
+    tune_torch(repeatable=True)
+    from tst_utils.jobs.open_folder import open_served
+
+    options = ServingOptions(data_dir=config.data_dir, cache_dir=config.cache_dir)
+    return open_served(config.folder, options, config.trust, new_runtime)
+
+
+def check(config: CheckConfig) -> None:
+    model = _model_to_check(config)
+    if not speaks():  # Under a launcher, one process does it.
+        return
+    from tst_utils.jobs.check.checkup import check_model, write_reweighted
+    from tst_utils.report.check_report import check_sentences, check_tables
+
+    findings = check_model(model, config)
+    figures = findings.to_dict()
+    if config.json:
+        show(json.dumps(figures))
+    else:
+        tables = (table.head(PRINTED_ROWS).text() for table in check_tables(findings))
+        show(*tables, "\n".join(check_sentences(findings)), f"Report: {config.out}/report.html" if config.out else "")
+    if config.reweight:
+        write_reweighted(findings, config.reweight)
+    if config.fail_on_drift and figures["drift"]:
+        raise DriftFound
 
 
 def features(config: FeaturesConfig) -> None:
@@ -82,10 +143,15 @@ def features(config: FeaturesConfig) -> None:
 
 
 def export(config: ExportConfig) -> None:
-    tune_torch()
-    from tst_utils.jobs.export import export_model
+    from tst_utils.jobs.export import export_calibrator, export_model
+    from tst_utils.serving.decider_files import takes_predictions
 
-    for line in export_model(config, new_runtime):
+    if takes_predictions(config.folder):
+        lines = export_calibrator(config)
+    else:
+        tune_torch()
+        lines = export_model(config, new_runtime)
+    for line in lines:
         show(line)
 
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from tst_utils.cli.startup import new_runtime
-from tst_utils.errors import TstError, unknown_name
+from tst_utils.errors import DriftFound, TstError, unknown_name
 from tst_utils.version import VERSION
 
 
@@ -35,6 +35,8 @@ def run_command(name: str, words: Sequence[str], program: str) -> int:
     except TstError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    except DriftFound:
+        return 3
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # The reader left, as `head` does.
         return 128 + signal.SIGPIPE

@@ -64,9 +64,11 @@ def _command_line(settings: type[Settings], defaults: dict[str, Any]) -> Any:
         hint = hints[field.name]
         if field.name in settings.POSITIONAL:
             hint = Annotated[hint, tyro.conf.Positional]
+        if hint == bool | None:  # A pair of flags, either of which may be absent.
+            hint = Annotated[hint, tyro.conf.DisallowNone]
         if registry := settings.REGISTRIES.get(field.name):
             hint = Annotated[hint, tyro.conf.arg(metavar=f"{{{','.join(registry.choices)}}}")]
-        if field.name in defaults or field.name in (*settings.POSITIONAL, *settings.REGISTRIES):
+        if field.name in defaults or hint is not hints[field.name]:
             fields.append((field.name, hint, dataclasses.field(default=defaults.get(field.name, field.default))))
     fields.append(("config", Annotated[Path | None, tyro.conf.arg(help=CONFIG_HELP)], dataclasses.field(default=None)))
     unchecked = {"__post_init__": lambda self: None}
@@ -79,7 +81,7 @@ def _check_names(settings: type[Settings], words: Sequence[str]) -> None:
     """Catch a misspelt flag or choice here, to suggest the nearest one in a single line."""
     hints = typing.get_type_hints(settings)
     known = {flag(f.name): hints[f.name] for f in dataclasses.fields(settings) if f.name not in settings.POSITIONAL}
-    known |= {f"--no-{name[2:]}": bool for name, hint in known.items() if hint is bool} | {
+    known |= {f"--no-{name[2:]}": bool for name, hint in known.items() if hint in (bool, bool | None)} | {
         "--config": Path,
         "--help": bool,
     }

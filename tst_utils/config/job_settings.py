@@ -7,12 +7,12 @@ from typing import ClassVar, Literal
 
 from tst_utils.config import limits, names
 from tst_utils.config.names import Precision, PredictionKind
+from tst_utils.config.promise import DEFAULT_ERROR_RATE, PromiseSettings
 from tst_utils.config.settings import Settings, flag
 from tst_utils.config.stage_settings import DEFAULT_BINS, FolderSettings, checked_bins
 from tst_utils.errors import TstError, unknown_name
 from tst_utils.registry import CALIBRATORS, Registry
 
-DEFAULT_ERROR_RATE = 0.05
 IMAGE_SETTINGS = (
     *("model", "data", "latent_dims", "members", "shift_aware", "shift", "ood", "keep_all_classes"),
     *("skip_damaged", "precision"),
@@ -82,7 +82,7 @@ class StudyConfig(FolderSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CalibrateConfig(FolderSettings):
+class CalibrateConfig(PromiseSettings, FolderSettings):
     """Calibrate your model on your images, or its stored predictions, and write the result with its report."""
 
     REGISTRIES: ClassVar[Mapping[str, Registry]] = {"calibrators": CALIBRATORS}
@@ -100,7 +100,9 @@ class CalibrateConfig(FolderSettings):
     calibrators: tuple[str, ...] = ()
     """More candidates, which come after the built-in scalings."""
     error_rate: float = DEFAULT_ERROR_RATE
-    """The error rate to aim at among the images on which the model does not abstain."""
+    """The most error among the images that are answered."""
+    per_class: bool = False
+    """Promise the error rate and the coverage for every class."""
     latent_dims: tuple[int, ...] = (32, 64, 128)
     """The Z of the TST and V-TST candidates. With no value, no head is tried."""
     members: int = 3
@@ -123,9 +125,9 @@ class CalibrateConfig(FolderSettings):
     """Of the backbone's pass. The served model runs in fp32, so that is the default here too."""
 
     def validate(self) -> None:
+        super().validate()
         self._check_inputs()
         names.check_calibrators(self.calibrators)
-        self.between(0, 1, "error_rate")
         self.at_least(1, "members", "limit")
         self.at_least(0, "split_seed")
         if min(self.latent_dims, default=1) < 1:
@@ -150,17 +152,16 @@ class CalibrateConfig(FolderSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FitConfig(Settings):
+class FitConfig(PromiseSettings):
     """Of `tst_utils.fit`."""
 
     REGISTRIES: ClassVar[Mapping[str, Registry]] = {"method": CALIBRATORS}
 
     method: str = "auto"
-    error_rate: float | None = None
     split_seed: int = 0
 
     def validate(self) -> None:
-        self.between(0, 1, "error_rate")
+        super().validate()
         self.at_least(0, "split_seed")
         if self.method == "auto":
             return
@@ -170,23 +171,18 @@ class FitConfig(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServingOptions(FolderSettings):
+class ServingOptions(PromiseSettings, FolderSettings):
     head: str | None = None
     """For a run: base, temperature (the default), a calibrator, a head's NAME (its first seed) or NAME+ensemble."""
-    error_rate: float | None = None
-    """For a run: the error rate that the threshold for abstaining aims at. Default: 0.05."""
 
-    def validate(self) -> None:
-        self.between(0, 1, "error_rate")
-
-    def check_none_for_a_run(self, folder: Path) -> None:
-        if self.head or self.error_rate:
-            raise TstError(f"--head and --error-rate apply to a run. {folder} is a calibrated model, with its own.")
+    def check_no_head(self, folder: Path) -> None:
+        if self.head:
+            raise TstError(f"--head applies to a run. {folder} is a calibrated model, with its own calibrator.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class PredictConfig(ServingOptions):
-    """Give each image's label and confidence, whether to abstain, and whether it is out of distribution."""
+    """Give each image's label and confidence, its shortlist, and the decision: answer, review or reject."""
 
     POSITIONAL = ("folder", "images")
 
@@ -198,6 +194,8 @@ class PredictConfig(ServingOptions):
     """Of predictions. auto: the array's name, or else the kind that was calibrated."""
     json: bool = False
     """Print one JSON object a line."""
+    csv: Path | None = None
+    """Write a table with a row for each image to this file."""
     skip_damaged: bool = False
     """End with status 0 even if some images cannot be read."""
 
@@ -205,11 +203,15 @@ class PredictConfig(ServingOptions):
         super().validate()
         if not self.images:
             raise TstError("Name at least one image or folder: tst predict MODEL IMAGE_OR_FOLDER...")
+        if self.json and self.csv:
+            raise TstError("Choose one of --json and --csv.")
+        if self.csv and (self.csv.is_dir() or self.csv.resolve() in [path.resolve() for path in self.images]):
+            raise TstError(f"--csv takes the name of a file to write, and {self.csv} is a folder or an input.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportConfig(ServingOptions):
-    """Export a calibrated model or a run to ONNX, or to a folder that stands alone."""
+    """Export a calibrated model or a run to ONNX or to a folder, with its thresholds or with new ones."""
 
     POSITIONAL = ("folder",)
 
@@ -226,6 +228,41 @@ class ExportConfig(ServingOptions):
             raise TstError("Say what to write: --onnx FILE or --out FOLDER.")
         if self.onnx and self.onnx.is_dir():
             raise TstError(f"--onnx takes a file's name, and {self.onnx} is a folder.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckConfig(FolderSettings):
+    """Check a calibrated model on new images: drift and estimated accuracy, and with labels, its promise."""
+
+    POSITIONAL = ("folder", "data")
+
+    folder: Path
+    """A calibrated model."""
+    data: str
+    """A folder of unlabelled images, or labelled data as `tst calibrate` takes it; or a file of predictions."""
+    split: Literal["train", "val", "test"] | None = None
+    """Default: the last of these that the data has."""
+    kind: PredictionKind = "auto"
+    """Of predictions. auto: the array's name, or else the kind that was calibrated."""
+    json: bool = False
+    """Print one JSON object."""
+    out: Path | None = None
+    """Write a page to this folder, with the most unusual images."""
+    fail_on_drift: bool = False
+    """End with exit status 3 if the images drifted."""
+    reweight: Path | None = None
+    """Write a model that is adjusted to the new class shares to this folder."""
+    skip_damaged: bool = False
+    """Leave out image files that cannot be read, instead of stopping."""
+
+    def validate(self) -> None:
+        for name in ("out", "reweight"):
+            if (place := getattr(self, name)) and place.exists() and not place.is_dir():
+                raise TstError(f"{flag(name)} takes a folder, and {place} is a file.")
+        if self.out and self.reweight and self.out.resolve().is_relative_to(self.reweight.resolve()):
+            raise TstError("--out and --reweight need a folder each.")
+        if self.out and self.out.resolve().is_relative_to(Path(self.data).expanduser().resolve()):
+            raise TstError(f"{self.out} lies in {self.data}, where its pictures would count as images. Move --out.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -98,3 +98,23 @@ def column_order(headers: Sequence[str], classes: Sequence[str]) -> list[int]:
         warn(f"The calibrator has no class names, so the columns are taken in their order: {some(headers, 8)}.")
         return list(range(len(classes)))
     raise TstError(f"The columns ({some(headers, 8)}) are not the calibrator's classes ({some(classes, 8)}).")
+
+
+def positions_in(
+    classes: Sequence[str], written: Sequence[str], headers: Sequence[str] | None, row: Callable[[int], str]
+) -> np.ndarray:
+    """The labels of new data, among a stored model's classes: by name, or else as numbers from 0."""
+    index = {_label_key(name): position for position, name in enumerate(classes)}
+    exact = {name: position for position, name in enumerate(classes)}
+    found = {label: exact.get(label, index.get(_label_key(label))) for label in dict.fromkeys(written)}
+    if all(position is None for position in found.values()) and _are_numbers(list(found)):
+        if headers and column_order(headers, classes) != list(range(len(classes))):
+            raise TstError(
+                f"The labels are numbers, and the columns are not in the calibrator's order ({some(classes, 8)}), "
+                "so they could mean either order. Give the labels as names."
+            )
+        found = {label: int(label) if 0 <= int(label) < len(classes) else None for label in found}
+    for label, position in found.items():
+        if position is None:
+            raise TstError(f"{row(written.index(label))}: the label '{label}' is none of {some(classes, 8)}.")
+    return np.array([found[label] for label in written], np.int64)

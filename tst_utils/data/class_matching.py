@@ -25,14 +25,20 @@ def _output_named(name: str, outputs: Sequence[str]) -> int | None:
     return None
 
 
-def outputs_by_name(classes: Sequence[str], outputs: Sequence[str], note: Note) -> tuple[list[int], list[str]]:
-    """The model's output for each of the data's classes, and those classes that have none to themselves."""
+def outputs_of_classes(classes: Sequence[str], outputs: Sequence[str], note: Note) -> list[int | None]:
+    """The model's output for each of the data's classes, where it has one."""
     matched = [_output_named(name, outputs) for name in classes]
     are_positions = all(name.isdecimal() and int(name) < len(outputs) for name in classes)
     # Ten numbered folders are no reason to believe that they are the first ten classes of ImageNet.
     if are_positions and 2 * len(classes) > len(outputs) and all(index is None for index in matched):
         note(f"The data's classes are numbers, taken as the model's outputs from 0: 0 is '{outputs[0]}'.")
-        matched = [int(name) for name in classes]
+        return [int(name) for name in classes]
+    return matched
+
+
+def outputs_by_name(classes: Sequence[str], outputs: Sequence[str], note: Note) -> tuple[list[int], list[str]]:
+    """The outputs of the data's classes, and those classes that have none to themselves."""
+    matched = outputs_of_classes(classes, outputs, note)
     pairs = zip(classes, matched, strict=True)
     unmatched = [name for name, index in pairs if index is None or matched.count(index) > 1]
     return [index for index in matched if index is not None], unmatched

@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from tst_utils.data.images import ImageSet, Source
+from tst_utils.data.images import BLOCK_IMAGES, Block, ImageSet, Source
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.errors import TstError, first_line, some
 from tst_utils.storage.cache import files_digest
@@ -34,7 +34,6 @@ MAX_FILE_BYTES = 1 << 30
 MAX_ASPECT_RATIO = 1000  # Scaling the shorter side of a thinner strip would exhaust memory.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
 DECODER_VERSION = 1
-BLOCK_IMAGES = 64
 MOST_WORKERS = 8
 
 Encoded = bytes | Path
@@ -59,6 +58,13 @@ def _without_pillows_limit() -> Iterator[None]:
             yield
     finally:
         Image.MAX_IMAGE_PIXELS = limit
+
+
+def as_encoded(image: object) -> Encoded | Image.Image:
+    """Of an image that a program gave."""
+    if not isinstance(image, str | Path | bytes | Image.Image):
+        raise TstError(f"Expected a path, an image file's bytes or a PIL image, not {type(image).__name__}.")
+    return Path(image) if isinstance(image, str) else image
 
 
 def open_image(encoded: Encoded | Image.Image) -> Image.Image:
@@ -99,15 +105,14 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _decode_block(block: Sequence[Encoded], geometry: Geometry) -> np.ndarray:
-    """A damaged image stays black, for `EncodedSource.load` to find."""
-    pixels = np.zeros((len(block), *geometry.size, 3), np.uint8)
+def _decode_block(block: Sequence[Encoded | Image.Image], geometry: Geometry) -> Block:
+    pixels, damaged = np.zeros((len(block), *geometry.size, 3), np.uint8), {}
     for position, encoded in enumerate(block):
         try:
             pixels[position] = geometry.apply(open_image(encoded))
-        except DamagedImage:
-            continue
-    return pixels
+        except DamagedImage as error:
+            damaged[position] = str(error)
+    return Block(pixels, damaged)
 
 
 def _start_worker() -> None:
@@ -130,7 +135,7 @@ def _pool(workers: int) -> Executor:
     return ThreadPoolExecutor(workers)
 
 
-def decode_blocks(encoded: Iterable[Encoded], count: int, geometry: Geometry) -> Iterator[np.ndarray]:
+def decode_blocks(encoded: Iterable[Encoded | Image.Image], count: int, geometry: Geometry) -> Iterator[Block]:
     stream = iter(encoded)
     blocks = iter(lambda: list(itertools.islice(stream, BLOCK_IMAGES)), [])
     workers = min(usable_cores(), MOST_WORKERS, count // (2 * BLOCK_IMAGES))
@@ -138,7 +143,7 @@ def decode_blocks(encoded: Iterable[Encoded], count: int, geometry: Geometry) ->
         yield from (_decode_block(block, geometry) for block in blocks)
         return
     with _without_pillows_limit(), _pool(workers) as pool:
-        pending: collections.deque[Future[np.ndarray]] = collections.deque()
+        pending: collections.deque[Future[Block]] = collections.deque()
         for block in blocks:
             pending.append(pool.submit(_decode_block, block, geometry))
             if len(pending) > 2 * workers:
@@ -152,12 +157,15 @@ class EncodedSource(Source):
     @abstractmethod
     def encoded(self, rows: np.ndarray) -> Iterable[Encoded]: ...
 
+    def stream(self, geometry: Geometry) -> Iterator[Block]:
+        return decode_blocks(self.encoded(np.arange(len(self.labels))), len(self.labels), geometry)
+
     def load(self, rows: np.ndarray, geometry: Geometry, cache: Path) -> tuple[ImageSet, dict[int, str]]:
         def blocks() -> Iterator[np.ndarray]:
             with progress("decoding images", len(rows)) as bar:
                 for block in decode_blocks(self.encoded(rows), len(rows), geometry):
-                    yield block
-                    bar.advance(len(block))
+                    yield block.pixels
+                    bar.advance(len(block.pixels))
 
         key = digest(DECODER_VERSION, self.content_digest(rows, cache), asdict(geometry))
         path = cache / "images" / f"{key}.npy"

@@ -38,9 +38,11 @@ IMAGE_SUFFIXES = frozenset(
 SYSTEM_FILES = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"})
 
 
-def _entries(folder: Path) -> list[Path]:
-    visible = (path for path in folder.iterdir() if path.name[0] != "." and path.name.lower() not in SYSTEM_FILES)
-    return sorted(visible, key=lambda path: unicodedata.normalize("NFC", path.name))
+def _entries(folder: Path) -> Iterator[Path]:
+    """Only the names are held, since a million paths would take a gigabyte."""
+    names = [name for name in os.listdir(folder) if name[0] != "." and name.lower() not in SYSTEM_FILES]  # noqa: PTH208
+    names.sort(key=lambda name: unicodedata.normalize("NFC", name))
+    return (folder / name for name in names)
 
 
 def _walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
@@ -55,8 +57,19 @@ def is_image(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES
 
 
+def each_image(folder: Path) -> Iterator[Path]:
+    return filter(is_image, _walk(folder))
+
+
 def image_files(folder: Path) -> list[Path]:
-    return [path for path in _walk(folder) if is_image(path)]
+    return list(each_image(folder))
+
+
+def possible_classes(folder: Path) -> list[str]:
+    """The names of its folders, and of those in folders that are named like splits."""
+    outer = [path for path in _entries(folder) if path.is_dir()]
+    inner = [path for split in outer if split.name.lower() in SPLIT_NAMES for path in _entries(split) if path.is_dir()]
+    return list(dict.fromkeys(unicodedata.normalize("NFC", path.name) for path in inner or outer))
 
 
 def _file_source(name: str, pairs: list[tuple[Path, str]]) -> Source:

@@ -1,11 +1,11 @@
 """Labelled images, before and after decoding."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import xxhash
@@ -15,8 +15,18 @@ from tst_utils.data.preprocessing import Geometry
 from tst_utils.errors import TstError
 from tst_utils.storage.digests import digest
 
+BLOCK_IMAGES = 64
 
-def _fingerprints(images: Iterable[np.ndarray]) -> np.ndarray:
+
+class Block(NamedTuple):
+    """Some consecutive images, decoded."""
+
+    pixels: np.ndarray
+    damaged: dict[int, str]
+    """By position, why an image cannot be read. It stays black."""
+
+
+def fingerprints_of(images: Iterable[np.ndarray]) -> np.ndarray:
     return np.fromiter((xxhash.xxh3_64_intdigest(np.ascontiguousarray(image).data) for image in images), np.uint64)
 
 
@@ -38,16 +48,24 @@ class ImageSet:
     def read(self, start: int, stop: int) -> np.ndarray:
         return self.store[self.rows[start:stop]]
 
+    def blocks(self, geometry: Geometry) -> Iterator[np.ndarray]:
+        """At a model's input size, which built-in sets are not stored at."""
+        for start in range(0, len(self), BLOCK_IMAGES):
+            block = self.read(start, start + BLOCK_IMAGES)
+            if block.shape[1:3] != geometry.size:
+                block = np.stack([geometry.apply(Image.fromarray(image)) for image in block])
+            yield block
+
     def subset(self, positions: np.ndarray) -> Self:
         return replace(self, rows=self.rows[positions], labels=self.labels[positions])
 
     @cached_property
     def fingerprints(self) -> np.ndarray:
         """A 64-bit digest of each image's pixels."""
-        return _fingerprints(self.store[row] for row in self.rows)
+        return fingerprints_of(self.store[row] for row in self.rows)
 
     def fingerprints_at(self, geometry: Geometry) -> np.ndarray:
-        return _fingerprints(geometry.apply(Image.fromarray(self.store[row])) for row in self.rows)
+        return fingerprints_of(geometry.apply(Image.fromarray(self.store[row])) for row in self.rows)
 
     @cached_property
     def digest(self) -> str:
@@ -71,6 +89,10 @@ class Source(ABC):
         """The images of the sorted `rows`, and what is wrong with any of them, by position."""
 
     @abstractmethod
+    def stream(self, geometry: Geometry) -> Iterator[Block]:
+        """All the images, once and past the cache."""
+
+    @abstractmethod
     def content_digest(self, rows: np.ndarray, cache: Path) -> str:
         """Of these rows' images as they are stored, without decoding them."""
 
@@ -87,6 +109,9 @@ class ArraySource(Source):
 
     def load(self, rows: np.ndarray, geometry: Geometry, cache: Path) -> tuple[ImageSet, dict[int, str]]:
         return ImageSet(self._images, rows, self.labels[rows]), {}
+
+    def stream(self, geometry: Geometry) -> Iterator[Block]:
+        return (Block(pixels, {}) for pixels in ImageSet.whole(self._images, self.labels).blocks(geometry))
 
     def content_digest(self, rows: np.ndarray, cache: Path) -> str:
         return ImageSet(self._images, rows, self.labels[rows]).digest

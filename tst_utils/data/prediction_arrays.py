@@ -95,6 +95,11 @@ def _text_labels(labels: Any) -> list[str] | None:
     return list(values.flat) if all(isinstance(label, str) for label in values.flat) else None
 
 
+def written_labels(labels: Any) -> list[str]:
+    """As a table would have them."""
+    return _text_labels(labels) or [f"{label:.15g}" for label in as_array(labels, "labels").ravel()]
+
+
 def _headers(predictions: Any) -> tuple[str, ...] | None:
     """Of a DataFrame or a Series. The numbers that pandas gives to columns without names say nothing."""
     name = getattr(predictions, "name", None)
@@ -128,8 +133,7 @@ def from_python(
         return GivenPredictions(values, as_array(labels, "labels"), kind)
     if names is None:
         raise TstError("Labels that are names need the columns' names: pass a DataFrame, or `classes` to `fit`.")
-    written = texts or [f"{label:.15g}" for label in as_array(labels, "labels").ravel()]  # As a table would have them.
-    positions, names = labels_and_classes(names, written, "The input", GivenPredictions.row)
+    positions, names = labels_and_classes(names, written_labels(labels), "The input", GivenPredictions.row)
     return GivenPredictions(values, positions, kind, names)
 
 
@@ -145,7 +149,7 @@ def checked_values(given: GivenPredictions) -> np.ndarray:
     return values
 
 
-def _checked_labels(given: GivenPredictions, shape: tuple[int, ...]) -> np.ndarray:
+def checked_labels(given: GivenPredictions, shape: tuple[int, ...]) -> np.ndarray:
     labels, classes = given.labels, max(2, shape[1])
     if labels is None:
         raise TstError("The predictions need their labels.")
@@ -164,7 +168,7 @@ def _checked_labels(given: GivenPredictions, shape: tuple[int, ...]) -> np.ndarr
 
 def labelled_logits(given: GivenPredictions) -> LabelledLogits:
     values = checked_values(given)
-    labels = _checked_labels(given, values.shape)
+    labels = checked_labels(given, values.shape)
     logits, taken_for = to_logits(values, given.kind, given.row)
     classes = distinct_names(given.names) if given.names else numbered_classes(logits.shape[1])
     notes = [f"The predictions were read as {taken_for}."]

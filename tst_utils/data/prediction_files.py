@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from tst_utils.config.names import PredictionKind
-from tst_utils.data.class_columns import labels_and_classes
+from tst_utils.data.class_columns import column_order, labels_and_classes, positions_in
 from tst_utils.data.delimited_text import NUMBER, TextTable, column_key, read_table
-from tst_utils.data.prediction_arrays import GivenPredictions, as_array, sums_to
+from tst_utils.data.prediction_arrays import GivenPredictions, as_array, checked_labels, sums_to
 from tst_utils.data.vocabulary import LABEL_COLUMNS, PATH_COLUMNS
 from tst_utils.errors import TstError, reading, some
 from tst_utils.system.console import warn
@@ -25,7 +26,7 @@ NOT_A_CLASS = {
 def read_predictions(path: Path, kind: PredictionKind = "auto") -> GivenPredictions:
     """With their labels."""
     if path.suffix.lower() == ".npz":
-        return _from_npz(path, kind, ["labels"])
+        return _from_npz(path, kind, "required")
     table = read_table(path)
     written = table.labels()
     headers, values = _class_values(table, written)
@@ -33,10 +34,16 @@ def read_predictions(path: Path, kind: PredictionKind = "auto") -> GivenPredicti
     return GivenPredictions(values, labels, kind, classes, table.place)
 
 
-def read_unlabelled(path: Path, classes: Sequence[str], columns: int, kind: PredictionKind) -> GivenPredictions:
-    """For a calibrator of these classes, which takes so many columns. Any labels are passed over."""
+def read_new(
+    path: Path, classes: Sequence[str], columns: int, kind: PredictionKind, with_labels: bool = False
+) -> GivenPredictions:
+    """For a calibrator of these classes, which takes so many columns. Any labels are positions in `classes`."""
     if path.suffix.lower() == ".npz":
-        return _from_npz(path, kind, [])
+        given = _from_npz(path, kind, "optional" if with_labels else "ignored")
+        if given.labels is None or given.names is None:
+            return given
+        class_of_column = np.argsort(column_order(given.names, classes))
+        return replace(given, labels=class_of_column[checked_labels(given, given.values.shape)])
     table = read_table(path, columns)
     holds_values = any(_is_number(name) and not name.isdecimal() for name in table.header)
     if holds_values or len(set(table.header)) < len(table.header):
@@ -47,7 +54,10 @@ def read_unlabelled(path: Path, classes: Sequence[str], columns: int, kind: Pred
     if skipped and path_column is None:  # With one column, that is how a missing value is saved.
         warn(f"{path} has no prediction in line {some(skipped)}, so there are fewer answers than lines.")
     images = None if path_column is None else [row[path_column] for row in table.rows]
-    return GivenPredictions(values, None, kind, tuple(headers), table.place, images)
+    labels = None
+    if with_labels and table.find(LABEL_COLUMNS) is not None:
+        labels = positions_in(classes, table.labels(), headers, table.place)
+    return GivenPredictions(values, labels, kind, tuple(headers), table.place, images)
 
 
 def _texts(file: Any, name: str, count: int) -> tuple[str, ...] | None:
@@ -58,14 +68,18 @@ def _texts(file: Any, name: str, count: int) -> tuple[str, ...] | None:
     return None
 
 
-def _from_npz(path: Path, kind: PredictionKind, required: list[str]) -> GivenPredictions:
+def _from_npz(
+    path: Path, kind: PredictionKind, labelling: Literal["required", "optional", "ignored"]
+) -> GivenPredictions:
+    required = labelling == "required"
     with reading(path, "It must be an .npz file of plain numeric arrays."), np.load(path, allow_pickle=False) as file:
         name: Any = next((name for name in ("logits", "probs") if name in file), None)
-        if name is None or not set(required) <= set(file.files):
+        if name is None or (required and "labels" not in file):
             needed = "`labels` with " if required else ""
             raise TstError(f"{path} needs {needed}`logits` or `probs`, and has: {some(file.files, 8) or 'nothing'}.")
         values = as_array(file[name], f"{name} in {path}")
-        labels = as_array(file["labels"], f"labels in {path}") if required else None
+        has_labels = "labels" in file and labelling != "ignored"
+        labels = as_array(file["labels"], f"labels in {path}") if has_labels else None
         classes = _texts(file, "classes", values.shape[1]) if values.ndim == 2 and values.shape[1] > 1 else None
         images = _texts(file, "paths", len(values)) if values.ndim else None
     return GivenPredictions(

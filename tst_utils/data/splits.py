@@ -197,6 +197,15 @@ def last_split_name(sources: Mapping[str, Source]) -> str:
     return max(sources, key=SPLITS.index)
 
 
+def chosen_split(data: str, sources: Mapping[str, Source], asked_for: str | None) -> str:
+    split = asked_for or last_split_name(sources)
+    if split not in sources:
+        raise TstError(f"{data} has no {split} split, only {some(list(sources))}.")
+    if len(sources) > 1 and asked_for is None:
+        say(f"Taking the {split} split of {data}. --split picks another.")
+    return split
+
+
 def stored_geometry(dataset: str, geometry: Geometry) -> Geometry:
     """Built-in sets keep their own size, and are resized on the device."""
     return Geometry((DATASETS[dataset].side,) * 2) if dataset in DATASETS else geometry

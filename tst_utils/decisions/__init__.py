@@ -1,1 +1,1 @@
-"""From probabilities and features to verdicts: abstention and OOD."""
+"""From probabilities and features to verdicts: abstention, shortlists, OOD and drift."""

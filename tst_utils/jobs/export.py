@@ -1,20 +1,62 @@
 """`tst export`: a folder that stands alone, an ONNX model, or both."""
 
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from tst_utils.config.job_settings import ExportConfig
-from tst_utils.jobs.open_folder import open_model
-from tst_utils.training.runtime import Runtime
+from tst_utils.decisions.held_out import FAMILIARITY
+from tst_utils.decisions.statements import promise_sentences
+from tst_utils.errors import TstError
+from tst_utils.serving.decider import ANSWER, decision_of
+from tst_utils.serving.fitted_calibrator import ServedLogits
+from tst_utils.serving.revision import RECALIBRATE, Shipped
+from tst_utils.system.console import warn
+
+if TYPE_CHECKING:
+    from tst_utils.training.runtime import Runtime
 
 
-def export_model(config: ExportConfig, start_runtime: Callable[[], Runtime]) -> Iterator[str]:
-    """Yields a line for each thing that it has written."""
-    model = open_model(config.folder, config, config.trust, start_runtime)
+def _new_promise(model: Shipped) -> Iterator[str]:
+    held_out, cutoffs = model.held_out, model.thresholds.cutoffs(len(model.classes))
+    assert held_out is not None
+    yield from promise_sentences(model.thresholds, held_out)
+    ood = cutoffs.is_ood(held_out.signals[FAMILIARITY]) if FAMILIARITY in held_out.signals else None
+    answered = np.mean(decision_of(cutoffs.abstains(held_out.outputs), ood) == ANSWER)
+    line = f"It answers {answered:.1%} of the {len(held_out):,} held-out images."
+    if model.thresholds.promise.coverage:
+        line += f" Their shortlists have {cutoffs.shortlists(held_out.outputs).sum(1).mean():.2f} classes on average."
+    yield line
+
+
+def _export_folder(model: Shipped, config: ExportConfig) -> Iterator[str]:
     if config.out:
         model.save(config.out)
         yield f"Wrote {config.out}."
+    if config.changes_promise:
+        yield from _new_promise(model)
+
+
+def export_calibrator(config: ExportConfig) -> Iterator[str]:
+    """Of predictions. This needs no torch."""
+    if config.onnx:
+        raise TstError(f"{config.folder} was calibrated from predictions, so it has no network for --onnx.")
+    yield from _export_folder(ServedLogits.open_with(config.folder, config), config)
+
+
+def export_model(config: ExportConfig, start_runtime: Callable[[], "Runtime"]) -> Iterator[str]:
+    """Yields a line for each thing that it has written."""
+    from tst_utils.jobs.open_folder import open_served
+    from tst_utils.serving.calibrated_model import CalibratedModel
+    from tst_utils.serving.onnx import OnnxNetwork
+
+    model = open_served(config.folder, config, config.trust, start_runtime)
+    yield from _export_folder(model, config)
     if config.onnx:
         line = f"Wrote {config.onnx}."
-        if (difference := model.export_onnx(config.onnx)) is not None:
+        if (difference := CalibratedModel(model).export_onnx(config.onnx)) is not None:
             line += f" In onnxruntime its probabilities are within {difference:.1e} of PyTorch's."
+        if isinstance(model.network, OnnxNetwork) and not model.network.has_all_outputs:
+            warn(f"{config.folder} was stored as ONNX without the outputs `decision` and `shortlist`. {RECALIBRATE}")
         yield line

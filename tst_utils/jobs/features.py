@@ -11,7 +11,7 @@ from tst_utils.data.class_matching import outputs_by_name
 from tst_utils.data.feature_set import in_chunks
 from tst_utils.data.folders import is_flat_folder
 from tst_utils.data.sampling import stratified_sample
-from tst_utils.data.splits import DataAccess, Part, Splits, last_split_name
+from tst_utils.data.splits import DataAccess, Part, Splits, chosen_split
 from tst_utils.data.vocabulary import distinct_names
 from tst_utils.errors import TstError, some
 from tst_utils.jobs.subject import Subject
@@ -19,7 +19,7 @@ from tst_utils.serving.model_folder import load_served
 from tst_utils.serving.pytorch import TorchNetwork
 from tst_utils.storage.npz_archive import write_npz
 from tst_utils.storage.ownership import MODEL_RECORD, RUN_SPLIT, check_not_anothers
-from tst_utils.system.console import say, warn
+from tst_utils.system.console import warn
 from tst_utils.training.extraction import FeatureStore
 from tst_utils.training.run_images import load_splits
 from tst_utils.training.runtime import Runtime
@@ -33,7 +33,7 @@ def _open(config: FeaturesConfig, runtime: Runtime) -> tuple[Subject, Classifier
     served = load_served(Path(config.model), runtime.device, config.trust)
     if not isinstance(served.network, TorchNetwork):
         raise TstError(f"{config.model} is stored as ONNX, which does not give its features.")
-    return Subject(served.network.backbone, served.classes, served.model), served.network.decider.classifier
+    return Subject(served.network.backbone, served.classes, served.model), served.network.decider.logits
 
 
 def _images(config: FeaturesConfig, subject: Subject, access: DataAccess) -> tuple[Splits, str]:
@@ -47,11 +47,7 @@ def _images(config: FeaturesConfig, subject: Subject, access: DataAccess) -> tup
     if is_flat_folder(data):
         return access.load(data, {"all": Part.whole(access.ood_source(data))}, geometry), "all"
     sources = access.sources(data)
-    split = config.split or last_split_name(sources)
-    if split not in sources:
-        raise TstError(f"{config.data} has no {split} split, only {some(list(sources))}.")
-    if len(sources) > 1 and config.split is None:
-        say(f"Taking the {split} split of {config.data}. --split picks another.")
+    split = chosen_split(str(config.data), sources, config.split)
     return access.load(data, {split: Part.whole(sources[split])}, geometry), split
 
 

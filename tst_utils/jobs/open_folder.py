@@ -3,22 +3,27 @@
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import torch
 
-from tst_utils.calibrators.classifier import outcomes_of
 from tst_utils.calibrators.fitting import fit_calibrator
-from tst_utils.config.job_settings import DEFAULT_ERROR_RATE, ServingOptions
+from tst_utils.config.job_settings import ServingOptions
 from tst_utils.config.names import holds_a_run, row_name, split_row_name
+from tst_utils.config.promise import DEFAULT_ERROR_RATE, Promise
 from tst_utils.config.stage_settings import EvalConfig
+from tst_utils.data.feature_set import in_chunks
+from tst_utils.decisions.guarantee import ThresholdSetter
+from tst_utils.decisions.held_out import HeldOut
 from tst_utils.errors import TstError, unknown_name
 from tst_utils.evaluation.run_models import material_of_run, needs_head, reestimates_bn, usable_heads
 from tst_utils.models.devices import default_device
 from tst_utils.registry import CALIBRATORS, ENSEMBLE, FIRST_SEED, TEMPERATURE
-from tst_utils.serving.assembly import assemble
-from tst_utils.serving.calibrated_model import CalibratedModel
+from tst_utils.serving.assembly import OodReference, familiarities, with_images
+from tst_utils.serving.decider import Decider
 from tst_utils.serving.model_folder import Served, load_served
 from tst_utils.serving.onnx import OnnxNetwork
 from tst_utils.serving.pytorch import TorchNetwork
+from tst_utils.serving.revision import with_promise
 from tst_utils.serving.turns import one_thread_after_a_fork
 from tst_utils.storage.ownership import MODEL_RECORD
 from tst_utils.system.console import say, warn
@@ -29,23 +34,28 @@ from tst_utils.training.stage2.stored_head import stored_heads
 from tst_utils.training.workspace import Workspace
 
 
-def open_model(
+def open_served(
     folder: Path, options: ServingOptions, trust: Trust, start_runtime: Callable[[], Runtime], device: str | None = None
-) -> CalibratedModel:
+) -> Served:
     """Only a run needs the runtime, since its calibrator has yet to be fitted."""
     one_thread_after_a_fork()
     place = torch.device(device) if device else default_device()
     if (folder / MODEL_RECORD).exists():
-        options.check_none_for_a_run(folder)
+        options.check_no_head(folder)
         served = load_served(folder, place, trust)
         if isinstance(served.network, OnnxNetwork) and place.type != "cpu":
             say(f"{folder} is stored as ONNX, so it runs on the CPU.")
-        return CalibratedModel(served)
+        return with_promise(served, options, warn)
     if not holds_a_run(folder):
         raise TstError(
             f"{folder} is neither a calibrated model nor a run: it has no {MODEL_RECORD} and no config.yaml."
         )
-    return CalibratedModel(serve_run(Run.open(folder), options, trust, start_runtime(), place))
+    if options.needs_guarantee:
+        raise TstError(
+            f"A run's validation images also fit its calibrator, so they prove no error rate. For --confidence, run "
+            f"`tst calibrate --model {folder} --data DATA --out NEW`."
+        )
+    return serve_run(Run.open(folder), options, trust, start_runtime(), place)
 
 
 def _head_and_calibrator(run: Run, row: str) -> tuple[str | None, str]:
@@ -84,8 +94,18 @@ def serve_run(run: Run, options: ServingOptions, trust: Trust, runtime: Runtime,
     fitted = fit_calibrator(calibrator, material, warn)
     if device.type != runtime.device.type:
         fitted = fitted.rebuilt()
-    val, error_rate = material.data, options.error_rate or DEFAULT_ERROR_RATE
-    decider = assemble(fitted, outcomes_of(fitted, val), error_rate, warn, material.reference(), val)
-    backbone = workspace.store(reestimates_bn(head)).backbone.to(device)
+    val, ood = material.data, OodReference.of(material.reference(), material.data.values)
+    held_out = with_images(
+        HeldOut.of(in_chunks(fitted, val.values), val.labels, "shared", len(val)),
+        familiarities(val.values, ood.bank),
+        workspace.splits.sets["val"],
+        np.arange(len(val)),
+        workspace.geometry,
+    )
+    setter = ThresholdSetter(options.promise(Promise(DEFAULT_ERROR_RATE)), held_out, run.classes, warn)
+    network = TorchNetwork(
+        workspace.store(reestimates_bn(head)).backbone.to(device),
+        Decider(fitted, setter.applied_to(ood.thresholds), ood.bank),
+    )
     method = row if row == head_name else row_name(head_name, calibrator)
-    return Served(TorchNetwork(backbone, decider), run.classes, backbone.preprocessing, method, run.architecture)
+    return Served(network, run.classes, network.backbone.preprocessing, method, run.architecture, held_out)

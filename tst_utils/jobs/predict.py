@@ -1,14 +1,13 @@
 """`tst predict`: an answer for each image, or for each row of given predictions."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tst_utils.config.job_settings import PredictConfig
 from tst_utils.data.decoding import DamagedImage
-from tst_utils.data.folders import image_files, is_image
-from tst_utils.data.prediction_files import read_unlabelled
-from tst_utils.data.splits import report_damaged
+from tst_utils.data.folders import image_files
 from tst_utils.errors import TstError
 from tst_utils.serving.decider import Prediction
 from tst_utils.serving.fitted_calibrator import ServedLogits
@@ -24,11 +23,8 @@ Answered = Iterator[tuple[str, Prediction]]
 
 def answer_rows(config: PredictConfig) -> Answered:
     """Every file is read before the first answer, so that a faulty one leaves no partial output."""
-    config.check_none_for_a_run(config.folder)
-    calibrator = ServedLogits.open(config.folder, config.trust)
-    if images := [path for path in config.images if path.is_dir() or is_image(path)]:
-        raise TstError(f"{config.folder} was calibrated from predictions, so it takes a file of them, not {images[0]}.")
-    files = [read_unlabelled(path, calibrator.classes, calibrator.form.columns, config.kind) for path in config.images]
+    calibrator = ServedLogits.open_with(config.folder, config)
+    files = [calibrator.read(path, config.kind) for path in config.images]
     verdicts = [calibrator.verdicts(given) for given in files]
     return (
         (given.image(row), of_file.prediction(row, calibrator.classes))
@@ -50,22 +46,33 @@ def images_to_predict(places: Iterable[Path]) -> Iterator[Path]:
         yield from files
 
 
-def answer_images(config: PredictConfig, start_runtime: Callable[[], "Runtime"]) -> Answered:
-    from tst_utils.jobs.open_folder import open_model
+def answer_images(config: PredictConfig, start_runtime: Callable[[], "Runtime"], problems: list[str]) -> Answered:
+    """`problems` gains a line for each image that cannot be read."""
+    from tst_utils.jobs.open_folder import open_served
+    from tst_utils.serving.calibrated_model import CalibratedModel
 
     if not config.folder.exists():
         raise TstError(f"{config.folder} is neither a calibrated model nor a run: it does not exist.")
     if config.kind != "auto":
         raise TstError(f"--kind applies to predictions, and {config.folder} takes images.")
     paths = list(images_to_predict(config.images))
-    return _each_image(open_model(config.folder, config, config.trust, start_runtime), paths, config.skip_damaged)
+    model = CalibratedModel(open_served(config.folder, config, config.trust, start_runtime))
+    return _each_image(model, paths, problems)
 
 
-def _each_image(model: "CalibratedModel", paths: list[Path], skip_damaged: bool) -> Answered:
-    problems = []
+def _each_image(model: "CalibratedModel", paths: list[Path], problems: list[str]) -> Answered:
     for path in paths:
         try:
             yield str(path), model.predict(path)
         except DamagedImage as error:
             problems.append(str(error))
-    report_damaged(problems, skip_damaged)
+
+
+def csv_rows(answers: Answered) -> Iterator[list[object]]:
+    """With a header. A shortlist is a JSON list, and each class's probability has a column."""
+    for position, (path, answer) in enumerate(answers):
+        cells = {"path": path, **vars(answer), "shortlist": json.dumps(answer.shortlist, ensure_ascii=False)}
+        del cells["probabilities"]
+        if position == 0:
+            yield [*cells, *(f"p_{name}" for name in answer.probabilities)]
+        yield [*cells.values(), *answer.probabilities.values()]

@@ -28,7 +28,7 @@ def sum_by_bin(index: np.ndarray, values: np.ndarray | None, bins: int) -> np.nd
     return np.bincount(flat, weights, groups * bins).reshape(*leading, bins).astype(np.float64)
 
 
-def likeliest(scores: np.ndarray) -> np.ndarray:
+def likeliest(scores: Array) -> Array:
     """The predicted class. Of equals, the first."""
     return scores.argmax(-1)
 
@@ -55,8 +55,12 @@ class ModelOutputs:
     def __init__(self, logits: Array) -> None:
         """`logits` are (..., images, classes)."""
         self.logits = logits
-        self._log_probs = log_softmax(as_float32(logits))
-        self._probs = exponential(self._log_probs)
+        self.log_probabilities = log_softmax(as_float32(logits))
+        self._probs = exponential(self.log_probabilities)
+
+    @property
+    def predicted(self) -> Array:
+        return likeliest(self.log_probabilities)
 
     @property
     def probabilities(self) -> Array:
@@ -65,11 +69,11 @@ class ModelOutputs:
 
     @property
     def confidence(self) -> Array:
-        return exponential(namespace(self.logits).amax(self._log_probs, axis=-1))
+        return exponential(namespace(self.logits).amax(self.log_probabilities, axis=-1))
 
     def outcomes(self, labels: np.ndarray) -> Outcomes:
-        correct = likeliest(self._log_probs) == labels
-        log_true = self._log_probs[..., np.arange(len(labels)), labels].astype(np.float64)
+        correct = self.predicted == labels
+        log_true = self.log_probabilities[..., np.arange(len(labels)), labels].astype(np.float64)
         brier = np.einsum("...c,...c", self._probs, self._probs) - 2 * np.exp(log_true) + 1
         return Outcomes(self.confidence, correct.astype(np.float64), -log_true, brier.clip(0))
 
@@ -82,8 +86,8 @@ class ModelOutputs:
     def ood_scores(self) -> dict[str, np.ndarray]:
         """Higher means more like the training data. `entropy` is sum(p log p), and `energy` log(sum(exp(logits)))."""
         return {
-            "msp": confidence_log_odds(self._log_probs),
-            "entropy": np.einsum("...c,...c", self._probs, self._log_probs),
+            "msp": confidence_log_odds(self.log_probabilities),
+            "entropy": np.einsum("...c,...c", self._probs, self.log_probabilities),
             "energy": log_sum_exp(as_float32(self.logits)),
         }
 

@@ -4,6 +4,7 @@ import base64
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import jinja2
 import yaml
@@ -18,6 +19,17 @@ from tst_utils.storage.files import write_atomically
 from tst_utils.storage.ownership import check_made_by_report, report_folder
 from tst_utils.version import VERSION
 
+METRICS_KEY = (
+    "Accuracy, ECE (expected calibration error) and MCE (the largest bin's error) are in percent. For ECE, MCE, NLL, "
+    'Brier and FPR95, lower is better. "Beyond noise" means that a paired 95% interval over test images excludes 0.'
+)
+
+
+class Picture(NamedTuple):
+    png: bytes
+    caption: str
+    name: str
+
 
 @dataclass
 class Section:
@@ -29,6 +41,8 @@ class Section:
     sheets: list[Sheet] = field(default_factory=list)
     details: list[Table] = field(default_factory=list)
     settings: str = ""
+    pictures: list[Picture] = field(default_factory=list)
+    """The most unusual images."""
 
 
 def check_replaceable(folder: Path) -> None:
@@ -60,9 +74,14 @@ def evaluation_section(
 
 
 def write_page(
-    folder: Path, title: str, summary: dict[str, list[str]], sections: list[Section], banner: str = ""
+    folder: Path,
+    title: str,
+    summary: dict[str, list[str]],
+    sections: list[Section],
+    banner: str = "",
+    key: str = METRICS_KEY,
 ) -> None:
-    """`summary` holds the opening sentences under their headings."""
+    """`summary` holds the opening sentences under their headings, and `key` explains the page's terms."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("tst_utils.report"),
         autoescape=True,
@@ -71,7 +90,7 @@ def write_page(
     )
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     template = environment.get_template("report.html")
-    page = template.render(title=title, summary=summary, sections=sections, banner=banner, version=VERSION)
+    page = template.render(title=title, summary=summary, sections=sections, banner=banner, key=key, version=VERSION)
     check_replaceable(folder)
     with report_folder(folder / "tables") as tables, report_folder(folder / "figures") as figures:
         for section in sections:

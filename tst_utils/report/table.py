@@ -1,7 +1,7 @@
 """One table, written as plain text, CSV, Markdown or LaTeX. Text in a cell stays text in each."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tst_utils.storage.files import write_atomically, write_csv
@@ -58,6 +58,13 @@ class Table:
 
     def _texts(self) -> list[list[str]]:
         return [self.header, *([str(cell) for cell in row] for row in self.rows)]
+
+    def head(self, rows: int) -> "Table":
+        if len(self.rows) <= rows:
+            return self
+        return replace(
+            self, rows=self.rows[:rows], notes=[f"... and {len(self.rows) - rows:,} more rows.", *self.notes]
+        )
 
     def text(self) -> str:
         texts = self._texts()

@@ -1,14 +1,19 @@
 """The served computation after the backbone: features or given logits in; probabilities and verdicts out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import numpy as np
 
 from tst_utils.calibrators.classifier import CalibratedClassifier
 from tst_utils.decisions.neighbours import familiarity
-from tst_utils.decisions.thresholds import Thresholds
-from tst_utils.metrics.array_ops import Array
+from tst_utils.decisions.thresholds import Cutoffs, Thresholds
+from tst_utils.metrics.array_ops import Array, namespace
 from tst_utils.metrics.outcomes import ModelOutputs, likeliest
+
+DECISIONS = ("answer", "review", "reject")
+ANSWER, REVIEW, REJECT = range(3)
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,10 @@ class Prediction:
     ood_score: float | None
     """Higher is more like them."""
     probabilities: dict[str, float]
+    shortlist: list[str] = field(default_factory=list)
+    """The likeliest first. Without a coverage, the label alone."""
+    decision: str = DECISIONS[REVIEW]
+    """reject if it is OOD, else review if the model abstains, else answer."""
 
 
 class Verdicts(NamedTuple):
@@ -29,14 +38,28 @@ class Verdicts(NamedTuple):
 
     probabilities: Array
     abstain: Array
-    ood_score: Array = None
-    ood: Array = None
+    ood_score: Array
+    ood: Array
+    decision: Array
+    """A position in DECISIONS."""
+    shortlist: Array
+    """A mask of (images, classes)."""
 
     def prediction(self, row: int, classes: Sequence[str]) -> Prediction:
-        by_class = dict(zip(classes, self.probabilities[row].tolist(), strict=True))
-        label = classes[int(likeliest(self.probabilities[row]))]
+        probabilities = self.probabilities[row]
+        by_class = dict(zip(classes, probabilities.tolist(), strict=True))
+        label = classes[int(likeliest(probabilities))]
         ood, ood_score = (None, None) if self.ood is None else (bool(self.ood[row]), float(self.ood_score[row]))
-        return Prediction(label, by_class[label], bool(self.abstain[row]), ood, ood_score, by_class)
+        listed = [classes[position] for position in np.flatnonzero(self.shortlist[row]).tolist()]
+        shortlist = sorted(listed, key=lambda name: -by_class[name])
+        abstain, decision = bool(self.abstain[row]), DECISIONS[self.decision[row]]
+        return Prediction(label, by_class[label], abstain, ood, ood_score, by_class, shortlist, decision)
+
+
+def decision_of(abstain: Array, ood: Array) -> Array:
+    xp = namespace(abstain)
+    decision = xp.where(abstain, REVIEW, ANSWER)
+    return decision if ood is None else xp.where(ood, REJECT, decision)
 
 
 @dataclass(frozen=True)
@@ -46,10 +69,17 @@ class Decider:
     bank: Array = None
     """Reference features of length 1, for the OOD verdict. None where only logits are given."""
 
-    def __call__(self, values: Array) -> Verdicts:
-        outputs = ModelOutputs(self.classifier(values))
-        probabilities, abstain = outputs.probabilities, self.thresholds.abstains(outputs.confidence)
-        if self.bank is None:
-            return Verdicts(probabilities, abstain)
-        score = familiarity(values, self.bank)
-        return Verdicts(probabilities, abstain, score, score < self.thresholds.ood_below)
+    def logits(self, values: np.ndarray) -> np.ndarray:
+        """Of the probabilities that are served."""
+        return self.classifier(values) + np.array(self.thresholds.class_bias, np.float32)
+
+    def __call__(self, values: Array, cutoffs: Cutoffs | None = None) -> Verdicts:
+        """An export passes the thresholds as tensors."""
+        logits = self.classifier(values)
+        cutoffs = cutoffs or self.thresholds.cutoffs(logits.shape[1])
+        outputs = ModelOutputs(logits + cutoffs.class_bias)
+        abstain = cutoffs.abstains(outputs)
+        score = None if self.bank is None else familiarity(values, self.bank)
+        ood = None if score is None else cutoffs.is_ood(score)
+        decision = decision_of(abstain, ood)
+        return Verdicts(outputs.probabilities, abstain, score, ood, decision, cutoffs.shortlists(outputs))

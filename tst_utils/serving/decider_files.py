@@ -1,6 +1,5 @@
 """A calibrated folder's record and calibrator: all of it but the backbone, so this needs no torch."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,9 @@ from tst_utils.data.prediction_arrays import calibrator_input
 from tst_utils.decisions.thresholds import Thresholds
 from tst_utils.errors import checking
 from tst_utils.serving.decider import Decider
+from tst_utils.serving.held_out_file import save_held_out
 from tst_utils.serving.record_checks import check_class_count, check_model_record
+from tst_utils.serving.revision import Shipped
 from tst_utils.storage.formats import MODEL_FORMAT
 from tst_utils.storage.ownership import MODEL_RECORD
 from tst_utils.storage.safetensors_io import load_arrays, prefixed, save_arrays, section
@@ -42,12 +43,10 @@ def takes_predictions(folder: Path) -> bool:
     return (folder / MODEL_RECORD).exists() and "predictions" in read_model_record(folder)
 
 
-def write_model_record(
-    folder: Path, method: str, decider: Decider, classes: tuple[str, ...], parts: dict[str, Any]
-) -> None:
-    """This comes last, so a folder that has a record is whole."""
-    record = {"method": method, "thresholds": asdict(decider.thresholds), **parts, "classes": list(classes)}
-    MODEL_FORMAT.write(folder / MODEL_RECORD, record)
+def write_model_record(folder: Path, model: Shipped, parts: dict[str, Any]) -> None:
+    """With the held-out figures. The record comes last, so a folder that has one is whole."""
+    record = {"method": model.method, "thresholds": model.thresholds.to_dict(), **save_held_out(model.held_out, folder)}
+    MODEL_FORMAT.write(folder / MODEL_RECORD, record | parts | {"classes": list(model.classes)})
 
 
 def _probe(bank: np.ndarray | None, classes: int) -> np.ndarray:
@@ -90,4 +89,4 @@ def load_decider(record: dict[str, Any], folder: Path, trust: Trust) -> Decider:
             base_logits = LastLayer(**stored_layer) if stored_layer else None
         fitted = CalibratedClassifier(kind, calibrator, base_logits, code_digests_of(kind, calibrator))
         check_class_count(record["classes"], fitted(_probe(bank, len(record["classes"]))).shape[1])
-    return Decider(fitted, Thresholds(**record["thresholds"]), bank)
+    return Decider(fitted, Thresholds.from_dict(record["thresholds"]), bank)

@@ -1,12 +1,13 @@
 """A PyTorch backbone with its decider: pixels in, verdicts out."""
 
 import copy
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tst_utils.decisions.thresholds import Cutoffs, Thresholds
 from tst_utils.models.backbones.feature_extractor import Backbone
 from tst_utils.serving.decider import Decider, Verdicts
 
@@ -19,6 +20,17 @@ class TorchNetwork:
     @property
     def device(self) -> torch.device:
         return self.backbone.classifier.weight.device
+
+    @property
+    def thresholds(self) -> Thresholds:
+        return self.decider.thresholds
+
+    @property
+    def cutoffs(self) -> Cutoffs:
+        return self.thresholds.cutoffs(self.decider.classifier(self.decider.bank[:1]).shape[1])
+
+    def with_thresholds(self, thresholds: Thresholds) -> "TorchNetwork":
+        return replace(self, decider=replace(self.decider, thresholds=thresholds))
 
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> Verdicts:
@@ -34,7 +46,8 @@ class TorchNetwork:
         ours, theirs, probe = self.decider, other.decider, self.decider.bank
         return (
             self.backbone.digest() == other.backbone.digest()
-            and np.allclose(astuple(ours.thresholds), astuple(theirs.thresholds), atol=1e-4)
+            and self.thresholds.promise == other.thresholds.promise
+            and np.allclose(np.concatenate(self.cutoffs), np.concatenate(other.cutoffs), atol=1e-4)
             and np.allclose(ours(probe).probabilities, theirs(probe).probabilities, atol=1e-4)
         )
 
@@ -63,5 +76,5 @@ class Traceable(nn.Module):
         )
         self.eval()
 
-    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.decider(self.backbone.features(pixels)))
+    def forward(self, pixels: Tensor, cutoffs: list[Tensor]) -> tuple[Tensor, ...]:
+        return tuple(self.decider(self.backbone.features(pixels), Cutoffs(*cutoffs)))

@@ -7,26 +7,42 @@ from typing import Any
 
 from tst_utils.config.names import check_classes
 from tst_utils.data.preprocessing import Preprocessing
-from tst_utils.decisions.thresholds import NEVER
+from tst_utils.decisions.thresholds import ALL_CLASSES, NEVER, TOP_CLASS_ONLY
 from tst_utils.errors import TstError, unknown_name
 from tst_utils.registry import CALIBRATORS
 from tst_utils.storage.formats import checked_field
 
 # A cosine can pass 1 by rounding, and a bound of -2 or 2 is a fair way to turn the verdict off or on.
-THRESHOLD_RANGES = {"error_rate": (0, 1), "abstain_below": (0, NEVER), "ood_acceptance": (0, 1), "ood_below": (-2, 2)}
+THRESHOLD_RANGES = {
+    "error_rate": (0, 1),
+    "confidence": (0, 1),
+    "coverage": (0, 1),
+    "abstain_below": (0, NEVER),
+    "shortlist_from": (ALL_CLASSES, TOP_CLASS_ONLY),
+    "ood_acceptance": (0, 1),
+    "ood_below": (-2, 2),
+    "class_bias": (-1e6, 1e6),
+}
+RATES = ("error_rate", "confidence", "coverage")
+BY_CLASS = ("abstain_below", "shortlist_from", "class_bias")
+SWITCHES = ("per_class", "guaranteed")
 
 
-def _check_thresholds(thresholds: dict[str, Any], optional: Collection[str]) -> None:
-    for name in thresholds.keys() - THRESHOLD_RANGES.keys():
-        raise unknown_name("threshold", str(name), THRESHOLD_RANGES)
+def _check_thresholds(thresholds: dict[str, Any], classes: int, optional: Collection[str]) -> None:
+    for name in thresholds.keys() - {*THRESHOLD_RANGES, *SWITCHES}:
+        raise unknown_name("threshold", str(name), [*THRESHOLD_RANGES, *SWITCHES])
+    for name in SWITCHES:
+        checked_field(thresholds, name, bool)
     for name, (low, high) in THRESHOLD_RANGES.items():
-        value = thresholds.get(name, math.nan)
-        if value is None and name in optional:
+        given = thresholds.get(name, math.nan)
+        if given is None and name in optional:
             continue
-        if type(value) not in (int, float) or not low <= value <= high:
-            raise TstError(
-                f"`{name}` must be a number from {low} to {high:g}, not {reprlib.repr(thresholds.get(name))}."
-            )
+        is_by_class = name in BY_CLASS and isinstance(given, list) and len(given) == classes
+        for value in given if is_by_class else [given]:
+            if type(value) not in (int, float) or not low <= value <= high or (name in RATES and value in (0, 1)):
+                wanted = f"between {low} and {high}" if name in RATES else f"from {low:g} to {high:g}"
+                wanted += ", or a list of one for each class" if name in BY_CLASS else ""
+                raise TstError(f"`{name}` must be a number {wanted}, not {reprlib.repr(thresholds.get(name))}.")
 
 
 def _check_calibrator(calibrator: dict[str, Any]) -> None:
@@ -56,10 +72,10 @@ def check_model_record(record: dict[str, Any]) -> None:
     checked_field(record, "method", str)
     thresholds = checked_field(record, "thresholds", dict)
     if "predictions" in record:
-        _check_thresholds(thresholds, optional=("error_rate", "ood_acceptance", "ood_below"))
+        _check_thresholds(thresholds, len(classes), optional=("error_rate", "coverage", "ood_acceptance", "ood_below"))
         _check_predictions(checked_field(record, "predictions", dict), classes)
     else:
-        _check_thresholds(thresholds, optional=())
+        _check_thresholds(thresholds, len(classes), optional=("coverage",))
         _check_backbone(checked_field(record, "backbone", dict))
     if "predictions" in record or record["backbone"]["architecture"] != "onnx":
         _check_calibrator(checked_field(record, "calibrator", dict))

@@ -2,7 +2,6 @@
 
 import csv
 import filecmp
-import io
 import itertools
 import os
 import shutil
@@ -110,9 +109,11 @@ def write_new_folder(folder: Path, write: Callable[[Path], None]) -> None:
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([_inert(cell) for cell in row] for row in rows)
-    write_atomically(path, text.getvalue())
+    with (
+        atomic_path(path) as scratch,
+        scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        csv.writer(file, lineterminator="\n").writerows([_inert(cell) for cell in row] for row in rows)
 
 
 def _inert(cell: object) -> object:

@@ -16,7 +16,13 @@ from tst_utils.storage.files import write_atomically
 from tst_utils.storage.migrations import Record
 from tst_utils.storage.yaml_text import read_yaml
 
-TYPE_NAMES = {str: "text", dict: "a set of `name: value` lines", list: "a list", int: "a whole number"}
+TYPE_NAMES = {
+    str: "text",
+    bool: "true or false",
+    dict: "a set of `name: value` lines",
+    list: "a list",
+    int: "a whole number",
+}
 
 
 def checked_field(record: dict[str, Any], name: str, kind: type) -> Any:
@@ -92,4 +98,7 @@ RUN_FORMAT = Format("tst run")
 HEAD_FORMAT = Format("tst head")
 EVALUATION_FORMAT = Format("tst evaluation")
 CHECKPOINT_FORMAT = Format("tst checkpoint", (Migration(migrations.checkpoint_1_to_2),))
-MODEL_FORMAT = Format("tst calibrated model", (Migration(migrations.model_1_to_2, migrations.model_arrays_1_to_2),))
+MODEL_FORMAT = Format(
+    "tst calibrated model",
+    (Migration(migrations.model_1_to_2, migrations.model_arrays_1_to_2), Migration(migrations.model_2_to_3)),
+)

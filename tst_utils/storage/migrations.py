@@ -36,3 +36,11 @@ def model_arrays_1_to_2(arrays: dict[str, T]) -> dict[str, T]:
         old = next((prefix for prefix in prefixes if name.startswith(prefix)), None)
         renamed[name.replace(old, prefixes[old], 1) if old else name] = values
     return renamed
+
+
+def model_2_to_3(record: Record) -> Record:
+    """Until version 3 the error rate was an estimate, and there were no shortlists and no held-out figures."""
+    if not isinstance(record.get("thresholds"), dict):
+        return record
+    promise = {"confidence": 0.95, "coverage": None, "per_class": False, "guaranteed": False}
+    return record | {"thresholds": record["thresholds"] | promise | {"shortlist_from": 0.0, "class_bias": 0.0}}

@@ -10,6 +10,8 @@ from tst_utils.errors import TstError
 from tst_utils.storage.files import atomic_path, numbered, write_atomically
 
 RUN, MODEL, STUDY, STUDY_REPORT, SCORE = "a run", "a calibrated model", "a study", "a study's report", "a score report"
+CHECK = "a check's report"
+CHECK_FIGURES = "check.json"
 RUN_SPLIT = "split.npz"
 MODEL_RECORD = "calibrated.yaml"
 CALIBRATING_MARKER = ".calibrating"
@@ -30,6 +32,8 @@ def owner_of(folder: Path) -> str | None:
         return STUDY
     if not (folder / "tables" / REPORT_MARKER).exists():
         return None
+    if (folder / CHECK_FIGURES).exists():
+        return CHECK
     parent = folder.resolve().parent
     return STUDY_REPORT if parent.name == "reports" and (parent.parent / "evaluations").is_dir() else SCORE
 
@@ -43,7 +47,7 @@ def check_not_anothers(path: Path, replaceable: bool = False) -> None:
     """A file that we write may replace an earlier one, but none that a stored model or run needs."""
     owner = next(filter(None, map(owner_of, path.absolute().parents)), None)
     if owner and path.exists() and not replaceable:
-        raise TstError(f"{path} is part of {owner}, and an export would write over it. Choose another name.")
+        raise TstError(f"{path} is part of {owner}, and this would write over it. Choose another name.")
 
 
 def check_made_by_report(folder: Path) -> None:

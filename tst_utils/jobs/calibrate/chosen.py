@@ -1,39 +1,51 @@
-"""From a contest to the calibrator that is served, with its thresholds."""
+"""From a contest to the calibrator that is served, and to its outputs on the images that set the thresholds."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from tst_utils.calibrators.choice import Candidates, Contest
 from tst_utils.calibrators.classifier import CalibratedClassifier
-from tst_utils.data.feature_set import FeatureSet
-from tst_utils.jobs.calibrate.summary import choice_table
-from tst_utils.metrics.outcomes import Outcomes
-from tst_utils.report.table import Table
-from tst_utils.serving.assembly import assemble
+from tst_utils.config.promise import PromiseSettings
+from tst_utils.data.feature_set import FeatureSet, in_chunks
+from tst_utils.decisions.guarantee import check_enough_to_prove, divide_pool
+from tst_utils.decisions.held_out import HeldOut
 from tst_utils.serving.decider import Decider
-from tst_utils.system.console import Note
+
+
+@dataclass(frozen=True)
+class Division:
+    """Rows of the calibration images."""
+
+    fit: np.ndarray
+    """These fit and choose the calibrator, and set the OOD threshold."""
+    aside: np.ndarray
+    """These only set the thresholds of the promise. Empty where there is nothing that they could prove."""
+
+    @classmethod
+    def of(cls, images: int, classes: int, settings: PromiseSettings, seed: int, always: bool = False) -> Self:
+        if settings.needs_guarantee:
+            check_enough_to_prove(settings.promise(), images, classes)
+        return cls(*divide_pool(settings.promise(), images, seed, always))
+
+    def held_out(self, chosen: CalibratedClassifier, contest: Contest, pool: FeatureSet) -> tuple[HeldOut, np.ndarray]:
+        """With their rows. Where none were set aside, the contest's own folds stand in."""
+        if len(self.aside):
+            logits = in_chunks(chosen, pool.values[self.aside])
+            return HeldOut.of(logits, pool.labels[self.aside], "set-aside", len(pool)), self.aside
+        rows, logits = contest.held_out_logits(contest.winner, pool)
+        return HeldOut.of(logits, pool.labels[rows], "shared", len(pool)), rows
 
 
 @dataclass(frozen=True)
 class Choice:
     name: str
     decider: Decider
-    candidates: Candidates
-    """The contest's, and any that was asked for without one."""
-    table: Table
+    held_out: HeldOut
+    contest: Contest
 
-
-def settle(
-    contest: Contest,
-    error_rate: float | None,
-    note: Note,
-    reference: np.ndarray | None = None,
-    unseen: FeatureSet | None = None,
-    asked_for: tuple[CalibratedClassifier, Outcomes] | None = None,
-) -> Choice:
-    """The winner is served, unless another was `asked_for`, which comes with its own held-out outcomes."""
-    name = asked_for[0].kind if asked_for else contest.winner
-    chosen, held_out = asked_for or (contest.fitted[name], contest.held_out[name])
-    decider = assemble(chosen, held_out, error_rate, note, reference, unseen)
-    return Choice(name, decider, contest.fitted | {name: chosen}, choice_table(contest, name))
+    @property
+    def candidates(self) -> Candidates:
+        """The contest's, and any that was asked for without one."""
+        return self.contest.fitted | {self.name: self.decider.classifier}

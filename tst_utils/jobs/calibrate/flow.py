@@ -7,6 +7,7 @@ from typing import Any
 
 from tst_utils.config.job_settings import CalibrateConfig
 from tst_utils.config.stage_settings import DEFAULT_BINS
+from tst_utils.decisions.statements import promise_sentences
 from tst_utils.errors import TstError
 from tst_utils.evaluation.predictors import single_predictor
 from tst_utils.evaluation.results import Evaluation, write_results
@@ -77,8 +78,9 @@ class Calibration(ABC):
             {"calibrate": self.config.to_dict(), **self.environment(), "classes": list(self.classes)},
         )
         sentences = summary.choice_sentences(evaluation, choice.name, self.config.shift_aware, self.dropped_classes)
+        sentences += promise_sentences(choice.decider.thresholds, choice.held_out)
         sentences.append(summary.verdict_sentence(choice.decider, features.test))
-        result = Calibrated(evaluation, sentences, choice.table.text())
+        result = Calibrated(evaluation, sentences, summary.choice_table(choice).text())
         self.processes.on_main(lambda: self._write(choice, result))
         return result
 
@@ -88,7 +90,7 @@ class Calibration(ABC):
         remove(out / MODEL_RECORD)  # An earlier one must not vouch for files that are half replaced.
         remove_partial_files(out)
         section = evaluation_section(result.evaluation)
-        section.tables.insert(0, choice.table)
+        section.tables.insert(0, summary.choice_table(choice))
         write_results(out, result.evaluation)
         write_page(out, f"Calibration of {self.title}", {"": result.sentences}, [section])
         origin = {

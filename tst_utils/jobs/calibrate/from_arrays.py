@@ -8,11 +8,16 @@ from tst_utils.calibrators.choice import SCALINGS, Candidates, fit_each, hold_co
 from tst_utils.calibrators.classifier import given_logits
 from tst_utils.calibrators.fitting import Material
 from tst_utils.config.job_settings import CalibrateConfig, FitConfig
-from tst_utils.data.feature_set import FeatureSet
+from tst_utils.data.feature_set import FeatureSet, in_chunks
 from tst_utils.data.prediction_arrays import GivenPredictions, LabelledLogits, calibrator_input, labelled_logits
+from tst_utils.decisions.guarantee import ThresholdSetter
+from tst_utils.decisions.held_out import CONFIDENCE, confidence_signal
+from tst_utils.decisions.thresholds import Thresholds
 from tst_utils.errors import TstError
 from tst_utils.jobs.calibrate import summary
-from tst_utils.jobs.calibrate.chosen import Choice, settle
+from tst_utils.jobs.calibrate.chosen import Choice, Division
+from tst_utils.metrics.outcomes import ModelOutputs
+from tst_utils.serving.decider import Decider
 from tst_utils.serving.fitted_calibrator import FittedCalibrator, ServedLogits
 from tst_utils.system.console import Note, warn
 
@@ -22,7 +27,12 @@ def as_examples(predictions: LabelledLogits) -> FeatureSet:
 
 
 def choose_for_logits(
-    pool: FeatureSet, names: Sequence[str], config: FitConfig | CalibrateConfig, note: Note, to_store: bool
+    pool: FeatureSet,
+    classes: Sequence[str],
+    names: Sequence[str],
+    config: FitConfig | CalibrateConfig,
+    note: Note,
+    to_store: bool,
 ) -> Choice:
     def fit(data: FeatureSet, note: Note) -> Candidates:
         return fit_each(names, Material(data, data.values.shape[1], given_logits), note, to_store)
@@ -30,13 +40,20 @@ def choose_for_logits(
     if len(np.unique(pool.labels)) < 2:
         raise TstError("The labels are all of a single class. Calibration needs at least two.")
     summary.note_training_data(given_logits, pool, note)
-    # A threshold belongs to the fit whose held-out images gave it. With no threshold, every row can serve the fit.
-    contest = hold_contest(pool, fit, config.split_seed, note, refit=config.error_rate is None)
-    return settle(contest, config.error_rate, note)
+    division = Division.of(len(pool), len(classes), config, config.split_seed)
+    contest = hold_contest(pool.subset(division.fit), fit, config.split_seed, note, refit=True)
+    chosen = contest.fitted[contest.winner]
+    held_out, rows = division.held_out(chosen, contest, pool)
+    if held_out.role == "shared":  # Rounded predictions tie, and a fold's own fit would move each tie like a drift.
+        served = ModelOutputs(in_chunks(chosen, pool.values[rows])).probabilities
+        held_out = held_out.with_signals({CONFIDENCE: confidence_signal(served)})
+    setter = ThresholdSetter(config.promise(), held_out, classes, note, config.needs_guarantee)
+    return Choice(contest.winner, Decider(chosen, setter.applied_to(Thresholds())), held_out, contest)
 
 
 def served_logits(choice: Choice, predictions: LabelledLogits) -> ServedLogits:
-    return ServedLogits(choice.decider, choice.name, predictions.classes, predictions.form, choice.table.text())
+    table = summary.choice_table(choice).text()
+    return ServedLogits(choice.decider, choice.name, predictions.classes, predictions.form, table, choice.held_out)
 
 
 def fit_predictions(given: GivenPredictions, config: FitConfig) -> FittedCalibrator:
@@ -44,4 +61,5 @@ def fit_predictions(given: GivenPredictions, config: FitConfig) -> FittedCalibra
     pool = as_examples(predictions)
     summary.check_enough_to_calibrate("The input", len(pool))
     names = SCALINGS if config.method == "auto" else [config.with_located_code().method]
-    return FittedCalibrator(served_logits(choose_for_logits(pool, names, config, warn, to_store=False), predictions))
+    choice = choose_for_logits(pool, predictions.classes, names, config, warn, to_store=False)
+    return FittedCalibrator(served_logits(choice, predictions))

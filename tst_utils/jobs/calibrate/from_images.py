@@ -5,29 +5,29 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from tst_utils.calibrators.choice import SCALINGS, Candidates, Contest, count_fits, fit_each, hold_contest
-from tst_utils.calibrators.classifier import CalibratedClassifier, outcomes_of
+from tst_utils.calibrators.classifier import CalibratedClassifier
 from tst_utils.calibrators.fitting import Material, check_offered, fit_calibrator, inputs_offered
 from tst_utils.config.job_settings import CalibrateConfig
 from tst_utils.config.names import DATASETS, locate_dataset
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.flaws import data_warnings
-from tst_utils.data.sampling import stratified_order
+from tst_utils.data.sampling import stratified_split
+from tst_utils.decisions.guarantee import ThresholdSetter
 from tst_utils.errors import TstError
 from tst_utils.evaluation.extra_data import ExtraData
 from tst_utils.evaluation.rows import EvaluationFeatures
 from tst_utils.jobs.calibrate import summary
-from tst_utils.jobs.calibrate.chosen import Choice, settle
+from tst_utils.jobs.calibrate.chosen import Choice, Division
 from tst_utils.jobs.calibrate.eligible import ineligible_images
 from tst_utils.jobs.calibrate.flow import Calibrated, Calibration, calibrate_once
 from tst_utils.jobs.calibrate.head_candidates import HeadCandidates, head_configs
 from tst_utils.jobs.calibrate.inputs import align, load_images
 from tst_utils.jobs.subject import Subject
-from tst_utils.metrics.outcomes import Outcomes
 from tst_utils.registry import SHIFT_TEMPERATURE
+from tst_utils.serving.assembly import OodReference, familiarities, with_images
 from tst_utils.serving.decider import Decider
 from tst_utils.serving.model_folder import Served, load_served, save_served
 from tst_utils.serving.onnx import check_exportable
@@ -70,6 +70,10 @@ class ImageCalibration(Calibration):
         if data not in DATASETS:
             self.notes.lines += data_warnings(splits)
         self.classes, self.sets = splits.classes, splits.sets
+        # The shift-aware temperature is in no contest, whose folds could stand in for images that are set aside.
+        self.division = Division.of(
+            len(self.sets["val"]), len(self.classes), config, config.split_seed, always=config.shift_aware
+        )
         if self.classifier:
             self.dropped_classes = backbone.classifier.out_features - len(self.classes)
 
@@ -96,23 +100,29 @@ class ImageCalibration(Calibration):
         pool, train = self.features["val"], self.features.get("train")
         if self.classifier:
             summary.note_training_data(self.classifier, pool, self.notes.warn)
-        return settle(
-            self._hold_contest(pool, train),
-            self.config.error_rate,
-            self.notes.warn,
-            reference=(train or pool).reference(),
-            unseen=pool if train else None,
-            asked_for=self._fit_shift_aware(pool, train) if self.config.shift_aware else None,
+        fit = pool.subset(self.division.fit)
+        contest = self._hold_contest(fit, train)
+        name = SHIFT_TEMPERATURE if self.config.shift_aware else contest.winner
+        chosen = self._fit_shift_aware(fit, train) if self.config.shift_aware else contest.fitted[name]
+
+        ood = OodReference.of((train or fit).reference(), fit.values if train else None)
+        held_out, rows = self.division.held_out(chosen, contest, pool)
+        scores = familiarities(pool.values[rows], ood.bank, in_bank=not train and held_out.role == "shared")
+        held_out = with_images(held_out, scores, self.sets["val"], rows, self.subject.backbone.preprocessing.geometry)
+        setter = ThresholdSetter(
+            self.config.promise(), held_out, self.classes, self.notes.warn, self.config.needs_guarantee
         )
+        return Choice(name, Decider(chosen, setter.applied_to(ood.thresholds), ood.bank), held_out, contest)
 
     def _material(self, data: FeatureSet) -> Material:
         return Material(data, len(self.classes), self.classifier, str(self.runtime.device))
 
     def _hold_contest(self, pool: FeatureSet, train: FeatureSet | None) -> Contest:
         configs = head_configs(self.config.latent_dims, len(train or pool), with_linear=self.classifier is None)
-        with progress("fitting candidates", count_fits(pool.labels) * len(self.runtime.share(configs))) as bar:
-            heads = HeadCandidates(self.config, configs, train, self.runtime, bar)
-            return hold_contest(pool, partial(self._fit_candidates, heads), self.config.split_seed, self.notes.add)
+        refit = train is None  # Then the heads have these images alone to learn from.
+        with progress("fitting candidates", count_fits(pool.labels, refit) * len(self.runtime.share(configs))) as bar:
+            fit = partial(self._fit_candidates, HeadCandidates(self.config, configs, train, self.runtime, bar))
+            return hold_contest(pool, fit, self.config.split_seed, self.notes.add, refit)
 
     def _fit_candidates(self, heads: HeadCandidates, data: FeatureSet, note: Note) -> Candidates:
         scalings = SCALINGS if self.classifier else ()
@@ -121,18 +131,15 @@ class ImageCalibration(Calibration):
             material, note
         )
 
-    def _fit_shift_aware(self, pool: FeatureSet, train: FeatureSet | None) -> tuple[CalibratedClassifier, Outcomes]:
-        """A quarter of the pool gives the threshold. Without a train split, another is the reference."""
-        order = stratified_order(pool.labels, "shift-aware")
-        held_out, spare, rest = (np.sort(rows) for rows in np.split(order, [len(order) // 4, len(order) // 2]))
-        rows = np.union1d(spare, rest) if train else rest
+    def _fit_shift_aware(self, fit: FeatureSet, train: FeatureSet | None) -> CalibratedClassifier:
+        """Without a train split, a third of the images is the reference."""
+        spare, rows = stratified_split(fit.labels, 0 if train else 1 / 3, "shift-aware")
         material = replace(
-            self._material(pool.subset(rows)),
-            reference=(train or pool.subset(spare)).reference,
-            distorted=partial(self.store.of_distorted, self.sets["val"].subset(rows)),
+            self._material(fit.subset(rows)),
+            reference=(train or fit.subset(spare)).reference,
+            distorted=partial(self.store.of_distorted, self.sets["val"].subset(self.division.fit[rows])),
         )
-        fitted = fit_calibrator(SHIFT_TEMPERATURE, material, self.notes.add)
-        return fitted, outcomes_of(fitted, pool.subset(held_out))
+        return fit_calibrator(SHIFT_TEMPERATURE, material, self.notes.add)
 
     def test_data(self, decider: Decider) -> tuple[EvaluationFeatures, dict[str, int]]:
         return self.extra.features(self.features, decider.bank, {}), self.extra.sizes(self.sets)
@@ -143,7 +150,7 @@ class ImageCalibration(Calibration):
     def save(self, choice: Choice, origin: dict[str, Any]) -> None:
         backbone = self.subject.backbone
         network = TorchNetwork(backbone, choice.decider)
-        served = Served(network, self.classes, backbone.preprocessing, choice.name, self.subject.name)
+        served = Served(network, self.classes, backbone.preprocessing, choice.name, self.subject.name, choice.held_out)
         save_served(served, self.config.out, origin)
 
     def open_saved(self) -> Served:

@@ -53,7 +53,7 @@ class PredictionCalibration(Calibration):
 
     def choose(self) -> Choice:
         names = [*SCALINGS, *self.config.calibrators]
-        return choose_for_logits(self.pool, names, self.config, self.notes.warn, to_store=True)
+        return choose_for_logits(self.pool, self.classes, names, self.config, self.notes.warn, to_store=True)
 
     def test_data(self, decider: Decider) -> tuple[EvaluationFeatures, dict[str, int]]:
         return EvaluationFeatures(self.test), {"val": len(self.pool), "test": len(self.test)}

@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from tst_utils.calibrators.choice import Contest
 from tst_utils.calibrators.classifier import Classifier, outcomes_of
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.errors import TstError
 from tst_utils.evaluation.results import Evaluation
+from tst_utils.jobs.calibrate.chosen import Choice
 from tst_utils.metrics.outcomes import likeliest
 from tst_utils.registry import BASE_MODEL, TEMPERATURE
 from tst_utils.report.table import Cell, Number, Table
 from tst_utils.report.tabulation import REFERENCES
-from tst_utils.serving.decider import Decider
+from tst_utils.serving.decider import ANSWER, REJECT, Decider
 from tst_utils.system.console import Note
 
 FEWEST_IMAGES = 20
@@ -32,12 +32,13 @@ def note_training_data(classifier: Classifier, pool: FeatureSet, note: Note) -> 
         )
 
 
-def choice_table(contest: Contest, chosen: str) -> Table:
+def choice_table(choice: Choice) -> Table:
+    contest, chosen, folds = choice.contest, choice.name, len(choice.contest.folds)
     rows: list[list[Cell]] = []
     for standing in contest.standings:
         figures = [Number(value, 4) for value in (standing.nll, standing.behind, standing.noise)]
         rows.append([standing.name, "chosen" if standing.name == chosen else "", *figures])
-    how = f"by {contest.folds}-fold cross-validation" if contest.folds > 1 else "held out from the fit"
+    how = f"by {folds}-fold cross-validation" if folds > 1 else "held out from the fit"
     notes = ["From the simplest down. The first whose distance behind the best is within noise (one-sided 95%) wins."]
     if chosen not in contest.fitted:
         notes.append(f"None of these is served: {chosen} was asked for.")
@@ -74,15 +75,18 @@ def choice_sentences(evaluation: Evaluation, chosen: str, on_request: bool, drop
 
 
 def verdict_sentence(decider: Decider, test: FeatureSet) -> str:
-    wrong, answered, flagged = 0, 0, 0
+    wrong, answered, rejected, covered, listed = 0, 0, 0, 0, 0
     for chunk in test.chunks():
         verdicts = decider(chunk.values)
-        answered += np.sum(~verdicts.abstain)
-        wrong += np.sum(~verdicts.abstain & (likeliest(verdicts.probabilities) != chunk.labels))
-        flagged += 0 if verdicts.ood is None else verdicts.ood.sum()
-    sentence = f"Aiming at an error rate of {decider.thresholds.error_rate:.1%}, "
-    sentence += f"it answers {answered / len(test):.1%} of the test images"
+        answered += np.sum(verdicts.decision == ANSWER)
+        wrong += np.sum((verdicts.decision == ANSWER) & (likeliest(verdicts.probabilities) != chunk.labels))
+        rejected += np.sum(verdicts.decision == REJECT)
+        covered += verdicts.shortlist[np.arange(len(chunk)), chunk.labels].sum()
+        listed += verdicts.shortlist.sum()
+    sentence = f"Of the test images, it answers {answered / len(test):.1%}"
     sentence += f" and errs on {wrong / answered:.1%} of those." if answered else "."
     if decider.bank is not None:
-        sentence += f" It flags {flagged / len(test):.1%} of them as OOD."
+        sentence += f" It rejects {rejected / len(test):.1%} as OOD."
+    if decider.thresholds.promise.coverage:
+        sentence += f" Shortlists of {listed / len(test):.2f} classes on average cover {covered / len(test):.1%}."
     return sentence

@@ -1,0 +1,53 @@
+"""The CIFAR ResNets of He et al. (2016), for the weights of `akamaster/pytorch_resnet_cifar10`."""
+
+from pathlib import Path
+
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from tst_utils import Preprocessing
+
+PREPROCESSING = Preprocessing.of(32, mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225])
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.stride, self.padding = outputs // inputs, (outputs - inputs) // 2
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, self.stride, 1, bias=False)
+        self.bn1 = nn.BatchNorm2d(outputs)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
+        self.bn2 = nn.BatchNorm2d(outputs)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        residual = self.bn2(self.conv2(self.bn1(self.conv1(maps)).relu()))
+        if self.padding:
+            maps = F.pad(maps[:, :, :: self.stride, :: self.stride], (0, 0, 0, 0, self.padding, self.padding))
+        return (residual + maps).relu()
+
+
+def _stage(inputs: int, outputs: int, blocks: int) -> nn.Sequential:
+    return nn.Sequential(Block(inputs, outputs), *(Block(outputs, outputs) for _ in range(blocks - 1)))
+
+
+class CifarResNet(nn.Module):
+    def __init__(self, depth: int) -> None:
+        super().__init__()
+        blocks = (depth - 2) // 6
+        self.conv1 = nn.Conv2d(3, 16, 3, 1, 1, bias=False)
+        self.bn1 = nn.BatchNorm2d(16)
+        self.layer1 = _stage(16, 16, blocks)
+        self.layer2 = _stage(16, 32, blocks)
+        self.layer3 = _stage(32, 64, blocks)
+        self.linear = nn.Linear(64, 10)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        maps = self.layer3(self.layer2(self.layer1(self.bn1(self.conv1(pixels)).relu())))
+        return self.linear(maps.mean((2, 3)))
+
+
+def trained_resnet(depth: int, data_dir: Path) -> CifarResNet:
+    network = CifarResNet(depth)
+    network.load_state_dict(load_file(data_dir / f"resnet{depth}-cifar10.safetensors"))
+    return network.eval()

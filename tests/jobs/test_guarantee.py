@@ -1,0 +1,209 @@
+"""Promises as users meet them: in `fit`, `tst calibrate`, `tst predict` and `tst export`."""
+
+import csv
+import json
+import pickle
+import re
+import shutil
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import pytest
+from helpers import (
+    ROOT,
+    assert_onnx_agrees,
+    call_tst,
+    contents,
+    overconfident_logits,
+    refusal,
+    run_tst,
+    write_class_folders,
+)
+
+import tst_utils
+from tst_utils import TstError
+from tst_utils.jobs.calibrate import from_images
+from tst_utils.serving.decider_files import read_model_record
+
+LOGITS, LABELS = overconfident_logits(2000, 3)
+STORED = ROOT / "tests/stored"
+
+
+@dataclass
+class Spy(tst_utils.Calibrator):
+    seen: ClassVar[set] = set()
+
+    @classmethod
+    def fit(cls, data):
+        cls.seen.update(map(bytes, data.logits.astype(np.float32)))
+        return cls()
+
+    def log_probabilities(self, inputs):
+        return inputs.logits
+
+
+def test_the_rows_that_set_the_thresholds_are_in_no_fit(monkeypatch):
+    monkeypatch.setattr("tst_utils.calibrators.unchanged.Unchanged", Spy)
+    held_out = tst_utils.fit(LOGITS, LABELS, method="base", error_rate=0.2)._served.held_out
+    assert (len(held_out), len(Spy.seen)) == (1000, 1000)
+    assert not Spy.seen & set(map(bytes, held_out.logits))
+
+
+@pytest.mark.parametrize("shift_aware", [False, True])
+def test_the_images_that_set_the_thresholds_shape_nothing_else(stored_run, tmp_path, monkeypatch, shift_aware):
+    """Their features are replaced, and the calibrator, its choice and the OOD reference stay as they were."""
+    images, choose = write_class_folders(tmp_path / "images", 30), from_images.ImageCalibration.choose
+
+    def with_others_aside(job):
+        pool = job.features["val"]
+        values = pool.values.copy()
+        values[job.division.aside] *= 2
+        job.features["val"] = type(pool)(values, pool.labels)
+        return choose(job)
+
+    settings = {"latent_dims": [2], "members": 1, "error_rate": 0.3, "shift_aware": shift_aware}
+    monkeypatch.setattr("tst_utils.jobs.calibrate.head_candidates.MOST_EPOCHS", 2)
+    assert tst_utils.calibrate(stored_run, images, tmp_path / "one", **settings).guaranteed
+    monkeypatch.setattr(from_images.ImageCalibration, "choose", with_others_aside)
+    tst_utils.calibrate(stored_run, images, tmp_path / "two", **settings)
+    one, two = contents(tmp_path / "one"), contents(tmp_path / "two")
+    same = {str(name) for name in one if one[name] == two[name]}
+    assert {"calibrator.safetensors", "tables/choice.csv"} <= same
+    assert "held-out.safetensors" not in same
+    assert len({read_model_record(tmp_path / name)["thresholds"]["ood_below"] for name in ("one", "two")}) == 1
+
+
+def test_too_few_images_give_an_estimate_and_the_number_that_would_do(capsys, tmp_path):
+    few = tst_utils.fit(LOGITS[:117], LABELS[:117], error_rate=0.05)
+    assert "at least 118 calibration images, and there are 117" in capsys.readouterr().err
+    few.save(tmp_path)
+    assert "guaranteed: false" in (tmp_path / "calibrated.yaml").read_text()
+    assert not tst_utils.load_calibrator(tmp_path).guaranteed
+    assert tst_utils.fit(LOGITS[:118], LABELS[:118], error_rate=0.05, confidence=0.95).guaranteed
+    with pytest.raises(TstError, match="at least 118"):
+        tst_utils.fit(LOGITS[:117], LABELS[:117], error_rate=0.05, confidence=0.95)
+    assert not tst_utils.fit(LOGITS, LABELS).guaranteed
+
+
+def test_too_few_images_for_a_confidence_are_refused_before_the_pass(stored_run, images, tmp_path, backbone_passes):
+    words = "--model", stored_run, "--data", images, "--out", tmp_path / "model", "--confidence", 0.95
+    assert "1.3 times as many" in refusal("calibrate", *words)
+    assert "tst calibrate --model" in refusal("export", stored_run, "--confidence", 0.9, "--out", tmp_path / "model")
+    assert backbone_passes == []
+
+
+def test_a_rate_out_of_reach_is_said_with_one_that_can_be_had(tmp_path):
+    np.savez(tmp_path / "given.npz", logits=LOGITS, labels=LABELS)
+    words = "--predictions", tmp_path / "given.npz", "--out", tmp_path / "strict", "--error-rate", 0.01
+    rate, share = re.search(r"can be is (\S+)% \(answering (\d+)%", run_tst("calibrate", *words).stderr).groups()
+    assert "cannot be promised" in (tmp_path / "strict/report.html").read_text()
+    assert tst_utils.load_calibrator(tmp_path / "strict").decide(LOGITS).abstain.all()
+    printed = run_tst(
+        "export", tmp_path / "strict", "--error-rate", float(rate) / 100, "--out", tmp_path / "new"
+    ).stdout
+    assert re.search(f"Promised with 95% confidence: .* at most {rate}%", printed)
+    assert float(re.search(r"It answers (\S+)%", printed)[1]) == pytest.approx(int(share), abs=0.55)
+
+
+def test_a_class_with_too_few_images_is_named_reviewed_and_always_listed(capsys):
+    kept = ((LABELS != 2) & (LOGITS.argmax(1) != 2)) | (np.arange(2000) < 60)
+    promise = {"error_rate": 0.25, "coverage": 0.95, "per_class": True}
+    calibrator = tst_utils.fit(LOGITS[kept], LABELS[kept], classes=["cat", "dog", "gnu"], **promise)
+    assert re.findall("Too few images .*(?:for|of) (.*), so", capsys.readouterr().err) == ["gnu", "gnu"]
+    answers = calibrator.decide(LOGITS)
+    assert calibrator.guaranteed
+    assert set(answers.label[answers.decision == "answer"]) == {0, 1}
+    assert answers.shortlist[:, 2].all()
+    assert answers.shortlist[np.arange(2000), answers.label].all()
+
+
+@pytest.mark.parametrize(
+    ("promise", "message"),
+    [
+        ({"confidence": 0.9}, "needs --error-rate"),
+        ({"per_class": True}, "needs something to promise"),
+        ({"coverage": 95}, "below 1"),
+        ({"error_rate": 0.1, "confidence": 0.05}, "at least 0.5"),
+    ],
+)
+def test_a_promise_that_means_nothing_is_named(promise, message):
+    with pytest.raises(TstError, match=message):
+        tst_utils.fit(LOGITS, LABELS, **promise)
+
+
+def test_new_thresholds_are_those_of_a_new_fit_and_keep_what_is_not_given(tmp_path):
+    tst_utils.fit(LOGITS, LABELS, error_rate=0.1, coverage=0.9, per_class=True).save(tmp_path / "old")
+    tst_utils.fit(LOGITS, LABELS, error_rate=0.2, coverage=0.9).save(tmp_path / "direct")
+    before = contents(tmp_path / "old")
+    for _ in range(2):
+        run_tst("export", tmp_path / "old", "--error-rate", 0.2, "--no-per-class", "--out", tmp_path / "new")
+    assert contents(tmp_path / "new") == contents(tmp_path / "direct")
+    assert "not empty" in refusal("export", tmp_path / "old", "--error-rate", 0.2, "--out", tmp_path / "old")
+    assert "no network" in refusal("export", tmp_path / "old", "--onnx", tmp_path / "m.onnx")
+    assert contents(tmp_path / "old") == before
+
+
+def test_rows_that_served_the_fit_never_give_a_guarantee(tmp_path):
+    tst_utils.fit(LOGITS, LABELS).save(tmp_path / "old")
+    words = "export", tmp_path / "old", "--error-rate", 0.2, "--coverage", 0.9, "--out", tmp_path / "new"
+    assert "also served the fit" in refusal(*words, "--confidence", 0.9)
+    assert run_tst(*words).stdout.count("Estimated, not promised") == 2
+    assert not tst_utils.load_calibrator(tmp_path / "new").guaranteed
+
+
+@pytest.mark.parametrize("model", ["v1/model-linear", "v1/model-onnx", "v2/calibrator"])
+def test_a_model_from_before_the_promises_says_what_to_run(model, tmp_path):
+    assert "Run `tst calibrate`" in refusal("export", STORED / model, "--error-rate", 0.2, "--out", tmp_path / "new")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("stored_as", ["pytorch", "onnx"])
+def test_a_model_changes_its_mind_without_images_and_onnx_decides_as_python(stored_run, tmp_path, stored_as):
+    images = write_class_folders(tmp_path / "images", 60, ["Trouser", "Pullover", "Coat"])
+    model, settings = stored_run, {"latent_dims": [], "error_rate": 0.01, "cache_dir": tmp_path / "cache"}
+    if stored_as == "onnx":
+        served = tst_utils.load(stored_run)._served
+        model = served.network.backbone.network
+        settings |= {"classes": served.classes, "preprocessing": served.preprocessing}
+    tst_utils.calibrate(model, images, tmp_path / "old", **settings)
+    files = [path.read_bytes() for path in sorted(images.rglob("*.png"))]  # The images on the thresholds among them.
+    shutil.rmtree(images)
+    shutil.rmtree(tmp_path / "cache")
+
+    promise = "--error-rate", 0.6, "--confidence", 0.6, "--coverage", 0.8, "--per-class"
+    run_tst("export", tmp_path / "old", *promise, "--out", tmp_path / "new", "--onnx", tmp_path / "new.onnx")
+    shutil.rmtree(tmp_path / "old")
+    new = tst_utils.load(tmp_path / "new")
+    answers = [new.predict(file) for file in files]
+    assert new.guaranteed
+    assert {answer.decision for answer in answers} >= {"answer", "reject"}
+    assert max(len(answer.shortlist) for answer in answers) > 1
+    for answer in answers:
+        assert answer.decision == ("reject" if answer.ood else "review" if answer.abstain else "answer")
+        assert answer.shortlist == sorted({answer.label, *answer.shortlist}, key=answer.probabilities.get, reverse=True)
+    assert_onnx_agrees(new, tmp_path / "new.onnx", files)
+    assert not (tmp_path / "new/report.html").exists()
+    strict = pickle.loads(pickle.dumps(tst_utils.load(tmp_path / "new", error_rate=0.01)))
+    assert all(strict.predict(file).abstain for file in files[::20])
+
+
+def test_the_csv_holds_what_the_json_does_and_outlives_a_damaged_image(stored_run, images, tmp_path):
+    (images / "Coat").rename(images / "=1+1")
+    run_tst("export", stored_run, "--coverage", 0.95, "--error-rate", 0.3, "--out", tmp_path / "model")
+    words = "predict", tmp_path / "model", images
+    answers = [json.loads(line) for line in run_tst(*words, "--json").stdout.splitlines()]
+    (images / "broken.png").write_bytes(b"junk")
+    assert call_tst(*words, "--csv", tmp_path / "answers.csv").returncode == 2
+    with (tmp_path / "answers.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    for row, answer in zip(rows, answers, strict=True):
+        assert json.loads(row.pop("shortlist")) == answer.pop("shortlist")
+        answer |= {f"p_{name}": value for name, value in answer.pop("probabilities").items()}
+        assert row == {name: str(value) for name, value in answer.items()}
+    assert "part of a calibrated model" in refusal(*words, "--csv", tmp_path / "model/calibrated.yaml")
+    assert "an input" in refusal(*words, tmp_path / "answers.csv", "--csv", tmp_path / "answers.csv")
+
+
+def test_a_prediction_can_be_built_as_in_the_first_release():
+    assert tst_utils.Prediction("cat", 0.9, False, False, 0.5, {"cat": 0.9, "dog": 0.1}).label == "cat"

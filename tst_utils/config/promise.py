@@ -1,0 +1,65 @@
+"""What a user asks of a model's decisions."""
+
+from dataclasses import dataclass
+
+from tst_utils.config.settings import Settings
+from tst_utils.errors import TstError
+
+DEFAULT_ERROR_RATE = 0.05
+DEFAULT_CONFIDENCE = 0.95
+
+
+@dataclass(frozen=True)
+class Promise:
+    error_rate: float | None = None
+    """None where the model never abstains."""
+    confidence: float = DEFAULT_CONFIDENCE
+    coverage: float | None = None
+    """None where a shortlist is the top class alone."""
+    per_class: bool = False
+
+    @property
+    def is_empty(self) -> bool:
+        return self.error_rate is None and self.coverage is None
+
+
+NO_PROMISE = Promise()
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromiseSettings(Settings):
+    error_rate: float | None = None
+    """The most error among the images that are answered. Default: the folder's own, or 0.05."""
+    confidence: float | None = None
+    """The share of calibrations in which the error rate holds. Default: 0.95. If given, an estimate will not do."""
+    coverage: float | None = None
+    """Give each image a shortlist of classes that holds the true one at this rate, such as 0.95."""
+    per_class: bool | None = None
+    """Promise the error rate and the coverage for every class."""
+
+    def validate(self) -> None:
+        self.between(0, 1, "error_rate")
+        self.between(0.5, 1, "confidence", low_allowed=True)
+        self.between(0, 1, "coverage")
+
+    @property
+    def changes_promise(self) -> bool:
+        return any(value is not None for value in (self.error_rate, self.confidence, self.coverage, self.per_class))
+
+    @property
+    def needs_guarantee(self) -> bool:
+        return self.confidence is not None
+
+    def promise(self, earlier: Promise = NO_PROMISE) -> Promise:
+        """What is not given stays as in `earlier`."""
+        promise = Promise(
+            self.error_rate or earlier.error_rate,
+            self.confidence or earlier.confidence,
+            self.coverage or earlier.coverage,
+            earlier.per_class if self.per_class is None else self.per_class,
+        )
+        if self.confidence and promise.error_rate is None:
+            raise TstError("--confidence says how surely the error rate holds, so it needs --error-rate.")
+        if promise.per_class and promise.is_empty:
+            raise TstError("--per-class needs something to promise: --error-rate or --coverage.")
+        return promise

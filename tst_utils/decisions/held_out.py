@@ -1,0 +1,77 @@
+"""What a model keeps of the images that set its thresholds. New thresholds and checks start from it."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal, Self
+
+import numpy as np
+
+from tst_utils.metrics.outcomes import ModelOutputs, confidence_log_odds
+from tst_utils.storage.digests import derive_seed
+
+CONFIDENCE, FAMILIARITY = "confidence", "familiarity"
+PROBABILITY_FLOOR = 1e-30  # An ONNX model's float32 probabilities reach this far.
+
+Role = Literal["set-aside", "shared", "resampled"]
+
+
+def outputs_of(probabilities: np.ndarray) -> ModelOutputs:
+    """Every served model gives probabilities, so a check reads the old images and the new ones through them."""
+    return ModelOutputs(np.log(np.maximum(probabilities, PROBABILITY_FLOOR)))
+
+
+def confidence_signal(probabilities: np.ndarray) -> np.ndarray:
+    return confidence_log_odds(outputs_of(probabilities).log_probabilities)
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    logits: np.ndarray
+    """Calibrated, as float32 of (images, classes)."""
+    labels: np.ndarray
+    signals: dict[str, np.ndarray]
+    """By name, a number for each image whose distribution a check compares."""
+    role: Role
+    """Only images that were set aside can prove anything. Shared ones also fitted or chose the calibrator."""
+    pool: int
+    """The number of calibration images, these among them."""
+    fingerprints: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
+    """Of the pixels of all calibration images, sorted."""
+
+    @classmethod
+    def of(cls, logits: np.ndarray, labels: np.ndarray, role: Role, pool: int) -> Self:
+        confidence = confidence_signal(ModelOutputs(logits).probabilities)
+        return cls(logits.astype(np.float32), labels, {CONFIDENCE: confidence}, role, pool)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def classes(self) -> int:
+        return self.logits.shape[1]
+
+    @cached_property
+    def outputs(self) -> ModelOutputs:
+        return ModelOutputs(self.logits)
+
+    @property
+    def correct(self) -> np.ndarray:
+        return self.outputs.predicted == self.labels
+
+    def count_known(self, fingerprints: np.ndarray) -> int:
+        left, right = (np.searchsorted(self.fingerprints, fingerprints, side) for side in ("left", "right"))
+        return int(np.sum(right > left))
+
+    def with_signals(self, signals: dict[str, np.ndarray]) -> Self:
+        return replace(self, signals=self.signals | signals)
+
+    def with_bias(self, bias: np.ndarray) -> Self:
+        biased = replace(self, logits=self.logits + bias.astype(np.float32))
+        return biased.with_signals({CONFIDENCE: confidence_signal(biased.outputs.probabilities)})
+
+    def resampled(self, shares: np.ndarray) -> Self:
+        """As many of the images as have these class shares, by rejection sampling."""
+        weights = shares[self.labels] / np.bincount(self.labels)[self.labels]
+        kept = np.random.default_rng(derive_seed("resampled")).random(len(self)) * weights.max() <= weights
+        signals = {name: values[kept] for name, values in self.signals.items()}
+        return replace(self, logits=self.logits[kept], labels=self.labels[kept], signals=signals, role="resampled")

@@ -1,0 +1,1 @@
+"""`tst check`: a shipped model on new images or new predictions."""

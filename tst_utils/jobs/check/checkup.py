@@ -1,0 +1,103 @@
+"""Survey the new data, and write what was asked for."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tst_utils.config.job_settings import CheckConfig
+from tst_utils.config.names import printable
+from tst_utils.decisions.class_shares import smoothed_shares
+from tst_utils.errors import TstError, some
+from tst_utils.evaluation.findings import Findings
+from tst_utils.evaluation.survey import Survey
+from tst_utils.jobs.check.new_data import NewData
+from tst_utils.jobs.check.new_predictions import predictions_in_file, predictions_in_memory
+from tst_utils.serving.fitted_calibrator import ServedLogits
+from tst_utils.serving.revision import NO_HELD_OUT, RECALIBRATE, Shipped, held_out_for, reweighted
+from tst_utils.storage.files import sole_writer, write_atomically
+from tst_utils.storage.ownership import CHECK, CHECK_FIGURES, check_owner
+from tst_utils.system.console import Notes, progress, say, warn
+
+FEW_IMAGES = 50
+
+
+def _new_data(model: Any, config: CheckConfig, values: Any, labels: Any, notes: Notes) -> NewData:
+    if isinstance(model, ServedLogits):
+        if config.split:
+            raise TstError("--split applies to labelled images, and this model takes predictions.")
+        if values is None:
+            return predictions_in_file(model, Path(config.data).expanduser(), config.kind)
+        return predictions_in_memory(model, values, labels, config.kind)
+    from tst_utils.jobs.check.new_images import images_in_memory, images_in_place
+
+    if values is None:
+        return images_in_place(model, config, notes)
+    return images_in_memory(model, values, labels, config.skip_damaged, notes)
+
+
+def _examine(model: Shipped, data: NewData, notes: Notes) -> Findings:
+    if not data.has_labels:
+        held_out_for("a check without labels", model)
+    elif model.held_out is None:
+        notes.warn(f"{NO_HELD_OUT}, so drift is not tested. {RECALIBRATE}")
+    survey = Survey(model, data.count)
+    with progress("checking", data.count) as bar:
+        for batch in data.batches:
+            survey.add(batch)
+            bar.advance(len(batch.labels))
+    if survey.images < FEW_IMAGES:
+        notes.warn(f"{survey.images} images are few: only a large drift would show, and the estimates are rough.")
+    if survey.from_calibration:
+        notes.warn(f"{survey.from_calibration:,} of the images also calibrated the model, so the figures flatter it.")
+    return Findings.of(survey, notes.lines)
+
+
+def check_model(model: Shipped, config: CheckConfig, values: Any = None, labels: Any = None) -> Findings:
+    """A program's own `values`, which are images or predictions, take the place of `config.data`."""
+    _check_requests(model, config)
+    notes = Notes()
+    findings = _examine(model, _new_data(model, config, values, labels, notes), notes)
+    if config.out:
+        _write_report(config.out, f"Check of {config.folder} on {config.data}", findings)
+    return findings
+
+
+def _check_requests(model: Shipped, config: CheckConfig) -> None:
+    """Before the long pass."""
+    if config.fail_on_drift:
+        held_out_for("--fail-on-drift", model)
+    if config.reweight:
+        held_out_for("--reweight", model)
+        if config.reweight.exists() and any(config.reweight.iterdir()):
+            raise TstError(f"{config.reweight} is not empty. Choose a new folder for --reweight.")
+    if config.out:
+        from tst_utils.report.page import check_replaceable
+
+        check_owner(config.out, CHECK)
+        check_replaceable(config.out)
+
+
+def _write_report(folder: Path, title: str, findings: Findings) -> None:
+    from tst_utils.report.check_report import write_check_page
+
+    with sole_writer(folder):
+        write_atomically(folder / CHECK_FIGURES, json.dumps(findings.to_dict()))  # First: it marks the folder as ours.
+        write_check_page(folder, printable(title), findings)
+
+
+def write_reweighted(findings: Findings, folder: Path) -> None:
+    model = findings.survey.model
+    images = findings.audit.overall.images if findings.audit else findings.survey.images
+    adjusted = reweighted(model, smoothed_shares(findings.class_shares * images), warn)
+    if names := findings.drifted_within_classes(held_out_for("--reweight", model)):
+        warn(
+            f"Reweighting assumes that only the class shares changed, but the images drifted too ({some(names)}). "
+            "The new model may be worse than the old one."
+        )
+    adjusted.save(folder)
+    say(f"Wrote {folder}, which is adjusted to the new class shares.")
+    if not model.thresholds.promise.is_empty:
+        say(
+            f"It carries no guarantee. Its thresholds are estimates from the {len(adjusted.held_out or ()):,} held-out "
+            "images that fit those shares."
+        )

@@ -1,0 +1,15 @@
+"""New data of either kind, as a stream of a model's verdicts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tst_utils.evaluation.survey import Batch
+
+
+@dataclass(frozen=True)
+class NewData:
+    count: int
+    """Damaged images included."""
+    has_labels: bool
+    batches: Iterator[Batch]
+    """Nothing is computed until this is read."""

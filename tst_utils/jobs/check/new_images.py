@@ -1,0 +1,105 @@
+"""Images for a model to be checked on. They stream past it, and none is cached."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tst_utils.config.job_settings import CheckConfig
+from tst_utils.config.names import locate_dataset
+from tst_utils.data.class_columns import positions_in
+from tst_utils.data.class_matching import outputs_of_classes
+from tst_utils.data.decoding import as_encoded, decode_blocks
+from tst_utils.data.folders import each_image, is_image, possible_classes
+from tst_utils.data.images import Block
+from tst_utils.data.prediction_arrays import written_labels
+from tst_utils.data.splits import DataAccess, chosen_split, report_damaged
+from tst_utils.errors import TstError, some
+from tst_utils.evaluation.survey import UNLABELLED, Batch
+from tst_utils.jobs.check.new_data import NewData
+from tst_utils.serving.model_folder import Served
+from tst_utils.system.console import Note, Notes, ignore
+from tst_utils.system.processes import ALONE
+
+NameAndLabel = tuple[str, int]
+
+
+def _batches(
+    model: Served, blocks: Iterable[Block], entries: Iterable[NameAndLabel], skip_damaged: bool, note: Note
+) -> Iterator[Batch]:
+    entries, problems, answered = iter(entries), [], False
+    for block in blocks:
+        of_block = list(itertools.islice(entries, len(block.pixels)))
+        problems += [f"{of_block[position][0]}: {reason}" for position, reason in block.damaged.items()]
+        whole = [position for position in range(len(of_block)) if position not in block.damaged]
+        if whole:
+            names, labels = zip(*(of_block[position] for position in whole), strict=True)
+            pixels, answered = block.pixels[whole], True
+            yield Batch(model.verdicts(pixels), np.array(labels), names.__getitem__, pixels)
+    report_damaged(problems, skip_damaged)
+    if not answered:
+        raise TstError("None of the images can be read.")
+    if problems:
+        note(f"{len(problems):,} of the images cannot be read, and are left out.")
+
+
+def _unlabelled_folder(model: Served, folder: Path, config: CheckConfig, notes: Notes) -> NewData | None:
+    """None where it is labelled data: it has a folder that is named like a class, or no image files at all."""
+    names = possible_classes(folder)
+    if any(output is not None for output in outputs_of_classes(names, model.classes, ignore)):
+        return None
+    if not (count := sum(1 for _ in each_image(folder))):
+        return None
+    if config.split:
+        raise TstError(f"--split is for labelled data, and no folder in {folder} is named like a class of the model.")
+    if names:
+        notes.warn(f"No folder in {folder} ({some(names)}) is named like a class, so its images count as unlabelled.")
+    to_decode, to_name = itertools.tee(itertools.islice(each_image(folder), count))
+    blocks = decode_blocks(to_decode, count, model.preprocessing.geometry)
+    entries = ((str(path), UNLABELLED) for path in to_name)
+    return NewData(count, False, _batches(model, blocks, entries, config.skip_damaged, notes.add))
+
+
+def _labelled_data(model: Served, data: str, config: CheckConfig, notes: Notes) -> NewData:
+    sources = DataAccess.of(config, ALONE).sources(data)
+    source = sources[chosen_split(config.data, sources, config.split)]
+    outputs = outputs_of_classes(source.classes, model.classes, notes.warn)
+    labels = np.array([UNLABELLED if output is None else output for output in outputs])[source.labels]
+    if unknown := [source.classes[label] for label in np.unique(source.labels[labels == UNLABELLED])]:
+        notes.warn(
+            f"The model has no class {some(unknown)}, so {np.sum(labels == UNLABELLED):,} images count as unlabelled. "
+            "Any answer to an image of another class is wrong, and the figures by the labels leave that out."
+        )
+    entries = ((source.describe(row), labels[row]) for row in range(len(labels)))
+    batches = _batches(model, source.stream(model.preprocessing.geometry), entries, config.skip_damaged, notes.add)
+    return NewData(len(labels), bool((labels != UNLABELLED).any()), batches)
+
+
+def images_in_place(model: Served, config: CheckConfig, notes: Notes) -> NewData:
+    data = locate_dataset(config.data)
+    path = Path(data)
+    if config.kind != "auto" or path.suffix.lower() == ".npz":
+        raise TstError("This model takes images. Predictions go with a folder from `tst calibrate --predictions`.")
+    if is_image(path) and path.is_file():
+        raise TstError(f"A check needs many images: give the folder, or ask `tst predict` about {config.data}.")
+    unlabelled = _unlabelled_folder(model, path, config, notes) if path.is_absolute() and path.is_dir() else None
+    return unlabelled or _labelled_data(model, data, config, notes)
+
+
+def images_in_memory(model: Served, images: Any, labels: Any, skip_damaged: bool, notes: Notes) -> NewData:
+    if isinstance(images, bytes) or not isinstance(images, Iterable):
+        raise TstError(f"Expected a path or a list of images, not {type(images).__name__}.")
+    encoded = [as_encoded(image) for image in images]
+    if not encoded:
+        raise TstError("There are no images.")
+    positions = np.full(len(encoded), UNLABELLED)
+    if labels is not None:
+        positions = positions_in(model.classes, written_labels(labels), None, "Image {}".format)
+    if len(positions) != len(encoded):
+        raise TstError(f"There are {len(encoded):,} images and {len(positions):,} labels.")
+    names = (str(image) if isinstance(image, Path) else f"Image {row}" for row, image in enumerate(encoded))
+    blocks = decode_blocks(encoded, len(encoded), model.preprocessing.geometry)
+    batches = _batches(model, blocks, zip(names, positions.tolist(), strict=True), skip_damaged, notes.add)
+    return NewData(len(encoded), labels is not None, batches)
