@@ -10,8 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 from torch import nn
 
+import tst_utils
 from benchmarks.kernels import median_seconds
 from benchmarks.processes import run_python
 from tst_utils.calibrators.classifier import LastLayer
@@ -71,11 +73,34 @@ def shifted(scratch: Path, predictions: int) -> float:
     )[0]
 
 
+def checked(scratch: Path, images: int) -> float:
+    """A flat folder of small files, which are links to a hundred, through a one-layer network."""
+    for number, pixels in enumerate(RNG.integers(0, 256, (100, 32, 32, 3), np.uint8)):
+        (scratch / f"labelled/{number % 2}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(scratch / f"labelled/{number % 2}/{number}.png")
+    (scratch / "new").mkdir()
+    for number in range(images):
+        (scratch / f"new/{number}.png").hardlink_to(scratch / f"labelled/{number % 2}/{number % 100}.png")
+    model = tst_utils.calibrate(
+        nn.Sequential(nn.AvgPool2d(8), nn.Flatten(), nn.Linear(48, 2)),
+        scratch / "labelled",
+        scratch / "model",
+        classes=["0", "1"],
+        preprocessing=tst_utils.Preprocessing.of(32, [0.5] * 3, [0.5] * 3),
+        latent_dims=[],
+        cache_dir=scratch / "cache",
+    )
+    started = time.perf_counter()
+    tst_utils.check(model, scratch / "new")
+    return time.perf_counter() - started
+
+
 CASES: dict[str, tuple[int, Callable[[Path, int], float]]] = {
     "images": (50_000, lambda scratch, size: all_stages(scratch, images=size)),
     "classes": (100, lambda scratch, size: all_stages(scratch, images=50_000, classes=size)),
     "seeds": (10, lambda scratch, size: all_stages(scratch, images=10_000, seeds=size, latent_dim=128)),
     "shifted predictions": (1_000_000, shifted),
+    "checked images": (100_000, checked),
 }
 
 

@@ -76,7 +76,7 @@ def error_rate_trials(
     logits: np.ndarray, labels: np.ndarray, images: int, draws: int, error_rate: float, per_class: bool = False
 ) -> dict[str, float]:
     """Per class, a draw is broken if any class is."""
-    trials = []
+    trials: list[list[float]] = []
     promise = {"error_rate": error_rate, "per_class": per_class}
     for _, guaranteed, answers in calibrations(logits, labels, images, draws, **promise):
         answered, group = answers.decision == "answer", answers.label if per_class else 0 * labels

@@ -26,6 +26,12 @@ def test_the_python_examples_run(tmp_path, monkeypatch, capsys):
     assert float(nll) == pytest.approx(0.180924, abs=1e-5)
 
 
+def test_the_example_of_a_promise_runs(capsys):
+    [example] = doc_blocks("docs/decisions.md", "python")
+    exec(example, {})
+    assert capsys.readouterr().out.split() == ["True", "(1000,)", "(1000,", "4)", "False", "False"]
+
+
 def test_the_example_study_plans(tmp_path):
     [study] = doc_blocks("docs/studies.md", "yaml")
     (tmp_path / "idea.yaml").write_text(study)

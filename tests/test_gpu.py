@@ -123,6 +123,7 @@ def test_a_model_is_calibrated_and_served(stored_run, tmp_path, flags):
     assert sum(answer["label"] == "Trouser" for answer in answers) > 25
     on_cpu = tst_utils.load(model, device="cpu").predict(answers[0]["path"])
     assert answers[0]["probabilities"] == pytest.approx(on_cpu.probabilities, abs=1e-4)
+    assert json.loads(run_tst("check", model, images, "--json").stdout)["accuracy"] > 60
 
 
 def test_a_users_network_loss_and_head_run_on_the_device(tmp_path):

@@ -46,3 +46,21 @@ def test_a_wrong_value_in_a_runs_record_is_named(tmp_path, old, new):
     record = shutil.copytree(ROOT / "tests/stored/v1/run", tmp_path / "run") / "config.yaml"
     record.write_text(record.read_text().replace(old, new))
     assert "`" in refusal("evaluate", tmp_path / "run", *QUICK_EVALUATION)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("guaranteed: false", "guaranteed: perhaps", "`guaranteed` must be true or false"),
+        ("coverage: 0.9", "coverage: 90", "`coverage` must be a number between 0 and 1"),
+        ("abstain_below:\n", "abstain_below:\n  - 0.5\n", "a list of one for each class"),
+        ("role: resampled", "role: spare", "Unknown role"),
+        ("pool: 1200", "pool: 0", "`pool` must be at least"),
+        ("  digest: ", "  digest: a", "another held-out.safetensors"),
+    ],
+)
+def test_a_wrong_value_about_a_promise_is_named(tmp_path, old, new, message):
+    record = shutil.copytree(ROOT / "tests/stored/v3/calibrator", tmp_path / "model") / "calibrated.yaml"
+    assert old in record.read_text()
+    record.write_text(record.read_text().replace(old, new))
+    assert message in refusal("export", tmp_path / "model", "--out", tmp_path / "new")

@@ -14,7 +14,7 @@ from tst_utils.evaluation.results import Evaluation
 from tst_utils.jobs.study import plan
 from tst_utils.training.run import Run
 
-V1, V2 = ROOT / "tests/stored/v1", ROOT / "tests/stored/v2"
+V1, V2, V3 = (ROOT / f"tests/stored/v{version}" for version in (1, 2, 3))
 
 
 def test_a_version_1_run_gives_its_results_again_and_can_be_extended(tmp_path):
@@ -56,6 +56,18 @@ def test_a_stored_calibrator_of_predictions_gives_its_answers_again():
     answers = tst_utils.load_calibrator(V2 / "calibrator").decide(expected["logits"])
     np.testing.assert_allclose(answers.probabilities, expected["probabilities"], atol=1e-6)
     assert answers.abstain.tolist() == expected["abstain"]
+
+
+def test_version_3_folders_give_their_decisions_their_checks_and_their_new_thresholds_again(tmp_path):
+    expected = json.loads((V3 / "answers.json").read_text())["calibrator"]
+    answers = tst_utils.load_calibrator(V3 / "calibrator").decide(expected["logits"])
+    np.testing.assert_allclose(answers.probabilities, expected["probabilities"], atol=1e-6)
+    assert [answers.decision.tolist(), answers.shortlist.tolist()] == [expected["decision"], expected["shortlist"]]
+    estimate = tst_utils.check(V3 / "calibrator", expected["logits"])["estimated_accuracy"]
+    assert estimate == pytest.approx(expected["estimated_accuracy"])
+    assert len(tst_utils.check(V3 / "model-onnx", [V1 / "image.png"])["signals"]) == 7
+    assert not tst_utils.load(V3 / "model-onnx").predict(V1 / "image.png").abstain
+    assert tst_utils.load(V3 / "model-onnx", error_rate=0.001).predict(V1 / "image.png").abstain
 
 
 def test_an_export_that_version_1_wrote_can_be_repeated_and_is_left_as_it_is(tmp_path):

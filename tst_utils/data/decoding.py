@@ -186,15 +186,15 @@ class EncodedSource(Source):
 
 
 class FileSource(EncodedSource):
-    def __init__(self, name: str, paths: Sequence[Path], labels: np.ndarray, classes: tuple[str, ...]) -> None:
+    def __init__(self, name: str, paths: Sequence[str], labels: np.ndarray, classes: tuple[str, ...]) -> None:
         super().__init__(name, labels, classes)
-        self._paths = paths
+        self._paths = paths  # As text, which takes a third of the memory.
 
     def encoded(self, rows: np.ndarray) -> Iterable[Encoded]:
-        return (self._paths[row] for row in rows)
+        return (Path(self._paths[row]) for row in rows)
 
     def content_digest(self, rows: np.ndarray, cache: Path) -> str:
-        return files_digest([self._paths[row] for row in rows], cache, MAX_FILE_BYTES)
+        return files_digest([Path(self._paths[row]) for row in rows], cache, MAX_FILE_BYTES)
 
     def describe(self, row: int) -> str:
-        return str(self._paths[row])
+        return self._paths[row]

@@ -72,21 +72,24 @@ def possible_classes(folder: Path) -> list[str]:
     return list(dict.fromkeys(unicodedata.normalize("NFC", path.name) for path in inner or outer))
 
 
-def _file_source(name: str, pairs: list[tuple[Path, str]]) -> Source:
+def _file_source(name: str, pairs: list[tuple[str, str]]) -> Source:
     return FileSource(name, [path for path, _ in pairs], *number_classes([label for _, label in pairs]))
 
 
-def _class_folders(folder: Path) -> list[tuple[Path, str]]:
+def _class_folders(folder: Path) -> list[tuple[str, str]]:
     pairs, loose, others, empty = [], [], [], []
     for entry in _entries(folder):
         if not entry.is_dir():
             if is_image(entry):
                 loose.append(entry)
             continue
-        files = list(_walk(entry))
         # macOS stores accents apart from their letters; a model's class names have them joined.
-        images = [(path, unicodedata.normalize("NFC", entry.name)) for path in files if is_image(path)]
-        others += [path for path in files if not is_image(path)]
+        name, images = unicodedata.normalize("NFC", entry.name), []
+        for path in _walk(entry):
+            if is_image(path):
+                images.append((str(path), name))
+            else:
+                others.append(path)
         if not images:
             empty.append(entry)
         elif not is_utf8(entry.name):
@@ -138,11 +141,11 @@ def _table_sources(path: Path) -> dict[str, Source]:
             raise table.error(position, f"'{label}' and '{first}' differ only in case. Spell each class one way")
     split_column = table.find(("split",))
     names = ["train"] * len(files) if split_column is None else table.cells(split_column)
-    splits: dict[str, list[tuple[Path, str]]] = {}
+    splits: dict[str, list[tuple[str, str]]] = {}
     for position, name in enumerate(names):
         if name.lower() not in SPLIT_NAMES:
             raise table.error(position, f"the split is '{name}', not train, val or test")
-        splits.setdefault(SPLIT_NAMES[name.lower()], []).append((files[position], labels[position]))
+        splits.setdefault(SPLIT_NAMES[name.lower()], []).append((str(files[position]), labels[position]))
     return {split: _file_source(f"{path} ({split})", pairs) for split, pairs in splits.items()}
 
 
@@ -171,7 +174,7 @@ def unlabelled_source(location: str, cache: Path, processes: Processes = ALONE) 
     """Images for OOD detection: every image in a folder, or the last split of any other data."""
     path = Path(location)
     if path.is_dir() and (files := image_files(path)):
-        return _file_source(location, [(file, "unknown") for file in files])
+        return _file_source(location, [(str(file), "unknown") for file in files])
     on_disk = user_sources(location, cache, processes) if path.is_absolute() or path.exists() else None
     for split in reversed(SPLITS):
         if split in (sources := on_disk or hub_sources(location, [split], cache, processes)):

@@ -1,7 +1,8 @@
 """From predictions as they were given to logits: checks, and whether they are logits or probabilities."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from tst_utils.config.names import PredictionKind
 from tst_utils.config.settings import coerce
 from tst_utils.data.class_columns import column_order, labels_and_classes, numbered_classes
 from tst_utils.data.delimited_text import NUMBER
+from tst_utils.data.feature_set import chunk_rows
 from tst_utils.data.vocabulary import distinct_names
 from tst_utils.errors import TstError
 from tst_utils.metrics.array_ops import log_softmax
@@ -42,6 +44,10 @@ class PredictionForm:
     columns: int
 
     def log_probabilities(self, given: GivenPredictions, classes: Sequence[str]) -> np.ndarray:
+        return np.concatenate([values for _, values in self.in_parts(given, classes)])
+
+    def in_parts(self, given: GivenPredictions, classes: Sequence[str]) -> Iterator[tuple[slice, np.ndarray]]:
+        """Some rows and their log-probabilities at a time, so that a long file is never copied whole."""
         values = checked_values(given)
         if values.shape[1] != self.columns:
             one_image = " For one image, pass a batch of one row." if given.values.ndim == 1 else ""
@@ -51,8 +57,15 @@ class PredictionForm:
                 "The calibrator was fitted on logits, and these look like probabilities. "
                 "Say which they are with --kind (in Python, kind=): probs or logits."
             )
-        logits, _ = to_logits(values, self.kind if given.kind == "auto" else given.kind, given.row)
-        return calibrator_input(logits[:, column_order(given.names, classes)] if given.names else logits)
+        kind = self.kind if given.kind == "auto" else given.kind
+        order = column_order(given.names, classes) if given.names else slice(None)
+        for rows in chunk_rows(len(values)):
+            logits, _ = to_logits(values[rows], kind, partial(counted_from, rows.start, given.row))
+            yield rows, calibrator_input(logits[:, order])
+
+
+def counted_from(start: int, name: Callable[[int], str], row: int) -> str:
+    return name(start + row)
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ def _from_folder(folder: Path, split: str) -> Source:
     with reading(folder):
         found = (path.relative_to(folder).as_posix() for path in (folder / split).rglob("*"))
         names, labels, classes = _index(folder, split, found, lambda name: (folder / name).read_bytes())
-    return FileSource(str(folder / split), [folder / name for name in names], labels, classes)
+    return FileSource(str(folder / split), [str(folder / name) for name in names], labels, classes)
 
 
 def _from_zip(path: Path, split: str) -> Source:

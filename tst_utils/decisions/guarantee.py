@@ -184,7 +184,7 @@ class ThresholdSetter:
         assert coverage is not None
         scores = true_class_scores(held_out.outputs, held_out.labels)
         thresholds = [shortlist_threshold(scores[group], coverage) for group in self._groups(held_out.labels)]
-        if held_out.role != "set-aside":
+        if held_out.role != "set-aside" and not self.promise.error_rate:  # Else that warning was given.
             self.note(f"The coverage is an estimate, not a promise. {WHY_NO_PROOF[held_out.role]}")
         if scarce := [label for label, threshold in enumerate(thresholds) if threshold == ALL_CLASSES]:
             needed = f"at least {2 * images_to_cover(coverage):,} calibration images"

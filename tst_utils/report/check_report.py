@@ -19,6 +19,11 @@ from tst_utils.report.sheet import BLUE, GREY, Sheet
 from tst_utils.report.table import Cell, Number, Table
 
 THUMBNAIL = 192
+KEY = (
+    "The held-out images are those calibration images that set the model's thresholds, and drift is a change from "
+    "them. Familiarity is how near an image's features lie to the reference images'. Where it is low, the image is "
+    "out of distribution (OOD). ECE, the expected calibration error, is the mean gap between confidence and accuracy."
+)
 TITLES = {
     "accuracy": "Accuracy",
     "ece": "ECE",
@@ -44,8 +49,10 @@ def _drift_sentences(comparison: Comparison, survey: Survey, held_out: HeldOut) 
         opening = f"No drift was found between the {survey.images:,} images and the {len(held_out):,} held-out ones."
     estimate = (
         f"The estimated accuracy is {comparison.estimated_accuracy:.1%}, against {held_out.correct.mean():.1%} on the "
-        "held-out images. The estimate takes every image to be of one of the model's classes."
+        "held-out images."
     )
+    if comparison.drifted:
+        estimate += " Under drift it is rough, and it is too high where images are of none of the model's classes."
     return [opening, estimate]
 
 
@@ -169,5 +176,4 @@ def write_check_page(folder: Path, title: str, findings: Findings) -> None:
         sheets=[_signals_sheet(survey, held_out)] if held_out else [],
         details=[_unusual_table(survey.unusual)],
     )
-    key = "Drift is a change from the held-out images, which the model set aside from its calibration images."
-    write_page(folder, title, {"": check_sentences(findings)}, [section], key=key)
+    write_page(folder, title, {"": check_sentences(findings)}, [section], key=KEY)

@@ -48,7 +48,7 @@ def _examine(model: Shipped, data: NewData, notes: Notes) -> Findings:
     if survey.images < FEW_IMAGES:
         notes.warn(f"{survey.images} images are few: only a large drift would show, and the estimates are rough.")
     if survey.from_calibration:
-        notes.warn(f"{survey.from_calibration:,} of the images also calibrated the model, so the figures flatter it.")
+        notes.warn(f"{survey.from_calibration:,} of the images also calibrated the model. Such images flatter it.")
     return Findings.of(survey, notes.lines)
 
 

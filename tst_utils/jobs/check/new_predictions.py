@@ -10,26 +10,28 @@ import numpy as np
 
 from tst_utils.config.names import PredictionKind
 from tst_utils.data.class_columns import positions_in
-from tst_utils.data.feature_set import chunk_rows
-from tst_utils.data.prediction_arrays import GivenPredictions, checked_labels, from_python, written_labels
+from tst_utils.data.prediction_arrays import (
+    GivenPredictions,
+    checked_labels,
+    checked_values,
+    counted_from,
+    from_python,
+    written_labels,
+)
 from tst_utils.evaluation.survey import UNLABELLED, Batch
 from tst_utils.jobs.check.new_data import NewData
 from tst_utils.serving.fitted_calibrator import ServedLogits
 
 
-def _name(given: GivenPredictions, start: int, row: int) -> str:
-    return given.image(start + row)
-
-
-def _batches(model: ServedLogits, given: GivenPredictions, values: np.ndarray, labels: np.ndarray) -> Iterator[Batch]:
-    for rows in chunk_rows(len(values)):
-        yield Batch(model.decider(values[rows]), labels[rows], partial(_name, given, rows.start))
+def _batches(model: ServedLogits, given: GivenPredictions, labels: np.ndarray) -> Iterator[Batch]:
+    for rows, values in model.form.in_parts(given, model.classes):
+        yield Batch(model.decider(values), labels[rows], partial(counted_from, rows.start, given.image))
 
 
 def _of_given(model: ServedLogits, given: GivenPredictions) -> NewData:
-    values = model.form.log_probabilities(given, model.classes)
-    labels = np.full(len(values), UNLABELLED) if given.labels is None else checked_labels(given, values.shape)
-    return NewData(len(values), given.labels is not None, _batches(model, given, values, labels))
+    shape = checked_values(given).shape
+    labels = np.full(shape[0], UNLABELLED) if given.labels is None else checked_labels(given, shape)
+    return NewData(len(labels), given.labels is not None, _batches(model, given, labels))
 
 
 def predictions_in_file(model: ServedLogits, path: Path, kind: PredictionKind) -> NewData:
