@@ -19,7 +19,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 
 import tst_utils
 from tst_utils.config.promise import Promise
-from tst_utils.decisions.guarantee import divide_pool
+from tst_utils.decisions.sample_size import divide_pool
 from tst_utils.report.table import Cell, Number, Table
 
 ERROR_RATE, COVERAGE = 0.05, 0.95
@@ -82,7 +82,7 @@ def error_rate_trials(
         answered, group = answers.decision == "answer", answers.label if per_class else 0 * labels
         wrong = answered & (answers.label != labels)
         broken = (np.bincount(group, wrong) > error_rate * np.bincount(group, answered)).any()
-        trials.append([guaranteed, broken, answered.mean()])
+        trials.append([guaranteed, bool(broken), answered.mean()])
     return dict(zip(("Promised", "Broken", "Answered"), np.mean(trials, 0), strict=True))
 
 

@@ -131,7 +131,7 @@ def check(
 
     name, is_place = model if isinstance(model, str | Path) else "the model", isinstance(data, str | Path)
     if data is None or (is_place and labels is not None):
-        raise TstError("`data` is a path, which brings any labels itself, or else images or predictions.")
+        raise TstError("Give `data` as a path, without `labels`, or as images or predictions in memory.")
     config = CheckConfig.from_dict(settings | {"folder": name, "data": str(data) if is_place else "new data"})
     if config.fail_on_drift:
         raise TstError("fail_on_drift is for the command. Here, read the result's `drift`.")

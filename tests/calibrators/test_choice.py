@@ -50,5 +50,5 @@ def test_a_candidate_is_never_judged_on_images_of_its_fit(images, refit, judged,
     contest = choice.hold_contest(FeatureSet(logits, labels), fit, 0, print, refit)
     assert (contest.images, fits[-1]) == (judged, last_fit)
     assert len(fits) == choice.count_fits(labels, refit)
-    rows, held_out = contest.held_out_logits("spy", FeatureSet(logits, labels))
+    rows, held_out = contest.out_of_fold_logits("spy", FeatureSet(logits, labels))
     assert np.array_equal(held_out, logits[rows])

@@ -82,10 +82,11 @@ def test_a_few_confident_errors_do_not_silence_the_model():
     assert Ladder.of(np.linspace(1, 0.5, 600), correct).proved(0.03, 0.05) == 0.5
 
 
-def test_the_lowest_rate_that_is_offered_can_be_promised_and_no_lower_one():
-    ladder = Ladder.of(*tied_outcomes(0, 500))
-    rate = ladder.lowest_provable_rate(0.05)
-    assert ladder.proved(rate - 0.001, 0.05) == NEVER != ladder.proved(rate, 0.05)
+@pytest.mark.parametrize("seed", range(8))
+def test_the_rate_that_is_offered_can_be_promised_and_none_before_it(seed):
+    ladder = Ladder.of(*tied_outcomes(seed, 150))
+    provable = [rate / 1000 for rate in range(21, 400) if ladder.proved(rate / 1000, 0.05) != NEVER]
+    assert ladder.next_provable_rate(0.02, 0.05) == provable[0]
 
 
 @pytest.mark.parametrize(("images", "per_class"), [(300, False), (1200, True)])

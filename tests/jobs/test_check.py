@@ -82,9 +82,30 @@ def test_a_kept_promise_is_seldom_contradicted_and_a_broken_one_is():
     assert not any("Gnu" in line for line in found["contradictions"])
 
 
-def test_rounded_predictions_do_not_pass_for_drift():
+def test_rounded_predictions_pass_for_drift_only_if_the_old_ones_were_not_and_that_is_said():
     old, new = (softmax(np.round(logits / 12) * 4, 1) for logits in (LOGITS, NEW))
-    assert not tst_utils.check(tst_utils.fit(old[:1500], LABELS[:1500]), new)["drift"]
+    found = tst_utils.check(tst_utils.fit(old[:1500], LABELS[:1500]), new, NEW_LABELS)
+    assert (found["drift"], found["estimated_accuracy"]) == (False, pytest.approx(found["accuracy"], abs=3))
+    found = tst_utils.check(tst_utils.fit(softmax(LOGITS, 1), LABELS), softmax(NEW, 1).round(2))
+    assert (found["drift"], "rounded to 0" in found["notes"][0]) == (True, True)
+
+
+def test_constant_predictions_keep_their_accuracy_and_few_images_get_sane_intervals():
+    labels = 1 * (np.arange(500) % 10 < 3)
+    constant = tst_utils.fit(np.full(500, 0.1), labels)
+    assert tst_utils.check(constant, np.full(99, 0.1))["estimated_accuracy"] == pytest.approx(70)
+    for label in (0, 1):
+        found = tst_utils.check(constant, [0.001], [label])
+        assert found["intervals"]["ece"][0] <= found["ece"] < found["intervals"]["ece"][1] <= 100
+
+
+def test_a_column_of_class_0_has_the_same_labels_in_a_file_and_in_memory(tmp_path):
+    logits, labels = overconfident_logits(300, 2)
+    column = softmax(logits, 1)[:, 0]
+    fitted = tst_utils.fit(pd.Series(column, name="p_0"), labels)
+    np.savez(tmp_path / "new.npz", probs=column, labels=labels)
+    for found in (tst_utils.check(fitted, tmp_path / "new.npz"), tst_utils.check(fitted, column, labels)):
+        assert found["accuracy"] == pytest.approx(100 * np.mean(logits.argmax(1) == labels), abs=2)
 
 
 def test_every_form_of_a_predictions_file_gives_the_same_check(calibrator, saved, tmp_path):
@@ -99,7 +120,8 @@ def test_every_form_of_a_predictions_file_gives_the_same_check(calibrator, saved
     )
     table.assign(label=NEW_LABELS[:200]).to_csv(tmp_path / "numbers.csv")
     table.iloc[:, ::-1].assign(label=np.array(NAMES)[NEW_LABELS[:200]]).to_csv(tmp_path / "names.csv", sep=";")
-    for name in ("plain.npz", "turned.npz", "numbers.csv", "names.csv"):
+    np.savez(tmp_path / "names.npz", logits=NEW[:200], y_true=np.array(NAMES)[NEW_LABELS[:200]])
+    for name in ("plain.npz", "names.npz", "turned.npz", "numbers.csv", "names.csv"):
         assert json.loads(run_tst("check", saved, tmp_path / name, "--json").stdout) == expected
     table.to_csv(tmp_path / "unlabelled.csv")
     assert tst_utils.check(saved, tmp_path / "unlabelled.csv") == tst_utils.check(calibrator, NEW[:200])
@@ -108,6 +130,7 @@ def test_every_form_of_a_predictions_file_gives_the_same_check(calibrator, saved
     assert "either order" in refusal("check", saved, tmp_path / "either.csv")
     table.assign(label="cow").to_csv(tmp_path / "cow.csv")
     assert "line 2: the label 'cow'" in refusal("check", saved, tmp_path / "cow.csv")
+    assert tst_utils.check(saved, tmp_path / "cow.csv", unlabelled=True) == tst_utils.check(calibrator, NEW[:200])
     assert "takes a file of them" in refusal("check", saved, tmp_path)
     with pytest.raises(TstError, match="labels of"):
         tst_utils.check(calibrator, NEW, NEW_LABELS[1:])
@@ -133,6 +156,8 @@ def test_reweighting_mends_a_change_of_shares_and_drops_the_guarantee(calibrator
 
     np.savez(tmp_path / "dull.npz", logits=logits / 2)
     assert "drifted too" in run_tst("check", saved, tmp_path / "dull.npz", "--reweight", tmp_path / "other").stderr
+    with pytest.raises(TstError, match="at least 50 images"):
+        tst_utils.check(calibrator, logits[:9], reweight=tmp_path / "few")
     assert "not empty" in refusal("check", saved, tmp_path / "new.npz", "--reweight", saved)
 
 
@@ -189,6 +214,11 @@ def test_folders_that_are_no_classes_and_damaged_images_are_said(shipped, tmp_pa
     (data / "Coat").rename(data / "Cape")
     found = tst_utils.check(shipped / "model", data)
     assert (found["n"], found["labelled"], "no class Cape" in found["notes"][0]) == (120, 80, True)
+    assert found["class_shares"]["Coat"] > 20
+    shutil.copy(min(data.glob("Cape/*")), data / "loose.png")
+    assert "pass --unlabelled" in refusal("check", shipped / "model", data)
+    assert tst_utils.check(shipped / "model", data, unlabelled=True)["n"] == 121
+    (data / "loose.png").unlink()
     (data / "Sandal").rename(data / "2026-01")
     (data / "Trouser").rename(data / "2026-02")
     (data / "2026-01/broken.png").write_bytes(b"junk")

@@ -76,19 +76,19 @@ def test_the_images_that_set_the_thresholds_shape_nothing_else(stored_run, tmp_p
 
 def test_too_few_images_give_an_estimate_and_the_number_that_would_do(capsys, tmp_path):
     few = tst_utils.fit(LOGITS[:117], LABELS[:117], error_rate=0.05)
-    assert "at least 118 calibration images, and there are 117" in capsys.readouterr().err
+    assert "takes 118 calibration images beside any test images, and there are 117" in capsys.readouterr().err
     few.save(tmp_path)
     assert "guaranteed: false" in (tmp_path / "calibrated.yaml").read_text()
     assert not tst_utils.load_calibrator(tmp_path).guaranteed
     assert tst_utils.fit(LOGITS[:118], LABELS[:118], error_rate=0.05, confidence=0.95).guaranteed
-    with pytest.raises(TstError, match="at least 118"):
+    with pytest.raises(TstError, match="takes 118"):
         tst_utils.fit(LOGITS[:117], LABELS[:117], error_rate=0.05, confidence=0.95)
     assert not tst_utils.fit(LOGITS, LABELS).guaranteed
 
 
 def test_too_few_images_for_a_confidence_are_refused_before_the_pass(stored_run, images, tmp_path, backbone_passes):
     words = "--model", stored_run, "--data", images, "--out", tmp_path / "model", "--confidence", 0.95
-    assert "1.3 times as many" in refusal("calibrate", *words)
+    assert "1.5 times as many" in refusal("calibrate", *words)
     assert "tst calibrate --model" in refusal("export", stored_run, "--confidence", 0.9, "--out", tmp_path / "model")
     assert backbone_passes == []
 
@@ -97,7 +97,8 @@ def test_a_rate_out_of_reach_is_said_with_one_that_can_be_had(tmp_path):
     np.savez(tmp_path / "given.npz", logits=LOGITS, labels=LABELS)
     words = "--predictions", tmp_path / "given.npz", "--out", tmp_path / "strict", "--error-rate", 0.01
     rate, share = re.search(r"can be is (\S+)% \(answering (\d+)%", run_tst("calibrate", *words).stderr).groups()
-    assert "cannot be promised" in (tmp_path / "strict/report.html").read_text()
+    page = (tmp_path / "strict/report.html").read_text()
+    assert ("cannot be promised" in page, "Promised with" in page) == (True, False)
     assert tst_utils.load_calibrator(tmp_path / "strict").decide(LOGITS).abstain.all()
     printed = run_tst(
         "export", tmp_path / "strict", "--error-rate", float(rate) / 100, "--out", tmp_path / "new"
@@ -123,7 +124,8 @@ def test_a_class_with_too_few_images_is_named_reviewed_and_always_listed(capsys)
     [
         ({"confidence": 0.9}, "needs --error-rate"),
         ({"per_class": True}, "needs something to promise"),
-        ({"coverage": 95}, "below 1"),
+        ({"coverage": 95}, "For 95%, write 0.95"),
+        ({"error_rate": 1e-320, "confidence": 0.9}, "times as many"),
         ({"error_rate": 0.1, "confidence": 0.05}, "at least 0.5"),
     ],
 )
@@ -147,7 +149,7 @@ def test_new_thresholds_are_those_of_a_new_fit_and_keep_what_is_not_given(tmp_pa
 def test_rows_that_served_the_fit_never_give_a_guarantee(tmp_path):
     tst_utils.fit(LOGITS, LABELS).save(tmp_path / "old")
     words = "export", tmp_path / "old", "--error-rate", 0.2, "--coverage", 0.9, "--out", tmp_path / "new"
-    assert "also served the fit" in refusal(*words, "--confidence", 0.9)
+    assert "No images were held out" in refusal(*words, "--confidence", 0.9)
     assert run_tst(*words).stdout.count("Estimated, not promised") == 2
     assert not tst_utils.load_calibrator(tmp_path / "new").guaranteed
 
@@ -202,6 +204,7 @@ def test_the_csv_holds_what_the_json_does_and_outlives_a_damaged_image(stored_ru
         answer |= {f"p_{name}": value for name, value in answer.pop("probabilities").items()}
         assert row == {name: str(value) for name, value in answer.items()}
     assert "part of a calibrated model" in refusal(*words, "--csv", tmp_path / "model/calibrated.yaml")
+    assert "the model's own" in refusal("check", tmp_path / "model", tmp_path / "answers.csv")
     assert "an input" in refusal(*words, tmp_path / "answers.csv", "--csv", tmp_path / "answers.csv")
 
 

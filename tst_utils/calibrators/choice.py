@@ -40,19 +40,20 @@ class Standing:
 @dataclass(frozen=True)
 class Contest:
     fitted: Candidates
-    held_out: dict[str, Outcomes]
+    outcomes: dict[str, Outcomes]
+    """Out of fold."""
     folds: list[tuple[np.ndarray, Candidates]]
     """Each fold's rows, and the candidates that were fitted without them."""
 
     @property
     def images(self) -> int:
-        return len(next(iter(self.held_out.values())).nll)
+        return len(next(iter(self.outcomes.values())).nll)
 
     @property
     def standings(self) -> list[Standing]:
-        best = min(self.held_out.values(), key=lambda outcomes: outcomes.nll.mean())
+        best = min(self.outcomes.values(), key=lambda outcomes: outcomes.nll.mean())
         table = []
-        for name, outcomes in self.held_out.items():
+        for name, outcomes in self.outcomes.items():
             difference = outcomes.nll - best.nll
             noise = ONE_SIDED_95 * difference.std(ddof=1) / math.sqrt(len(difference))
             table.append(Standing(name, float(outcomes.nll.mean()), float(difference.mean()), float(noise)))
@@ -63,7 +64,7 @@ class Contest:
         """The simplest candidate within noise of the best."""
         return next(standing.name for standing in self.standings if standing.behind <= standing.noise)
 
-    def held_out_logits(self, name: str, pool: FeatureSet) -> tuple[np.ndarray, np.ndarray]:
+    def out_of_fold_logits(self, name: str, pool: FeatureSet) -> tuple[np.ndarray, np.ndarray]:
         """The rows of the pool on which a candidate was judged, and its logits there."""
         logits = [in_chunks(fitted[name], pool.values[rows]) for rows, fitted in self.folds]
         return np.concatenate([rows for rows, _ in self.folds]), np.concatenate(logits)

@@ -24,7 +24,7 @@ from tst_utils.system.console import say, size_on_disk, speaks
 if TYPE_CHECKING:
     from tst_utils.jobs.calibrate.flow import Calibrated
     from tst_utils.jobs.predict import Answered
-    from tst_utils.serving.revision import Shipped
+    from tst_utils.serving.shipped import Shipped
 
 OOD_WORDS = {True: "ood", False: "in-distribution", None: "ood-unknown"}
 PRINTED_ROWS = 21
@@ -74,7 +74,9 @@ def _print_answers(answers: "Answered", as_json: bool) -> None:
             show(tab_separated(path, answer.label, f"{answer.confidence:.4f}", *verdicts))
     if decisions and not as_json:
         counts = ", ".join(f"{name} {count:,}" for name, count in sorted(decisions.items()))
-        say(f"Decisions: {counts}. Only `accept` without `ood` is an answer; --json and --csv give each decision.")
+        say(
+            f"Decisions: {counts}. `accept` is an answer unless it is `ood`. --json and --csv give each decision."
+        )
 
 
 def predict(config: PredictConfig) -> None:
@@ -85,7 +87,8 @@ def predict(config: PredictConfig) -> None:
     from tst_utils.storage.ownership import check_not_anothers
 
     if config.csv:
-        check_not_anothers(config.csv, replaceable=config.csv.suffix == ".csv" and config.csv.name != "results.csv")
+        is_of_a_report = config.csv.name == "results.csv" or "tables" in config.csv.resolve().parts[-3:]
+        check_not_anothers(config.csv, replaceable=config.csv.suffix == ".csv" and not is_of_a_report)
     problems: list[str] = []
     if takes_predictions(config.folder):
         answers = answer_rows(config)

@@ -100,7 +100,7 @@ class CalibrateConfig(PromiseSettings, FolderSettings):
     calibrators: tuple[str, ...] = ()
     """More candidates, which come after the built-in scalings."""
     error_rate: float = DEFAULT_ERROR_RATE
-    """The most error among the images that are answered."""
+    """At most this share of the answers may be wrong."""
     per_class: bool = False
     """Promise the error rate and the coverage for every class."""
     latent_dims: tuple[int, ...] = (32, 64, 128)
@@ -242,6 +242,8 @@ class CheckConfig(FolderSettings):
     """A folder of unlabelled images, or labelled data as `tst calibrate` takes it; or a file of predictions."""
     split: Literal["train", "val", "test"] | None = None
     """Default: the last of these that the data has."""
+    unlabelled: bool = False
+    """Pass over any labels, such as folders whose names are not meant as classes."""
     kind: PredictionKind = "auto"
     """Of predictions. auto: the array's name, or else the kind that was calibrated."""
     json: bool = False
@@ -259,8 +261,10 @@ class CheckConfig(FolderSettings):
         for name in ("out", "reweight"):
             if (place := getattr(self, name)) and place.exists() and not place.is_dir():
                 raise TstError(f"{flag(name)} takes a folder, and {place} is a file.")
-        if self.out and self.reweight and self.out.resolve().is_relative_to(self.reweight.resolve()):
-            raise TstError("--out and --reweight need a folder each.")
+        if self.out and self.reweight:
+            outer, inner = sorted([self.out.resolve(), self.reweight.resolve()])
+            if inner.is_relative_to(outer):
+                raise TstError("--out and --reweight need a folder each, and neither inside the other.")
         if self.out and self.out.resolve().is_relative_to(Path(self.data).expanduser().resolve()):
             raise TstError(f"{self.out} lies in {self.data}, where its pictures would count as images. Move --out.")
 

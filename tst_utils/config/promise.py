@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tst_utils.config.settings import Settings
+from tst_utils.config.settings import Settings, flag
 from tst_utils.errors import TstError
 
 DEFAULT_ERROR_RATE = 0.05
@@ -29,15 +29,18 @@ NO_PROMISE = Promise()
 @dataclass(frozen=True, kw_only=True)
 class PromiseSettings(Settings):
     error_rate: float | None = None
-    """The most error among the images that are answered. Default: the folder's own, or 0.05."""
+    """At most this share of the answers may be wrong. Default: the folder's own, or 0.05."""
     confidence: float | None = None
-    """The share of calibrations in which the error rate holds. Default: 0.95. If given, an estimate will not do."""
+    """How surely the error rate holds. Default: 0.95. If you give it, too few images are an error, not a warning."""
     coverage: float | None = None
     """Give each image a shortlist of classes that holds the true one at this rate, such as 0.95."""
     per_class: bool | None = None
     """Promise the error rate and the coverage for every class."""
 
     def validate(self) -> None:
+        for name in ("error_rate", "confidence", "coverage"):
+            if 1 < (value := getattr(self, name) or 0) < 100:
+                raise TstError(f"{flag(name)} must be below 1. For {value:g}%, write {value / 100:g}.")
         self.between(0, 1, "error_rate")
         self.between(0.5, 1, "confidence", low_allowed=True)
         self.between(0, 1, "coverage")

@@ -116,5 +116,8 @@ def positions_in(
         found = {label: int(label) if 0 <= int(label) < len(classes) else None for label in found}
     for label, position in found.items():
         if position is None:
-            raise TstError(f"{row(written.index(label))}: the label '{label}' is none of {some(classes, 8)}.")
+            raise TstError(
+                f"{row(written.index(label))}: the label '{label}' is none of {some(classes, 8)}, nor a number from 0 "
+                f"to {len(classes) - 1}. Mend it, or pass --unlabelled."
+            )
     return np.array([found[label] for label in written], np.int64)

@@ -50,6 +50,11 @@ class TextTable:
 
     def labels(self) -> list[str]:
         """Class names. Whole numbers lose the `.0` that a spreadsheet or pandas gave them."""
+        if {"label", "abstain", "shortlist", "decision"} <= set(self.header):
+            raise TstError(
+                f"{self.path} is from `tst predict`, so its labels are the model's own. "
+                "If you have made them the true ones, keep only the columns path and label."
+            )
         cells = [" ".join(cell.split()) for cell in self.cells(self.require(LABEL_COLUMNS))]  # No-break spaces, too.
         numbers = [re.fullmatch(r"(\d+)(?:[.,]0+)?", cell) for cell in cells]
         return [number[1] for number in numbers if number] if all(numbers) else cells

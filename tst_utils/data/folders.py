@@ -65,6 +65,10 @@ def image_files(folder: Path) -> list[Path]:
     return list(each_image(folder))
 
 
+def loose_images(folder: Path) -> Iterator[Path]:
+    return filter(is_image, _entries(folder))
+
+
 def possible_classes(folder: Path) -> list[str]:
     """The names of its folders, and of those in folders that are named like splits."""
     outer = [path for path in _entries(folder) if path.is_dir()]

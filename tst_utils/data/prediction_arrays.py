@@ -110,7 +110,14 @@ def _text_labels(labels: Any) -> list[str] | None:
 
 def written_labels(labels: Any) -> list[str]:
     """As a table would have them."""
-    return _text_labels(labels) or [f"{label:.15g}" for label in as_array(labels, "labels").ravel()]
+    if texts := _text_labels(labels):
+        return texts
+    numbers = as_array(labels, "labels")
+    if numbers.size != len(np.atleast_1d(numbers)):
+        raise TstError(f"Expected labels of (images,), not {numbers.shape}.")
+    distinct, which = np.unique(numbers.ravel(), return_inverse=True)
+    spelt = [f"{label:.15g}" for label in distinct]
+    return [spelt[position] for position in which]
 
 
 def _headers(predictions: Any) -> tuple[str, ...] | None:

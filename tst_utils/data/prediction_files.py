@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from tst_utils.config.names import PredictionKind
 from tst_utils.data.class_columns import column_order, labels_and_classes, positions_in
 from tst_utils.data.delimited_text import NUMBER, TextTable, column_key, read_table
-from tst_utils.data.prediction_arrays import GivenPredictions, as_array, checked_labels, sums_to
+from tst_utils.data.prediction_arrays import GivenPredictions, as_array, checked_labels, sums_to, written_labels
 from tst_utils.data.vocabulary import LABEL_COLUMNS, PATH_COLUMNS
 from tst_utils.errors import TstError, reading, some
 from tst_utils.system.console import warn
@@ -26,7 +26,7 @@ NOT_A_CLASS = {
 def read_predictions(path: Path, kind: PredictionKind = "auto") -> GivenPredictions:
     """With their labels."""
     if path.suffix.lower() == ".npz":
-        return _from_npz(path, kind, "required")
+        return _from_npz(path, kind, labelled=True)
     table = read_table(path)
     written = table.labels()
     headers, values = _class_values(table, written)
@@ -39,24 +39,20 @@ def read_new(
 ) -> GivenPredictions:
     """For a calibrator of these classes, which takes so many columns. Any labels are positions in `classes`."""
     if path.suffix.lower() == ".npz":
-        given = _from_npz(path, kind, "optional" if with_labels else "ignored")
-        if given.labels is None or given.names is None:
-            return given
-        class_of_column = np.argsort(column_order(given.names, classes))
-        return replace(given, labels=class_of_column[checked_labels(given, given.values.shape)])
+        given = _from_npz(path, kind, labelled=False)
+        return replace(given, labels=_new_labels_in_npz(path, given, classes)) if with_labels else given
     table = read_table(path, columns)
     holds_values = any(_is_number(name) and not name.isdecimal() for name in table.header)
     if holds_values or len(set(table.header)) < len(table.header):
         raise TstError(f"The first row of {path} must name each column once, and is {some(table.header, 6)}.")
+    written = table.labels() if with_labels and table.find(LABEL_COLUMNS) is not None else None
     headers, values = _class_values(table, classes)
     path_column = table.find(PATH_COLUMNS)
     skipped = sorted(set(range(table.lines[0], table.lines[-1])) - set(table.lines))
     if skipped and path_column is None:  # With one column, that is how a missing value is saved.
         warn(f"{path} has no prediction in line {some(skipped)}, so there are fewer answers than lines.")
     images = None if path_column is None else [row[path_column] for row in table.rows]
-    labels = None
-    if with_labels and table.find(LABEL_COLUMNS) is not None:
-        labels = positions_in(classes, table.labels(), headers, table.place)
+    labels = None if written is None else positions_in(classes, written, headers, table.place)
     return GivenPredictions(values, labels, kind, tuple(headers), table.place, images)
 
 
@@ -68,18 +64,25 @@ def _texts(file: Any, name: str, count: int) -> tuple[str, ...] | None:
     return None
 
 
-def _from_npz(
-    path: Path, kind: PredictionKind, labelling: Literal["required", "optional", "ignored"]
-) -> GivenPredictions:
-    required = labelling == "required"
+def _new_labels_in_npz(path: Path, given: GivenPredictions, classes: Sequence[str]) -> np.ndarray | None:
+    with reading(path, "Its labels must be plain numbers or text."), np.load(path, allow_pickle=False) as file:
+        if (name := next((name for name in LABEL_COLUMNS if name in file), None)) is None:
+            return None
+        labels = file[name]
+    if given.names and labels.dtype.kind != "U":  # Then a number is a position in the file's own `classes`.
+        columns = checked_labels(replace(given, labels=as_array(labels, f"labels in {path}")), given.values.shape)
+        return np.argsort(column_order(given.names, classes))[columns]
+    return positions_in(classes, written_labels(labels), None, given.row)
+
+
+def _from_npz(path: Path, kind: PredictionKind, labelled: bool) -> GivenPredictions:
     with reading(path, "It must be an .npz file of plain numeric arrays."), np.load(path, allow_pickle=False) as file:
         name: Any = next((name for name in ("logits", "probs") if name in file), None)
-        if name is None or (required and "labels" not in file):
-            needed = "`labels` with " if required else ""
+        if name is None or (labelled and "labels" not in file):
+            needed = "`labels` with " if labelled else ""
             raise TstError(f"{path} needs {needed}`logits` or `probs`, and has: {some(file.files, 8) or 'nothing'}.")
         values = as_array(file[name], f"{name} in {path}")
-        has_labels = "labels" in file and labelling != "ignored"
-        labels = as_array(file["labels"], f"labels in {path}") if has_labels else None
+        labels = as_array(file["labels"], f"labels in {path}") if labelled else None
         classes = _texts(file, "classes", values.shape[1]) if values.ndim == 2 and values.shape[1] > 1 else None
         images = _texts(file, "paths", len(values)) if values.ndim else None
     return GivenPredictions(
@@ -120,7 +123,7 @@ def _class_columns(table: TextTable, labels: Sequence[str]) -> list[int]:
             left_out.append(header)
         else:
             columns.append(column)
-    if left_out:
+    if left_out := [header for header in left_out if column_key(header) not in PATH_COLUMNS]:
         warn(f"Leaving out columns of {table.path} that hold no class's predictions: {some(left_out, 6)}.")
     if not columns:
         raise TstError(f"{table.path} has no column of predictions beside its labels.")

@@ -1,6 +1,5 @@
 """The confidence below which to abstain: proved by Learn then Test (Angelopoulos et al., 2021), or estimated."""
 
-import bisect
 import math
 from dataclasses import dataclass
 from typing import Self
@@ -11,12 +10,13 @@ from scipy.special import bdtr
 from tst_utils.decisions.thresholds import NEVER
 
 STARTS = (1 / 8, 1 / 4, 1 / 2, 3 / 4)  # Shares of the images. They must not depend on the labels.
+MOST_IMAGES = 10**15
 RATES = np.arange(1, 1000) / 1000
 
 
 def images_to_prove(error_rate: float, risk: float) -> int:
     """So many answers without an error prove the rate. Fewer prove nothing."""
-    return math.ceil(math.log(risk) / math.log1p(-error_rate))
+    return math.ceil(min(math.log(risk) / math.log1p(-error_rate), MOST_IMAGES))
 
 
 def _starts(images: int, error_rate: float, risk: float) -> list[int]:
@@ -54,6 +54,9 @@ class Ladder:
         allowed = np.flatnonzero((self.errors + 1) / (self.answered + 1) <= error_rate)
         return float(self.thresholds[allowed[-1]]) if len(allowed) else NEVER
 
+    def _first_steps(self, error_rate: float, risk: float) -> np.ndarray:
+        return np.searchsorted(self.answered, _starts(self.images, error_rate, risk))
+
     def proved(self, error_rate: float, risk: float) -> float:
         """A threshold whose true error exceeds the rate with a chance of at most `risk`.
 
@@ -62,7 +65,7 @@ class Ladder:
         the next start hands its share on (the fallback procedure of Wiens, 2003).
         """
         p_values = bdtr(self.errors, self.answered, error_rate)
-        starts = np.searchsorted(self.answered, _starts(self.images, error_rate, risk))
+        starts = self._first_steps(error_rate, risk)
         loosest, level = NEVER, 0.0
         for start, end in zip(starts, [*starts[1:], len(p_values)], strict=True):
             level += risk / len(starts)
@@ -74,10 +77,15 @@ class Ladder:
                 level = 0.0
         return loosest
 
-    def lowest_provable_rate(self, risk: float) -> float | None:
-        """To a tenth of a percent."""
-        position = bisect.bisect_left(RATES, True, key=lambda rate: self.proved(rate, risk) != NEVER)
-        return float(RATES[position]) if position < len(RATES) else None
+    def next_provable_rate(self, above: float, risk: float) -> float | None:
+        """To a tenth of a percent. Each is tried, since the starts move with the rate and a looser one can fail."""
+        for rate in RATES[above < RATES].tolist():
+            steps = self._first_steps(rate, risk)
+            steps = steps[steps < len(self.answered)]
+            may_start = (bdtr(self.errors[steps], self.answered[steps], rate) <= risk).any()
+            if may_start and self.proved(rate, risk) != NEVER:
+                return rate
+        return None
 
     def answered_at(self, threshold: float) -> int:
         return int(self.answered[self.thresholds >= threshold].max(initial=0))

@@ -2,11 +2,7 @@
 
 import numpy as np
 
-from tst_utils.decisions.held_out import HeldOut, outputs_of
-
-
-def _negative_entropy(probabilities: np.ndarray) -> np.ndarray:
-    return outputs_of(probabilities).ood_scores()["entropy"]
+from tst_utils.decisions.held_out import NEGATIVE_ENTROPY, HeldOut, output_signals
 
 
 def thresholded_confidence(probabilities: np.ndarray, held_out: HeldOut) -> float:
@@ -14,7 +10,7 @@ def thresholded_confidence(probabilities: np.ndarray, held_out: HeldOut) -> floa
 
     Images that lie on that threshold count in part.
     """
-    old, new = _negative_entropy(held_out.outputs.probabilities), _negative_entropy(probabilities)
+    old, new = held_out.signals[NEGATIVE_ENTROPY], output_signals(probabilities)[NEGATIVE_ENTROPY]
     right = int(held_out.correct.sum())
     threshold = np.sort(old)[-max(1, right)]
     part = (right - np.sum(old > threshold)) / np.sum(old == threshold)

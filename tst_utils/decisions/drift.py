@@ -18,10 +18,10 @@ PREDICTED_CLASSES = "predicted classes"
 @dataclass(frozen=True)
 class Change:
     size: float
-    """At least this share of the images would have to change for the two sets to agree."""
+    """0 where the two sets agree, and 1 where they do not overlap."""
     p_value: float
     direction: str
-    """Of the new values: higher, lower, or for classes, other."""
+    """Of the new values: higher, lower, or for classes, changed."""
 
     def is_drift(self, tests: int) -> bool:
         return self.p_value <= FALSE_ALARMS / tests and self.size >= SMALLEST_DRIFT
@@ -49,7 +49,7 @@ def change_in_classes(old: np.ndarray, new: np.ndarray) -> Change:
     chi_square = (gaps**2 / both).sum(1)
     total_variation = np.abs(gaps).sum(1) / 2
     beyond_chance = max(0.0, float(total_variation[0] - total_variation[1:].mean()))
-    return Change(beyond_chance, float(np.mean(chi_square >= chi_square[0] * (1 - 1e-9))), "other")
+    return Change(beyond_chance, float(np.mean(chi_square >= chi_square[0] * (1 - 1e-9))), "changed")
 
 
 def changes_in_signals(old: Mapping[str, np.ndarray], new: Mapping[str, np.ndarray]) -> dict[str, Change]:

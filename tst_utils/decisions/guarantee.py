@@ -1,6 +1,5 @@
 """Set the thresholds that keep a promise, and say where it cannot be kept. Every job comes through here."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -9,60 +8,19 @@ import numpy as np
 from tst_utils.config.promise import Promise
 from tst_utils.decisions.abstention import Ladder, images_to_prove
 from tst_utils.decisions.held_out import FAMILIARITY, HeldOut
+from tst_utils.decisions.sample_size import no_guarantee, risk_of, too_few, usable_share
 from tst_utils.decisions.shortlists import images_to_cover, shortlist_threshold, true_class_scores
 from tst_utils.decisions.statements import percent
 from tst_utils.decisions.thresholds import ALL_CLASSES, NEVER, TOP_CLASS_ONLY, ByClass, Thresholds, just_below
-from tst_utils.errors import TstError, some
+from tst_utils.errors import some
 from tst_utils.metrics.array_ops import as_float32
-from tst_utils.storage.digests import derive_seed
 from tst_utils.system.console import Note
 
 NAMED_CLASSES = 20
-ALWAYS_DIVIDED = 118  # From here on, the default promise can be made now or by a later export.
 WHY_NO_PROOF = {
-    "shared": "The images that set the thresholds also served the fit. `tst calibrate`, or `fit` with an error rate, "
-    "sets others aside.",
+    "shared": "No images were held out of the fit. For a promise, calibrate again with the rate that you want.",
     "resampled": "The thresholds rest on estimated class shares. For a promise, calibrate on new labelled images.",
 }
-
-
-def _risk(promise: Promise, classes: int) -> float:
-    """Classes share it, so that all keep the rate at once. Then the whole does too."""
-    return (1 - promise.confidence) / (classes if promise.per_class else 1)
-
-
-def _too_few(promise: Promise, classes: int, pool: int, usable_share: float = 1) -> str:
-    assert promise.error_rate is not None
-    needed = math.ceil(2 * images_to_prove(promise.error_rate, _risk(promise, classes)) / usable_share)
-    goal = f"an error rate of {percent(promise.error_rate)} at {percent(promise.confidence)} confidence"
-    if promise.per_class:
-        return f"To promise {goal}, each class needs at least {needed:,} calibration images, and none has so many."
-    return (
-        f"To promise {goal} takes at least {needed:,} calibration images, and there are {pool:,}: "
-        f"give {math.ceil(10 * needed / pool) / 10:g} times as many, and more to answer more."
-    )
-
-
-def _no_guarantee(reason: str) -> TstError:
-    return TstError(f"{reason} Without --confidence, the error rate is estimated instead.")
-
-
-def check_enough_to_prove(promise: Promise, pool: int, classes: int) -> None:
-    """As far as the count alone tells, so before any long work."""
-    if promise.error_rate and pool // 2 < images_to_prove(promise.error_rate, _risk(promise, classes)):
-        raise _no_guarantee(_too_few(promise, classes, pool))
-
-
-def divide_pool(promise: Promise, pool: int, seed: int, always: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    """The rows that fit and choose the calibrator, and those that are set aside: half, unless that proves nothing.
-
-    The draw ignores the labels, so that the halves are independent.
-    """
-    provable = promise.error_rate and pool // 2 >= images_to_prove(promise.error_rate, 1 - promise.confidence)
-    divided = always or promise.coverage or provable or (promise.error_rate and pool >= ALWAYS_DIVIDED)
-    order = np.random.PCG64(derive_seed("split", seed, "set aside")).random_raw(pool).argsort(kind="stable")
-    aside = pool // 2 if divided else 0
-    return np.sort(order[aside:]), np.sort(order[:aside])
 
 
 @dataclass(frozen=True)
@@ -106,7 +64,7 @@ class ThresholdSetter:
 
     def _abstention(self, earlier: Thresholds) -> tuple[ByClass, bool]:
         """The thresholds, and whether they are proved."""
-        rate, risk, held_out = self.promise.error_rate, _risk(self.promise, len(self.classes)), self.held_out
+        rate, risk, held_out = self.promise.error_rate, risk_of(self.promise, len(self.classes)), self.held_out
         assert rate is not None
         familiar = np.ones(len(held_out), bool)
         if FAMILIARITY in held_out.signals:  # The promise is about answers, and a rejected image gets none.
@@ -114,7 +72,7 @@ class ThresholdSetter:
         ladders = self._ladders(familiar)
         if reason := self._why_no_proof(ladders, images_to_prove(rate, risk)):
             if self.needs_guarantee:
-                raise _no_guarantee(reason)
+                raise no_guarantee(reason)
             self.note(f"The error rate is an estimate, not a promise. {reason}")
             ladders = self._ladders(np.ones(len(held_out), bool))
             thresholds = [ladder.estimated(rate) for ladder in ladders]
@@ -131,13 +89,14 @@ class ThresholdSetter:
     def _why_no_proof(self, ladders: list[Ladder], fewest: int) -> str | None:
         """No label has a say here: falling back on an estimate after a failed proof would break the promise."""
         held_out, classes = self.held_out, len(self.classes)
+        usable = usable_share(rejects=FAMILIARITY in held_out.signals)
         if held_out.role != "resampled" and held_out.pool // 2 < fewest:
-            return _too_few(self.promise, classes, held_out.pool)
+            return too_few(self.promise, classes, held_out.pool, usable)
         if held_out.role != "set-aside":
             return WHY_NO_PROOF[held_out.role]
         if all(ladder.images < fewest for ladder in ladders):
-            usable = max(1, sum(ladder.images for ladder in ladders))
-            return _too_few(self.promise, classes, held_out.pool, usable / len(held_out))
+            familiar = max(1, sum(ladder.images for ladder in ladders))
+            return too_few(self.promise, classes, held_out.pool, min(usable, familiar / len(held_out)))
         return None
 
     def _note_estimates_out_of_reach(self, rate: float, thresholds: list[float]) -> None:
@@ -161,19 +120,22 @@ class ThresholdSetter:
                 f"A class needs at least {2 * fewest:,} calibration images."
             )
         if failed and self.promise.per_class:
-            offers = [f"{self.classes[label]} {self._offer(ladders[label], risk, label)}" for label in failed]
+            offers = [
+                f"{self.classes[label]} {self._offer(ladders[label], rate, risk, label)}"
+                for label in failed[:NAMED_CLASSES]
+            ]
             self.note(
                 f"An error rate of {percent(rate)} cannot be promised for {len(failed)} of the classes, so those go to "
-                f"review. The lowest rates that can be: {some(offers, NAMED_CLASSES)}. {remedy}"
+                f"review. The lowest looser rates that can be: {', '.join(offers)}. {remedy}"
             )
         elif failed:
             self.note(
                 f"An error rate of {percent(rate)} cannot be promised, so the model answers nothing. "
-                f"The lowest rate that can be is {self._offer(ladders[0], risk, 0)}. {remedy}"
+                f"The lowest looser rate that can be is {self._offer(ladders[0], rate, risk, 0)}. {remedy}"
             )
 
-    def _offer(self, ladder: Ladder, risk: float, group: int) -> str:
-        if (rate := ladder.lowest_provable_rate(risk)) is None:
+    def _offer(self, ladder: Ladder, above: float, risk: float, group: int) -> str:
+        if (rate := ladder.next_provable_rate(above, risk)) is None:
             return "100%"
         predicted = self.held_out.outputs.predicted
         images = np.sum(predicted == group) if self.promise.per_class else len(predicted)

@@ -6,10 +6,10 @@ from typing import Literal, Self
 
 import numpy as np
 
-from tst_utils.metrics.outcomes import ModelOutputs, confidence_log_odds
+from tst_utils.metrics.outcomes import ModelOutputs
 from tst_utils.storage.digests import derive_seed
 
-CONFIDENCE, FAMILIARITY = "confidence", "familiarity"
+CONFIDENCE, FAMILIARITY, NEGATIVE_ENTROPY = "confidence", "familiarity", "negative entropy"
 PROBABILITY_FLOOR = 1e-30  # An ONNX model's float32 probabilities reach this far.
 
 Role = Literal["set-aside", "shared", "resampled"]
@@ -20,8 +20,10 @@ def outputs_of(probabilities: np.ndarray) -> ModelOutputs:
     return ModelOutputs(np.log(np.maximum(probabilities, PROBABILITY_FLOOR)))
 
 
-def confidence_signal(probabilities: np.ndarray) -> np.ndarray:
-    return confidence_log_odds(outputs_of(probabilities).log_probabilities)
+def output_signals(probabilities: np.ndarray) -> dict[str, np.ndarray]:
+    """The confidence is in log-odds."""
+    scores = outputs_of(probabilities).ood_scores()
+    return {CONFIDENCE: scores["msp"], NEGATIVE_ENTROPY: scores["entropy"]}
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class HeldOut:
     """Calibrated, as float32 of (images, classes)."""
     labels: np.ndarray
     signals: dict[str, np.ndarray]
-    """By name, a number for each image whose distribution a check compares."""
+    """By name, a number for each image that a check compares with the new images'."""
     role: Role
     """Only images that were set aside can prove anything. Shared ones also fitted or chose the calibrator."""
     pool: int
@@ -40,8 +42,8 @@ class HeldOut:
 
     @classmethod
     def of(cls, logits: np.ndarray, labels: np.ndarray, role: Role, pool: int) -> Self:
-        confidence = confidence_signal(ModelOutputs(logits).probabilities)
-        return cls(logits.astype(np.float32), labels, {CONFIDENCE: confidence}, role, pool)
+        signals = output_signals(ModelOutputs(logits).probabilities)
+        return cls(logits.astype(np.float32), labels, signals, role, pool)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -67,7 +69,7 @@ class HeldOut:
 
     def with_bias(self, bias: np.ndarray) -> Self:
         biased = replace(self, logits=self.logits + bias.astype(np.float32))
-        return biased.with_signals({CONFIDENCE: confidence_signal(biased.outputs.probabilities)})
+        return biased.with_signals(output_signals(biased.outputs.probabilities))
 
     def resampled(self, shares: np.ndarray) -> Self:
         """As many of the images as have these class shares, by rejection sampling."""

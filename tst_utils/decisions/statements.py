@@ -1,7 +1,12 @@
 """A model's promise in plain sentences."""
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from tst_utils.decisions.held_out import HeldOut
-from tst_utils.decisions.thresholds import Thresholds
+from tst_utils.decisions.thresholds import NEVER, Thresholds
+from tst_utils.errors import some
 
 CONDITION = "on new images that are drawn like the calibration images"
 
@@ -10,15 +15,24 @@ def percent(rate: float) -> str:
     return f"{100 * rate:.10g}%"
 
 
-def promise_sentences(thresholds: Thresholds, held_out: HeldOut | None) -> list[str]:
+def promise_sentences(thresholds: Thresholds, held_out: HeldOut | None, classes: Sequence[str]) -> list[str]:
     promise, sentences = thresholds.promise, []
-    if promise.error_rate:
+    never = [
+        classes[label] for label in np.flatnonzero(thresholds.cutoffs(len(classes)).abstain_below >= NEVER).tolist()
+    ]
+    if promise.error_rate and len(never) == len(classes):
+        sentences.append(
+            f"The model answers nothing, since it cannot keep an error rate of {percent(promise.error_rate)}."
+        )
+    elif promise.error_rate:
         answers = "the answers of each class" if promise.per_class else "the answers"
         claim = f"{CONDITION}, at most {percent(promise.error_rate)} of {answers} are wrong"
         if thresholds.guaranteed:
             sentences.append(f"Promised with {percent(promise.confidence)} confidence: {claim}.")
         else:
             sentences.append(f"Estimated, not promised: {claim}.")
+        if never:
+            sentences.append(f"It never answers {some(never, 10)}: those images go to review.")
     if promise.coverage:
         images = "each class's images" if promise.per_class else "them"
         status = "Promised on average" if held_out and held_out.role == "set-aside" else "Estimated, not promised"

@@ -11,7 +11,7 @@ from tst_utils.decisions.statements import percent
 from tst_utils.evaluation.survey import LabelledSums
 from tst_utils.metrics.bootstrap import LOW, Interval
 from tst_utils.metrics.proportions import beta_binomial_cdf, ece_interval, share_interval
-from tst_utils.serving.revision import Shipped
+from tst_utils.serving.shipped import Shipped
 
 ALL = slice(None)
 

@@ -58,9 +58,13 @@ class Findings:
         return cls(survey, comparison, audit, notes)
 
     @property
+    def shares_are_estimated(self) -> bool:
+        """Else they are the labels' own."""
+        return self.comparison is not None and self.survey.labelled.images.sum() < self.survey.images
+
+    @property
     def class_shares(self) -> np.ndarray:
-        """The labels' own, or else an estimate."""
-        if self.audit is None and self.comparison:
+        if self.comparison and self.shares_are_estimated:
             return self.comparison.estimated_shares
         return self.survey.labelled.images / self.survey.labelled.images.sum()
 

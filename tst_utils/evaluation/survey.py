@@ -10,11 +10,11 @@ import numpy as np
 from tst_utils.config.stage_settings import DEFAULT_BINS
 from tst_utils.data.appearance import appearance
 from tst_utils.data.images import fingerprints_of
-from tst_utils.decisions.held_out import CONFIDENCE, FAMILIARITY, confidence_signal, outputs_of
+from tst_utils.decisions.held_out import CONFIDENCE, FAMILIARITY, output_signals, outputs_of
 from tst_utils.metrics.calibration_error import Tally
 from tst_utils.metrics.outcomes import bin_of, likeliest
 from tst_utils.serving.decider import ANSWER, DECISIONS, Prediction, Verdicts
-from tst_utils.serving.revision import Shipped
+from tst_utils.serving.shipped import Shipped
 from tst_utils.storage.digests import derive_seed
 
 SAMPLE_IMAGES, SAMPLE_VALUES = 50_000, 10_000_000
@@ -130,7 +130,7 @@ class Survey:
             return
         rows = self._sampled[first:last] - self.images
         probabilities = batch.verdicts.probabilities[rows]
-        signals = {CONFIDENCE: confidence_signal(probabilities)}
+        signals = {CONFIDENCE: output_signals(probabilities)[CONFIDENCE]}
         if batch.pixels is not None:
             signals |= {FAMILIARITY: batch.verdicts.ood_score[rows]} | appearance(batch.pixels[rows])
         self._sample.add(probabilities, signals)

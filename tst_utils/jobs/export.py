@@ -11,7 +11,7 @@ from tst_utils.decisions.statements import promise_sentences
 from tst_utils.errors import TstError
 from tst_utils.serving.decider import ANSWER, decision_of
 from tst_utils.serving.fitted_calibrator import ServedLogits
-from tst_utils.serving.revision import RECALIBRATE, Shipped
+from tst_utils.serving.shipped import RECALIBRATE, Shipped
 from tst_utils.system.console import warn
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def _new_promise(model: Shipped) -> Iterator[str]:
     held_out, cutoffs = model.held_out, model.thresholds.cutoffs(len(model.classes))
     assert held_out is not None
-    yield from promise_sentences(model.thresholds, held_out)
+    yield from promise_sentences(model.thresholds, held_out, model.classes)
     ood = cutoffs.is_ood(held_out.signals[FAMILIARITY]) if FAMILIARITY in held_out.signals else None
     answered = np.mean(decision_of(cutoffs.abstains(held_out.outputs), ood) == ANSWER)
     line = f"It answers {answered:.1%} of the {len(held_out):,} held-out images."

@@ -1,7 +1,9 @@
 """`tst predict`: an answer for each image, or for each row of given predictions."""
 
+import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -70,9 +72,9 @@ def _each_image(model: "CalibratedModel", paths: list[Path], problems: list[str]
 
 def csv_rows(answers: Answered) -> Iterator[list[object]]:
     """With a header. A shortlist is a JSON list, and each class's probability has a column."""
-    for position, (path, answer) in enumerate(answers):
-        cells = {"path": path, **vars(answer), "shortlist": json.dumps(answer.shortlist, ensure_ascii=False)}
-        del cells["probabilities"]
-        if position == 0:
-            yield [*cells, *(f"p_{name}" for name in answer.probabilities)]
-        yield [*cells.values(), *answer.probabilities.values()]
+    columns = [field.name for field in fields(Prediction) if field.name != "probabilities"]
+    first = list(itertools.islice(answers, 1))
+    yield ["path", *columns, *(f"p_{name}" for _, answer in first for name in answer.probabilities)]
+    for path, answer in itertools.chain(first, answers):
+        cells = vars(answer) | {"shortlist": json.dumps(answer.shortlist, ensure_ascii=False)}
+        yield [path, *(cells[name] for name in columns), *answer.probabilities.values()]

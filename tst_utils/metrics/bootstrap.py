@@ -70,7 +70,7 @@ class Resampled:
         """
         measured = float(self.figures["ece"][0])
         signed_noise = (np.sign(self.gaps[0]) * self.noise).sum(-1).mean(-1)
-        return Interval(measured, self.true_ece_at(HIGH), measured - float(np.quantile(signed_noise, LOW)))
+        return Interval(measured, self.true_ece_at(HIGH), min(100.0, measured - float(np.quantile(signed_noise, LOW))))
 
     def intervals(self) -> dict[str, Interval]:
         return {name: _percentile(values) for name, values in self.figures.items()} | {"ece": self.ece_interval}

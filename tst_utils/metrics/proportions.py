@@ -30,10 +30,9 @@ def ece_interval(tally: Tally) -> Interval | None:
     """As the bootstrap's, with each bin's right answers drawn from a binomial distribution."""
     if not tally.count.any():
         return None
-    # One more image, as right as the bin is confident, keeps a bin without errors from seeming certain.
-    chance = (tally.correct + tally.confidence / np.maximum(tally.count, 1)) / (tally.count + 1)
+    chance = (tally.correct + 0.5) / (tally.count + 1)  # So that a bin without errors does not seem certain.
     generator = np.random.default_rng(derive_seed("bootstrap"))
-    right = generator.binomial(tally.count.astype(np.int64), chance.clip(0, 1), (RESAMPLES, len(chance)))
+    right = generator.binomial(tally.count.astype(np.int64), chance, (RESAMPLES, len(chance)))
     noise = np.vstack([np.zeros_like(chance), right - tally.count * chance])
     gaps = 100 * (tally.confidence - tally.correct - noise) / tally.count.sum()
     return Resampled({"ece": expected_error(tally)[None]}, gaps[:, None]).ece_interval

@@ -7,10 +7,9 @@ import numpy as np
 from PIL import Image
 
 from tst_utils.config.names import printable
-from tst_utils.decisions.drift import PREDICTED_CLASSES
+from tst_utils.decisions.drift import FALSE_ALARMS, PREDICTED_CLASSES, SMALLEST_DRIFT
 from tst_utils.decisions.held_out import CONFIDENCE, HeldOut
 from tst_utils.decisions.statements import promise_sentences
-from tst_utils.errors import some
 from tst_utils.evaluation.audit import Audit, Figures
 from tst_utils.evaluation.findings import Comparison, Findings
 from tst_utils.evaluation.survey import Survey, Unusual
@@ -42,9 +41,11 @@ def _drift_sentences(comparison: Comparison, survey: Survey, held_out: HeldOut) 
             for name in names
         ]
         opening = (
-            f"Drift: about {comparison.size:.0%} or more of the {survey.images:,} images differ from the calibration "
-            f"images: {', '.join(changes)}. What the model promises does not cover such images."
+            f"Drift: the {survey.images:,} images differ from the calibration images by {comparison.size:.0%}: "
+            f"{', '.join(changes)}. What the model promises does not cover such images."
         )
+        if names[0] == PREDICTED_CLASSES:
+            opening += " If only the class shares changed, --reweight adjusts the model to them."
     else:
         opening = f"No drift was found between the {survey.images:,} images and the {len(held_out):,} held-out ones."
     estimate = (
@@ -63,7 +64,7 @@ def _audit_sentences(audit: Audit, survey: Survey) -> list[str]:
     if error:
         sentence += f", and {error.value:.1f}% of the answers are wrong ({error.low:.1f} to {error.high:.1f})"
     if audit.contradictions:
-        return [f"{sentence}.", f"The labels contradict the promise: {some(audit.contradictions, 5)}."]
+        return [f"{sentence}.", f"The labels contradict the promise: {'; '.join(audit.contradictions[:5])}."]
     if survey.model.thresholds.promise.is_empty:
         return [f"{sentence}."]
     return [f"{sentence}.", "The labels do not contradict the promise."]
@@ -79,7 +80,9 @@ def check_sentences(findings: Findings) -> list[str]:
         sentence += f" It rejects {rejected:.1%} as OOD, where about {1 - acceptance:.0%} is usual."
     if model.thresholds.promise.coverage:
         sentence += f" A shortlist has {survey.listed / survey.images:.2f} classes on average."
-    sentences += [sentence, *promise_sentences(model.thresholds, model.held_out)]
+    sentences.append(sentence)
+    if findings.audit or not (findings.comparison and findings.comparison.drifted):
+        sentences += promise_sentences(model.thresholds, model.held_out, model.classes)
     return sentences + (_audit_sentences(findings.audit, survey) if findings.audit else [])
 
 
@@ -89,18 +92,21 @@ def _drift_table(comparison: Comparison) -> Table:
             name,
             Number(100 * change.size, 1),
             Number(change.p_value, 4),
-            change.direction if name in comparison.drifted else "no",
+            f"yes, {change.direction}" if name in comparison.drifted else "no",
         ]
         for name, change in comparison.changes.items()
     ]
-    note = "Change is the percentage of images that would have to change, at least, for the two sets to agree."
+    note = (
+        "Change runs from 0, where the two sets agree, to 100, where they do not overlap. "
+        f"Drift is a change of {100 * SMALLEST_DRIFT:g} or more with a p-value up to {FALSE_ALARMS / len(rows):.4f}."
+    )
     return Table("drift", "Against the held-out images", ["Signal", "Change", "p-value", "Drift"], rows, [note])
 
 
 def _shares_table(findings: Findings) -> Table:
     """The largest change first."""
     model, new = findings.survey.model, findings.class_shares
-    columns = {"New" if findings.audit else "New, estimated": new}
+    columns = {"New, estimated" if findings.shares_are_estimated else "New": new}
     order = np.argsort(-new, kind="stable")
     if model.held_out:
         old = np.bincount(model.held_out.labels, minlength=len(new)) / len(model.held_out)

@@ -21,7 +21,7 @@ from tst_utils.errors import checking
 from tst_utils.serving.decider import Decider
 from tst_utils.serving.held_out_file import save_held_out
 from tst_utils.serving.record_checks import check_class_count, check_model_record
-from tst_utils.serving.revision import Shipped
+from tst_utils.serving.shipped import Shipped
 from tst_utils.storage.formats import MODEL_FORMAT
 from tst_utils.storage.ownership import MODEL_RECORD
 from tst_utils.storage.safetensors_io import load_arrays, prefixed, save_arrays, section

@@ -1,57 +1,25 @@
 """A stored model with other thresholds or for other class shares, made from what it stores."""
 
 from dataclasses import replace
-from pathlib import Path
-from typing import Protocol, Self, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from tst_utils.config.promise import PromiseSettings
 from tst_utils.decisions.class_shares import bias_for_shares
 from tst_utils.decisions.guarantee import ThresholdSetter
-from tst_utils.decisions.held_out import HeldOut
-from tst_utils.decisions.thresholds import Thresholds
 from tst_utils.errors import TstError
+from tst_utils.serving.shipped import Shipped, held_out_for
 from tst_utils.system.console import Note
 
 FEWEST_RESAMPLED = 20
-NO_HELD_OUT = "This model was stored without its held-out images' figures"
-RECALIBRATE = "Run `tst calibrate` on the original model and labelled images, with a new --out."
-
-
-class Shipped(Protocol):
-    """A calibrated model, of images or of predictions."""
-
-    @property
-    def classes(self) -> tuple[str, ...]: ...
-
-    @property
-    def method(self) -> str: ...
-
-    @property
-    def thresholds(self) -> Thresholds: ...
-
-    @property
-    def held_out(self) -> HeldOut | None: ...
-
-    def revised(self, thresholds: Thresholds, held_out: HeldOut) -> Self: ...
-
-    def save(self, folder: Path) -> None: ...
-
-
 S = TypeVar("S", bound=Shipped)
-
-
-def held_out_for(purpose: str, model: Shipped) -> HeldOut:
-    if model.held_out is None:
-        raise TstError(f"{NO_HELD_OUT}, which {purpose} needs. {RECALIBRATE}")
-    return model.held_out
 
 
 def with_promise(model: S, settings: PromiseSettings, note: Note) -> S:
     if not settings.changes_promise:
         return model
-    held_out = held_out_for("another promise", model)
+    held_out = held_out_for("a change of thresholds", model)
     promise = settings.promise(model.thresholds.promise)
     setter = ThresholdSetter(promise, held_out, model.classes, note, settings.needs_guarantee)
     return model.revised(setter.applied_to(model.thresholds), held_out)

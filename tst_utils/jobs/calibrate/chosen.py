@@ -7,10 +7,10 @@ import numpy as np
 
 from tst_utils.calibrators.choice import Candidates, Contest
 from tst_utils.calibrators.classifier import CalibratedClassifier
-from tst_utils.config.promise import PromiseSettings
+from tst_utils.config.job_settings import CalibrateConfig, FitConfig
 from tst_utils.data.feature_set import FeatureSet, in_chunks
-from tst_utils.decisions.guarantee import check_enough_to_prove, divide_pool
 from tst_utils.decisions.held_out import HeldOut
+from tst_utils.decisions.sample_size import check_enough_to_prove, divide_pool
 from tst_utils.serving.decider import Decider
 
 
@@ -24,17 +24,20 @@ class Division:
     """These only set the thresholds of the promise. Empty where there is nothing that they could prove."""
 
     @classmethod
-    def of(cls, images: int, classes: int, settings: PromiseSettings, seed: int, always: bool = False) -> Self:
-        if settings.needs_guarantee:
-            check_enough_to_prove(settings.promise(), images, classes)
-        return cls(*divide_pool(settings.promise(), images, seed, always))
+    def of(cls, images: int, classes: int, config: FitConfig | CalibrateConfig) -> Self:
+        if config.needs_guarantee:
+            rejects = isinstance(config, CalibrateConfig) and config.predictions is None
+            check_enough_to_prove(config.promise(), images, classes, rejects)
+        # The shift-aware temperature is in no contest, whose folds could stand in for images that are set aside.
+        always = isinstance(config, CalibrateConfig) and config.shift_aware
+        return cls(*divide_pool(config.promise(), images, config.split_seed, always))
 
     def held_out(self, chosen: CalibratedClassifier, contest: Contest, pool: FeatureSet) -> tuple[HeldOut, np.ndarray]:
         """With their rows. Where none were set aside, the contest's own folds stand in."""
         if len(self.aside):
             logits = in_chunks(chosen, pool.values[self.aside])
             return HeldOut.of(logits, pool.labels[self.aside], "set-aside", len(pool)), self.aside
-        rows, logits = contest.held_out_logits(contest.winner, pool)
+        rows, logits = contest.out_of_fold_logits(contest.winner, pool)
         return HeldOut.of(logits, pool.labels[rows], "shared", len(pool)), rows
 
 

@@ -78,7 +78,7 @@ class Calibration(ABC):
             {"calibrate": self.config.to_dict(), **self.environment(), "classes": list(self.classes)},
         )
         sentences = summary.choice_sentences(evaluation, choice.name, self.config.shift_aware, self.dropped_classes)
-        sentences += promise_sentences(choice.decider.thresholds, choice.held_out)
+        sentences += promise_sentences(choice.decider.thresholds, choice.held_out, self.classes)
         sentences.append(summary.verdict_sentence(choice.decider, features.test))
         result = Calibrated(evaluation, sentences, summary.choice_table(choice).text())
         self.processes.on_main(lambda: self._write(choice, result))

@@ -11,7 +11,7 @@ from tst_utils.config.job_settings import CalibrateConfig, FitConfig
 from tst_utils.data.feature_set import FeatureSet, in_chunks
 from tst_utils.data.prediction_arrays import GivenPredictions, LabelledLogits, calibrator_input, labelled_logits
 from tst_utils.decisions.guarantee import ThresholdSetter
-from tst_utils.decisions.held_out import CONFIDENCE, confidence_signal
+from tst_utils.decisions.held_out import output_signals
 from tst_utils.decisions.thresholds import Thresholds
 from tst_utils.errors import TstError
 from tst_utils.jobs.calibrate import summary
@@ -40,13 +40,13 @@ def choose_for_logits(
     if len(np.unique(pool.labels)) < 2:
         raise TstError("The labels are all of a single class. Calibration needs at least two.")
     summary.note_training_data(given_logits, pool, note)
-    division = Division.of(len(pool), len(classes), config, config.split_seed)
+    division = Division.of(len(pool), len(classes), config)
     contest = hold_contest(pool.subset(division.fit), fit, config.split_seed, note, refit=True)
     chosen = contest.fitted[contest.winner]
     held_out, rows = division.held_out(chosen, contest, pool)
     if held_out.role == "shared":  # Rounded predictions tie, and a fold's own fit would move each tie like a drift.
         served = ModelOutputs(in_chunks(chosen, pool.values[rows])).probabilities
-        held_out = held_out.with_signals({CONFIDENCE: confidence_signal(served)})
+        held_out = held_out.with_signals(output_signals(served))
     setter = ThresholdSetter(config.promise(), held_out, classes, note, config.needs_guarantee)
     return Choice(contest.winner, Decider(chosen, setter.applied_to(Thresholds())), held_out, contest)
 

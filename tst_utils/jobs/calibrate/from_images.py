@@ -70,10 +70,7 @@ class ImageCalibration(Calibration):
         if data not in DATASETS:
             self.notes.lines += data_warnings(splits)
         self.classes, self.sets = splits.classes, splits.sets
-        # The shift-aware temperature is in no contest, whose folds could stand in for images that are set aside.
-        self.division = Division.of(
-            len(self.sets["val"]), len(self.classes), config, config.split_seed, always=config.shift_aware
-        )
+        self.division = Division.of(len(self.sets["val"]), len(self.classes), config)
         if self.classifier:
             self.dropped_classes = backbone.classifier.out_features - len(self.classes)
 

@@ -63,6 +63,11 @@ def load_images(
         # Any other division would put images that the model learnt from among those that calibrate it.
         access = replace(run.data_access(config, processes), limit=config.limit or run.config.limit)
         splits = access.load(data, whole.parts, geometry, whole.classes) if config.limit else whole
+        if run.config.epochs and run.config.select != "last":
+            notes.warn(
+                f"These validation images also picked the best epoch of {run.folder}, which flatters it slightly. "
+                "For a strict promise, calibrate on new images."
+            )
     else:
         access = DataAccess.of(config, processes)
         splits = access.load(data, _parts(access, data), geometry)

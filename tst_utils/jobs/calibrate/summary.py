@@ -38,7 +38,7 @@ def choice_table(choice: Choice) -> Table:
     for standing in contest.standings:
         figures = [Number(value, 4) for value in (standing.nll, standing.behind, standing.noise)]
         rows.append([standing.name, "chosen" if standing.name == chosen else "", *figures])
-    how = f"by {folds}-fold cross-validation" if folds > 1 else "held out from the fit"
+    how = f"by {folds}-fold cross-validation" if folds > 1 else "outside the fit"
     notes = ["From the simplest down. The first whose distance behind the best is within noise (one-sided 95%) wins."]
     if chosen not in contest.fitted:
         notes.append(f"None of these is served: {chosen} was asked for.")
@@ -51,9 +51,11 @@ def choice_sentences(evaluation: Evaluation, chosen: str, on_request: bool, drop
     assert row is not None
     if chosen == BASE_MODEL:
         opening = "Keep the model's own logits" if dropped_classes else "Change nothing"
-        opening += ": no candidate beat the base model on held-out images by more than noise."
+        opening += ": no candidate beat the base model on images outside its fit by more than noise."
     else:
-        reason = "as asked" if on_request else "the simplest candidate within noise of the best on held-out images"
+        reason = (
+            "as asked" if on_request else "the simplest candidate within noise of the best, on images outside its fit"
+        )
         opening = f"The calibrated model uses {REFERENCES.get(chosen, chosen)}, {reason}."
     if dropped_classes:
         opening += f" The base model here is yours without its {dropped_classes} classes that the data lacks."

@@ -7,13 +7,15 @@ from typing import Any
 from tst_utils.config.job_settings import CheckConfig
 from tst_utils.config.names import printable
 from tst_utils.decisions.class_shares import smoothed_shares
+from tst_utils.decisions.drift import PREDICTED_CLASSES
 from tst_utils.errors import TstError, some
 from tst_utils.evaluation.findings import Findings
 from tst_utils.evaluation.survey import Survey
 from tst_utils.jobs.check.new_data import NewData
 from tst_utils.jobs.check.new_predictions import predictions_in_file, predictions_in_memory
 from tst_utils.serving.fitted_calibrator import ServedLogits
-from tst_utils.serving.revision import NO_HELD_OUT, RECALIBRATE, Shipped, held_out_for, reweighted
+from tst_utils.serving.revision import reweighted
+from tst_utils.serving.shipped import NO_HELD_OUT, RECALIBRATE, Shipped, held_out_for
 from tst_utils.storage.files import sole_writer, write_atomically
 from tst_utils.storage.ownership import CHECK, CHECK_FIGURES, check_owner
 from tst_utils.system.console import Notes, progress, say, warn
@@ -26,7 +28,7 @@ def _new_data(model: Any, config: CheckConfig, values: Any, labels: Any, notes: 
         if config.split:
             raise TstError("--split applies to labelled images, and this model takes predictions.")
         if values is None:
-            return predictions_in_file(model, Path(config.data).expanduser(), config.kind)
+            return predictions_in_file(model, config)
         return predictions_in_memory(model, values, labels, config.kind)
     from tst_utils.jobs.check.new_images import images_in_memory, images_in_place
 
@@ -46,17 +48,26 @@ def _examine(model: Shipped, data: NewData, notes: Notes) -> Findings:
             survey.add(batch)
             bar.advance(len(batch.labels))
     if survey.images < FEW_IMAGES:
-        notes.warn(f"{survey.images} images are few: only a large drift would show, and the estimates are rough.")
+        notes.warn(f"With fewer than {FEW_IMAGES} images, only a large drift shows, and the estimates are rough.")
     if survey.from_calibration:
         notes.warn(f"{survey.from_calibration:,} of the images also calibrated the model. Such images flatter it.")
-    return Findings.of(survey, notes.lines)
+    findings = Findings.of(survey, notes.lines)
+    if data.is_rounded and findings.comparison and findings.comparison.drifted:
+        notes.warn(
+            "Many probabilities were rounded to 0, which alone can show as drift, and changes the calibrated ones. "
+            "Save them as precisely as those that were calibrated, or save logits."
+        )
+    return findings
 
 
 def check_model(model: Shipped, config: CheckConfig, values: Any = None, labels: Any = None) -> Findings:
     """A program's own `values`, which are images or predictions, take the place of `config.data`."""
     _check_requests(model, config)
     notes = Notes()
-    findings = _examine(model, _new_data(model, config, values, labels, notes), notes)
+    data = _new_data(model, config, values, None if config.unlabelled else labels, notes)
+    if config.reweight and data.count < FEW_IMAGES:
+        raise TstError(f"--reweight needs at least {FEW_IMAGES} images to tell the class shares, not {data.count}.")
+    findings = _examine(model, data, notes)
     if config.out:
         _write_report(config.out, f"Check of {config.folder} on {config.data}", findings)
     return findings
@@ -87,8 +98,9 @@ def _write_report(folder: Path, title: str, findings: Findings) -> None:
 
 def write_reweighted(findings: Findings, folder: Path) -> None:
     model = findings.survey.model
-    images = findings.audit.overall.images if findings.audit else findings.survey.images
-    adjusted = reweighted(model, smoothed_shares(findings.class_shares * images), warn)
+    adjusted = reweighted(model, smoothed_shares(findings.class_shares * findings.survey.images), warn)
+    if findings.comparison and PREDICTED_CLASSES not in findings.comparison.drifted:
+        warn("The predicted classes' shares have not drifted, so reweighting may only add noise.")
     if names := findings.drifted_within_classes(held_out_for("--reweight", model)):
         warn(
             f"Reweighting assumes that only the class shares changed, but the images drifted too ({some(names)}). "

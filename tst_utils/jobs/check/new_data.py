@@ -13,3 +13,5 @@ class NewData:
     has_labels: bool
     batches: Iterator[Batch]
     """Nothing is computed until this is read."""
+    is_rounded: bool = False
+    """Of probabilities, where many were saved as 0."""

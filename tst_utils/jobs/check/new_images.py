@@ -12,8 +12,8 @@ from tst_utils.config.names import locate_dataset
 from tst_utils.data.class_columns import positions_in
 from tst_utils.data.class_matching import outputs_of_classes
 from tst_utils.data.decoding import as_encoded, decode_blocks
-from tst_utils.data.folders import each_image, is_image, possible_classes
-from tst_utils.data.images import Block
+from tst_utils.data.folders import each_image, is_image, loose_images, possible_classes
+from tst_utils.data.images import Block, Source
 from tst_utils.data.prediction_arrays import written_labels
 from tst_utils.data.splits import DataAccess, chosen_split, report_damaged
 from tst_utils.errors import TstError, some
@@ -46,14 +46,21 @@ def _batches(
 
 
 def _unlabelled_folder(model: Served, folder: Path, config: CheckConfig, notes: Notes) -> NewData | None:
-    """None where it is labelled data: it has a folder that is named like a class, or no image files at all."""
-    names = possible_classes(folder)
+    """None where it is other data: it has a folder that is named like a class, or parquet files."""
+    names = [] if config.unlabelled else possible_classes(folder)
     if any(output is not None for output in outputs_of_classes(names, model.classes, ignore)):
+        if loose := next(loose_images(folder), None):
+            raise TstError(
+                f"{folder} has class folders, and beside them images such as {loose.name}. "
+                "Move those, or pass --unlabelled to check all images without labels."
+            )
         return None
     if not (count := sum(1 for _ in each_image(folder))):
-        return None
+        if any(folder.rglob("*.parquet")):
+            return None
+        raise TstError(f"{folder} holds no images.")
     if config.split:
-        raise TstError(f"--split is for labelled data, and no folder in {folder} is named like a class of the model.")
+        raise TstError(f"--split is for labelled data, and the images in {folder} count as unlabelled.")
     if names:
         notes.warn(f"No folder in {folder} ({some(names)}) is named like a class, so its images count as unlabelled.")
     to_decode, to_name = itertools.tee(itertools.islice(each_image(folder), count))
@@ -62,16 +69,24 @@ def _unlabelled_folder(model: Served, folder: Path, config: CheckConfig, notes: 
     return NewData(count, False, _batches(model, blocks, entries, config.skip_damaged, notes.add))
 
 
-def _labelled_data(model: Served, data: str, config: CheckConfig, notes: Notes) -> NewData:
-    sources = DataAccess.of(config, ALONE).sources(data)
-    source = sources[chosen_split(config.data, sources, config.split)]
-    outputs = outputs_of_classes(source.classes, model.classes, notes.warn)
+def _labels_of(source: Source, classes: tuple[str, ...], notes: Notes) -> np.ndarray:
+    outputs = outputs_of_classes(source.classes, classes, lambda line: notes.warn(f"{line} If not, pass --unlabelled."))
     labels = np.array([UNLABELLED if output is None else output for output in outputs])[source.labels]
     if unknown := [source.classes[label] for label in np.unique(source.labels[labels == UNLABELLED])]:
         notes.warn(
             f"The model has no class {some(unknown)}, so {np.sum(labels == UNLABELLED):,} images count as unlabelled. "
             "Any answer to an image of another class is wrong, and the figures by the labels leave that out."
         )
+    return labels
+
+
+def _labelled_data(model: Served, data: str, config: CheckConfig, notes: Notes) -> NewData:
+    try:
+        sources = DataAccess.of(config, ALONE).sources(data)
+    except TstError as error:
+        raise TstError(f"{error}\nThis model takes a folder of images, or images with labels.") from error
+    source = sources[chosen_split(config.data, sources, config.split)]
+    labels = np.full(len(source.labels), UNLABELLED) if config.unlabelled else _labels_of(source, model.classes, notes)
     entries = ((source.describe(row), labels[row]) for row in range(len(labels)))
     batches = _batches(model, source.stream(model.preprocessing.geometry), entries, config.skip_damaged, notes.add)
     return NewData(len(labels), bool((labels != UNLABELLED).any()), batches)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tst_utils.config.job_settings import CheckConfig
 from tst_utils.config.names import PredictionKind
 from tst_utils.data.class_columns import positions_in
 from tst_utils.data.prediction_arrays import (
@@ -21,6 +22,9 @@ from tst_utils.data.prediction_arrays import (
 from tst_utils.evaluation.survey import UNLABELLED, Batch
 from tst_utils.jobs.check.new_data import NewData
 from tst_utils.serving.fitted_calibrator import ServedLogits
+from tst_utils.system.console import say
+
+ROUNDED_SHARE = 0.01
 
 
 def _batches(model: ServedLogits, given: GivenPredictions, labels: np.ndarray) -> Iterator[Batch]:
@@ -29,13 +33,17 @@ def _batches(model: ServedLogits, given: GivenPredictions, labels: np.ndarray) -
 
 
 def _of_given(model: ServedLogits, given: GivenPredictions) -> NewData:
-    shape = checked_values(given).shape
+    values = checked_values(given)
+    shape, is_rounded = values.shape, values.min() >= 0 and np.mean(values == 0) > ROUNDED_SHARE
     labels = np.full(shape[0], UNLABELLED) if given.labels is None else checked_labels(given, shape)
-    return NewData(len(labels), given.labels is not None, _batches(model, given, labels))
+    return NewData(len(labels), given.labels is not None, _batches(model, given, labels), bool(is_rounded))
 
 
-def predictions_in_file(model: ServedLogits, path: Path, kind: PredictionKind) -> NewData:
-    return _of_given(model, model.read(path, kind, with_labels=True))
+def predictions_in_file(model: ServedLogits, config: CheckConfig) -> NewData:
+    given = model.read(Path(config.data).expanduser(), config.kind, with_labels=not config.unlabelled)
+    if given.labels is None and not config.unlabelled:
+        say(f"{config.data} has no column or array named label, so it is checked without labels.")
+    return _of_given(model, given)
 
 
 def predictions_in_memory(model: ServedLogits, values: Any, labels: Any, kind: PredictionKind) -> NewData:

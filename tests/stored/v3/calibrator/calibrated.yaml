@@ -24,7 +24,7 @@ thresholds:
 held_out:
   role: resampled
   pool: 1200
-  digest: 9daded8ee50be5784e6e5b0a569421c3
+  digest: deb12d885d3d767c04ff95a873ef63a3
 predictions:
   kind: logits
   columns: 3

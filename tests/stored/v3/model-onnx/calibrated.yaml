@@ -15,7 +15,7 @@ thresholds:
 held_out:
   role: set-aside
   pool: 144
-  digest: 2dfe2f09622e8bfd7bd2693d1d04afd9
+  digest: b20e164e7cceb3ad773acdc93226176e
 backbone:
   architecture: onnx
   digest: 5787e6f6f8ee39da96906e0e92bf21fb
@@ -65,7 +65,7 @@ origin:
   left_out: 0
   summary:
   - The calibrated model uses temperature scaling, the simplest candidate within noise
-    of the best on held-out images.
+    of the best, on images outside its fit.
   - On the 36 test images it has accuracy 88.89, ECE 3.43 and NLL 0.3307. A perfectly
     calibrated model would show an ECE of about 8.49 on so many.
   - Against the base model (ECE 14.92, NLL 0.3915), its NLL is within noise.

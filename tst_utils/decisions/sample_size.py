@@ -1,0 +1,57 @@
+"""How many images a promise takes, and which are set aside for it."""
+
+import math
+
+import numpy as np
+
+from tst_utils.config.promise import Promise
+from tst_utils.decisions.abstention import images_to_prove
+from tst_utils.decisions.statements import percent
+from tst_utils.errors import TstError
+from tst_utils.storage.digests import derive_seed
+
+ALWAYS_DIVIDED = 118  # From here on, half is set aside even if it cannot prove this rate. It may prove a later one.
+FAMILIAR_SHARE = 0.88  # 5% of the images are rejected on average, and among few it can well be more.
+
+
+def risk_of(promise: Promise, classes: int) -> float:
+    """Classes share it, so that all keep the rate at once. Then the whole does too."""
+    return (1 - promise.confidence) / (classes if promise.per_class else 1)
+
+
+def usable_share(rejects: bool) -> float:
+    return FAMILIAR_SHARE if rejects else 1.0
+
+
+def too_few(promise: Promise, classes: int, pool: int, usable: float) -> str:
+    assert promise.error_rate is not None
+    needed = math.ceil(2 * images_to_prove(promise.error_rate, risk_of(promise, classes)) / usable)
+    goal = f"an error rate of {percent(promise.error_rate)} at {percent(promise.confidence)} confidence"
+    if promise.per_class:
+        return f"To promise {goal}, each class needs {needed:,} calibration images, and none has so many."
+    return (
+        f"To promise {goal} takes {needed:,} calibration images beside any test images, and there are {pool:,}. "
+        f"Give at least {math.ceil(10 * needed / pool) / 10:,.1f} times as many."
+    )
+
+
+def no_guarantee(reason: str) -> TstError:
+    return TstError(f"{reason} Without --confidence, the error rate is estimated instead.")
+
+
+def check_enough_to_prove(promise: Promise, pool: int, classes: int, rejects: bool) -> None:
+    """As far as the count alone tells, so before any long work."""
+    if promise.error_rate and pool // 2 < images_to_prove(promise.error_rate, risk_of(promise, classes)):
+        raise no_guarantee(too_few(promise, classes, pool, usable_share(rejects)))
+
+
+def divide_pool(promise: Promise, pool: int, seed: int, always: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that fit and choose the calibrator, and those that are set aside: half, unless that proves nothing.
+
+    The draw ignores the labels, so that the halves are independent.
+    """
+    provable = promise.error_rate and pool // 2 >= images_to_prove(promise.error_rate, 1 - promise.confidence)
+    divided = always or promise.coverage or provable or (promise.error_rate and pool >= ALWAYS_DIVIDED)
+    order = np.random.PCG64(derive_seed("split", seed, "set aside")).random_raw(pool).argsort(kind="stable")
+    aside = pool // 2 if divided else 0
+    return np.sort(order[aside:]), np.sort(order[:aside])
