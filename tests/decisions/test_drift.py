@@ -11,7 +11,7 @@ from tst_utils.data.appearance import appearance
 from tst_utils.decisions.accuracy_estimate import estimated_accuracy
 from tst_utils.decisions.class_shares import bias_for_shares, estimated_shares
 from tst_utils.decisions.drift import change_in_classes, change_in_values, changes_in_signals, drifted
-from tst_utils.decisions.held_out import HeldOut
+from tst_utils.decisions.held_out import FAMILIARITY, HeldOut
 
 
 def gaussian_classes(shares, images, seed, spread=2.0):
@@ -75,7 +75,7 @@ def test_class_shares_are_recovered_and_the_adjusted_model_is_bayes_rule(bias):
 def test_the_accuracy_is_estimated_better_than_by_the_confidence():
     logits, labels = gaussian_classes(EQUAL, 4000, 1, spread=1.5)
     accuracy, probabilities = np.mean(logits.argmax(1) == labels), softmax(logits, 1)
-    thresholded, confidence = (estimated_accuracy(probabilities, HELD_OUT, knows) for knows in (False, True))
+    thresholded, confidence = (estimated_accuracy(probabilities, None, HELD_OUT, knows) for knows in (False, True))
     assert confidence == probabilities.max(1).mean()
     assert abs(thresholded - accuracy) < abs(confidence - accuracy)
 
@@ -85,7 +85,11 @@ def test_on_the_held_out_images_the_estimate_is_their_accuracy_even_with_ties(co
     logits, labels = overconfident_logits(500)
     logits = 5.0 * (logits == logits.max(1, keepdims=True)) if coarse else logits
     held_out = HeldOut.of(logits, labels, "set-aside", 1000)
-    assert estimated_accuracy(held_out.outputs.probabilities, held_out, False) == pytest.approx(held_out.correct.mean())
+    probabilities, familiarity = held_out.outputs.probabilities, np.linspace(0, 1, 500)
+    with_images = held_out.with_signals({FAMILIARITY: familiarity})
+    assert estimated_accuracy(probabilities, None, held_out, False) == pytest.approx(held_out.correct.mean())
+    assert estimated_accuracy(probabilities, familiarity, with_images, False) == pytest.approx(held_out.correct.mean())
+    assert estimated_accuracy(probabilities, familiarity - 1, with_images, False) == 0
 
 
 def test_each_measure_of_appearance_follows_its_own_change():

@@ -74,9 +74,7 @@ def _print_answers(answers: "Answered", as_json: bool) -> None:
             show(tab_separated(path, answer.label, f"{answer.confidence:.4f}", *verdicts))
     if decisions and not as_json:
         counts = ", ".join(f"{name} {count:,}" for name, count in sorted(decisions.items()))
-        say(
-            f"Decisions: {counts}. `accept` is an answer unless it is `ood`. --json and --csv give each decision."
-        )
+        say(f"Decisions: {counts}. `accept` is an answer unless it is `ood`. --json and --csv give each decision.")
 
 
 def predict(config: PredictConfig) -> None:

@@ -18,7 +18,7 @@ from tst_utils.system.console import Note
 
 NAMED_CLASSES = 20
 WHY_NO_PROOF = {
-    "shared": "No images were held out of the fit. For a promise, calibrate again with the rate that you want.",
+    "shared": "No images were held out of the fit. For a promise, give the rate to `tst calibrate` or to `fit`.",
     "resampled": "The thresholds rest on estimated class shares. For a promise, calibrate on new labelled images.",
 }
 

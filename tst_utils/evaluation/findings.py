@@ -9,7 +9,7 @@ import numpy as np
 from tst_utils.decisions.accuracy_estimate import estimated_accuracy
 from tst_utils.decisions.class_shares import estimated_shares
 from tst_utils.decisions.drift import PREDICTED_CLASSES, Change, change_in_classes, changes_in_signals, drifted
-from tst_utils.decisions.held_out import HeldOut
+from tst_utils.decisions.held_out import FAMILIARITY, HeldOut
 from tst_utils.evaluation.audit import Audit, Figures
 from tst_utils.evaluation.survey import Survey
 from tst_utils.registry import SHIFT_TEMPERATURE
@@ -28,7 +28,8 @@ class Comparison:
         sample, predicted = survey.sample, np.bincount(held_out.outputs.predicted, minlength=held_out.classes)
         changes = changes_in_signals(held_out.signals, sample.signals)
         changes[PREDICTED_CLASSES] = change_in_classes(predicted, survey.predicted)
-        accuracy = estimated_accuracy(sample.probabilities, held_out, survey.model.method == SHIFT_TEMPERATURE)
+        knows_shift = survey.model.method == SHIFT_TEMPERATURE
+        accuracy = estimated_accuracy(sample.probabilities, sample.signals.get(FAMILIARITY), held_out, knows_shift)
         return cls(changes, accuracy, estimated_shares(sample.probabilities, held_out))
 
     @property

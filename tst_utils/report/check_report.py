@@ -53,7 +53,7 @@ def _drift_sentences(comparison: Comparison, survey: Survey, held_out: HeldOut) 
         "held-out images."
     )
     if comparison.drifted:
-        estimate += " Under drift it is rough, and it is too high where images are of none of the model's classes."
+        estimate += " Under drift it is rough, and too high where images are of none of the model's classes."
     return [opening, estimate]
 
 
