@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tst_utils.config.job_settings import CalibrateConfig, CheckConfig, FitConfig, ServingOptions
+from tst_utils.config.calibrate_settings import CalibrateConfig
+from tst_utils.config.job_settings import CheckConfig, FitConfig, ServingOptions
 from tst_utils.config.names import PredictionKind
 from tst_utils.config.stage_settings import DEFAULT_BINS, checked_bins
 from tst_utils.data.prediction_arrays import from_python

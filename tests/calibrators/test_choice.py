@@ -6,7 +6,7 @@ from tst_utils.calibrators import choice
 from tst_utils.calibrators.choice import SCALINGS, fit_each, hold_contest
 from tst_utils.calibrators.classifier import LastLayer
 from tst_utils.calibrators.fitting import Material
-from tst_utils.config.job_settings import CalibrateConfig
+from tst_utils.config.calibrate_settings import CalibrateConfig
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.jobs.calibrate.head_candidates import HeadCandidates, head_configs
 from tst_utils.system.console import progress

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from tst_utils import TstError, calibrate
 from tst_utils.calibrators.classifier import given_logits
-from tst_utils.config.job_settings import CalibrateConfig
+from tst_utils.config.calibrate_settings import CalibrateConfig
 from tst_utils.data.class_matching import match_classes
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.jobs.calibrate.inputs import load_images

@@ -15,7 +15,7 @@ from sklearn.metrics import log_loss
 import tst_utils
 from tst_utils import TstError
 from tst_utils.calibrators.temperature import best_temperature
-from tst_utils.config.job_settings import CalibrateConfig
+from tst_utils.config.calibrate_settings import CalibrateConfig
 from tst_utils.data.sampling import stratified_split
 from tst_utils.serving.decider_files import read_model_record
 

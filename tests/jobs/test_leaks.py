@@ -19,7 +19,7 @@ from helpers import (
 from PIL import Image
 
 import tst_utils
-from tst_utils.config.job_settings import CalibrateConfig
+from tst_utils.config.calibrate_settings import CalibrateConfig
 from tst_utils.data.copies import find_copies
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.data.splits import DataAccess

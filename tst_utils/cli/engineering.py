@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING
 
 from tst_utils.cli.printing import show, tab_separated
 from tst_utils.cli.startup import new_runtime, start_runtime, tune_torch
+from tst_utils.config.calibrate_settings import CalibrateConfig, FeaturesConfig
 from tst_utils.config.job_settings import (
     CacheConfig,
-    CalibrateConfig,
     CheckConfig,
     ExportConfig,
-    FeaturesConfig,
     PredictConfig,
     ScoreConfig,
     ServingOptions,

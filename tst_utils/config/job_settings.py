@@ -5,18 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from tst_utils.config import limits, names
-from tst_utils.config.names import Precision, PredictionKind
-from tst_utils.config.promise import DEFAULT_ERROR_RATE, PromiseSettings
+from tst_utils.config import names
+from tst_utils.config.input_settings import DataSettings, PredictionSettings, ScoreSettings
+from tst_utils.config.names import Precision
+from tst_utils.config.promise import PromiseSettings
 from tst_utils.config.settings import Settings, flag
 from tst_utils.config.stage_settings import DEFAULT_BINS, FolderSettings, checked_bins
 from tst_utils.errors import TstError, unknown_name
 from tst_utils.registry import CALIBRATORS, Registry
-
-IMAGE_SETTINGS = (
-    *("model", "data", "latent_dims", "members", "shift_aware", "shift", "ood", "keep_all_classes"),
-    *("skip_damaged", "precision"),
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,76 +78,6 @@ class StudyConfig(FolderSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CalibrateConfig(PromiseSettings, FolderSettings):
-    """Calibrate your model on your images, or its stored predictions, and write the result with its report."""
-
-    REGISTRIES: ClassVar[Mapping[str, Registry]] = {"calibrators": CALIBRATORS}
-
-    model: str | None = None
-    """hf:ID_OR_FOLDER, timm:NAME, or a run's folder."""
-    data: str | None = None
-    """Class folders, a table of paths and labels, parquet files, or a Hub id. Use images that the model never saw."""
-    predictions: Path | None = None
-    """In place of --model and --data: labelled predictions, in a file that `tst score` reads. It needs no torch."""
-    out: Path
-    """A new folder for the calibrated model and its report."""
-    kind: PredictionKind = "auto"
-    """Of --predictions. auto goes by the array's name, or by whether rows sum to 1."""
-    calibrators: tuple[str, ...] = ()
-    """More candidates, which come after the built-in scalings."""
-    error_rate: float = DEFAULT_ERROR_RATE
-    """At most this share of the answers may be wrong."""
-    per_class: bool = False
-    """Promise the error rate and the coverage for every class."""
-    latent_dims: tuple[int, ...] = (32, 64, 128)
-    """The Z of the TST and V-TST candidates. With no value, no head is tried."""
-    members: int = 3
-    """The seeds of a head that are averaged in its ensemble."""
-    shift_aware: bool = False
-    """Serve a temperature that depends on the image: better under shift, a little worse on clean images."""
-    shift: Literal["none", "synthetic"] = "none"
-    """synthetic also reports on 35 corrupted copies of the test images."""
-    ood: tuple[str, ...] = ("none",)
-    """Data sets or folders on which to report OOD detection."""
-    keep_all_classes: bool = False
-    """Keep all of the model's classes, even if the data has images of only half of them or fewer."""
-    limit: int | None = None
-    """Use a seeded, stratified sample of at most this many images from each split."""
-    split_seed: int = 0
-    """Seeds the splits that the data lacks, and the folds."""
-    skip_damaged: bool = False
-    """Leave out image files that cannot be read, instead of stopping."""
-    precision: Precision = "fp32"
-    """Of the backbone's pass. The served model runs in fp32, so that is the default here too."""
-
-    def validate(self) -> None:
-        super().validate()
-        self._check_inputs()
-        names.check_calibrators(self.calibrators)
-        self.at_least(1, "members", "limit")
-        self.at_least(0, "split_seed")
-        if min(self.latent_dims, default=1) < 1:
-            raise TstError(f"--latent-dims takes numbers of at least 1, not {list(self.latent_dims)}.")
-
-    def _check_inputs(self) -> None:
-        if self.predictions is None:
-            if self.model is None or self.data is None:
-                raise TstError("Say what to calibrate: --model with --data, or --predictions FILE.")
-            if self.kind != "auto":
-                raise TstError("--kind applies to --predictions only.")
-            return
-        for name in IMAGE_SETTINGS:
-            if getattr(self, name) not in (getattr(CalibrateConfig, name), ()):
-                raise TstError(f"{flag(name)} is for a model with images, and does not go with --predictions.")
-
-    def check_limits(self) -> None:
-        limits.LATENT_DIM.check("--latent-dims", *self.latent_dims)
-        limits.CANDIDATE_VALUES.check("--latent-dims", len(self.latent_dims))
-        limits.MEMBERS.check("--members", self.members)
-        limits.ENSEMBLE_SIZE.check("--members with --latent-dims", *(self.members * z**2 for z in self.latent_dims))
-
-
-@dataclass(frozen=True, kw_only=True)
 class FitConfig(PromiseSettings):
     """Of `tst_utils.fit`."""
 
@@ -181,7 +107,7 @@ class ServingOptions(PromiseSettings, FolderSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictConfig(ServingOptions):
+class PredictConfig(ScoreSettings, ServingOptions):
     """Give each image's label and confidence, its shortlist, and the decision: answer, review or reject."""
 
     POSITIONAL = ("folder", "images")
@@ -190,8 +116,6 @@ class PredictConfig(ServingOptions):
     """A calibrated model, or a run."""
     images: tuple[Path, ...]
     """Image files and folders of them; or files of predictions, if the folder was calibrated from predictions."""
-    kind: PredictionKind = "auto"
-    """Of predictions. auto: the array's name, or else the kind that was calibrated."""
     json: bool = False
     """Print one JSON object a line."""
     csv: Path | None = None
@@ -231,7 +155,7 @@ class ExportConfig(ServingOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CheckConfig(FolderSettings):
+class CheckConfig(PredictionSettings, DataSettings, FolderSettings):
     """Check a calibrated model on new images: drift and estimated accuracy, and with labels, its promise."""
 
     POSITIONAL = ("folder", "data")
@@ -244,8 +168,6 @@ class CheckConfig(FolderSettings):
     """Default: the last of these that the data has."""
     unlabelled: bool = False
     """Pass over any labels, such as folders whose names are not meant as classes."""
-    kind: PredictionKind = "auto"
-    """Of predictions. auto: the array's name, or else the kind that was calibrated."""
     json: bool = False
     """Print one JSON object."""
     out: Path | None = None
@@ -270,42 +192,13 @@ class CheckConfig(FolderSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FeaturesConfig(FolderSettings):
-    """Write a model's features, logits, labels and paths to an .npz file."""
-
-    POSITIONAL = ("model",)
-
-    model: str
-    """A run, a calibrated model, hf:ID_OR_FOLDER or timm:NAME."""
-    out: Path
-    """The .npz file. `tst score` and `tst calibrate --predictions` read it."""
-    data: str | None = None
-    """Labelled images as `tst calibrate` takes them, or a folder of unlabelled ones. Default: the run's own data."""
-    split: Literal["train", "val", "test"] | None = None
-    """Default: the last of these that the data has."""
-    limit: int | None = None
-    """Use a seeded, stratified sample of at most this many images."""
-    skip_damaged: bool = False
-    """Leave out image files that cannot be read, instead of stopping."""
-    precision: Precision = "fp32"
-    """Of the backbone's pass."""
-
-    def validate(self) -> None:
-        self.at_least(1, "limit")
-        if self.out.suffix != ".npz" or self.out.is_dir():
-            raise TstError(f"--out takes the name of an .npz file, not {self.out}.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ScoreConfig(Settings):
+class ScoreConfig(PredictionSettings):
     """Give the metrics, intervals and reliability diagram of predictions from any framework."""
 
     POSITIONAL = ("predictions",)
 
     predictions: Path
-    """An .npz file with `labels` and `logits` or `probs`, or a table with a `label` column and one column a class."""
-    kind: PredictionKind = "auto"
-    """auto goes by the array's name, or by whether rows sum to 1."""
+    """A table or a file of arrays, with the true classes and the logits or probabilities."""
     bins: int = DEFAULT_BINS
     """Bins of ECE and MCE."""
     json: bool = False

@@ -140,7 +140,8 @@ def coerce(name: str, value: Any, hint: Any) -> Any:
         return value
     if origin is tuple:
         items = value if isinstance(value, list | tuple | range) else [value]
-        return tuple(dict.fromkeys(coerce(name, item, options[0]) for item in items))
+        values = [coerce(name, item, options[0]) for item in items]
+        return tuple(values if options[0] is float else dict.fromkeys(values))  # Means may well be equal.
     if hint is Path and isinstance(value, str | Path):
         return Path(value).expanduser()
     if hint is str and type(value) in (str, int):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from tst_utils.config import limits, names
+from tst_utils.config.input_settings import DataSettings, PixelSettings
 from tst_utils.config.names import Criterion, Precision, check_calibrators
 from tst_utils.config.settings import Settings, coerce
 from tst_utils.config.shift_choices import locate_shift
@@ -47,7 +48,7 @@ class FolderSettings(Locations):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BaseConfig(FolderSettings):
+class BaseConfig(PixelSettings, DataSettings, FolderSettings):
     """Stage 1: train a base classifier. With no flags, the paper's WRN-28-10 on CIFAR-10."""
 
     REGISTRIES: ClassVar[Mapping[str, Registry]] = {"model": BACKBONES, "loss": LOSSES}

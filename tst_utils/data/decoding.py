@@ -14,7 +14,6 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -167,7 +166,7 @@ class EncodedSource(Source):
                     yield block.pixels
                     bar.advance(len(block.pixels))
 
-        key = digest(DECODER_VERSION, self.content_digest(rows, cache), asdict(geometry))
+        key = digest(DECODER_VERSION, self.content_digest(rows, cache), geometry.to_dict())
         path = cache / "images" / f"{key}.npy"
         for _ in range(2):
             store = cached_array(path, len(rows), blocks)

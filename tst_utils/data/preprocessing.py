@@ -1,14 +1,16 @@
 """How an image becomes a model's input, as plain values that are stored with the weights."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Literal, Self
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageColor
 
 from tst_utils.config import limits
+from tst_utils.config.input_settings import PixelSettings
 from tst_utils.errors import TstError
 
 CHANNEL_RANGE = 1e9  # Far beyond any mean or deviation, and well within float32.
@@ -26,9 +28,21 @@ def _are_channel_values(values: Any, least: float) -> bool:
     return len(values) == 3 and all(_is_number(value, Real) and least < value < CHANNEL_RANGE for value in values)
 
 
+def _is_range(values: Any) -> bool:
+    is_pair = isinstance(values, tuple) and len(values) == 2 and all(_is_number(value, Real) for value in values)
+    return is_pair and -math.inf < values[0] < values[1] < math.inf
+
+
+def _is_colour(name: Any) -> bool:
+    try:
+        return isinstance(name, str) and len(ImageColor.getrgb(name)) == 3
+    except ValueError:
+        return False
+
+
 @dataclass(frozen=True)
 class Geometry:
-    """Resize, then crop the centre. Sizes are (height, width)."""
+    """Decode, resize, then crop the centre. Sizes are (height, width)."""
 
     size: tuple[int, int]
     resize: int | tuple[int, int] | None = None
@@ -36,6 +50,10 @@ class Geometry:
     interpolation: str = "bicubic"
     round_crop: bool = False
     """Where margins are odd, torchvision rounds the crop's corner and transformers rounds it down."""
+    value_range: tuple[float, ...] | None = None
+    """The values of black and white in an image of more than 8 bits. None goes by the image's type."""
+    background: str | None = None
+    """The colour behind transparent pixels. None is white."""
 
     def __post_init__(self) -> None:
         resize = (self.resize,) * 2 if isinstance(self.resize, int) else self.resize or self.size
@@ -48,6 +66,14 @@ class Geometry:
             raise TstError(f"`interpolation` must name a filter of Pillow's, not {self.interpolation!r}.")
         if not isinstance(self.round_crop, bool):
             raise TstError(f"`round_crop` must be true or false, not {self.round_crop!r}.")
+        if self.value_range is not None and not _is_range(self.value_range):
+            raise TstError(f"--value-range takes black and a higher white, such as 0 4095, not {self.value_range}.")
+        if self.background is not None and not _is_colour(self.background):
+            raise TstError(f"--background takes a colour, such as black or '#808080', not {self.background!r}.")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Without what is not set, so that digests from before those fields stay the same."""
+        return {name: value for name, value in asdict(self).items() if value is not None or name == "resize"}
 
     def resized(self, height: int, width: int) -> tuple[int, int]:
         if not isinstance(self.resize, int):
@@ -108,8 +134,18 @@ class Preprocessing:
         geometry = Geometry((height, width), resize, interpolation, round_crop=True)
         return cls(geometry, tuple(map(float, mean)), tuple(map(float, std)))
 
+    def with_pixels(self, flags: PixelSettings) -> Self:
+        """With the value range and the background that were asked for. One value is the range from 0."""
+        value_range = (0.0, *flags.value_range) if len(flags.value_range) == 1 else flags.value_range
+        geometry = replace(
+            self.geometry,
+            value_range=value_range or self.geometry.value_range,
+            background=flags.background or self.geometry.background,
+        )
+        return replace(self, geometry=geometry)
+
     def to_dict(self) -> dict[str, Any]:
-        values = asdict(self.geometry) | {"mean": self.mean, "std": self.std}
+        values = self.geometry.to_dict() | {"mean": self.mean, "std": self.std}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
     @classmethod

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from tst_utils.calibrators.classifier import Classifier, LastLayer
-from tst_utils.config.job_settings import FeaturesConfig
+from tst_utils.config.calibrate_settings import FeaturesConfig
 from tst_utils.config.names import locate_dataset, same_dataset
 from tst_utils.data.class_matching import outputs_by_name
 from tst_utils.data.feature_set import in_chunks

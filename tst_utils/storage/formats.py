@@ -94,11 +94,15 @@ class Format:
         return self.migrations[found - 1 :]
 
 
-RUN_FORMAT = Format("tst run")
+RUN_FORMAT = Format("tst run", (Migration(migrations.run_1_to_2),))
 HEAD_FORMAT = Format("tst head")
 EVALUATION_FORMAT = Format("tst evaluation")
 CHECKPOINT_FORMAT = Format("tst checkpoint", (Migration(migrations.checkpoint_1_to_2),))
 MODEL_FORMAT = Format(
     "tst calibrated model",
-    (Migration(migrations.model_1_to_2, migrations.model_arrays_1_to_2), Migration(migrations.model_2_to_3)),
+    (
+        Migration(migrations.model_1_to_2, migrations.model_arrays_1_to_2),
+        Migration(migrations.model_2_to_3),
+        Migration(migrations.model_3_to_4),
+    ),
 )

@@ -11,6 +11,13 @@ def checkpoint_1_to_2(info: Record) -> Record:
     return {"step": 0} | info
 
 
+def run_1_to_2(record: Record) -> Record:
+    """Version 1 took folders and labels as they stood. Its splits must stay the ones that it was trained with."""
+    if not isinstance(record.get("settings"), dict):
+        return record
+    return record | {"settings": record["settings"] | {"as_is": True}}
+
+
 def model_1_to_2(record: Record) -> Record:
     """Version 1 folded a scaling into the classifier, so that is a classifier whose logits stay unchanged."""
     match record.get("calibrator"):
@@ -44,3 +51,8 @@ def model_2_to_3(record: Record) -> Record:
         return record
     promise = {"confidence": 0.95, "coverage": None, "per_class": False, "guaranteed": False}
     return record | {"thresholds": record["thresholds"] | promise | {"shortlist_from": 0.0, "class_bias": 0.0}}
+
+
+def model_3_to_4(record: Record) -> Record:
+    """Version 4 adds kinds of network, a value range and a background, which an earlier release must not pass over."""
+    return record

@@ -25,6 +25,7 @@ FREE_SETTINGS = (
     "grad_accum",
     "compile",
     "skip_damaged",
+    "as_is",
     "epochs",
     "checkpoint_minutes",
 )

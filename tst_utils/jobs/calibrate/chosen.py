@@ -7,7 +7,8 @@ import numpy as np
 
 from tst_utils.calibrators.choice import Candidates, Contest
 from tst_utils.calibrators.classifier import CalibratedClassifier
-from tst_utils.config.job_settings import CalibrateConfig, FitConfig
+from tst_utils.config.calibrate_settings import CalibrateConfig
+from tst_utils.config.job_settings import FitConfig
 from tst_utils.data.feature_set import FeatureSet, in_chunks
 from tst_utils.decisions.held_out import HeldOut
 from tst_utils.decisions.sample_size import check_enough_to_prove, divide_pool

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tst_utils.config.job_settings import CalibrateConfig
+from tst_utils.config.calibrate_settings import CalibrateConfig
 from tst_utils.errors import TstError, checking
 from tst_utils.evaluation.results import Evaluation
 from tst_utils.serving.record_checks import check_origin

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tst_utils.config.job_settings import CalibrateConfig
+from tst_utils.config.calibrate_settings import CalibrateConfig
 from tst_utils.config.stage_settings import DEFAULT_BINS
 from tst_utils.decisions.statements import promise_sentences
 from tst_utils.errors import TstError

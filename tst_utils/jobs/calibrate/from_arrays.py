@@ -7,7 +7,8 @@ import numpy as np
 from tst_utils.calibrators.choice import SCALINGS, Candidates, fit_each, hold_contest
 from tst_utils.calibrators.classifier import given_logits
 from tst_utils.calibrators.fitting import Material
-from tst_utils.config.job_settings import CalibrateConfig, FitConfig
+from tst_utils.config.calibrate_settings import CalibrateConfig
+from tst_utils.config.job_settings import FitConfig
 from tst_utils.data.feature_set import FeatureSet, in_chunks
 from tst_utils.data.prediction_arrays import GivenPredictions, LabelledLogits, calibrator_input, labelled_logits
 from tst_utils.decisions.guarantee import ThresholdSetter

@@ -10,7 +10,7 @@ import torch
 from tst_utils.calibrators.choice import SCALINGS, Candidates, Contest, count_fits, fit_each, hold_contest
 from tst_utils.calibrators.classifier import CalibratedClassifier
 from tst_utils.calibrators.fitting import Material, check_offered, fit_calibrator, inputs_offered
-from tst_utils.config.job_settings import CalibrateConfig
+from tst_utils.config.calibrate_settings import CalibrateConfig
 from tst_utils.config.names import DATASETS, locate_dataset
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.flaws import data_warnings
@@ -20,11 +20,12 @@ from tst_utils.errors import TstError
 from tst_utils.evaluation.extra_data import ExtraData
 from tst_utils.evaluation.rows import EvaluationFeatures
 from tst_utils.jobs.calibrate import summary
+from tst_utils.jobs.calibrate.alignment import align
 from tst_utils.jobs.calibrate.chosen import Choice, Division
 from tst_utils.jobs.calibrate.eligible import ineligible_images
 from tst_utils.jobs.calibrate.flow import Calibrated, Calibration, calibrate_once
 from tst_utils.jobs.calibrate.head_candidates import HeadCandidates, head_configs
-from tst_utils.jobs.calibrate.inputs import align, load_images
+from tst_utils.jobs.calibrate.inputs import load_images
 from tst_utils.jobs.subject import Subject
 from tst_utils.registry import SHIFT_TEMPERATURE
 from tst_utils.serving.assembly import OodReference, familiarities, with_images

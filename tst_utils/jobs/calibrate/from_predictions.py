@@ -7,7 +7,7 @@ import numpy as np
 from tst_utils.calibrators.choice import SCALINGS
 from tst_utils.calibrators.classifier import given_logits
 from tst_utils.calibrators.fitting import check_offered, inputs_offered
-from tst_utils.config.job_settings import CalibrateConfig
+from tst_utils.config.calibrate_settings import CalibrateConfig
 from tst_utils.config.names import printable
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.prediction_arrays import labelled_logits

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tst_utils.calibrators.choice import Candidates
 from tst_utils.calibrators.fitting import Material, fit_calibrator
-from tst_utils.config.job_settings import CalibrateConfig
+from tst_utils.config.calibrate_settings import CalibrateConfig
 from tst_utils.config.names import row_name
 from tst_utils.config.stage_settings import HeadConfig
 from tst_utils.data.feature_set import FeatureSet

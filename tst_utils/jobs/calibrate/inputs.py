@@ -1,17 +1,12 @@
-"""The user's model and images, made ready for calibration."""
+"""The user's images, divided for calibration."""
 
 from dataclasses import replace
 
-import numpy as np
-
-from tst_utils.calibrators.classifier import LastLayer
-from tst_utils.config.job_settings import CalibrateConfig
+from tst_utils.config.calibrate_settings import CalibrateConfig
 from tst_utils.config.names import locate_dataset, same_dataset
-from tst_utils.data.class_matching import match_classes, match_further
 from tst_utils.data.sampling import TEST_FRACTION
 from tst_utils.data.splits import DataAccess, Part, Splits, fitted_classes
-from tst_utils.data.vocabulary import distinct_names
-from tst_utils.errors import TstError, some
+from tst_utils.errors import TstError
 from tst_utils.jobs.subject import Subject
 from tst_utils.system.console import Notes
 from tst_utils.system.processes import Processes
@@ -74,38 +69,3 @@ def load_images(
     if len(classes := fitted_classes(splits.parts)) < 2:
         raise TstError(f"{config.data} has a single class, '{classes[0]}'. Calibration needs at least two.")
     return splits, access
-
-
-def align(subject: Subject, splits: Splits, keep_all: bool, notes: Notes) -> tuple[LastLayer | None, Splits]:
-    """The model's own classifier if it has these classes, and the images labelled with the classes to serve.
-
-    The test split has no say in them. Its images of other classes get the label -1.
-    """
-    fitted = fitted_classes(splits.parts)
-    matched = match_classes(fitted, subject.outputs, notes.warn)
-    if matched is None or subject.outputs is None:
-        return None, _relabelled(splits, fitted, {name: label for label, name in enumerate(fitted)})
-    keep_all |= 2 * len(matched) > len(subject.outputs)  # Then the others are rare here, not beside the point.
-    kept = list(range(len(subject.outputs))) if keep_all else sorted(matched)
-    if absent := [name.partition(",")[0] for index, name in enumerate(subject.outputs) if index not in matched]:
-        fate = (
-            "Fitted calibrators will learn to avoid them."
-            if keep_all
-            else "They are dropped; --keep-all-classes keeps them."
-        )
-        notes.warn(f"The data has no image to calibrate {len(absent)} of the model's classes: {some(absent)}. {fate}")
-    classifier = LastLayer.of(subject.backbone.classifier, kept)
-    # The data's spelling wins over the model's list of synonyms, and over a bare output number.
-    spelt = {index: name for index, name in zip(matched, fitted, strict=True) if not name.isdecimal()}
-    classes = distinct_names([spelt.get(index, subject.outputs[index]) for index in kept])
-    output_of = match_further(splits.classes, dict(zip(fitted, matched, strict=True)), subject.outputs)
-    label_of = {name: kept.index(output) for name, output in output_of.items() if output in kept}
-    return classifier, _relabelled(splits, classes, label_of)
-
-
-def _relabelled(splits: Splits, classes: tuple[str, ...], label_of: dict[str, int]) -> Splits:
-    labels = np.array([label_of.get(name, -1) for name in splits.classes])
-    sets = {split: replace(images, labels=labels[images.labels]) for split, images in splits.sets.items()}
-    tested = [splits.classes[label] for label in np.unique(splits.sets["test"].labels)]
-    test_only = (*splits.test_only, *(name for name in tested if name not in label_of))
-    return replace(splits, sets=sets, classes=classes, test_only=test_only)

@@ -55,14 +55,16 @@ def load_pretrained(model: str, processes: Processes = ALONE) -> Pretrained:
 def new_backbone(config: BaseConfig, classes: tuple[str, ...], processes: Processes = ALONE) -> Backbone:
     """A backbone to train. Random weights come from torch's global generator."""
     if is_library_model(config.model):
-        return _adapted(load_pretrained(config.model, processes), config.image_size, classes)
+        backbone = _adapted(load_pretrained(config.model, processes), config.image_size, classes)
+        backbone.preprocessing = backbone.preprocessing.with_pixels(config)
+        return backbone
     spec = dataset_spec(config.dataset)
     side = config.image_size or FIXED_SIDES.get(config.model, spec.side)
     if side != FIXED_SIDES.get(config.model, side):
         raise TstError(f"{config.model} takes images of {FIXED_SIDES[config.model]} pixels only. Drop --image-size.")
     build = partial(build_network, config.model, len(classes), config.bn_momentum)
     network = _fetching(build, processes) if config.pretrained else build()
-    preprocessing = Preprocessing(Geometry((side, side)), spec.mean, spec.std)
+    preprocessing = Preprocessing(Geometry((side, side)), spec.mean, spec.std).with_pixels(config)
     backbone = Backbone(network, preprocessing, foreign=bool(BACKBONES.reference(config.model)))
     if (outputs := backbone.classifier.out_features) != len(classes):
         raise TstError(f"The model {config.model} has {outputs} outputs, and the data {len(classes)} classes.")

@@ -32,7 +32,7 @@ def train_base(config: BaseConfig, runtime: Runtime) -> Run:
         check_owner(config.folder, RUN)
         earlier = runtime.on_main(lambda: run_to_continue(config))
         if earlier:
-            config = replace(config, **vars(earlier.locations(config)))
+            config = replace(config, as_is=config.as_is or earlier.config.as_is, **vars(earlier.locations(config)))
         if earlier and runtime.on_main(lambda: is_finished(earlier, config)):
             skip_damaged = config.skip_damaged or earlier.config.skip_damaged
             check_unchanged(replace(earlier, config=replace(config, skip_damaged=skip_damaged)), config, runtime)

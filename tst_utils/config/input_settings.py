@@ -1,0 +1,75 @@
+"""Flags that settle how a user's files are read, where the files themselves do not."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from tst_utils.config.names import PredictionKind
+from tst_utils.config.settings import Settings, flag
+from tst_utils.errors import TstError
+
+LABEL_FLAGS = ("label_column", "skip_unlabelled")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputSettings(Settings):
+    """One group of a command's flags."""
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        """Those of this group that a command has."""
+        shared = {field.name for field in dataclasses.fields(cls)} & vars(settings).keys()
+        return cls(**{name: getattr(settings, name) for name in shared})
+
+    @classmethod
+    def refuse(cls, settings: Settings, reason: str, but: tuple[str, ...] = ()) -> None:
+        """Where the group does not apply, a flag of it must not pass in silence."""
+        given = cls.of(settings)
+        for field in dataclasses.fields(cls):
+            if field.name not in but and getattr(given, field.name) != field.default:
+                raise TstError(f"{flag(field.name)} {reason}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreSettings(InputSettings):
+    kind: PredictionKind = "auto"
+    """Of predictions. auto goes by their name, by whether rows sum to 1, or by the kind that was calibrated."""
+    score_columns: tuple[str, ...] = ()
+    """The columns or the array with the predictions. A pattern such as 'logit_*' names several."""
+    positive_class: str | None = None
+    """The class that a single column of predictions is for."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelSettings(InputSettings):
+    label_column: str | None = None
+    """The column or the array with the true classes."""
+    skip_unlabelled: bool = False
+    """Leave out rows without a label, instead of stopping."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictionSettings(ScoreSettings, LabelSettings):
+    labels: Path | None = None
+    """A second file with the true classes of the predictions, in their order, such as labels.npy."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings(LabelSettings):
+    path_column: str | None = None
+    """The table's column with the images' paths or ids."""
+    split_column: str | None = None
+    """The table's column that gives each image's split. none passes over the data's own splits."""
+    images: str | None = None
+    """The folder with a table's images, or the name of the folder that holds each class's images."""
+    as_is: bool = False
+    """Take every folder at the top, or in train, val and test, and every label, for a class."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PixelSettings(InputSettings):
+    value_range: tuple[float, ...] = ()
+    """The values of black and white in images of more than 8 bits, such as 0 4095. It is stored with the model."""
+    background: str | None = None
+    """The colour behind transparent pixels, such as black or '#808080'. It is stored with the model. Default: white."""
