@@ -9,7 +9,7 @@ from tst_utils.config.names import PredictionKind
 from tst_utils.config.settings import Settings, flag
 from tst_utils.errors import TstError
 
-LABEL_FLAGS = ("label_column", "skip_unlabelled")
+LABEL_FLAGS = ("label_column", "skip_unlabelled", "encoding")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,17 +32,31 @@ class InputSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoreSettings(InputSettings):
+class TableSettings(InputSettings):
+    encoding: str | None = None
+    """Of a text table that is not UTF-8, UTF-16 or Windows-1252, such as cp1251 or gbk."""
+
+    @property
+    def named_columns(self) -> list[str]:
+        """The columns that flags name. A line that has one of them is a table's header."""
+        names = [getattr(self, name, None) for name in ("label_column", "path_column", "split_column")]
+        return [*filter(None, names), *getattr(self, "score_columns", ())]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreSettings(TableSettings):
     kind: PredictionKind = "auto"
     """Of predictions. auto goes by their name, by whether rows sum to 1, or by the kind that was calibrated."""
     score_columns: tuple[str, ...] = ()
     """The columns or the array with the predictions. A pattern such as 'logit_*' names several."""
     positive_class: str | None = None
     """The class that a single column of predictions is for."""
+    class_names: tuple[str, ...] = ()
+    """The class of each column of predictions, in their order, where the file does not say."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class LabelSettings(InputSettings):
+class LabelSettings(TableSettings):
     label_column: str | None = None
     """The column or the array with the true classes."""
     skip_unlabelled: bool = False
@@ -62,7 +76,11 @@ class DataSettings(LabelSettings):
     split_column: str | None = None
     """The table's column that gives each image's split. none passes over the data's own splits."""
     images: str | None = None
-    """The folder with a table's images, or the name of the folder that holds each class's images."""
+    """The folder that holds a table's images. Default: the table's own."""
+    class_level: int | None = None
+    """Which level of folders names the classes, counted from 1 within the data or its splits."""
+    skip_masks: bool = False
+    """Leave out segmentation masks, instead of stopping."""
     as_is: bool = False
     """Take every folder at the top, or in train, val and test, and every label, for a class."""
 

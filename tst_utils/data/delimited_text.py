@@ -1,135 +1,203 @@
-"""Delimited text as people and spreadsheets save it."""
+"""Delimited text as people and spreadsheets save it. This finds the header, and pyarrow parses the rows."""
 
-import codecs
 import csv
 import io
+import itertools
 import re
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
+from typing import Any
 
-from tst_utils.data.vocabulary import LABEL_COLUMNS
-from tst_utils.errors import TstError, reading, some
-from tst_utils.system.console import warn
+import numpy as np
 
-MAX_TABLE_BYTES = 2 << 30
+from tst_utils.config import limits
+from tst_utils.data.columns import NUMBER, Column, Table, as_written
+from tst_utils.data.image_files import IMAGE_SUFFIXES
+from tst_utils.data.vocabulary import column_key
+from tst_utils.errors import TstError
+
 HEADER_WITHIN_LINES = 50
+ROWS_LOOKED_AT = 3
 DELIMITERS = ",;\t|"
-NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|inf|infinity|nan)", re.IGNORECASE)
-
-
-def column_key(header: str) -> str:
-    return re.sub(r"[\s-]+", "_", header.strip().lower())
+NO_DELIMITER = "\x1f"
+BLOCK_BYTES = 1 << 24
+IMAGE_NAME = rf"\.(?:{'|'.join(suffix[1:] for suffix in sorted(IMAGE_SUFFIXES))})"
 
 
 @dataclass(frozen=True)
-class TextTable:
-    path: Path
-    header: list[str]
-    rows: list[list[str]]
-    lines: list[int]
+class Heading:
+    """A line that may be the first of the table, as one delimiter would cut it."""
 
-    def find(self, names: Sequence[str]) -> int | None:
-        keys = [column_key(name) for name in self.header]
-        name = next((name for name in names if name in keys), None)
-        if name is not None and keys.count(name) > 1:
-            raise TstError(f"{self.path} has more than one column named {name}. Keep one.")
-        return None if name is None else keys.index(name)
+    line: int
+    delimiter: str
+    cells: list[str]
+    below: list[list[str]]
+    """The next few rows."""
 
-    def require(self, names: Sequence[str]) -> int:
-        if (column := self.find(names)) is None:
-            raise TstError(f"{self.path} needs a column named {names[0]}, and has {some(self.header, 8)}.")
-        return column
+    @property
+    def names(self) -> list[str]:
+        return [cell for cell in self.cells if cell]
 
-    def cells(self, column: int) -> list[str]:
-        for position, row in enumerate(self.rows):
-            if not row[column]:
-                raise self.error(position, f"the {self.header[column]} column is empty")
-        return [row[column] for row in self.rows]
+    @property
+    def fits(self) -> bool:
+        """Whether the rows below are as wide, as they are not below a title."""
+        filled = [sum(map(bool, row)) for row in self.below]
+        as_wide = all(len(row) >= len(self.names) for row in self.below)
+        return as_wide and max(filled, default=0) <= len(self.names) + (not self.cells[0])
 
-    def labels(self) -> list[str]:
-        """Class names. Whole numbers lose the `.0` that a spreadsheet or pandas gave them."""
-        if {"label", "abstain", "shortlist", "decision"} <= set(self.header):
-            raise TstError(
-                f"{self.path} is from `tst predict`, so its labels are the model's own. "
-                "If you have made them the true ones, keep only the columns path and label."
-            )
-        cells = [" ".join(cell.split()) for cell in self.cells(self.require(LABEL_COLUMNS))]  # No-break spaces, too.
-        numbers = [re.fullmatch(r"(\d+)(?:[.,]0+)?", cell) for cell in cells]
-        return [number[1] for number in numbers if number] if all(numbers) else cells
-
-    def place(self, position: int) -> str:
-        return f"{self.path}, line {self.lines[position]}"
-
-    def error(self, position: int, problem: str) -> TstError:
-        return TstError(f"{self.place(position)}: {problem}.")
-
-
-def _text(path: Path) -> str:
-    if path.stat().st_size > MAX_TABLE_BYTES:
-        raise TstError(f"{path} is over the limit of {MAX_TABLE_BYTES >> 30} GiB a table.")
-    raw = path.read_bytes()
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16")
-    if b"\0" in raw[:4096]:
-        raise TstError(f"{path} is not a text table. Save it as CSV in UTF-8, or arrays as .npz.")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        warn(f"{path} is not UTF-8, so it is read as Windows-1252.")
-        return raw.decode("cp1252")
+    @property
+    def is_data(self) -> bool:
+        """No header has a fraction or an image's name."""
+        fractions = (cell for cell in self.cells if NUMBER.fullmatch(cell) and re.search(r"[.,]\d*[1-9]|\de", cell))
+        return any(fractions) or any(re.search(f"{IMAGE_NAME}$", cell, re.IGNORECASE) for cell in self.cells)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    line = " ".join(line.split()) if delimiter == " " else line.rstrip("\r\n")
+    return [as_written(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
 
 
-def _find_header(path: Path, lines: list[str], unlabelled_columns: int | None) -> tuple[int, str]:
-    """The first line that names a label column, or else enough columns, and the delimiter that makes it do so."""
-    readings = [
-        (number, delimiter, [column_key(cell) for cell in _cells(line, delimiter) if cell.strip()])
-        for number, line in enumerate(lines[:HEADER_WITHIN_LINES])
-        for delimiter in DELIMITERS
-    ]
-    for number, delimiter, keys in readings:
-        if len(keys) > 1 and set(keys) & set(LABEL_COLUMNS):
-            return number, delimiter
-    if unlabelled_columns is None:
-        raise TstError(f"{path} has no header row with a column named label and another beside it.")
-    wide = [reading for reading in readings if len(reading[2]) >= unlabelled_columns]
-    if not wide:
-        raise TstError(f"{path} has no header row with {unlabelled_columns} columns, which the calibrator takes.")
-    number, delimiter, keys = min(wide, key=lambda reading: (reading[0], -len(reading[2])))
-    return number, delimiter if len(keys) > 1 else ";"  # In a single column, a comma is a decimal comma.
+def _headings(lines: list[str], delimiters: str) -> list[Heading]:
+    headings = []
+    for delimiter in delimiters:
+        rows = [(number, cells) for number, line in enumerate(lines) if any(cells := _cells(line, delimiter))]
+        for position, (number, cells) in enumerate(rows):
+            below = [row for _, row in rows[position + 1 : position + 1 + ROWS_LOOKED_AT]]
+            headings.append(Heading(number, delimiter, [cells[0].lstrip("# ") or cells[0], *cells[1:]], below))
+    return sorted(headings, key=lambda heading: (heading.line, -len(heading.names)))
 
 
-def read_table(path: Path, unlabelled_columns: int | None = None) -> TextTable:
-    """The rows under the header, without blank rows, empty columns and a pandas index.
+def _is_single_column(lines: list[str]) -> bool:
+    """There, a comma is a decimal comma."""
+    first, *others = [line.strip() for line in lines if line.strip()]
+    if not re.search(f"[{DELIMITERS}]", first) and all(NUMBER.fullmatch(line.rstrip("% ")) for line in others):
+        return True
+    return not any(re.search(f"[{DELIMITERS} ]", re.sub('"[^"]*"', "", line)) for line in others or [first])
 
-    With `unlabelled_columns`, a header needs no label column if it has that many.
+
+def _find_heading(lines: list[str], known: Collection[str]) -> Heading:
+    """The first line that has a `known` name and is as wide as the rows below; failing that, one of the two."""
+    if _is_single_column(lines):
+        return _headings(lines, NO_DELIMITER)[0]
+    delimited, spaced = ([h for h in _headings(lines, marks) if len(h.names) > 1] for marks in (DELIMITERS, " "))
+    fitting = []
+    for headings in (delimited, spaced):
+        first_fitting = next((heading for heading in headings if heading.fits and heading.below), None)
+        if first_fitting and first_fitting.is_data:  # Then no later line is a header.
+            headings = headings[: headings.index(first_fitting) + 1]
+        named = [heading for heading in headings if any(column_key(name) in known for name in heading.names)]
+        if found := next((heading for heading in named if heading.fits), None):
+            return found
+        if named and headings[0].delimiter != " ":  # Its rows are faulty, which the parser will say.
+            return named[0]
+        fitting.append(first_fitting)
+    return next(filter(None, [*fitting, *delimited]), None) or _headings(lines, NO_DELIMITER)[0]
+
+
+def _first_lines(name: str, text: bytes) -> list[str]:
+    lines = list(itertools.islice(io.TextIOWrapper(io.BytesIO(text), "utf-8", newline=""), HEADER_WITHIN_LINES))
+    if not any(line.strip(f"{DELIMITERS} \r\n\"") for line in lines):
+        raise TstError(f"{name} has no header row and no rows in its first {HEADER_WITHIN_LINES} lines.")
+    limits.LINE_BYTES.check(name, *map(len, lines))
+    return lines
+
+
+def _with_single_delimiters(text: bytes, heading: Heading) -> bytes:
+    """pyarrow knows no runs of spaces, and no space before a quote."""
+    if heading.delimiter == " ":
+        return re.sub(rb"[ \t]+", b" ", text).replace(b"\n ", b"\n").replace(b" \n", b"\n").lstrip(b" ")
+    mark = heading.delimiter.encode()
+    return re.sub(re.escape(mark) + rb' +"', mark + b'"', text) if b' "' in text else text
+
+
+def _parse(name: str, text: bytes, first_line: int, delimiter: str, widths: range) -> tuple[Any, np.ndarray]:
+    """Every cell as text, and each row's line. Rows have the last of the `widths`, or empty cells from the first on."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+    import pyarrow.csv
+
+    uneven: dict[int, str] = {}
+    names = [str(position) for position in range(widths[-1])]
+    table = pa.csv.read_csv(
+        pa.BufferReader(text if text.endswith(b"\n") else text + b"\n"),
+        pa.csv.ReadOptions(use_threads=False, block_size=BLOCK_BYTES, column_names=names),
+        pa.csv.ParseOptions(
+            delimiter=delimiter,
+            newlines_in_values=b'"' in text,
+            ignore_empty_lines=False,
+            invalid_row_handler=lambda row: uneven.update({row.number - 1: row.text}) or "skip",
+        ),
+        pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+    )
+    if uneven:
+        rows = [_evened(f"{name}, line {first_line + at}", row, delimiter, widths) for at, row in uneven.items()]
+        places = np.concatenate([np.delete(np.arange(len(table) + len(rows)), list(uneven)), list(uneven)])
+        others = pa.table([pa.array(cells, pa.string()) for cells in zip(*rows, strict=True)], names)
+        table = pa.concat_tables([table, others]).take(places.argsort())
+    heights = np.ones(len(table), int)
+    if b'"' in text:
+        heights += sum(pc.count_substring(cells, "\n").to_numpy() for cells in table.columns)
+    return table, first_line + heights.cumsum() - heights
+
+
+def _evened(place: str, row: str, delimiter: str, widths: range) -> list[str]:
+    cells = _cells(row, delimiter)
+    if any(cells) and (len(cells) < widths[0] or any(cells[widths[0] :])):
+        raise TstError(f"{place}: {len(cells)} cells under a header of {widths[0]}.")
+    return (cells + [""] * widths[-1])[: widths[-1]]
+
+
+def _rows_like(table: Any, cells: list[str]) -> np.ndarray:
+    """The rows that hold just these cells."""
+    import pyarrow.compute as pc
+
+    rows = np.arange(len(table))
+    for column, cell in zip(table.columns, cells, strict=False):
+        if len(rows):
+            rows = rows[pc.equal(pc.utf8_trim_whitespace(column.take(rows)), cell).to_numpy(False)]
+    return rows
+
+
+def _letters(position: int) -> str:
+    return (_letters(position // 26 - 1) if position >= 26 else "") + chr(ord("A") + position % 26)
+
+
+def _line_of(name: str, lines: np.ndarray, row: int) -> str:
+    return f"{name}, line {lines[row]}"
+
+
+def parse_delimited(name: str, text: bytes, known: Collection[str], header_optional: bool = False) -> Table:
+    """The rows under the header, without blank rows. `known` are names that mark a header.
+
+    With `header_optional`, a single column whose first cell is not known has no header.
     """
-    with reading(path, "Save it as CSV in UTF-8."):
-        lines = list(io.StringIO(_text(path), newline=""))
-        start, delimiter = _find_header(path, lines, unlabelled_columns)
-        reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-        numbered = [(start + reader.line_num, [cell.strip() for cell in row]) for row in reader]
-    header = numbered[0][1]
-    body = [(line, row) for line, row in numbered[1:] if any(row) and row != header]
-    if not body:
-        raise TstError(f"{path} has a header and no rows. Its first row must name the columns.")
-    width = max(column for column, name in enumerate(header) if name) + 1
-    for line, row in body:
-        if len(row) < width or any(row[width:]):
-            raise TstError(f"{path}, line {line}: {len(row)} cells under a header of {width}.")
+    lines = _first_lines(name, text)
+    if re.fullmatch(rf"[^{DELIMITERS}]+{IMAGE_NAME} +[^{DELIMITERS}]+", lines[0].rstrip(), re.IGNORECASE):
+        text = re.sub(rf"({IMAGE_NAME}) +".encode(), rb"\1\t", text, flags=re.IGNORECASE)  # Paths may have spaces.
+        lines = _first_lines(name, text)
+    heading = _find_heading(lines, known)
+    is_known = any(column_key(cell) in known for cell in heading.cells)
+    has_header = is_known or not (heading.is_data or (header_optional and len(heading.cells) == 1))
+    start = heading.line + has_header
+    body = _with_single_delimiters(text[len("".join(lines[:start]).encode()) :], heading)
+    named = max(position for position, cell in enumerate(heading.cells) if cell) + 1
+    widths = range(named, max([named, *map(len, heading.below[:1])]) + 1)
+    limits.COLUMNS.check(name, widths[-1])
+    table, numbers = _parse(name, body, start + 1, heading.delimiter, widths)
 
-    def is_data(column: int) -> bool:
-        if header[column] and not re.fullmatch(r"Unnamed: \d+(\.\d+)?", header[column]):
-            return True
-        if all(re.fullmatch(r"\d*", row[column]) for _, row in body):
-            return False
-        raise TstError(f"{path}: column {column + 1} has values and no name. Name it, or remove it.")
-
-    kept = [column for column in range(width) if is_data(column)]
-    rows = [[unicodedata.normalize("NFC", row[column]) for column in kept] for _, row in body]
-    return TextTable(path, [unicodedata.normalize("NFC", header[c]) for c in kept], rows, [line for line, _ in body])
+    blank = _rows_like(table, [""] * widths[-1])
+    repeated = _rows_like(table, heading.cells) if has_header else blank
+    kept = np.delete(np.arange(len(table)), np.union1d(blank, repeated))
+    if not len(kept):
+        raise TstError(f"{name} has a header and no rows. Its first row must name the columns.")
+    if len(kept) < len(table):
+        table = table.take(kept)
+    place = partial(_line_of, name, numbers[kept])
+    for cells in table.columns[named:]:
+        if (row := next((row for row, cell in enumerate(cells.to_pylist()) if cell.strip()), None)) is not None:
+            raise TstError(f"{place(row)}: {widths[-1]} cells under a header of {named}.")
+    header = heading.cells[:named] if has_header else [_letters(position) for position in range(named)]
+    columns = [Column(title, cells, place) for title, cells in zip(header, table.columns, strict=False)]
+    between = blank[(blank > kept[0]) & (blank < kept[-1])]
+    return Table(name, columns, is_text=True, has_header=has_header, blank_lines=numbers[between].tolist())

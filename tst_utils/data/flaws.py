@@ -35,7 +35,7 @@ def _unequal_classes(splits: Splits) -> list[str]:
 
 
 def data_warnings(splits: Splits) -> list[str]:
-    """Warn of each flaw, and return the warnings."""
+    """Warn of each flaw, and return the warnings after the notes on how the data was read."""
     warnings = []
     in_any = {label for images in splits.sets.values() for label in np.unique(images.labels).tolist()}
     for split, images in splits.sets.items():
@@ -48,4 +48,4 @@ def data_warnings(splits: Splits) -> list[str]:
         warnings.append(f"Identical images in two splits flatter the figures ({len(leaks)} found): {some(leaks, 2)}.")
     for warning in warnings:
         warn(warning)
-    return warnings
+    return [*splits.notes, *warnings]

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tst_utils.data.decoding import Encoded, EncodedSource
+from tst_utils.config.input_settings import DataSettings
+from tst_utils.data.listing import Listing
+from tst_utils.data.pixels import Encoded
 from tst_utils.data.images import Source
-from tst_utils.data.parquet import BATCH_ROWS, encoded_rows, find_column, read_labels
+from tst_utils.data.parquet import BATCH_ROWS, encoded_rows, ImageColumn, image_column, is_small
 from tst_utils.data.vocabulary import IMAGE_COLUMNS, LABEL_COLUMNS, SPLIT_NAMES
 from tst_utils.errors import NotAvailable, TstError, first_line, reading, some
 from tst_utils.storage.cache import files_digest, mark_used
@@ -28,19 +30,21 @@ ArrowFiles = dict[str, list[str]]
 """Where `datasets` keeps each split, by the split's name on the Hub."""
 
 
-class HubSource(EncodedSource):
-    def __init__(self, name: str, files: list[str]) -> None:
+class HubImages(ImageColumn):
+    def __init__(self, name: str, files: list[str], settings: DataSettings) -> None:
         import datasets
 
         self._files = [Path(file) for file in files]
         with reading(name, f"Remove {self._files[0].parent}, and it is fetched again."):
             dataset = datasets.concatenate_datasets([datasets.Dataset.from_file(file) for file in files])
-        image_column = find_column(name, dataset.column_names, (*IMAGE_COLUMNS, *WEBDATASET_IMAGES))
-        self._images = dataset.data.table.select([image_column])
-        columns = dataset.data.table.flatten()  # A field of a WebDataset's JSON becomes `json.FIELD`.
-        label_column = find_column(name, columns.column_names, (*LABEL_COLUMNS, *WEBDATASET_LABELS))
-        declared = getattr(dataset.features.get(label_column), "names", None)
-        super().__init__(name, *read_labels(name, columns[label_column].to_pylist(), declared))
+        column = image_column(name, dataset.column_names, settings, WEBDATASET_IMAGES)
+        self._images = dataset.data.table.select([column])
+        others = dataset.data.table.drop_columns([column]).flatten()  # A field of the JSON becomes `json.FIELD`.
+        others = others.select([field.name for field in others.schema if is_small(field)])
+        labels = [name for name in WEBDATASET_LABELS if name in others.column_names]
+        if labels and not {name.lower() for name in others.column_names} & set(LABEL_COLUMNS):
+            others = others.rename_columns({labels[0]: "label"})
+        super().__init__(name, others, {name: getattr(kind, "names", None) for name, kind in dataset.features.items()})
 
     def encoded(self, rows: np.ndarray) -> Iterable[Encoded]:
         return encoded_rows((batch.column(0) for batch in self._images.to_batches(BATCH_ROWS)), rows)
@@ -126,19 +130,22 @@ def _files_of(location: str, wanted: Collection[str], cache: Path, processes: Pr
     return files
 
 
-def hub_sources(location: str, wanted: Collection[str], cache: Path, processes: Processes) -> dict[str, Source]:
+def hub_listing(location: str, wanted: Collection[str], cache: Path, processes: Processes, settings: DataSettings) -> Listing:
     """Those of the `wanted` splits that the data set has with labels. No other split is fetched."""
-    sources: dict[str, Source] = {}
-    problems = []
-    for name, files in _files_of(location, wanted, cache, processes).items():
+    whole = Listing({}, "from the Hub")
+    fetched = _files_of(location, wanted, cache, processes)
+    for name, files in fetched.items():
         if (split := SPLIT_NAMES.get(name.lower(), "")) not in wanted:
             continue
+        is_all = len(fetched) == 1 and len(wanted) > 1 and split == "train"  # Then a column may have the splits.
         try:
-            sources[split] = HubSource(f"{location} ({name})", files)
+            listing = HubImages(f"{location} ({name})", files, settings).listing(settings, is_one_split=not is_all)
         except TstError as error:
             if split == "train":
                 raise TstError(f"Cannot use the '{name}' split of {location}: {error}") from error
-            problems.append(f"Leaving out the '{name}' split of {location}: {error}")
-    for problem in problems:
-        warn(problem)
-    return sources
+            warn(f"Leaving out the '{name}' split of {location}: {error}")
+            continue
+        if is_all:
+            return listing
+        whole.add(split, listing)
+    return whole

@@ -1,8 +1,8 @@
 """Labelled images, before and after decoding."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -24,6 +24,8 @@ class Block(NamedTuple):
     pixels: np.ndarray
     damaged: dict[int, str]
     """By position, why an image cannot be read. It stays black."""
+    remarks: dict[int, list[str]]
+    """By position, what is odd about an image that can."""
 
 
 def fingerprints_of(images: Iterable[np.ndarray]) -> np.ndarray:
@@ -37,6 +39,8 @@ class ImageSet:
     store: np.ndarray
     rows: np.ndarray
     labels: np.ndarray
+    remarks: Mapping[int, list[str]] = field(default_factory=dict)
+    """By row of the store."""
 
     @classmethod
     def whole(cls, store: np.ndarray, labels: np.ndarray) -> Self:
@@ -77,6 +81,9 @@ class ImageSet:
 class Source(ABC):
     """One split as it is stored: the labels are known, and the pixels are read only for the rows asked for."""
 
+    notes: tuple[str, ...] = ()
+    """How the user's data was read, for a report."""
+
     def __init__(self, name: str, labels: np.ndarray, classes: tuple[str, ...]) -> None:
         if not len(labels):
             raise TstError(f"{name} holds no images.")
@@ -111,7 +118,7 @@ class ArraySource(Source):
         return ImageSet(self._images, rows, self.labels[rows]), {}
 
     def stream(self, geometry: Geometry) -> Iterator[Block]:
-        return (Block(pixels, {}) for pixels in ImageSet.whole(self._images, self.labels).blocks(geometry))
+        return (Block(pixels, {}, {}) for pixels in ImageSet.whole(self._images, self.labels).blocks(geometry))
 
     def content_digest(self, rows: np.ndarray, cache: Path) -> str:
         return ImageSet(self._images, rows, self.labels[rows]).digest

@@ -1,7 +1,7 @@
 """From predictions as they were given to logits: checks, and whether they are logits or probabilities."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -9,8 +9,9 @@ import numpy as np
 
 from tst_utils.config.names import PredictionKind
 from tst_utils.config.settings import coerce
-from tst_utils.data.class_columns import column_order, labels_and_classes, numbered_classes
-from tst_utils.data.delimited_text import NUMBER
+from tst_utils.data.class_columns import column_order, match_labels, numbered_classes, numbers_of_columns
+from tst_utils.data.columns import NUMBER
+from tst_utils.data.truth import IGNORED, hot_positions
 from tst_utils.data.feature_set import chunk_rows
 from tst_utils.data.vocabulary import distinct_names
 from tst_utils.errors import TstError
@@ -31,6 +32,8 @@ class GivenPredictions:
     row: Callable[[int], str] = "Row {}".format
     """Where a row stands, for a message."""
     images: Sequence[str] | None = None
+    description: str = ""
+    """How a file was read."""
 
     def image(self, row: int) -> str:
         return self.images[row] if self.images else self.row(row)
@@ -50,9 +53,10 @@ class PredictionForm:
         """Some rows and their log-probabilities at a time, so that a long file is never copied whole."""
         values = checked_values(given)
         if values.shape[1] != self.columns:
-            one_image = " For one image, pass a batch of one row." if given.values.ndim == 1 else ""
-            raise TstError(f"The calibrator takes {self.columns} columns, not {values.shape[1]}.{one_image}")
-        if given.kind == "auto" and self.kind == "logits" and _are_surely_probabilities(values):
+            remedy = " For one image, pass a batch of one row." if given.values.ndim == 1 else ""
+            remedy = " --score-columns chooses them." if given.description else remedy
+            raise TstError(f"The calibrator takes {self.columns} columns, not {values.shape[1]}.{remedy}")
+        if given.kind == "auto" and self.kind == "logits" and are_surely_probabilities(values):
             raise TstError(
                 "The calibrator was fitted on logits, and these look like probabilities. "
                 "Say which they are with --kind (in Python, kind=): probs or logits."
@@ -113,10 +117,12 @@ def written_labels(labels: Any) -> list[str]:
     if texts := _text_labels(labels):
         return texts
     numbers = as_array(labels, "labels")
+    if numbers.ndim == 2 and numbers.shape[1] > 1:
+        numbers = hot_positions(numbers, GivenPredictions.row)
     if numbers.size != len(np.atleast_1d(numbers)):
         raise TstError(f"Expected labels of (images,), not {numbers.shape}.")
     distinct, which = np.unique(numbers.ravel(), return_inverse=True)
-    spelt = [f"{label:.15g}" for label in distinct]
+    spelt = ["" if label == IGNORED else f"{label:.15g}" for label in distinct]
     return [spelt[position] for position in which]
 
 
@@ -148,13 +154,12 @@ def from_python(
         return GivenPredictions(values, None, kind, names)
     texts = _text_labels(labels)
     are_numbers = texts is None or all(NUMBER.fullmatch(label) for label in set(texts))
-    only_reordered = names is not None and set(names) == set(numbered_classes(len(names)))
-    if are_numbers and (names is None or (by_position and not only_reordered)):
+    if are_numbers and (names is None or (by_position and not numbers_of_columns(names))):
         return GivenPredictions(values, as_array(labels, "labels"), kind)
     if names is None:
         raise TstError("Labels that are names need the columns' names: pass a DataFrame, or `classes` to `fit`.")
-    positions, names = labels_and_classes(names, written_labels(labels), "The input", GivenPredictions.row)
-    return GivenPredictions(values, positions, kind, names)
+    matched = match_labels(names, written_labels(labels), "The input", GivenPredictions.row)
+    return GivenPredictions(values, matched.labels, kind, matched.classes)
 
 
 def checked_values(given: GivenPredictions) -> np.ndarray:
@@ -170,15 +175,20 @@ def checked_values(given: GivenPredictions) -> np.ndarray:
 
 
 def checked_labels(given: GivenPredictions, shape: tuple[int, ...]) -> np.ndarray:
+    """Positions of columns, or IGNORED."""
     labels, classes = given.labels, max(2, shape[1])
     if labels is None:
         raise TstError("The predictions need their labels.")
     labels = labels[:, 0] if labels.ndim == 2 and labels.shape[1] == 1 else labels
+    if labels.shape == (shape[0], classes):
+        labels = hot_positions(labels, given.row)
+    if classes == 2 and set(np.unique(labels)) - {IGNORED} == {-1, 1}:
+        labels = np.where(labels == -1, 0, labels)
     if labels.shape != shape[:1]:
         raise TstError(
             f"Expected predictions of (images, classes) and labels of (images,), not {shape} and {labels.shape}."
         )
-    if len(bad := np.flatnonzero(~np.isin(labels, np.arange(classes)))):
+    if len(bad := np.flatnonzero(~np.isin(labels, [*range(classes), IGNORED]))):
         raise TstError(
             f"{given.row(bad[0])} has the label {labels[bad[0]]:g}, "
             f"and labels must be whole numbers from 0 to {classes - 1}."
@@ -186,12 +196,30 @@ def checked_labels(given: GivenPredictions, shape: tuple[int, ...]) -> np.ndarra
     return labels.astype(np.int64)
 
 
+def ignored_rows_note(count: int) -> str:
+    return f"{count:,} rows are left out, since they have no label or the label {IGNORED}."
+
+
+def _without_ignored_rows(given: GivenPredictions) -> tuple[GivenPredictions, int]:
+    """Their predictions need not be numbers."""
+    if given.labels is None or given.labels.shape not in (given.values.shape[:1], (*given.values.shape[:1], 1)):
+        return given, 0
+    kept = np.flatnonzero(given.labels.ravel() != IGNORED)
+    if len(kept) == given.labels.size:
+        return given, 0
+    rest = replace(given, values=given.values[kept], labels=given.labels[kept], row=lambda row: given.row(kept[row]))
+    return rest, given.labels.size - len(kept)
+
+
 def labelled_logits(given: GivenPredictions) -> LabelledLogits:
+    given, ignored = _without_ignored_rows(given)
     values = checked_values(given)
     labels = checked_labels(given, values.shape)
     logits, taken_for = to_logits(values, given.kind, given.row)
     classes = distinct_names(given.names) if given.names else numbered_classes(logits.shape[1])
-    notes = [f"The predictions were read as {taken_for}."]
+    notes = [f"{given.description} The predictions were read as {taken_for}.".lstrip()]
+    if ignored:
+        notes.append(ignored_rows_note(ignored))
     if values.shape[1] == 1:
         notes.append(f"The single column was read as one of two classes: class {classes[1]}.")
     elif zeros := int((values[np.arange(len(labels)), labels] == (-np.inf if taken_for == "logits" else 0)).sum()):
@@ -202,7 +230,7 @@ def labelled_logits(given: GivenPredictions) -> LabelledLogits:
     return LabelledLogits(logits, labels, classes, taken_for, form, notes)
 
 
-def _are_surely_probabilities(values: np.ndarray) -> bool:
+def are_surely_probabilities(values: np.ndarray) -> bool:
     if values.min() < 0 or values.max() > 1:
         return False
     if values.shape[1] == 1:
@@ -211,10 +239,14 @@ def _are_surely_probabilities(values: np.ndarray) -> bool:
     return bool(sums_to(values, 1).all() if len(values) > 2 else np.allclose(values.sum(1), 1, rtol=0, atol=1e-5))
 
 
+def _is_rounded(values: np.ndarray, places: int) -> bool:
+    return all(np.allclose(values[rows], values[rows].round(places), 1e-6, 0) for rows in chunk_rows(len(values)))
+
+
 def sums_to(values: np.ndarray, total: float) -> np.ndarray:
     """For each row, whether it does so as nearly as the values' rounding allows."""
     tried = range(0 if total > 1 else 1, 5)
-    places = next((places for places in tried if np.allclose(values, values.round(places), 1e-6, 0)), None)
+    places = next((places for places in tried if _is_rounded(values[:10], places) and _is_rounded(values, places)), None)
     rounding = 0 if places is None else values.shape[1] * 0.5 * 10.0**-places
     return np.abs(values.sum(1) - total) <= min(max(rounding + 1e-6, LEAST_SUM_TOLERANCE * total), total / 2)
 
@@ -223,7 +255,8 @@ def to_logits(values: np.ndarray, kind: str, row: Callable[[int], str]) -> tuple
     """Finite logits of (images, classes) whose largest is 0, and what the values were taken for."""
     logits, taken_for = _read_as(values, kind, row)
     # In float64, so that a large common offset costs no precision.
-    return (logits - logits.max(1, keepdims=True)).clip(-1e30), taken_for
+    logits -= logits.max(1, keepdims=True)
+    return logits.clip(-1e30, out=logits), taken_for
 
 
 def _read_as(values: np.ndarray, kind: str, row: Callable[[int], str]) -> tuple[np.ndarray, str]:
@@ -252,4 +285,5 @@ def _read_as(values: np.ndarray, kind: str, row: Callable[[int], str]) -> tuple[
 
 
 def _log(values: np.ndarray) -> np.ndarray:
-    return np.log(np.maximum(values / values.sum(1, keepdims=True), PROBABILITY_FLOOR))
+    shares = values / values.sum(1, keepdims=True)
+    return np.log(shares.clip(PROBABILITY_FLOOR, out=shares), out=shares)

@@ -1,162 +1,221 @@
-"""Predictions from an .npz file or a table."""
+"""Predictions from a file, with their labels matched to their classes, and a description of that reading."""
 
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from tst_utils.config.names import PredictionKind
-from tst_utils.data.class_columns import column_order, labels_and_classes, positions_in
-from tst_utils.data.delimited_text import NUMBER, TextTable, column_key, read_table
-from tst_utils.data.prediction_arrays import GivenPredictions, as_array, checked_labels, sums_to, written_labels
-from tst_utils.data.vocabulary import LABEL_COLUMNS, PATH_COLUMNS
-from tst_utils.errors import TstError, reading, some
+from tst_utils.config.input_settings import PredictionSettings
+from tst_utils.data.class_columns import (
+    Matched,
+    are_numbers,
+    class_in_header,
+    class_key,
+    column_order,
+    match_labels,
+    numbered_classes,
+    positions_in,
+)
+from tst_utils.data.class_order import contradicts_order
+from tst_utils.data.columns import Column, names_of
+from tst_utils.data.guesses import Guesses, confidence_of, guessed_keys, is_confidence, of_two_classes
+from tst_utils.data.prediction_arrays import SURELY_PROBABILITIES, GivenPredictions, ignored_rows_note
+from tst_utils.data.prediction_table import PredictionTable, Scores
+from tst_utils.data.truth import IGNORED, labels_in, missing_labels, refuse_unlabelled, share_classes
+from tst_utils.data.vocabulary import GUESS_COLUMNS
+from tst_utils.errors import TstError, some
 from tst_utils.system.console import warn
 
-NOT_A_CLASS = {
-    *PATH_COLUMNS,
-    *("id", "index", "idx", "row", "image_id", "split", "fold", "epoch", "seed"),
-    *("pred", "prediction", "predicted", "y_pred", "confidence", "correct", "loss"),
-}
 
-
-def read_predictions(path: Path, kind: PredictionKind = "auto") -> GivenPredictions:
+def read_predictions(path: Path, settings: PredictionSettings) -> GivenPredictions | Guesses:
     """With their labels."""
-    if path.suffix.lower() == ".npz":
-        return _from_npz(path, kind, labelled=True)
-    table = read_table(path)
-    written = table.labels()
-    headers, values = _class_values(table, written)
-    labels, classes = labels_and_classes(headers, written, str(path), table.place)
-    return GivenPredictions(values, labels, kind, classes, table.place)
-
-
-def read_new(
-    path: Path, classes: Sequence[str], columns: int, kind: PredictionKind, with_labels: bool = False
-) -> GivenPredictions:
-    """For a calibrator of these classes, which takes so many columns. Any labels are positions in `classes`."""
-    if path.suffix.lower() == ".npz":
-        given = _from_npz(path, kind, labelled=False)
-        return replace(given, labels=_new_labels_in_npz(path, given, classes)) if with_labels else given
-    table = read_table(path, columns)
-    holds_values = any(_is_number(name) and not name.isdecimal() for name in table.header)
-    if holds_values or len(set(table.header)) < len(table.header):
-        raise TstError(f"The first row of {path} must name each column once, and is {some(table.header, 6)}.")
-    written = table.labels() if with_labels and table.find(LABEL_COLUMNS) is not None else None
-    headers, values = _class_values(table, classes)
-    path_column = table.find(PATH_COLUMNS)
-    skipped = sorted(set(range(table.lines[0], table.lines[-1])) - set(table.lines))
-    if skipped and path_column is None:  # With one column, that is how a missing value is saved.
-        warn(f"{path} has no prediction in line {some(skipped)}, so there are fewer answers than lines.")
-    images = None if path_column is None else [row[path_column] for row in table.rows]
-    labels = None if written is None else positions_in(classes, written, headers, table.place)
-    return GivenPredictions(values, labels, kind, tuple(headers), table.place, images)
-
-
-def _texts(file: Any, name: str, count: int) -> tuple[str, ...] | None:
-    """An optional array of names, if it has one for each."""
-    with suppress(KeyError, ValueError):  # It is absent, or pickled.
-        if file[name].shape == (count,):
-            return tuple(file[name].astype(str).tolist())
-    return None
-
-
-def _new_labels_in_npz(path: Path, given: GivenPredictions, classes: Sequence[str]) -> np.ndarray | None:
-    with reading(path, "Its labels must be plain numbers or text."), np.load(path, allow_pickle=False) as file:
-        if (name := next((name for name in LABEL_COLUMNS if name in file), None)) is None:
-            return None
-        labels = file[name]
-    if given.names and labels.dtype.kind != "U":  # Then a number is a position in the file's own `classes`.
-        columns = checked_labels(replace(given, labels=as_array(labels, f"labels in {path}")), given.values.shape)
-        return np.argsort(column_order(given.names, classes))[columns]
-    return positions_in(classes, written_labels(labels), None, given.row)
-
-
-def _from_npz(path: Path, kind: PredictionKind, labelled: bool) -> GivenPredictions:
-    with reading(path, "It must be an .npz file of plain numeric arrays."), np.load(path, allow_pickle=False) as file:
-        name: Any = next((name for name in ("logits", "probs") if name in file), None)
-        if name is None or (labelled and "labels" not in file):
-            needed = "`labels` with " if labelled else ""
-            raise TstError(f"{path} needs {needed}`logits` or `probs`, and has: {some(file.files, 8) or 'nothing'}.")
-        values = as_array(file[name], f"{name} in {path}")
-        labels = as_array(file["labels"], f"labels in {path}") if labelled else None
-        classes = _texts(file, "classes", values.shape[1]) if values.ndim == 2 and values.shape[1] > 1 else None
-        images = _texts(file, "paths", len(values)) if values.ndim else None
-    return GivenPredictions(
-        values, labels, name if kind == "auto" else kind, classes, lambda row: f"{path}, row {row}", images
-    )
-
-
-def _is_number(cell: str) -> bool:
-    return bool(NUMBER.fullmatch(cell.replace("\u2212", "-").removesuffix("%").rstrip()))
-
-
-def _numbers(table: TextTable, columns: list[int]) -> np.ndarray:
-    cells = [[row[column].replace("\u2212", "-") for column in columns] for row in table.rows]
-    first_with: dict[str, int] = {}
-    for position, row in enumerate(cells):
-        for column, cell in zip(columns, row, strict=True):
-            if not _is_number(cell):
-                raise table.error(position, f"'{cell}' in the column {table.header[column]} is not a number")
-            for mark in ".,":
-                if mark in cell:
-                    first_with.setdefault(mark, position)
-    if len(first_with) > 1:
-        raise table.error(max(first_with.values()), "decimal commas and decimal points are mixed. Use one kind")
-    return np.array(
-        [[float(c.removesuffix("%").replace(",", ".")) / (100 if "%" in c else 1) for c in row] for row in cells]
-    )
-
-
-def _class_columns(table: TextTable, labels: Sequence[str]) -> list[int]:
-    named = {column_key(label) for label in labels}
-    label_column, columns, left_out = table.find(LABEL_COLUMNS), [], []
-    for column, header in enumerate(table.header):
-        if column == label_column:
-            continue
-        cells = [row[column] for row in table.rows]
-        is_text = any(cells) and not any(map(_is_number, cells))
-        if column_key(header) not in named and (column_key(header) in NOT_A_CLASS or is_text):
-            left_out.append(header)
-        else:
-            columns.append(column)
-    if left_out := [header for header in left_out if column_key(header) not in PATH_COLUMNS]:
-        warn(f"Leaving out columns of {table.path} that hold no class's predictions: {some(left_out, 6)}.")
-    if not columns:
-        raise TstError(f"{table.path} has no column of predictions beside its labels.")
-    return columns
-
-
-def _stray_column(headers: list[str], values: np.ndarray, labels: set[str]) -> str | None:
-    """A column of other numbers, which would pass for one more logit and spoil every figure."""
-    if len(headers) < 2 or sums_to(values, 1).all() or sums_to(values, 100).all():
-        return None
-    whole = (values == values.round()).all(0) & np.isfinite(values).all(0)
-    numbered = [header[-1].isdigit() for header in headers]
-    totals, negative = values.sum(1), values.min(0) < 0
-    for position, header in enumerate(headers):
-        others_are_probabilities = negative.sum() == negative[position] and np.allclose(
-            totals - values[:, position], 1, atol=0.02
-        )
-        signs = (
-            whole[position] and not whole.all(),
-            not numbered[position] and sum(numbered) >= 2 and sum(numbered) > len(headers) / 2,
-            len(headers) > 2 and others_are_probabilities,
-        )
-        if any(signs) and column_key(header) not in labels:
-            return header
-    return None
-
-
-def _class_values(table: TextTable, labels: Sequence[str]) -> tuple[list[str], np.ndarray]:
-    """The headers and the numbers of the columns that hold predictions."""
-    columns = _class_columns(table, labels)
-    headers, values = [table.header[column] for column in columns], _numbers(table, columns)
-    if stray := _stray_column(headers, values, {column_key(label) for label in labels}):
+    file = PredictionTable.read(path, settings)
+    truth, taken = file.truth()
+    if truth is None:
         raise TstError(
-            f"The column {stray} of {table.path} does not look like a class's predictions. Remove it, or name it id."
+            f"{path} has no column or array named label, only: {some(file.table.header, 12) or 'nothing'}. "
+            "Name the true classes with --label-column, or give a file of them with --labels."
         )
-    return headers, values
+    written, marks = _labels(file, truth)
+    scores = file.scores(taken, set(written) - marks)
+    _check_lengths(scores, truth)
+    written = _without_marks(file, truth, written, marks, scores.values.shape[1])
+    description = _description(file, truth, taken, scores)
+    if len(scores.columns) == scores.values.shape[1] == 1 and settings.positive_class is None:
+        [score], keys = scores.columns, {class_key(label) for label in set(written) if label}
+        if class_in_header(score.name, keys) is None and is_confidence(score, file.guess, len(keys), str(path)):
+            return _from_guesses(file, score, written, description)
+        _check_single_column(score, scores)
+    matched = _match(file, scores, written, truth)
+    _check_not_the_guess(file, truth, written, matched, scores)
+    if matched.rests_on_order and scores.headers and not (settings.score_columns and len(scores.columns) > 1):
+        description += _checked_order(str(path), scores, matched)
+    return GivenPredictions(scores.values, matched.labels, scores.kind, matched.classes, truth.place, None, description)
+
+
+def _labels(file: PredictionTable, truth: Column) -> tuple[list[str], set[str]]:
+    """As they are written, and those that mean no label."""
+    if not len(truth):
+        raise TstError(f"{file.table.name} has no predictions. It needs plain numeric arrays, none of them pickled.")
+    written = labels_in(truth)
+    marks = missing_labels(written, {class_key(name) for name in file.table.header} - {""})
+    if any(header.endswith(("_-1", "(-1)")) for header in file.table.header):
+        marks.discard("-1")
+    if set(written) <= marks:
+        raise TstError(f"{file.table.name} has no row with a label in {truth.name}.")
+    return written, marks
+
+
+def _without_marks(
+    file: PredictionTable, truth: Column, written: list[str], marks: Collection[str], columns: int
+) -> list[str]:
+    """Rows without a label get an empty one. Beside the last class's number, -1 cannot be the first class."""
+    sure = {str(IGNORED), "-1"} if {"0", str(max(1, columns - 1))} <= set(written) else {str(IGNORED)}
+    if not file.settings.skip_unlabelled:
+        refuse_unlabelled(truth, written, set(marks) - sure)
+    return ["" if label in marks else label for label in written]
+
+
+def _check_lengths(scores: Scores, truth: Column) -> None:
+    if len(scores.values) != len(truth):
+        raise TstError(
+            f"Expected predictions of (images, classes) and labels of (images,), not {scores.values.shape} and "
+            f"({len(truth)},), in {names_of(scores.columns)} and {truth.name}."
+        )
+
+
+def _description(file: PredictionTable, truth: Column | None, taken: Collection[Column], scores: Scores) -> str:
+    used = {*taken, *scores.columns, file.images}
+    parts = f"the true classes are in {truth.name}, and " if truth is not None else ""
+    text = f"{file.table.name}: {parts}the predictions {'are ' if truth is None else ''}in {names_of(scores.columns)}."
+    unused = [column for column in file.table.columns if column not in used]
+    return text + (f" Not taken for a class: {names_of(unused)}." if unused else "")
+
+
+def _check_single_column(score: Column, scores: Scores) -> None:
+    values = scores.values
+    if scores.kind == "auto" and len(values) >= SURELY_PROBABILITIES and values.min() >= 0 and values.max() > 1:
+        raise score.error(
+            int(values.argmax()),
+            f"{score.name} is no probability, and is never negative, as a logit would be. "
+            "Divide percentages by 100, or pass --kind logits",
+        )
+
+
+def _match(file: PredictionTable, scores: Scores, written: list[str], truth: Column) -> Matched:
+    count, seen = scores.values.shape[1], set(written) - {""}
+    positive = file.settings.positive_class
+    if positive is not None and class_in_header(f"p_{positive}", {*map(class_key, seen), "0", "1"}) is None:
+        raise TstError(f"--positive-class is '{positive}', and the labels are {some(sorted(seen), 6)}.")
+    numbers = numbered_classes(count)
+    # A list of names stands beside labels that are positions in it, as `tst features` writes them.
+    listed = file.class_list is not None and file.class_list.numbers is None and len(scores.columns) < count
+    if listed and scores.headers and truth.numbers is not None and seen <= set(numbers):
+        return Matched(match_labels(numbers, written, file.table.name, truth.place).labels, (*scores.headers,), False)
+    if scores.headers is None and not are_numbers(seen) and not {label.lower() for label in seen} <= {"true", "false"}:
+        raise TstError(
+            f"The labels in {file.table.name} are names ({some(sorted(seen))}), and nothing says which column of "
+            f"{scores.columns[0].name} is which. Give their order with --class-names, or in an array named classes."
+        )
+    return match_labels(scores.headers or numbers, written, file.table.name, truth.place)
+
+
+def _checked_order(source: str, scores: Scores, matched: Matched) -> str:
+    """A sentence on the order that was assumed."""
+    if len(scores.columns) < scores.values.shape[1]:
+        return ""
+    is_single = len(scores.columns) == 1
+    if contradicts_order(scores.values, matched.labels):
+        if is_single:
+            raise TstError(
+                f"In {source}, {scores.columns[0].name} falls where the label is {matched.classes[1]}, so it may be "
+                f"for {matched.classes[0]}. Say which class it is for with --positive-class."
+            )
+        raise TstError(
+            f"The labels in {source} are numbers, and fit the columns {names_of(scores.columns)} far better in "
+            "another order. List them with --score-columns, from the column of label 0 on, or give --class-names."
+        )
+    return "" if is_single or are_numbers(matched.classes) else " The labels number these columns in their order."
+
+
+def _check_not_the_guess(
+    file: PredictionTable, truth: Column, written: list[str], matched: Matched, scores: Scores
+) -> None:
+    """People call the model's own answer `label` too."""
+    values = scores.values
+    top = values.argmax(1) if values.shape[1] > 1 else values[:, 0] > (0 if values.min() < 0 else 0.5)
+    if file.settings.label_column or len(values) < SURELY_PROBABILITIES or not np.array_equal(top, matched.labels):
+        return
+    others = (column for column in file.table.columns if column not in scores.columns and not column.is_matrix)
+    others = (column for column in others if len(column) == len(truth) and column.key not in GUESS_COLUMNS)
+    if rivals := [c for c in others if c.texts != truth.texts and share_classes(c.texts, written)]:
+        raise TstError(
+            f"{truth.name} in {file.table.name} is the top class in every row, so the true classes may be in "
+            f"{names_of(rivals)}. Choose with --label-column."
+        )
+    warn(f"{truth.name} is the top class in every row. If it is the model's own guess, the figures mean nothing.")
+
+
+def _from_guesses(
+    file: PredictionTable, score: Column, written: list[str], description: str
+) -> GivenPredictions | Guesses:
+    assert file.guess is not None
+    confidence, guesses = confidence_of(score), np.array(guessed_keys(file.guess, written))
+    labels = np.array([class_key(label) for label in written])
+    description = f"{description.partition(', and the predictions')[0]}, the guesses in {file.guess.name}, "
+    description += f"and their confidence in {score.name}."
+    spelling = dict(zip(guesses, labels_in(file.guess), strict=True)) | dict(zip(labels, written, strict=True))
+    keys = sorted(spelling.keys() - {""})
+    if len(keys) == 2 and confidence.min() >= 0.5:
+        positions = np.where(labels == "", IGNORED, labels == keys[1]).astype(np.float64)
+        values, classes = of_two_classes(confidence, guesses == keys[1]), tuple(spelling[key] for key in keys)
+        return GivenPredictions(values, positions, "probs", classes, score.place, None, description)
+    kept = labels != ""
+    notes = [f"{description} Without the other classes' probabilities, there is no NLL and no Brier score."]
+    notes += [] if kept.all() else [ignored_rows_note(int(np.sum(~kept)))]
+    return Guesses(confidence[kept], (guesses == labels)[kept], notes)
+
+
+def read_new(path: Path, classes: Sequence[str], settings: PredictionSettings, with_labels: bool) -> GivenPredictions:
+    """For a calibrator of these classes. Any labels are positions in `classes`."""
+    file = PredictionTable.read(path, settings)
+    truth, taken = file.truth() if with_labels else (None, [])
+    scores = file.scores(taken, classes)
+    headers = scores.headers if file.table.has_header or settings.class_names else None
+    if headers and (len(set(headers)) < len(headers)):
+        raise TstError(f"The first row of {path} must name each column once, and is {some(file.table.header, 6)}.")
+    if scores.values.shape[1] == 1:
+        _check_new_single_column(file, scores.columns[0], classes)
+    images = file.images if file.images is not None and len(file.images) == len(scores.values) else None
+    if file.table.blank_lines and images is None:  # With one column, that is how a missing value is saved.
+        warn(f"{path} has no prediction in line {some(file.table.blank_lines)}, so there are fewer answers than lines.")
+    labels = None if truth is None else _new_labels(file, truth, scores, classes)
+    names, description = tuple(headers) if headers else None, _description(file, truth, taken, scores)
+    place = scores.columns[0].place
+    return GivenPredictions(scores.values, labels, scores.kind, names, place, images and images.texts, description)
+
+
+def _check_new_single_column(file: PredictionTable, score: Column, classes: Sequence[str]) -> None:
+    keys, positive = [class_key(name) for name in classes], file.settings.positive_class
+    if positive is not None and class_key(positive) not in keys:
+        raise TstError(f"--positive-class is '{positive}', and the calibrator's classes are {some(classes)}.")
+    guess = file.guess
+    if positive is None and guess and not class_in_header(score.name, keys) and len(set(labels_in(guess))) > 1:
+        if is_confidence(score, guess, len(classes), file.table.name):
+            raise TstError(
+                f"{score.name} in {file.table.name} is the confidence of a guess. The calibrator takes each class's "
+                "probability. If it is one class's, say whose with --positive-class."
+            )
+
+
+def _new_labels(file: PredictionTable, truth: Column, scores: Scores, classes: Sequence[str]) -> np.ndarray:
+    """A row without a label is still checked, for all that needs none."""
+    _check_lengths(scores, truth)
+    written = labels_in(truth)
+    marks = missing_labels(written, {class_key(name) for name in classes})
+    written = ["" if label in marks else label for label in written]
+    is_array = len(scores.columns) < scores.values.shape[1]
+    if is_array and scores.headers and truth.numbers is not None and any(written):  # Positions in the file's own list.
+        columns = _match(file, scores, written, truth).labels.astype(int)
+        return np.where(columns < 0, IGNORED, np.argsort(column_order(scores.headers, classes))[columns.clip(0)])
+    return positions_in(classes, written, None if is_array or not file.table.has_header else scores.headers, truth.place)

@@ -11,7 +11,9 @@ import numpy as np
 from tst_utils.config.shift_choices import locate_shift
 from tst_utils.config.stage_settings import Locations
 from tst_utils.data.catalog import DATASETS, built_in_source, dataset_spec, demo_source
-from tst_utils.data.folders import unlabelled_source, user_sources
+from tst_utils.data.remarks import Remarks
+from tst_utils.config.input_settings import DataSettings
+from tst_utils.data.user_data import NO_FLAGS, unlabelled_source, user_sources
 from tst_utils.data.images import ImageSet, Source, sorted_classes
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.data.sampling import TEST_FRACTION, stratified_sample, stratified_split
@@ -19,7 +21,8 @@ from tst_utils.data.vocabulary import SPLITS
 from tst_utils.errors import TstError, some
 from tst_utils.storage.cache import cache_root
 from tst_utils.storage.digests import digest
-from tst_utils.system.console import say
+from tst_utils.system.console import say, warn
+from tst_utils.config.names import printable
 from tst_utils.system.processes import ALONE, Processes
 
 
@@ -62,6 +65,8 @@ class Splits:
     val_from_train: bool
     test_only: tuple[str, ...] = ()
     """Classes whose test images were left out, since `classes` lacks them."""
+    notes: tuple[str, ...] = ()
+    """How the data and its images were read."""
 
     def without(self, masks: Mapping[str, np.ndarray]) -> "Splits":
         sets, parts = dict(self.sets), dict(self.parts)
@@ -83,12 +88,14 @@ class DataAccess:
     skip_damaged: bool = False
     fetch_built_in: bool = True
     processes: Processes = ALONE
+    layout: DataSettings = NO_FLAGS
+    """Of the labelled data that a command is about. Its OOD and shifted images are read without these flags."""
 
     @classmethod
     def of(cls, settings: Locations, processes: Processes) -> "DataAccess":
         """From those of these fields that a command's settings have."""
         shared = {field.name for field in dataclasses.fields(cls)} & vars(settings).keys()
-        return cls(processes=processes, **{name: getattr(settings, name) for name in shared})
+        return cls(processes=processes, layout=DataSettings.of(settings), **{name: getattr(settings, name) for name in shared})
 
     @property
     def cache(self) -> Path:
@@ -107,6 +114,7 @@ class DataAccess:
 
     def _sources(self, dataset: str) -> dict[str, Source]:
         if dataset in DATASETS:
+            DataSettings.refuse(self.layout, f"is for your own data, not {dataset}", but=("as_is",))
             splits = DATASETS[dataset].splits
             return {split: built_in_source(dataset, split, self.data, self.fetch_built_in) for split in splits}
         if self.data and not Path(dataset).exists():  # A Hub id, or a run's data that has moved.
@@ -114,7 +122,7 @@ class DataAccess:
             if self.data.name == Path(dataset).name:
                 places.append(self.data)
             dataset = next((str(place) for place in places if place.exists()), dataset)
-        return user_sources(dataset, self.cache, self.processes)
+        return user_sources(dataset, self.cache, self.processes, self.layout)
 
     def divide(self, dataset: str, sources: dict[str, Source]) -> dict[str, Part]:
         """Make the splits that the data lacks."""
@@ -155,9 +163,12 @@ class DataAccess:
         geometry = stored_geometry(dataset, geometry)
         sets = {}
         problems: list[str] = []
+        remarks = Remarks()
         for split, part in parts.items():
             images, damaged = part.source.load(part.rows, geometry, self.cache)
             problems += damaged.values()
+            for position, kinds in images.remarks.items():
+                remarks.add(printable(part.source.describe(part.rows[position])), kinds)
             whole = np.delete(np.arange(len(images)), list(damaged))
             renumbered = np.array([index.get(name, -1) for name in part.source.classes])
             sets[split] = replace(images, labels=renumbered[images.labels]).subset(whole)
@@ -166,7 +177,10 @@ class DataAccess:
         if empty := [split for split, images in sets.items() if not len(images)]:
             raise TstError(f"No image in the {empty[0]} split of {dataset} can be read.")
         val_from_train = "val" in parts and "train" in parts and parts["val"].source is parts["train"].source
-        return Splits(sets, parts, classes, val_from_train, test_only)
+        for sentence in remarks.sentences():
+            warn(sentence)
+        notes = (*next(iter(parts.values())).source.notes, *remarks.sentences())
+        return Splits(sets, parts, classes, val_from_train, test_only, notes)
 
     def ood_source(self, name: str) -> Source:
         """All processes must call this too."""
@@ -181,7 +195,7 @@ class DataAccess:
 
     def shift_source(self, name: str) -> Source:
         """A user's shifted images."""
-        sources = self.sources(locate_shift(name))
+        sources = replace(self, layout=NO_FLAGS).sources(locate_shift(name))
         return sources[last_split_name(sources)]
 
     def digest_of(self, source: Source) -> str:

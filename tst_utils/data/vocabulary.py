@@ -1,5 +1,6 @@
-"""What people call their splits and columns, in order of preference, and how classes are told apart."""
+"""What people call their splits, columns and folders, in order of preference, and how classes are told apart."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -14,9 +15,69 @@ SPLIT_NAMES = {
     "test": "test",
     "testing": "test",
 }
+OTHER_SPLIT_NAMES = {
+    **dict.fromkeys(("trn", "trainval"), "train"),
+    **dict.fromkeys(("validate", "eval", "evaluation", "calib", "calibration"), "val"),
+    **dict.fromkeys(("tst", "holdout", "heldout"), "test"),
+}
+SPLIT_COLUMNS = ("split", "set", "subset", "partition", "usage", "phase", "data_split", "fold", "kfold")
+
 LABEL_COLUMNS = ("label", "labels", "class", "fine_label", "target", "category", "class_name", "y_true")
+TRUTH_COLUMNS = (
+    *LABEL_COLUMNS,
+    *("true_label", "true_labels", "true_class", "ground_truth", "groundtruth", "gt", "gt_label", "truth", "gold"),
+    *("actual", "actual_label", "actual_class", "label_true", "label_name", "label_id", "label_ids", "class_id"),
+    *("class_index", "class_idx", "class_label", "category_id", "targets", "y_test", "y_val", "test_labels"),
+    *("val_labels", "references", "true", "y"),
+)
+GUESS_COLUMNS = (
+    *("pred", "prediction", "predicted", "y_pred", "preds", "predictions", "pred_label", "predicted_label", "guess"),
+    *("pred_class", "predicted_class", "label_pred", "y_hat", "yhat", "argmax", "top1", "top_class", "top_label"),
+)
+NO_LABEL = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?", "unlabelled", "unlabeled")
+
 IMAGE_COLUMNS = ("image", "img", "picture", "photo")
 PATH_COLUMNS = ("path", "file", "filename", "file_name", "filepath", "file_path", "image_path", "image", "img")
+ID_COLUMNS = ("image_id", "img_id", "image_name", "img_name", "fname", "id", "id_code", "name")
+
+LOGIT_WORDS = frozenset({"logit", "logits"})
+PROBABILITY_WORDS = frozenset({"p", "pr", "prob", "probs", "proba", "probas", "probability", "probabilities", "softmax"})
+SCORE_WORDS = LOGIT_WORDS | PROBABILITY_WORDS | {"score", "scores", "output", "outputs", "logprob", "logprobs"}
+CONFIDENCE_WORDS = frozenset({"confidence", "confidences", "conf", "max", "top"})
+# A number after one of these counts something else than classes, as in p_fold0.
+COUNTER_WORDS = frozenset(
+    {"fold", "seed", "epoch", "run", "model", "member", "trial", "top", "rank", "step", "split", "batch", "set"}
+    | {"part", "session", "site", "feature", "features", "feat", "embedding", "embeddings", "emb"}
+)
+# Numbers that people keep beside their predictions.
+NOT_A_CLASS = frozenset(
+    {*PATH_COLUMNS, *GUESS_COLUMNS, *TRUTH_COLUMNS, *SPLIT_COLUMNS, *ID_COLUMNS}
+    | {"index", "idx", "row", "epoch", "seed", "confidence", "correct", "loss", "weight", "sample_weight", "entropy"}
+    | {"margin", "uncertainty", "time", "seconds", "ms", "latency", "duration", "width", "height", "age", "timestamp"}
+    | {"features", "embeddings", "embedding", "is_correct", "latency_ms", "time_ms", "inference_time"}
+)
+
+MASK_WORDS = frozenset(
+    {"mask", "masks", "seg", "segmentation", "segmentations", "gt", "groundtruth", "truth", "trimaps", "annotations"}
+)
+IMAGES_FOLDERS = ("images", "image", "imgs", "img", "photos", "pictures", "data")
+
+
+def column_key(header: str) -> str:
+    return re.sub(r"[\s-]+", "_", header.strip().lower())
+
+
+def words_of(name: str) -> list[str]:
+    """`TrainingSet2` has the words training, set and 2."""
+    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def split_named(name: str) -> str | None:
+    """The one split that a name such as `training_set`, `seg_test` or `val2017` speaks of."""
+    known = SPLIT_NAMES | OTHER_SPLIT_NAMES
+    words = [re.sub(r"(set|data|images)$", "", word) for word in words_of(name)]
+    splits = {known[word] for word in (*words, "".join(words)) if word in known}
+    return splits.pop() if len(splits) == 1 else None
 
 
 def distinct_names(names: Sequence[str]) -> tuple[str, ...]:

@@ -8,8 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tst_utils.config.job_settings import PredictConfig
-from tst_utils.data.decoding import DamagedImage
-from tst_utils.data.folders import image_files
+from tst_utils.data.pixels import DamagedImage
+from tst_utils.config.input_settings import ScoreSettings
+from tst_utils.data.array_files import ARRAY_SUFFIXES
+from tst_utils.data.file_contents import format_suffix
+from tst_utils.data.table_files import TABLE_SUFFIXES
+from tst_utils.data.image_files import image_files
 from tst_utils.errors import TstError
 from tst_utils.serving.decider import Prediction
 from tst_utils.serving.fitted_calibrator import ServedLogits
@@ -18,7 +22,7 @@ if TYPE_CHECKING:
     from tst_utils.serving.calibrated_model import CalibratedModel
     from tst_utils.training.runtime import Runtime
 
-PREDICTION_SUFFIXES = (".npz", ".csv", ".tsv")
+PREDICTION_SUFFIXES = (*ARRAY_SUFFIXES, *TABLE_SUFFIXES)
 
 Answered = Iterator[tuple[str, Prediction]]
 
@@ -26,7 +30,7 @@ Answered = Iterator[tuple[str, Prediction]]
 def answer_rows(config: PredictConfig) -> Answered:
     """Every file is read before the first answer, so that a faulty one leaves no partial output."""
     calibrator = ServedLogits.open_with(config.folder, config)
-    files = [calibrator.read(path, config.kind) for path in config.images]
+    files = [calibrator.read(path, config) for path in config.images]
     verdicts = [calibrator.verdicts(given) for given in files]
     return (
         (given.image(row), of_file.prediction(row, calibrator.classes))
@@ -39,7 +43,7 @@ def images_to_predict(places: Iterable[Path]) -> Iterator[Path]:
     for place in places:
         if not place.exists():
             raise TstError(f"{place} does not exist.")
-        if place.suffix.lower() in PREDICTION_SUFFIXES and place.is_file():
+        if format_suffix(place) in PREDICTION_SUFFIXES and place.is_file():
             raise TstError(
                 f"This model takes images, and {place} is none. `tst calibrate --predictions` makes one for it."
             )
@@ -55,8 +59,7 @@ def answer_images(config: PredictConfig, start_runtime: Callable[[], "Runtime"],
 
     if not config.folder.exists():
         raise TstError(f"{config.folder} is neither a calibrated model nor a run: it does not exist.")
-    if config.kind != "auto":
-        raise TstError(f"--kind applies to predictions, and {config.folder} takes images.")
+    ScoreSettings.refuse(config, f"applies to predictions, and {config.folder} takes images")
     paths = list(images_to_predict(config.images))
     model = CalibratedModel(open_served(config.folder, config, config.trust, start_runtime))
     return _each_image(model, paths, problems)

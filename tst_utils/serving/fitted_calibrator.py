@@ -7,8 +7,10 @@ from typing import Any, Self
 import numpy as np
 
 from tst_utils.config.job_settings import ServingOptions
-from tst_utils.config.names import PredictionKind
-from tst_utils.data.folders import is_image
+from tst_utils.config.names import PredictionKind, printable
+from tst_utils.data.image_files import is_image
+from tst_utils.config.input_settings import PredictionSettings
+from tst_utils.config.settings import Settings
 from tst_utils.data.prediction_arrays import GivenPredictions, PredictionForm, from_python
 from tst_utils.data.prediction_files import read_new
 from tst_utils.decisions.held_out import HeldOut
@@ -20,7 +22,7 @@ from tst_utils.serving.decider_files import load_decider, read_model_record, sav
 from tst_utils.serving.held_out_file import load_held_out
 from tst_utils.serving.revision import with_promise
 from tst_utils.storage.files import write_new_folder
-from tst_utils.system.console import warn
+from tst_utils.system.console import say, warn
 from tst_utils.system.user_code import Trust
 
 
@@ -63,10 +65,12 @@ class ServedLogits:
         options.check_no_head(folder)
         return with_promise(cls.open(folder, options.trust), options, warn)
 
-    def read(self, path: Path, kind: PredictionKind, with_labels: bool = False) -> GivenPredictions:
+    def read(self, path: Path, settings: Settings, with_labels: bool = False) -> GivenPredictions:
         if path.is_dir() or is_image(path):
             raise TstError(f"The model was calibrated from predictions, so it takes a file of them, not {path}.")
-        return read_new(path, self.classes, self.form.columns, kind, with_labels)
+        given = read_new(path, self.classes, PredictionSettings.of(settings), with_labels)
+        say(printable(given.description))
+        return given
 
     @property
     def thresholds(self) -> Thresholds:

@@ -13,8 +13,8 @@ from pathlib import Path
 from tst_utils.storage.digests import digest, file_digest
 from tst_utils.storage.files import remove, remove_partial_files, write_atomically
 
-KINDS = ("images", "features", "downloads", "digests")
-ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.(npy|json|txt|\d+-\d+\.shard)|CIFAR-100?-C(\.tar(\.part)?)?")
+KINDS = ("images", "features", "downloads", "archives", "digests")
+ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.(npy|json|txt|unpacked|\d+-\d+\.shard)|CIFAR-100?-C(\.tar(\.part)?)?")
 SETTLED_SECONDS = 2  # The coarsest clocks of file systems tick this often.
 
 

@@ -8,6 +8,9 @@ from tst_utils.calibrators.choice import SCALINGS
 from tst_utils.calibrators.classifier import given_logits
 from tst_utils.calibrators.fitting import check_offered, inputs_offered
 from tst_utils.config.calibrate_settings import CalibrateConfig
+from tst_utils.errors import TstError
+from tst_utils.data.guesses import Guesses
+from tst_utils.config.input_settings import PredictionSettings
 from tst_utils.config.names import printable
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.prediction_arrays import labelled_logits
@@ -36,7 +39,13 @@ class PredictionCalibration(Calibration):
         assert config.predictions is not None
         for name in config.calibrators:
             check_offered(name, inputs_offered(given_logits))
-        predictions = labelled_logits(read_predictions(config.predictions, config.kind))
+        given = read_predictions(config.predictions, PredictionSettings.of(config))
+        if isinstance(given, Guesses):
+            raise TstError(
+                f"{config.predictions} has only each guess's confidence, which `tst score` can measure. "
+                "Calibration needs every class's logit or probability."
+            )
+        predictions = labelled_logits(given)
         for line in predictions.notes:
             say(line)
             self.notes.add(line)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tst_utils.config.calibrate_settings import CalibrateConfig
+from tst_utils.config.input_settings import DataSettings
 from tst_utils.config.names import locate_dataset, same_dataset
 from tst_utils.data.sampling import TEST_FRACTION
 from tst_utils.data.splits import DataAccess, Part, Splits, fitted_classes
@@ -29,11 +30,12 @@ def _parts(access: DataAccess, data: str) -> dict[str, Part]:
     return {split: parts[split] for split in ("train", "val", "test") if split in parts}
 
 
-def _splits_of_run(run: Run, data: str, access: DataAccess, skip_damaged: bool, notes: Notes) -> Splits | None:
+def _splits_of_run(run: Run, data: str, access: DataAccess, config: CalibrateConfig, notes: Notes) -> Splits | None:
     """The run's splits, if `data` is what it was trained on, or a copy of that. The test split has no say."""
     geometry, fitted = run_geometry(run), ("train", "val")
     if same_dataset(data, run.config.dataset):
         return load_splits(run, access, notes.warn, fitted)
+    access = replace(access, layout=DataSettings.of(config))
     if "train" not in (sources := access.sources(data)):
         return None
     parts = access.divide(data, sources)
@@ -44,7 +46,7 @@ def _splits_of_run(run: Run, data: str, access: DataAccess, skip_damaged: bool, 
         return None
     if not all(set(part.source.classes) & set(run.classes) for part in parts.values()):
         return None
-    access = replace(access, skip_damaged=access.skip_damaged or skip_damaged)
+    access = replace(access, skip_damaged=access.skip_damaged or config.skip_damaged)
     splits = access.load(data, parts, geometry, run.classes)
     return None if differing(run, splits, "rows", fitted) or differing(run, splits, "pixels", fitted) else splits
 
@@ -54,7 +56,7 @@ def load_images(
 ) -> tuple[Splits, DataAccess]:
     assert config.data is not None
     data, geometry, run = locate_dataset(config.data), subject.backbone.preprocessing.geometry, subject.run
-    if run and (whole := _splits_of_run(run, data, run.data_access(config, processes), config.skip_damaged, notes)):
+    if run and (whole := _splits_of_run(run, data, run.data_access(config, processes), config, notes)):
         # Any other division would put images that the model learnt from among those that calibrate it.
         access = replace(run.data_access(config, processes), limit=config.limit or run.config.limit)
         splits = access.load(data, whole.parts, geometry, whole.classes) if config.limit else whole

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from tst_utils.config.input_settings import LABEL_FLAGS, DataSettings
 from tst_utils.config.job_settings import CheckConfig
 from tst_utils.config.names import printable
 from tst_utils.decisions.class_shares import smoothed_shares
@@ -27,6 +28,7 @@ def _new_data(model: Any, config: CheckConfig, values: Any, labels: Any, notes: 
     if isinstance(model, ServedLogits):
         if config.split:
             raise TstError("--split applies to labelled images, and this model takes predictions.")
+        DataSettings.refuse(config, "applies to images, and this model takes predictions", but=LABEL_FLAGS)
         if values is None:
             return predictions_in_file(model, config)
         return predictions_in_memory(model, values, labels, config.kind)

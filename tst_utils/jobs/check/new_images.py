@@ -8,11 +8,20 @@ from typing import Any
 import numpy as np
 
 from tst_utils.config.job_settings import CheckConfig
-from tst_utils.config.names import locate_dataset
+from tst_utils.config.names import locate_dataset, printable
 from tst_utils.data.class_columns import positions_in
 from tst_utils.data.class_matching import outputs_of_classes
-from tst_utils.data.decoding import as_encoded, decode_blocks
-from tst_utils.data.folders import each_image, is_image, loose_images, possible_classes
+from tst_utils.data.decoding import decode_blocks
+from tst_utils.data.pixels import as_encoded
+from tst_utils.data.remarks import Remarks
+from tst_utils.data.truth import IGNORED
+from tst_utils.data.archives import is_archive, unpacked_folder
+from tst_utils.data.array_files import ARRAY_SUFFIXES
+from tst_utils.data.user_data import has_metadata
+from tst_utils.data.class_folders import possible_classes
+from tst_utils.config.input_settings import LABEL_FLAGS, PredictionSettings
+from tst_utils.storage.cache import cache_root
+from tst_utils.data.image_files import each_image, is_image, loose_images
 from tst_utils.data.images import Block, Source
 from tst_utils.data.prediction_arrays import written_labels
 from tst_utils.data.splits import DataAccess, chosen_split, report_damaged
@@ -27,12 +36,14 @@ NameAndLabel = tuple[str, int]
 
 
 def _batches(
-    model: Served, blocks: Iterable[Block], entries: Iterable[NameAndLabel], skip_damaged: bool, note: Note
+    model: Served, blocks: Iterable[Block], entries: Iterable[NameAndLabel], skip_damaged: bool, notes: Notes
 ) -> Iterator[Batch]:
-    entries, problems, answered = iter(entries), [], False
+    entries, problems, remarks, answered = iter(entries), [], Remarks(), False
     for block in blocks:
         of_block = list(itertools.islice(entries, len(block.pixels)))
         problems += [f"{of_block[position][0]}: {reason}" for position, reason in block.damaged.items()]
+        for position, kinds in block.remarks.items():
+            remarks.add(printable(of_block[position][0]), kinds)
         whole = [position for position in range(len(of_block)) if position not in block.damaged]
         if whole:
             names, labels = zip(*(of_block[position] for position in whole), strict=True)
@@ -42,13 +53,19 @@ def _batches(
     if not answered:
         raise TstError("None of the images can be read.")
     if problems:
-        note(f"{len(problems):,} of the images cannot be read, and are left out.")
+        notes.add(f"{len(problems):,} of the images cannot be read, and are left out.")
+    for sentence in remarks.sentences():
+        notes.warn(sentence)
 
 
 def _unlabelled_folder(model: Served, folder: Path, config: CheckConfig, notes: Notes) -> NewData | None:
-    """None where it is other data: it has a folder that is named like a class, or parquet files."""
+    """None where it is other data: it has a folder that is named like a class, a table of labels, or parquet files."""
+    if not config.unlabelled and (config.label_column or has_metadata(folder)):
+        return None
     names = [] if config.unlabelled else possible_classes(folder)
-    if any(output is not None for output in outputs_of_classes(names, model.classes, ignore)):
+    numbered = [name for name in names if name.isdecimal()]
+    matched = (output for some_names in (names, numbered) for output in outputs_of_classes(some_names, model.classes, ignore))
+    if any(output is not None for output in matched):
         if loose := next(loose_images(folder), None):
             raise TstError(
                 f"{folder} has class folders, and beside them images such as {loose.name}. "
@@ -66,7 +83,7 @@ def _unlabelled_folder(model: Served, folder: Path, config: CheckConfig, notes: 
     to_decode, to_name = itertools.tee(itertools.islice(each_image(folder), count))
     blocks = decode_blocks(to_decode, count, model.preprocessing.geometry)
     entries = ((str(path), UNLABELLED) for path in to_name)
-    return NewData(count, False, _batches(model, blocks, entries, config.skip_damaged, notes.add))
+    return NewData(count, False, _batches(model, blocks, entries, config.skip_damaged, notes))
 
 
 def _labels_of(source: Source, classes: tuple[str, ...], notes: Notes) -> np.ndarray:
@@ -86,17 +103,21 @@ def _labelled_data(model: Served, data: str, config: CheckConfig, notes: Notes) 
     except TstError as error:
         raise TstError(f"{error}\nThis model takes a folder of images, or images with labels.") from error
     source = sources[chosen_split(config.data, sources, config.split)]
+    notes.lines += source.notes
     labels = np.full(len(source.labels), UNLABELLED) if config.unlabelled else _labels_of(source, model.classes, notes)
     entries = ((source.describe(row), labels[row]) for row in range(len(labels)))
-    batches = _batches(model, source.stream(model.preprocessing.geometry), entries, config.skip_damaged, notes.add)
+    batches = _batches(model, source.stream(model.preprocessing.geometry), entries, config.skip_damaged, notes)
     return NewData(len(labels), bool((labels != UNLABELLED).any()), batches)
 
 
 def images_in_place(model: Served, config: CheckConfig, notes: Notes) -> NewData:
     data = locate_dataset(config.data)
     path = Path(data)
-    if config.kind != "auto" or path.suffix.lower() == ".npz":
+    if config.kind != "auto" or path.suffix.lower() in ARRAY_SUFFIXES:
         raise TstError("This model takes images. Predictions go with a folder from `tst calibrate --predictions`.")
+    PredictionSettings.refuse(config, "applies to predictions, and this model takes images", but=LABEL_FLAGS)
+    if is_archive(path):
+        path = unpacked_folder(path, cache_root(config.cache_dir))
     if is_image(path) and path.is_file():
         raise TstError(f"A check needs many images: give the folder, or ask `tst predict` about {config.data}.")
     unlabelled = _unlabelled_folder(model, path, config, notes) if path.is_absolute() and path.is_dir() else None
@@ -112,9 +133,10 @@ def images_in_memory(model: Served, images: Any, labels: Any, skip_damaged: bool
     positions = np.full(len(encoded), UNLABELLED)
     if labels is not None:
         positions = positions_in(model.classes, written_labels(labels), None, "Image {}".format)
+        positions[positions == IGNORED] = UNLABELLED
     if len(positions) != len(encoded):
         raise TstError(f"There are {len(encoded):,} images and {len(positions):,} labels.")
     names = (str(image) if isinstance(image, Path) else f"Image {row}" for row, image in enumerate(encoded))
     blocks = decode_blocks(encoded, len(encoded), model.preprocessing.geometry)
-    batches = _batches(model, blocks, zip(names, positions.tolist(), strict=True), skip_damaged, notes.add)
+    batches = _batches(model, blocks, zip(names, positions.tolist(), strict=True), skip_damaged, notes)
     return NewData(len(encoded), labels is not None, batches)

@@ -19,6 +19,7 @@ from tst_utils.data.prediction_arrays import (
     from_python,
     written_labels,
 )
+from tst_utils.data.truth import IGNORED
 from tst_utils.evaluation.survey import UNLABELLED, Batch
 from tst_utils.jobs.check.new_data import NewData
 from tst_utils.serving.fitted_calibrator import ServedLogits
@@ -35,12 +36,15 @@ def _batches(model: ServedLogits, given: GivenPredictions, labels: np.ndarray) -
 def _of_given(model: ServedLogits, given: GivenPredictions) -> NewData:
     values = checked_values(given)
     shape, is_rounded = values.shape, values.min() >= 0 and np.mean(values == 0) > ROUNDED_SHARE
-    labels = np.full(shape[0], UNLABELLED) if given.labels is None else checked_labels(given, shape)
-    return NewData(len(labels), given.labels is not None, _batches(model, given, labels), bool(is_rounded))
+    labels = np.full(shape[0], IGNORED) if given.labels is None else checked_labels(given, shape)
+    if 0 < (ignored := np.sum(labels == IGNORED)) < len(labels):
+        say(f"{ignored:,} rows have no label. They count for drift, and not for the figures by the labels.")
+    labels = np.where(labels == IGNORED, UNLABELLED, labels)
+    return NewData(len(labels), bool(ignored < len(labels)), _batches(model, given, labels), bool(is_rounded))
 
 
 def predictions_in_file(model: ServedLogits, config: CheckConfig) -> NewData:
-    given = model.read(Path(config.data).expanduser(), config.kind, with_labels=not config.unlabelled)
+    given = model.read(Path(config.data).expanduser(), config, with_labels=not config.unlabelled)
     if given.labels is None and not config.unlabelled:
         say(f"{config.data} has no column or array named label, so it is checked without labels.")
     return _of_given(model, given)

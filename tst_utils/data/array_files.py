@@ -1,0 +1,92 @@
+"""Files of named arrays: .npz, .npy, .safetensors, and PyTorch's own. None of them is unpickled beyond its tensors."""
+
+import pickle
+import zipfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+
+from tst_utils.config import limits
+from tst_utils.data.columns import Column, Table
+from tst_utils.errors import TstError, reading
+
+ARRAY_SUFFIXES = (".npz", ".npy", ".safetensors", ".pt", ".pth")
+SAFETENSORS_TYPES = {"F": "f", "I": "i", "U": "u"}
+
+
+def _npz(path: Path) -> dict[str, np.ndarray | None]:
+    """None for a pickled array, which matters only if it is needed."""
+    with zipfile.ZipFile(path) as archive:
+        limits.TABLE_BYTES.check(f"{path}, unpacked,", sum(member.file_size for member in archive.infolist()))
+    arrays: dict[str, np.ndarray | None] = {}
+    with np.load(path, allow_pickle=False) as file:
+        for name in file.files:
+            try:
+                arrays[name] = np.asarray(file[name])
+            except ValueError as error:
+                if "allow_pickle" not in str(error):
+                    raise
+                arrays[name] = None
+    return arrays
+
+
+def _safetensors(path: Path) -> dict[str, np.ndarray | None]:
+    arrays: dict[str, np.ndarray | None] = {}
+    for name, tensor in sorted(safetensors.deserialize(path.read_bytes())):
+        kind = tensor["dtype"]
+        if kind == "BF16":  # NumPy lacks it. It is the upper half of a float32.
+            values = (np.frombuffer(tensor["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
+        else:
+            code = "?" if kind == "BOOL" else f"<{SAFETENSORS_TYPES[kind[0]]}{int(kind[1:]) // 8}"
+            values = np.frombuffer(tensor["data"], code)
+        arrays[name] = values.reshape(tensor["shape"])
+    return arrays
+
+
+def _plain(values: Any) -> np.ndarray | None:
+    if hasattr(values, "detach"):
+        return (values.double() if values.is_floating_point() else values).detach().numpy()
+    if isinstance(values, list | tuple) and values and hasattr(values[0], "detach"):
+        parts = [np.atleast_1d(np.asarray(_plain(part))) for part in values]
+        is_rows = parts[0].ndim == 1 and parts[0].dtype.kind == "f" and len({part.shape for part in parts}) == 1
+        return np.stack(parts) if is_rows else np.concatenate(parts)  # Else they are batches.
+    return np.asarray(values) if isinstance(values, list | tuple) else None
+
+
+def _pytorch(path: Path) -> dict[str, np.ndarray | None]:
+    try:
+        import torch
+    except ImportError:
+        raise TstError(f"Reading {path} needs PyTorch. Install it, or save the arrays as .npz.") from None
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise TstError(
+            f"{path} is damaged, or holds more than tensors and lists, so that loading it could run code. "
+            "Save a dict of tensors, or an .npz file."
+        ) from None
+    if isinstance(content, list | tuple) and len(content) == 2:
+        content = {f"arr_{position}": values for position, values in enumerate(content)}
+    named = content if isinstance(content, dict) else {path.stem: content}
+    return {str(name): _plain(values) for name, values in named.items()}
+
+
+def read_arrays(path: Path) -> Table:
+    """The columns may differ in length. One that is pickled has no rows."""
+    suffix = path.suffix.lower()
+    with reading(path, f"It must be a whole {suffix} file of plain numeric arrays, not compressed again."):
+        limits.TABLE_BYTES.check(str(path), path.stat().st_size)
+        if suffix == ".npy":  # Mapped first, so that a false size in its header costs no memory.
+            arrays: dict[str, np.ndarray | None] = {path.stem: np.array(np.load(path, mmap_mode="r"))}
+        else:
+            arrays = {".npz": _npz, ".safetensors": _safetensors, ".pt": _pytorch, ".pth": _pytorch}[suffix](path)
+    place = partial("{}, row {}".format, path)
+    columns = [
+        Column(name, np.empty(0, object) if values is None else values, place)
+        for name, values in arrays.items()
+        if values is None or values.ndim
+    ]
+    return Table(str(path), columns)

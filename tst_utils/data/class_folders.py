@@ -1,0 +1,233 @@
+"""Which level of a folder's subfolders names the classes, and which the splits."""
+
+import re
+import unicodedata
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from tst_utils.config.input_settings import DataSettings
+from tst_utils.config.names import is_utf8, printable
+from tst_utils.data.image_files import entries, has_image_suffix, is_image, walk
+from tst_utils.data.listing import Listing, Pairs, file_source, one_spelling
+from tst_utils.data.masks import without_masks
+from tst_utils.data.vocabulary import COUNTER_WORDS, IMAGES_FOLDERS, SPLIT_NAMES, split_named, words_of
+from tst_utils.errors import TstError, some
+
+AS_IS = "pass --as-is to take the folders for classes as they are"
+MOST_WRAPPERS = 5
+UNLABELLED_FOLDERS = ("unlabelled", "unlabeled", "unsorted")
+
+
+@dataclass(eq=False)
+class Tree:
+    """A folder's images, and those of its subfolders that hold any."""
+
+    path: Path
+    images: list[str]
+    folders: list["Tree"]
+    files: list[str]
+    """All images below it, in the order of a walk. That order decides the splits, so it must never change."""
+
+    @property
+    def name(self) -> str:
+        # macOS stores accents apart from their letters; a model's class names have them joined.
+        return unicodedata.normalize("NFC", self.path.name)
+
+    @property
+    def inner_names(self) -> set[str]:
+        return {folder.name.casefold() for folder in self.folders}
+
+
+def _tree(root: Path, files: list[str]) -> Tree:
+    top = Tree(root, [], [], [])
+    for file in files:
+        tree = top
+        for part in file[len(str(root).rstrip("/")) + 1 :].split("/")[:-1]:
+            tree.files.append(file)
+            if not tree.folders or tree.folders[-1].path.name != part:
+                tree.folders.append(Tree(tree.path / part, [], [], []))
+            tree = tree.folders[-1]
+        tree.files.append(file)
+        tree.images.append(file)
+    return top
+
+
+def _paths(trees: list[Tree]) -> str:
+    return some([tree.path for tree in trees])
+
+
+class FolderReader:
+    def __init__(self, folder: Path, settings: DataSettings) -> None:
+        self.settings = settings
+        self.warnings: list[str] = []
+        self.others: list[Path] = []
+        """The files that are no images."""
+        images = []
+        for path in walk(folder := folder.absolute()):
+            if has_image_suffix(path) if settings.as_is else is_image(path):
+                images.append(str(path))
+            else:
+                self.others.append(path)
+        self.whole = _tree(folder, images)
+
+    def listing(self) -> Listing | None:
+        """None where no image lies in a subfolder."""
+        root = self.whole
+        if not self.settings.as_is:
+            root = _tree(root.path, without_masks(root.path, root.files, self.settings.skip_masks, self.warnings))
+            while self._is_wrapper(root) and not self.settings.class_level:
+                root = root.folders[0]
+        if not root.folders:
+            return None
+        outer = self._outer_splits(root)
+        classes = {split: self._classes(tree, list(outer.values())) for split, tree in (outer or {"train": root}).items()}
+        inner = {} if outer or self.settings.as_is else self._inner_splits(classes["train"])
+        splits = inner or {split: self._pairs(folders) for split, folders in classes.items()}
+        if self.settings.split_column == "none":
+            splits = {"train": [pair for pairs in splits.values() for pair in pairs]}
+        if not self.settings.as_is:
+            splits = self._with_checked_names(splits)
+        evidence = "named by " + (f"the folders in {root.path}" if root.path != self.whole.path else "their folders")
+        if len(splits) > 1:
+            names = "the folders inside each class" if inner else some([tree.name for tree in outer.values()])
+            evidence += f". The splits are {names}"
+        names_of = {split: str(tree.path) for split, tree in outer.items()}
+        sources = {split: file_source(names_of.get(split, str(root.path)), pairs) for split, pairs in splits.items()}
+        return Listing(dict(sources), evidence, self.warnings)
+
+    @staticmethod
+    def _is_wrapper(tree: Tree) -> bool:
+        """It holds one folder of folders, and perhaps a picture that shows the data off."""
+        if len(tree.folders) != 1 or not tree.folders[0].folders:
+            return False
+        inside = tree.folders[0]
+        return inside.name.lower() not in SPLIT_NAMES or any(split_named(other.name) for other in inside.folders if other.folders)
+
+    def _outer_splits(self, root: Tree) -> dict[str, Tree]:
+        """A folder `train` that holds images itself is a class, as beside `bus` and `car`."""
+        named = [tree for tree in root.folders if tree.name.lower() in SPLIT_NAMES]
+        loosely = [] if self.settings.as_is else [tree for tree in root.folders if split_named(tree.name)]
+        nested = [tree for tree in loosely if tree.folders]
+        # test_tube and bullet_train are classes too, unless they hold the same folders.
+        shared = Counter(name for tree in nested for name in self._unwrapped(tree, nested).inner_names)
+        if len({split_named(tree.name) for tree in loosely}) > 1 and (
+            max(shared.values(), default=0) > 1 or len(loosely) == len(root.folders)
+        ):
+            named = loosely
+        found = [tree for tree in named if self._unwrapped(tree, named).folders]
+        if not found:
+            if len(named) == len(root.folders):
+                raise TstError(f"The images in {_paths(named)} have no labels. Put them in one folder for each class.")
+            return {}
+        splits = {str(split_named(tree.name)): tree for tree in found}
+        if len(splits) < len(found):
+            raise TstError(f"Two of {some([tree.path for tree in found], 6)} name the same split. Merge or rename them.")
+        strays = [tree for tree in root.folders if tree not in found]
+        is_prediction_set = {"pred", "predict", "prediction", "predictions", *UNLABELLED_FOLDERS}.intersection
+        if foreign := [tree for tree in strays if tree not in named and not is_prediction_set(words_of(tree.name))]:
+            raise TstError(f"{root.path} mixes splits with other folders of images: {_paths(foreign)}. Move one kind out.")
+        if strays:
+            self.warnings.append(f"Leaving out {_paths(strays)}: its images are not in class folders.")
+        return splits
+
+    def _unwrapped(self, split: Tree, splits: list[Tree]) -> Tree:
+        """Past `train/images` and `train/train`. A split may have a single class, if another split has it too."""
+        others = {name for other in splits if len(other.folders) > 1 for name in other.inner_names}
+        while not self.settings.as_is and not self.settings.class_level and len(split.folders) == 1:
+            inside = split.folders[0]
+            is_level = inside.name.lower() in IMAGES_FOLDERS or inside.name == split.name
+            if inside.name.casefold() in others or not (is_level or len(inside.folders) > 1):
+                break
+            split = inside
+        return split
+
+    def _classes(self, tree: Tree, splits: list[Tree]) -> list[Tree]:
+        level = [self._unwrapped(tree, splits) if splits else tree]
+        for _ in range(self.settings.class_level or 1):
+            if loose := [image for parent in level for image in parent.images]:
+                self.warnings.append(f"Leaving out {some(loose)}: not in a class's folder.")
+            parents, level = level, [folder for parent in level for folder in parent.folders]
+        if not level:
+            raise TstError(f"{tree.path} has no folders of images at --class-level {self.settings.class_level}.")
+        held = {folder.path for folder in level}
+        if empty := [path for parent in parents for path in entries(parent.path) if path.is_dir() and path not in held]:
+            self.warnings.append(f"Leaving out {some(empty)}: no images there.")
+        if others := [path for path in self.others if held.intersection(path.parents)]:
+            self.warnings.append(f"Leaving out {some(others)}: not images.")
+        for folder in level:
+            if not is_utf8(folder.name):
+                raise TstError(f"The name of the class folder {printable(str(folder.path))} is not UTF-8. Rename it.")
+        if not (self.settings.as_is or self.settings.class_level):
+            self._check_level(level)
+        return level
+
+    def _check_level(self, classes: list[Tree]) -> None:
+        """Where all classes hold the same folders, those may be the classes."""
+        inner = set.intersection(*(folder.inner_names for folder in classes))
+        if len(classes) < 2 or len(inner) < 2 or all(map(split_named, inner)) or _are_batches(inner):
+            return
+        outer = [folder.name for folder in classes]
+        choice = f"--class-level 1 takes {some(outer)} for the classes, and --class-level 2 takes {some(sorted(inner))}."
+        if _are_batches(set(outer)) or any(map(split_named, outer)) or len(inner) > 2 * len(outer):
+            raise TstError(
+                f"The folders in {classes[0].path.parent} all hold the same folders, so either level may name the "
+                f"classes. {choice} If the outer ones are splits, name them train, val and test."
+            )
+        self.warnings.append(f"Each class holds the same folders, which are not taken for classes. {choice}")
+
+    def _inner_splits(self, classes: list[Tree]) -> dict[str, Pairs]:
+        """As in `cat/train` and `cat/test`."""
+        parts = [(split_named(part.name), part, folder.name) for folder in classes for part in folder.folders]
+        if len({split for split, _, _ in parts if split}) < 2 or self.settings.split_column == "none":
+            return {}
+        outside = [image for folder in classes for image in folder.images]
+        if outside := outside + [str(part.path) for split, part, _ in parts if not split]:
+            raise TstError(
+                f"The classes hold folders that are named like splits, but not all images are in one: {some(outside)}. "
+                "Move those, or pass --split-column none to have new splits made."
+            )
+        splits: dict[str, Pairs] = {}
+        for split, part, label in parts:
+            splits.setdefault(str(split), []).extend((file, label) for file in part.files)
+        return splits
+
+    @staticmethod
+    def _pairs(classes: list[Tree]) -> Pairs:
+        return [(file, name) for folder in classes for name in [folder.name] for file in folder.files]
+
+    def _with_checked_names(self, splits: dict[str, Pairs]) -> dict[str, Pairs]:
+        for pairs in splits.values():
+            spellings: dict[str, str] = {}
+            for name in dict.fromkeys(label for _, label in pairs):
+                if len(name) > 1 and (first := spellings.setdefault(name.casefold(), name)) != name:
+                    raise TstError(f"The folders {first} and {name} differ only in case. Merge them, or {AS_IS}.")
+        if unlabelled := [path for pairs in splits.values() for path, label in pairs if label.lower() in UNLABELLED_FOLDERS]:
+            if not self.settings.skip_unlabelled:
+                raise TstError(f"Images such as {unlabelled[0]} have no label. Pass --skip-unlabelled, or {AS_IS}.")
+            self.warnings.append(f"Leaving out {len(unlabelled):,} images without a label, such as {unlabelled[0]}.")
+            splits = {split: [pair for pair in pairs if pair[1].lower() not in UNLABELLED_FOLDERS] for split, pairs in splits.items()}
+        splits, renamed = one_spelling(splits)
+        if renamed:
+            self.warnings.append(f"The splits differ in how they write {some(renamed)}. Each is taken for one class.")
+        return splits
+
+
+def _are_batches(names: set[str]) -> bool:
+    """Such as fold1 and fold2, set_a and set_b, or dates."""
+    return all(COUNTER_WORDS.intersection(words_of(name)) or re.match(r"(19|20)\d\d(\D|\d{4}|$)", name) for name in names)
+
+
+def possible_classes(folder: Path) -> list[str]:
+    """The names of its folders, and of those within wrappers and splits. This looks at no file."""
+    names: list[str] = []
+    level = [folder]
+    for _ in range(MOST_WRAPPERS):
+        below = [[path for path in entries(parent) if path.is_dir()] for parent in level]
+        names += [unicodedata.normalize("NFC", path.name) for paths in below for path in paths]
+        level = [path for paths in below for path in paths if len(paths) == 1 or _is_no_class(path.name)]
+    return sorted(dict.fromkeys(names), key=_is_no_class)
+
+
+def _is_no_class(name: str) -> bool:
+    return bool(split_named(name)) or name.lower() in IMAGES_FOLDERS

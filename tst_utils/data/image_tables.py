@@ -1,0 +1,102 @@
+"""Tables that list images by their paths or ids."""
+
+import os
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from tst_utils.config.input_settings import DataSettings
+from tst_utils.data.columns import Column, Table, names_of
+from tst_utils.data.image_files import each_image, has_image_suffix
+from tst_utils.data.listing import Listing, file_source
+from tst_utils.data.row_labels import RowLabels, row_labels
+from tst_utils.data.table_files import read_table
+from tst_utils.data.truth import SEVERAL
+from tst_utils.data.vocabulary import ID_COLUMNS, PATH_COLUMNS
+from tst_utils.errors import TstError, some
+
+RELABELLED_SHARE = 0.02  # Up to this, an image in two rows with two labels is a slip.
+
+
+def _path_column(table: Table, settings: DataSettings) -> Column:
+    if settings.path_column:
+        return table.one_chosen(settings.path_column, "--path-column")
+    if named := table.find(PATH_COLUMNS):
+        return named
+    files = [column for column in table.columns if has_image_suffix(Path(column.texts[0]))]
+    if len(files) > 1:
+        raise TstError(f"Each of {names_of(files)} in {table.name} names images. Choose one with --path-column.")
+    if column := next(iter(files), None) or table.find(ID_COLUMNS) or (None if table.has_header else table.columns[0]):
+        return column
+    raise TstError(f"{table.name} has no column named path, only: {some(table.header, 12)}. Name one with --path-column.")
+
+
+def _beside(folder: Path, written: str) -> str:
+    spellings = (unicodedata.normalize(form, written) for form in ("NFC", "NFD"))
+    candidates = [str(folder / os.path.expanduser(spelling)) for spelling in spellings]  # noqa: PTH111
+    return next(filter(os.path.isfile, candidates), candidates[0])
+
+
+def _searched(column: Column, cells: Sequence[str], folder: Path, folder_was_named: bool) -> list[str]:
+    """The one image under `folder` whose path ends as each cell does, with or without its extension."""
+    by_name: dict[str, list[tuple[str, str]]] = defaultdict(list)
+    for file in each_image(folder):
+        for path in dict.fromkeys((file, file.with_suffix(""))):
+            spelt = unicodedata.normalize("NFC", str(path))
+            by_name[spelt.rpartition("/")[2]].append((spelt, str(file)))
+    files = []
+    for row, cell in enumerate(cells):
+        namesakes = by_name.get(cell.rpartition("/")[2], [])
+        found = [file for spelt, file in namesakes if spelt.endswith("/" + cell.removeprefix("./").lstrip("/"))]
+        if not found and folder_was_named:  # The paths are those of another machine.
+            found = [file for spelt, file in namesakes if f"/{cell}".endswith(spelt.removeprefix(str(folder)))]
+        if len(found) > 1:
+            raise column.error(row, f"'{cell}' could be {some(found)}. Name the images' folder with --images")
+        files.append(found[0] if found else None)
+    if not any(files):
+        problem = f"{folder / cells[0]} does not exist, nor does any other"
+        raise column.error(0, f"{problem}. Paths count from the table's folder, or from --images")
+    return [file or str(folder / cell) for file, cell in zip(files, cells, strict=True)]
+
+
+def _files(column: Column, table: Path, settings: DataSettings) -> list[str]:
+    """One that is missing keeps its place, and is reported with the damaged images."""
+    if "" in column.texts:
+        raise column.error(column.texts.index(""), f"the {column.name} column is empty")
+    cells = [cell.replace("\\", "/") for cell in column.texts]
+    folder = table.absolute().parent
+    if settings.images:
+        places = [place for place in (Path(settings.images).expanduser(), folder / settings.images) if place.is_dir()]
+        if not places:
+            raise TstError(f"--images names {settings.images}, which is no folder, here or beside the table.")
+        folder = places[0].absolute()
+    files = [_beside(folder, cell) for cell in cells]
+    return files if any(map(os.path.isfile, files)) else _searched(column, cells, folder, bool(settings.images))
+
+
+def _check_labels(rows: RowLabels, files: Sequence[str]) -> None:
+    spellings: dict[str, str] = {}
+    for label in dict.fromkeys(rows.labels):
+        if len(label) > 1 and (first := spellings.setdefault(label.casefold(), label)) != label:
+            problem = f"'{label}' and '{first}' differ only in case. Spell each class one way, or pass --as-is"
+            raise rows.column.error(rows.labels.index(label), problem)
+    label_of = dict(zip(reversed(files), reversed(rows.labels), strict=True))
+    relabelled = [row for row, file in enumerate(files) if label_of[file] != rows.labels[row]]
+    if len(relabelled) > RELABELLED_SHARE * len(files):
+        problem = f"{files[relabelled[0]]} has another label in an earlier row. {SEVERAL}. Keep one row an image"
+        raise rows.column.error(relabelled[0], problem)
+
+
+def table_listing(path: Path, settings: DataSettings) -> Listing:
+    table = read_table(path, settings)
+    column = _path_column(table, settings)
+    rows = row_labels(table, [column], settings)
+    files = _files(column, path, settings)
+    if not settings.as_is:
+        _check_labels(rows, files)
+    sources = {
+        split: file_source(f"{path} ({split})", [(files[row], rows.labels[row]) for row in of_split])
+        for split, of_split in rows.splits.items()
+    }
+    return Listing(dict(sources), rows.evidence, rows.warnings)

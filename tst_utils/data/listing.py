@@ -1,0 +1,53 @@
+"""What a folder or a table turned out to hold: each split's files and labels, and how that was found."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tst_utils.data.decoding import FileSource
+from tst_utils.data.images import Source, number_classes, sorted_classes
+from tst_utils.data.vocabulary import SPLITS
+from tst_utils.errors import some
+
+Pairs = list[tuple[str, str]]
+"""Paths with their labels."""
+
+
+def file_source(name: str, pairs: Pairs) -> FileSource:
+    return FileSource(name, [path for path, _ in pairs], *number_classes([label for _, label in pairs]))
+
+
+@dataclass
+class Listing:
+    sources: dict[str, Source]
+    evidence: str
+    """Where the labels and the splits came from, as the end of a sentence."""
+    warnings: list[str] = field(default_factory=list)
+
+    def add(self, split: str, other: "Listing") -> None:
+        """All of `other`, which has no splits of its own."""
+        self.sources[split] = other.sources["train"]
+        self.warnings += other.warnings
+
+    def description(self, location: str) -> str:
+        classes = sorted_classes({name for source in self.sources.values() for name in source.classes})
+        sizes = {split: len(self.sources[split].labels) for split in SPLITS if split in self.sources}
+        parts = ", ".join(f"{split} {size:,}" for split, size in sizes.items()) if len(sizes) > 1 else "no splits"
+        return (
+            f"{location}: {sum(sizes.values()):,} images ({parts}) of {len(classes):,} classes ({some(classes, 5)}), "
+            f"{self.evidence}."
+        )
+
+
+def one_spelling(splits: Mapping[str, Pairs]) -> tuple[dict[str, Pairs], list[str]]:
+    """Where splits write one class in different cases, the first split's way wins. Also returns those that lost."""
+    names = {split: {label for _, label in splits[split]} for split in SPLITS if split in splits}
+    spelling: dict[str, str] = {}
+    for name in (name for of_split in names.values() for name in sorted(of_split)):
+        spelling.setdefault(name.casefold(), name)
+    # Letters such as a and A may be classes of their own.
+    distinct = {key for of_split in names.values() for key, n in Counter(map(str.casefold, of_split)).items() if n > 1}
+    renamed = {name: spelling[name.casefold()] for of_split in names.values() for name in of_split}
+    renamed = {name: first for name, first in renamed.items() if name != first and name.casefold() not in distinct}
+    merged = {split: [(path, renamed.get(label, label)) for path, label in pairs] for split, pairs in splits.items()}
+    return merged, sorted(renamed)

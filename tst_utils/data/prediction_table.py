@@ -1,0 +1,163 @@
+"""The parts of a file of predictions: the true classes, the scores, and what names their classes and rows."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from tst_utils.config.input_settings import PredictionSettings
+from tst_utils.config.names import PredictionKind
+from tst_utils.data.array_files import ARRAY_SUFFIXES
+from tst_utils.data.class_columns import are_numbers, class_key, named_families
+from tst_utils.data.columns import Column, Table, names_of
+from tst_utils.data.prediction_arrays import are_surely_probabilities
+from tst_utils.data.score_columns import find_scores
+from tst_utils.data.table_files import read_table
+from tst_utils.data.truth import hot_positions, labels_in, truth_columns
+from tst_utils.data.vocabulary import (
+    GUESS_COLUMNS,
+    ID_COLUMNS,
+    LOGIT_WORDS,
+    PATH_COLUMNS,
+    PROBABILITY_WORDS,
+    TRUTH_COLUMNS,
+    words_of,
+)
+from tst_utils.errors import TstError
+
+CLASS_LISTS = ("classes", "classes_", "class_names", "label_names", "target_names", "categories")
+ONE_HOT_HEADER = re.compile(r"(?:label|true|y_true|target|truth|gt|actual|y|is)[_.]?((?<=[_.]).+|\d+)")
+
+
+@dataclass(frozen=True)
+class Scores:
+    columns: list[Column]
+    values: np.ndarray
+    """(rows, columns)"""
+    headers: list[str] | None
+    """None for an array or a list whose classes nothing names."""
+    kind: PredictionKind
+
+
+@dataclass(frozen=True)
+class PredictionTable:
+    table: Table
+    settings: PredictionSettings
+    class_list: Column | None
+    """An array that names the columns of another."""
+
+    @classmethod
+    def read(cls, path: Path, settings: PredictionSettings) -> "PredictionTable":
+        if path.is_dir():
+            raise TstError(f"{path} is a folder. Give the file of predictions, and a file of labels with --labels.")
+        table, class_list = read_table(path, settings), None
+        if path.suffix.lower() in ARRAY_SUFFIXES:
+            class_list = table.find(CLASS_LISTS)
+            table = replace(table, columns=[column for column in table.columns if column is not class_list])
+        return cls(table, settings, class_list)
+
+    @property
+    def images(self) -> Column | None:
+        return self.table.find((*PATH_COLUMNS, "paths"))
+
+    @property
+    def guess(self) -> Column | None:
+        named = (column for column in self.table.all_named(GUESS_COLUMNS) if not column.is_matrix)
+        return next((column for column in named if column.numbers is None or column.is_whole), None)
+
+    def truth(self) -> tuple[Column | None, list[Column]]:
+        """The column of true classes, and all columns that it takes up."""
+        if self.settings.labels:
+            return self._truth_in(self.settings.labels), []
+        columns = self.table.columns
+        chosen = self.table.chosen(self.settings.label_column, "--label-column") if self.settings.label_column else []
+        named = [] if len(chosen) > 1 else truth_columns(self.table, self.settings)
+        if named:
+            headers = [column.name for column in columns]
+            in_words = (column for column in named if column.numbers is None and len(column))
+            return next((c for c in in_words if named_families(headers, _keys(c))), named[0]), named
+        marks = chosen or [column for column in columns if ONE_HOT_HEADER.fullmatch(column.key) and column.is_whole]
+        if len(marks) > 1:
+            return _from_one_hot(marks), marks
+        # As `numpy.savez(file, logits, labels)` and `numpy.savetxt` leave them.
+        unnamed = not self.table.has_header or all(column.key.startswith("arr_") for column in columns)
+        whole = [column for column in columns if column.is_whole and not column.is_matrix]
+        return (whole[0], whole) if unnamed and len(whole) == 1 < len(columns) else (None, [])
+
+    def _truth_in(self, path: Path) -> Column:
+        other = read_table(path, self.settings, header_optional=True)
+        found = other.columns if len(other.columns) == 1 else truth_columns(other, self.settings)
+        if not found:
+            raise TstError(f"{path} has the columns {names_of(other.columns)}. Choose one with --label-column.")
+        for key in (*PATH_COLUMNS, *ID_COLUMNS):
+            ours, theirs = self.table.find([key]), other.find([key])
+            if ours and theirs and ours.texts != theirs.texts:
+                raise TstError(f"{self.table.name} and {path} differ in their column {key}. Put the rows in one order.")
+        return found[0]
+
+    def scores(self, taken: Collection[Column], classes: Collection[str]) -> Scores:
+        """Among the columns that are not `taken`."""
+        others = replace(self.table, columns=[column for column in self.table.columns if column not in taken])
+        named = [column for name in self.settings.score_columns for column in others.chosen(name, "--score-columns")]
+        keys = {class_key(name) for name in classes}
+        free = [column for column in others.columns if column.key not in TRUTH_COLUMNS or column.key in keys]
+        columns = list(dict.fromkeys(named)) or find_scores(self.table.name, free, classes)
+        values = _stacked(columns, self.table.name)
+        return Scores(columns, values, self._headers(columns, values.shape[1]), self._kind(columns, values))
+
+    def _headers(self, columns: list[Column], count: int) -> list[str] | None:
+        settings = self.settings
+        if settings.positive_class is not None:
+            if count > 1:
+                raise TstError(f"--positive-class is for a single column of predictions, and there are {count}.")
+            return [f"p_{settings.positive_class}"]
+        if settings.class_names:
+            if len(settings.class_names) != count or count == 1:
+                remedy = " For a single column, pass --positive-class." if count == 1 else ""
+                raise TstError(f"--class-names has {len(settings.class_names)} names for {count} columns.{remedy}")
+            return list(settings.class_names)
+        if len(columns) == count:
+            return [column.name for column in columns]
+        return self.class_list.texts if self.class_list is not None and len(self.class_list) == count else None
+
+    def _kind(self, columns: list[Column], values: np.ndarray) -> PredictionKind:
+        """Of an array or a single column, by its name. Several columns show it by their sums."""
+        words = set(words_of(columns[0].name))
+        if self.settings.kind != "auto" or len(columns) > 1 or "log" in words:
+            return self.settings.kind
+        if words & LOGIT_WORDS:
+            if are_surely_probabilities(values):
+                raise TstError(
+                    f"{columns[0].name} in {self.table.name} is named like logits, and looks like probabilities. "
+                    "Say which it is with --kind: probs or logits."
+                )
+            return "logits"
+        is_negative = values.size and np.nanmin(values) < 0
+        return "probs" if words & PROBABILITY_WORDS and (columns[0].key == "probs" or not is_negative) else "auto"
+
+
+def _keys(column: Column) -> set[str]:
+    return {class_key(label) for label in set(labels_in(column)) if label} or {""}
+
+
+def _from_one_hot(marks: Sequence[Column]) -> Column:
+    names = [(found[1] if (found := ONE_HOT_HEADER.fullmatch(column.key)) else column.name) for column in marks]
+    positions = hot_positions(np.column_stack([column.checked_numbers() for column in marks]), marks[0].place)
+    labels = np.array([*names, ""])[np.nan_to_num(positions, nan=-1).astype(int)]
+    return Column(names_of(marks, 3), labels.astype(int) if are_numbers(set(labels)) else labels, marks[0].place)
+
+
+def _stacked(columns: Sequence[Column], source: str) -> np.ndarray:
+    if not len(columns[0]):
+        raise TstError(f"{source} has no predictions. It needs plain numeric arrays, none of them pickled.")
+    parts = [column.checked_numbers() for column in columns]
+    if len({len(part) for part in parts}) > 1:
+        raise TstError(f"The arrays {names_of(columns)} of {source} differ in length.")
+    rows = [[row for column in columns if (row := column.first_with(mark)) is not None] for mark in ",."]
+    if all(rows):
+        raise columns[0].error(max(map(min, rows)), "decimal commas and decimal points are mixed. Use one kind")
+    if parts[0].ndim > 2 and np.squeeze(parts[0][0]).ndim > 1:
+        raise TstError(f"Expected predictions of (images, classes) in {source}, not {parts[0].shape}.")
+    return np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1, dtype=np.float64)

@@ -1,0 +1,243 @@
+"""Which columns of a table hold the predictions. A choice that neither names nor values settle is refused."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tst_utils.data.class_columns import Family, are_numbers, class_key, named_families, numbered_families
+from tst_utils.data.columns import Column, names_of
+from tst_utils.data.prediction_arrays import SURELY_PROBABILITIES, sums_to
+from tst_utils.data.vocabulary import (
+    CONFIDENCE_WORDS,
+    COUNTER_WORDS,
+    GUESS_COLUMNS,
+    NOT_A_CLASS,
+    SCORE_WORDS,
+    words_of,
+)
+from tst_utils.errors import TstError, some
+from tst_utils.metrics.array_ops import log_softmax
+from tst_utils.system.console import warn
+
+SAMPLE_ROWS = 2000
+SPREAD_RATIO = 4
+SAME_PROBABILITY = 0.011  # Two decimal places.
+REMEDY = "Name the predictions with --score-columns"
+
+
+@dataclass(frozen=True)
+class Group:
+    """Columns that could be the predictions."""
+
+    name: str
+    """As --score-columns takes it."""
+    columns: list[Column]
+    doubtful: list[Column]
+    """Those of them that no label vouches for."""
+
+    @property
+    def is_named_as_scores(self) -> bool:
+        return bool(SCORE_WORDS.intersection(words_of(self.name))) or self.name.lower() in GUESS_COLUMNS
+
+
+def _sample(columns: Sequence[Column]) -> np.ndarray:
+    """Rows from all over the table, which may be sorted."""
+    step = -(-len(columns[0]) // SAMPLE_ROWS)
+    parts = [np.full(len(column), np.nan) if column.numbers is None else column.numbers for column in columns]
+    return np.column_stack([part[::step].reshape(len(part[::step]), -1) for part in parts]).astype(np.float64)
+
+
+def _distance_from_probabilities(values: np.ndarray) -> float:
+    """How far a usual row's sum is from 1, or from 100. Infinite where rounding cannot explain it."""
+    values = values[np.isfinite(values).all(1)]
+    if values.shape[1] > 1 and len(values) and np.mean(values.min(1) >= 0) > 0.5:
+        for total in (1, 100):
+            if sums_to(values, total).mean() > 0.5:
+                return float(np.abs(values.sum(1) / total - 1).mean()) + 1e-7
+    return np.inf
+
+
+def _is_other_measure(column: Column) -> bool:
+    return column.key in NOT_A_CLASS or column.key.endswith(("_id", "_index", "_idx"))
+
+
+def _summing_to_one(group: Group) -> list[Column] | None:
+    """All of the group, or all but some doubtful ones, if those are probabilities."""
+    values = _sample(group.columns)
+    doubtful = np.array([column in group.doubtful for column in group.columns])
+    named = doubtful & np.array([_is_other_measure(column) for column in group.columns])
+    unfit = doubtful & ((values < 0) | (values > 1) | np.isnan(values)).any(0)
+    whole = doubtful & (values == values.round()).all(0)
+    options = [np.zeros_like(named), named, named | unfit, named | unfit | whole, doubtful]
+    # The one more column that makes the sums too large by just its own values.
+    for left_out in options[1:4]:
+        excess = np.nansum(values[:, ~left_out], axis=1, keepdims=True) - 1
+        misfit = np.where(doubtful & ~left_out, np.abs(np.nan_to_num(values - excess)).mean(0), np.inf)
+        options.append(left_out | (doubtful & (misfit == misfit.min())))
+    distances = [_distance_from_probabilities(values[:, ~left_out]) for left_out in options]
+    if min(distances) == np.inf:
+        return None
+    left_out = next(out for out, distance in zip(options, distances, strict=True) if distance <= 3 * min(distances))
+    return [column for column, out in zip(group.columns, left_out, strict=True) if not out]
+
+
+def _unlike_logits(columns: Sequence[Column]) -> np.ndarray:
+    """For each column, whether it stands out from the others as a duration or a count does from logits."""
+    values = np.nan_to_num(_sample(columns), posinf=0, neginf=0).clip(-1e30, 1e30)
+    whole = (values == values.round()).all(0)
+    unlike = whole & (whole.mean() <= 0.5) & (not whole.all())
+    if len(values) < SURELY_PROBABILITIES:
+        return unlike
+    negative, spread = (values < 0).mean(0), values.std(0)
+    unlike |= (negative == 0) & (np.median(negative) > 0.1)
+    return unlike | (spread > SPREAD_RATIO * np.median(spread)) | (spread < np.median(spread) / SPREAD_RATIO)
+
+
+def _often_the_top(columns: Sequence[Column]) -> np.ndarray:
+    """More often than an average class, which a class without an example is not."""
+    values = np.nan_to_num(_sample(columns))
+    wins = np.bincount(values.argmax(1), minlength=len(columns))
+    return (wins >= SURELY_PROBABILITIES / 2) & (wins > wins.mean()) & (len(columns) < 20)
+
+
+def _without_strays(group: Group, source: str, needed: int) -> list[Column]:
+    """A column of other numbers would pass for one more class, and spoil every figure."""
+    if not group.doubtful:
+        return group.columns
+    if probabilities := _summing_to_one(group):
+        return probabilities
+    columns = [column for column in group.columns if not (column in group.doubtful and _is_other_measure(column))]
+    doubtful = np.array([column in group.doubtful for column in columns])
+    if len(columns) <= needed or not doubtful.any():
+        return columns
+    odd = _unlike_logits(columns) | (_often_the_top(columns) & ~doubtful.all())
+    if strays := [column for column, is_stray in zip(columns, odd & doubtful, strict=True) if is_stray]:
+        raise TstError(
+            f"The column {names_of(strays)} of {source} does not look like a class's predictions. "
+            f"{REMEDY}, from: {names_of(columns, 12)}."
+        )
+    if not doubtful.all():
+        unseen = [column for column in columns if column in group.doubtful]
+        warn(f"No row has the label of {names_of(unseen)}, which counts as a class. If it is none: {REMEDY.lower()}.")
+    return columns
+
+
+def _family_group(family: Family, columns: Sequence[Column], keys: Collection[str]) -> Group:
+    members = [columns[position] for position in family.classes]
+    is_numbered = are_numbers(family.classes.values())
+    doubtful = [columns[at] for at, key in family.classes.items() if key not in keys and not is_numbered]
+    return Group(f"{family.prefix}*{family.suffix}", members, doubtful)
+
+
+def _family_groups(columns: Sequence[Column], keys: Collection[str], needed: int) -> list[Group]:
+    """By the classes' names, else by numbers, else by a word such as `prob` in front of other names."""
+    headers = [column.name for column in columns]
+    families = [] if are_numbers(keys) else named_families(headers, keys)
+    families = families or [family for family in numbered_families(headers) if len(family.classes) >= needed]
+    if not families:
+        frames = {(f"{word}{mark}", "") for header in headers for word in words_of(header)[:1] for mark in "_.( "}
+        frames |= {("", f"_{word}") for header in headers for word in words_of(header)[-1:]}
+        families = [Family(*frame, _framed(headers, *frame)) for frame in sorted(frames)]
+        families = [family for family in families if family.words <= SCORE_WORDS and len(family.classes) >= needed]
+        keys = ()
+    taken = {position for family in families if family.prefix or family.suffix for position in family.classes}
+    for family in families:
+        if not (family.prefix or family.suffix):  # Bare names, which every other header would pass for.
+            for position in [at for at in taken if at in family.classes and family.classes[at] not in keys]:
+                del family.classes[position]
+    return [_family_group(family, columns, keys) for family in families]
+
+
+def _framed(headers: Sequence[str], prefix: str, suffix: str) -> dict[int, str]:
+    if not SCORE_WORDS.intersection(words_of(prefix + suffix)):
+        return {}
+    keys = (header.lower() for header in headers)
+    return {position: key for position, key in enumerate(keys) if key.startswith(prefix) and key.endswith(suffix)}
+
+
+def _probabilities(columns: Sequence[Column]) -> np.ndarray:
+    values = np.nan_to_num(_sample(columns), neginf=-1e30).clip(-1e30, 1e30)
+    if _distance_from_probabilities(values) < np.inf:
+        return values / values.sum(1, keepdims=True).clip(1e-12)
+    return np.exp(log_softmax(values))
+
+
+def _agree(one: Sequence[Column], other: Sequence[Column]) -> bool:
+    """Whatever the order of their columns, as logits and their own probabilities do."""
+    ours, theirs = np.sort(_probabilities(one)), np.sort(_probabilities(other))
+    return ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=0, atol=SAME_PROBABILITY)
+
+
+def _one_of(groups: list[Group], source: str, needed: int) -> list[Column]:
+    marks = [group for group in groups if np.isin(_sample(group.columns), (0, 1)).all()]
+    groups = [group for group in groups if group not in marks] or groups
+    groups = [group for group in groups if group.is_named_as_scores] or groups
+    readings = [_without_strays(group, source, needed) for group in groups]
+    if all(_agree(readings[0], other) for other in readings[1:]):
+        return max(readings, key=lambda columns: _distance_from_probabilities(_sample(columns)))  # Logits lose less.
+    names = some([f"'{group.name}'" for group in groups], 6)
+    for usual in ("logits", "probs"):
+        if chosen := next((group for group in groups if group.name == usual), None):
+            warn(f"{source} has predictions that differ: {names}. Taking {usual}; --score-columns picks others.")
+            return chosen.columns
+    raise TstError(f"{source} has predictions that differ: {names}. Choose with --score-columns.")
+
+
+def _of_loose_columns(columns: list[Column], source: str, needed: int) -> list[Column]:
+    """No header names a class, so the columns are the classes in their order, or one column is the second of two."""
+    if probabilities := _summing_to_one(Group("", columns, columns)):
+        return probabilities
+    plain = [column for column in columns if not _is_other_measure(column)]
+    scores = [column for column in plain if (SCORE_WORDS | CONFIDENCE_WORDS).intersection(words_of(column.name))]
+    if not scores:
+        named = [column for column in columns if column.key in (*GUESS_COLUMNS, "confidence") and not column.is_whole]
+        scores = named if len(plain) < needed else []
+    if len(scores) == 1:
+        return scores
+    if len(scores) > 1 and (len(scores) != needed or not all(len(words_of(column.name)) > 1 for column in scores)):
+        raise TstError(f"Each of {names_of(scores)} in {source} could be the predictions. Choose with --score-columns.")
+    if not plain:
+        raise TstError(f"{source} has no column of predictions beside its labels. {REMEDY}.")
+    if len(plain) == needed == 2 and _differ_in_kind(plain):
+        raise TstError(f"The columns {names_of(plain)} of {source} are not of one kind. {REMEDY}.")
+    return _without_strays(Group("", plain, plain), source, needed)
+
+
+def _differ_in_kind(pair: Sequence[Column]) -> bool:
+    values = _sample(pair)
+    in_unit_range, whole = ((values >= 0) & (values <= 1)).all(0), (values == values.round()).all(0)
+    if len(values) < SURELY_PROBABILITIES:
+        return bool(whole[0] != whole[1])
+    return bool(in_unit_range[0] != in_unit_range[1] or _unlike_logits(pair).any())
+
+
+def _is_numeric(column: Column) -> bool:
+    return column.numbers is not None and column.numbers.size > 0 and np.isnan(column.numbers).mean() <= 0.5
+
+
+def find_scores(source: str, columns: Sequence[Column], classes: Collection[str]) -> list[Column]:
+    """`classes` are the labels that occur, or a calibrator's classes."""
+    keys = {class_key(name) for name in classes}
+    numbered = are_numbers(keys) and min(map(int, keys)) == 0
+    needed = max(2, min(max(map(int, keys)) + 1, len(columns)) if numbered else 0, len(keys) * (not numbered))
+    numeric = [column for column in columns if _is_numeric(column) or class_key(column.name) in keys]
+    matrices = [column for column in numeric if column.is_matrix and np.size(column.numbers) > len(column)]
+    vectors = [column for column in numeric if column not in matrices]
+    groups = [
+        Group(column.name, [column], [])
+        for column in matrices
+        if not COUNTER_WORDS.intersection(words_of(column.name)) or SCORE_WORDS.intersection(words_of(column.name))
+    ]
+    if len({len(column) for column in vectors}) == 1:
+        families = _family_groups(vectors, keys, needed)
+        # Names of classes may look like a family, as type1 and type2 do beside normal.
+        whole = _summing_to_one(Group("", vectors, vectors)) if families and not groups else None
+        if whole and all(set(group.columns) < set(whole) for group in families):
+            return whole
+        groups += families
+    if groups:
+        return _one_of(groups, source, needed)
+    if len({len(column) for column in vectors}) != 1:
+        raise TstError(f"{source} has no predictions that go with its labels, among: {names_of(columns) or 'nothing'}.")
+    return _of_loose_columns(vectors, source, needed)

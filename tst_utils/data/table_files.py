@@ -1,0 +1,133 @@
+"""From a file of any supported kind to its columns."""
+
+import csv
+import io
+import json
+import re
+import warnings
+import zipfile
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tst_utils.config import limits
+from tst_utils.config.input_settings import TableSettings
+from tst_utils.data.array_files import ARRAY_SUFFIXES, read_arrays
+from tst_utils.data.columns import Column, Table, as_written
+from tst_utils.data.delimited_text import BLOCK_BYTES, parse_delimited
+from tst_utils.data.file_contents import format_suffix, utf8_text
+from tst_utils.data.vocabulary import PATH_COLUMNS, TRUTH_COLUMNS, column_key
+from tst_utils.errors import TstError, reading, some
+
+PARQUET_SUFFIXES = (".parquet", ".pq")
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *PARQUET_SUFFIXES, *JSON_SUFFIXES, *WORKBOOK_SUFFIXES)
+OTHER_FORMATS = (".xls", ".ods", ".numbers", ".pkl", ".pickle", ".h5", ".hdf5", ".mat", ".feather", ".arrow")
+INDEX_NAME = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")
+
+
+def _row_of(name: str, row: int) -> str:
+    return f"{name}, row {row}"
+
+
+def from_arrow(name: str, table: Any) -> Table:
+    """A field of a record becomes the column RECORD.FIELD."""
+    import pyarrow as pa
+
+    if not table.num_rows:
+        raise TstError(f"{name} has no rows.")
+    table = table.flatten()
+    limits.COLUMNS.check(name, table.num_columns)
+    columns = []
+    for title, cells in zip(table.column_names, table.columns, strict=True):
+        if pa.types.is_dictionary(cells.type):
+            cells = cells.cast(cells.type.value_type)
+        if cells.type in (pa.large_string(), pa.string_view()):
+            cells = cells.cast(pa.string())
+        columns.append(Column(as_written(title), cells, partial(_row_of, name)))
+    return Table(name, columns)
+
+
+def _parquet(path: Path) -> Any:
+    import pyarrow.parquet as pq
+
+    with path.open("rb") as stream, pq.ParquetFile(stream) as file:
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        limits.TABLE_BYTES.check(f"{path}, unpacked,", sum(group.total_byte_size for group in groups))
+        return file.read(use_threads=False)
+
+
+def _json(text: bytes) -> Any:
+    """A record on each line, a list of records, or a list for each column."""
+    import pyarrow as pa
+    import pyarrow.json
+
+    if re.search(rb"\}\s*\n\s*\{", text) and text.lstrip().startswith(b"{"):
+        return pa.json.read_json(pa.BufferReader(text), pa.json.ReadOptions(use_threads=False, block_size=BLOCK_BYTES))
+    content = json.loads(text)
+    if isinstance(content, list):
+        return pa.Table.from_struct_array(pa.array(content))
+    if all(isinstance(cells, dict) for cells in content.values()):  # pandas' default, by column and then by row.
+        rows = list(next(iter(content.values()), []))
+        return pa.table({title: [cells[row] for row in rows] for title, cells in content.items()})
+    is_by_column = all(isinstance(cells, list) for cells in content.values())
+    return pa.table(content) if is_by_column else pa.Table.from_pylist([content])
+
+
+def _sheet_text(path: Path, known: Collection[str]) -> bytes:
+    """The workbook's only sheet with a table, as CSV."""
+    import openpyxl
+
+    with zipfile.ZipFile(path) as archive:
+        limits.WORKBOOK_BYTES.check(str(path), sum(member.file_size for member in archive.infolist()))
+    sheets = {}
+    with path.open("rb") as stream, warnings.catch_warnings(action="ignore"):
+        for sheet in openpyxl.load_workbook(stream, read_only=True, data_only=True).worksheets:
+            sheet.reset_dimensions()  # Some writers state a wrong size.
+            rows = [[as_written(cell) for cell in row] for row in sheet.iter_rows(values_only=True)]
+            if any(map(any, rows)):
+                sheets[sheet.title] = rows
+    named = [title for title, rows in sheets.items() if any(column_key(c) in known for row in rows[:50] for c in row)]
+    if len(titles := named or list(sheets)) != 1:
+        raise TstError(f"{path} must have one sheet with a table, and has: {some(titles) or 'none'}. Keep one.")
+    rows, text = sheets[titles[0]], io.StringIO()
+    width = max(map(len, rows))
+    csv.writer(text, delimiter="\t").writerows(row + [""] * (width - len(row)) for row in rows)
+    return text.getvalue().encode()
+
+
+def _without_index(table: Table) -> Table:
+    """pandas saves its row numbers without a name."""
+    kept = []
+    for position, column in enumerate(table.columns):
+        if not INDEX_NAME.fullmatch(column.name):
+            kept.append(column)
+        elif not (column.name.startswith("__") or all(re.fullmatch(r"\d*", cell) for cell in column.texts)):
+            if position:
+                raise TstError(f"{table.name}: column {position + 1} has values and no name. Name it, or remove it.")
+            kept.append(replace(column, name="index"))
+    if not kept:
+        raise TstError(f"{table.name} has no column with a name.")
+    return replace(table, columns=kept)
+
+
+def read_table(path: Path, settings: TableSettings, header_optional: bool = False) -> Table:
+    suffix = format_suffix(path)
+    known = {*TRUTH_COLUMNS, *PATH_COLUMNS, *map(column_key, settings.named_columns)}
+    if suffix in ARRAY_SUFFIXES:
+        return read_arrays(path)
+    if suffix in OTHER_FORMATS:
+        raise TstError(f"{path}: {suffix} files are not read. Save it as CSV, parquet or xlsx, or arrays as .npz.")
+    with reading(path, f"It must be a whole {suffix or 'CSV'} file."):
+        if suffix in PARQUET_SUFFIXES:
+            table = from_arrow(str(path), _parquet(path))
+        elif suffix in JSON_SUFFIXES:
+            table = from_arrow(str(path), _json(utf8_text(path, settings.encoding)))
+        elif suffix in WORKBOOK_SUFFIXES:
+            table = parse_delimited(str(path), _sheet_text(path, known), known, header_optional)
+        else:
+            table = parse_delimited(str(path), utf8_text(path, settings.encoding), known, header_optional)
+        return _without_index(table)

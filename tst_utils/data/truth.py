@@ -1,0 +1,116 @@
+"""Which column of a table has the true classes, and what each row's label is."""
+
+import re
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+
+from tst_utils.config.input_settings import LabelSettings
+from tst_utils.data.columns import Column, Table, names_of
+from tst_utils.data.vocabulary import LABEL_COLUMNS, NO_LABEL, TRUTH_COLUMNS
+from tst_utils.errors import TstError
+
+IGNORED = -100
+"""PyTorch's label for a row that does not count."""
+SEVERAL = "Several labels an image are not supported"
+
+
+def truth_columns(table: Table, settings: LabelSettings, first_is_enough: bool = False) -> list[Column]:
+    """The column with the true classes, then any that say the same in other words. Empty if no name suggests one."""
+    if settings.label_column:
+        return [table.one_chosen(settings.label_column, "--label-column")]
+    if {"label", "abstain", "shortlist", "decision"} <= set(table.header):
+        raise TstError(
+            f"{table.name} is from `tst predict`, so its labels are the model's own. "
+            "If you have made them the true ones, pass --label-column label."
+        )
+    if table.find(TRUTH_COLUMNS) is None:
+        return []
+    first, *others = table.all_named(TRUTH_COLUMNS)
+    if first_is_enough and first.key in LABEL_COLUMNS:
+        return [first]
+    others = [other for other in others if not _has_fractions(other)]
+    if rivals := [other for other in others if _disagree(first, other)]:
+        raise TstError(
+            f"The columns {names_of([first, *rivals])} of {table.name} differ, and each could hold the true classes. "
+            "Choose one with --label-column."
+        )
+    return [first, *(other for other in others if _one_to_one(labels_in(first), labels_in(other)))]
+
+
+def _has_fractions(column: Column) -> bool:
+    return column.numbers is not None and bool(np.any(np.nan_to_num(column.numbers, posinf=0, neginf=0) % 1))
+
+
+def _one_to_one(one: Sequence[str], other: Sequence[str]) -> bool:
+    return len(set(zip(one, other, strict=True))) == len(set(one)) == len(set(other))
+
+
+def share_classes(one: Sequence[str], other: Sequence[str]) -> bool:
+    ours, theirs = ({label.casefold() for label in set(labels)} for labels in (one, other))
+    return 2 * len(ours & theirs) >= len(ours | theirs)
+
+
+def _disagree(first: Column, other: Column) -> bool:
+    """Whether they speak of the same classes, but not of the same rows. A coarser grouping is no rival."""
+    if len(first) != len(other):
+        return True
+    ours, theirs = labels_in(first), labels_in(other)
+    if share_classes(ours, theirs):
+        return [label.casefold() for label in ours] != [label.casefold() for label in theirs]
+    names_and_numbers = (first.numbers is None) != (other.numbers is None)
+    return names_and_numbers and len(set(ours)) == len(set(theirs)) and not _one_to_one(ours, theirs)
+
+
+def hot_positions(marks: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
+    """Of one-hot rows. NaN where a row marks nothing."""
+    if len(soft := np.flatnonzero(~np.isin(marks, (0, 1)).all(1))):
+        raise TstError(f"{place(soft[0])}: the label is not one-hot. Give each row one class, not a share of several.")
+    if len(several := np.flatnonzero(marks.sum(1) > 1)):
+        raise TstError(f"{place(several[0])} has {marks[several[0]].sum():g} labels. {SEVERAL}.")
+    return np.where(marks.any(1), marks.argmax(1), np.nan)
+
+
+def labels_in(column: Column) -> list[str]:
+    """Each row's label as text. Whole numbers lose the `.0` that a spreadsheet or pandas gave them."""
+    if column.is_matrix:
+        return _labels_in_lists(column)
+    spelling = {cell: " ".join(cell.split()) for cell in set(column.texts)}  # No-break spaces, too.
+    if listed := [cell for cell in spelling if re.fullmatch(r"""\[(['"].*)?\]""", cell)]:
+        if several := [cell for cell in listed if re.search(r"""['"],? ['"]""", cell)]:
+            raise column.error(min(map(column.texts.index, several)), f"the label is a list. {SEVERAL}")
+        spelling |= {cell: cell[2:-2] for cell in listed}
+    numbers = {cell: re.fullmatch(r"\+?(-?\d+)(?:[.,]0*)?", cell.replace("\u2212", "-")) for cell in spelling}
+    if all(number or cell.lower() in NO_LABEL for cell, number in numbers.items()):
+        spelling |= {cell: number[1] for cell, number in numbers.items() if number}
+    elif column.is_whole:  # As numpy.savetxt writes them: 1.000e+00.
+        return Column(column.name, column.numbers, column.place).texts
+    return [spelling[cell] for cell in column.texts]
+
+
+def _labels_in_lists(column: Column) -> list[str]:
+    assert column.numbers is not None
+    numbers = column.numbers.reshape(len(column), -1)
+    uneven = np.flatnonzero(np.isnan(numbers).all(1))
+    if len(uneven) and numbers.shape[1] == 1:
+        uneven = np.array([row for row in uneven if column.texts[row] not in ("", "[]")])
+    if len(uneven):
+        raise column.error(uneven[0], f"the labels are lists of different lengths. {SEVERAL}")
+    positions = numbers[:, 0] if numbers.shape[1] == 1 else hot_positions(numbers, column.place)
+    return Column(column.name, positions, column.place).texts
+
+
+def missing_labels(labels: Sequence[str], classes: Collection[str] = ()) -> set[str]:
+    """Those that say that a row has none, unless they are among `classes`. Beside 1 alone, -1 is the other class."""
+    distinct = set(labels)
+    marks = {label for label in distinct if label.lower() in (*NO_LABEL, str(IGNORED))}
+    if "-1" in distinct and distinct - marks != {"-1", "1"}:
+        marks.add("-1")
+    return {mark for mark in marks if mark.lower() not in classes}
+
+
+def refuse_unlabelled(column: Column, labels: Sequence[str], marks: Collection[str], otherwise: str = "") -> None:
+    if rows := [row for row, label in enumerate(labels) if label in marks]:
+        problem = f"'{labels[rows[0]]}' is no label" if labels[rows[0]] else f"the {column.name} column is empty"
+        remedy = f"Label them, or pass --skip-unlabelled{otherwise}"
+        raise column.error(rows[0], f"{problem} ({len(rows):,} such rows in all). {remedy}")
