@@ -25,15 +25,15 @@ def calibrate(
     data: str | Path,
     out: str | Path,
     *,
-    classes: Sequence[str] | None = None,
+    classes: Sequence[str] | str | Path | None = None,
     preprocessing: "Preprocessing | None" = None,
     **settings: Any,
 ) -> "CalibratedModel":
     """Do what `tst calibrate` does, and return the calibrated model.
 
-    `model` is `hf:...`, `timm:...`, a run's folder, or an nn.Module that ends in a linear layer. A module needs its
-    `preprocessing`, and `classes` names its outputs; without them a new classifier is trained. `settings` are the
-    command's other flags, such as `error_rate=0.01`.
+    `model` is what --model takes, or an nn.Module. `classes` names its outputs, as a list or a file; without them, a
+    module gets a new classifier. `preprocessing` may take the place of `image_size`, `mean`, `std` and the like.
+    `settings` are the command's other flags, such as `weights="best.pth"` or `error_rate=0.01`.
     """
     from torch import nn
 
@@ -41,23 +41,15 @@ def calibrate(
     from tst_utils.jobs.open_folder import open_served
     from tst_utils.jobs.subject import Subject
     from tst_utils.serving.calibrated_model import CalibratedModel
-    from tst_utils.serving.onnx import require_onnx
     from tst_utils.training.runtime import Runtime
 
-    name = f"module:{type(model).__name__}" if isinstance(model, nn.Module) else str(model)
-    config = CalibrateConfig.from_dict(settings | {"model": name, "data": str(data), "out": out})
+    module = model if isinstance(model, nn.Module) else None
+    name = str(model) if module is None else f"module:{type(model).__name__}"
+    file, names = (classes, None) if isinstance(classes, str | Path) else (None, classes)
+    config = CalibrateConfig.from_dict(settings | {"model": name, "data": str(data), "out": out, "classes": file})
     config.check_limits()
     runtime = Runtime()
-    if not isinstance(model, nn.Module):
-        if classes is not None or preprocessing is not None:
-            raise TstError(f"{name} brings its own classes and preprocessing. Those arguments are for an nn.Module.")
-        calibrate_images(config, lambda: Subject.named(name, config.trust, runtime), runtime)
-    elif preprocessing is None:
-        raise TstError("An nn.Module needs its preprocessing, such as Preprocessing.of(224, mean, std, resize=256).")
-    else:
-        require_onnx("Storing an nn.Module without its code")
-        outputs = None if classes is None else tuple(map(str, classes))
-        calibrate_images(config, lambda: Subject.of_module(model, outputs, preprocessing), runtime)
+    calibrate_images(config, lambda: Subject.of(config, runtime, module, names, preprocessing), runtime)
     return CalibratedModel(open_served(config.out, ServingOptions(), config.trust, Runtime))
 
 

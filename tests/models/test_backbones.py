@@ -85,6 +85,10 @@ def test_a_pretrained_classifier_is_kept_only_for_the_same_classes(tiny_vit):
         ("ConvNextImageProcessor", {"size": {"shortest_edge": 384}}),
         ("BitImageProcessor", {"size": {"shortest_edge": 256}}),
         ("DeiTImageProcessor", {}),
+        ("LevitImageProcessor", {}),
+        ("PoolFormerImageProcessor", {}),
+        ("EfficientNetImageProcessor", {"resample": 0}),
+        ("EfficientNetImageProcessor", {"rescale_offset": True, "rescale_factor": 1 / 127.5, "include_top": False}),
     ],
 )
 def test_image_processors_are_restated_exactly(name, options):
@@ -93,10 +97,10 @@ def test_image_processors_are_restated_exactly(name, options):
     from PIL import Image
 
     from tst_utils.data.transforms import ToInput
-    from tst_utils.models.backbones.from_transformers import _from_processor
+    from tst_utils.models.backbones.image_processors import from_processor
 
     processor = getattr(transformers, name)(**options)
-    preprocessing = _from_processor(name, processor)
+    preprocessing = from_processor(name, processor)
     image = Image.fromarray(random_images(1, 20)[0]).resize((251, 333))
     ours = ToInput(preprocessing, torch.device("cpu"))(torch.tensor(preprocessing.geometry.apply(image))[None])
     torch.testing.assert_close(ours, processor(image, return_tensors="pt")["pixel_values"], atol=0.04, rtol=0)
@@ -105,23 +109,23 @@ def test_image_processors_are_restated_exactly(name, options):
 def test_a_processor_that_does_more_is_refused():
     from transformers import MobileViTImageProcessor
 
-    from tst_utils.models.backbones.from_transformers import _from_processor
+    from tst_utils.models.backbones.image_processors import from_processor
 
     with pytest.raises(TstError, match="does more than resize"):
-        _from_processor("swaps red and blue", MobileViTImageProcessor())
+        from_processor("swaps red and blue", MobileViTImageProcessor())
 
 
 @pytest.mark.parametrize(
     ("layers", "message"),
     [
         ([nn.Flatten(), nn.Linear(192, 3), nn.Softmax(1)], "softmax"),
-        ([nn.Conv2d(3, 3, 8), nn.Flatten()], "no nn.Linear"),
+        ([nn.Conv2d(3, 3, 8), nn.Flatten()], "last nn.Linear"),
         ([nn.Flatten(), nn.Linear(100, 3)], "does not run on"),
     ],
 )
-def test_a_model_that_does_not_end_in_a_linear_layer_is_refused(layers, message):
+def test_a_model_that_does_not_end_in_a_linear_layer_is_not_trained(layers, message):
     with pytest.raises(TstError, match=message):
-        Backbone(nn.Sequential(*layers), PLAIN)
+        Backbone(nn.Sequential(*layers), PLAIN).check_trainable()
 
 
 def test_an_unreachable_model_says_what_to_do(tmp_path):

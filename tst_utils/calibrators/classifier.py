@@ -35,6 +35,22 @@ class LastLayer:
         return features @ self.weight.T + self.bias
 
 
+@dataclass(frozen=True)
+class KeptLogits:
+    """The classifier of a network whose features were not found, and whose logits stand in for them."""
+
+    outputs: Array
+
+    def __call__(self, logits: Array) -> Array:
+        return logits[:, self.outputs]
+
+
+def classifier_of(backbone: Any, outputs: list[int] | None = None) -> LastLayer | KeptLogits:
+    """For all of its outputs, or for these."""
+    outputs = outputs or list(range(backbone.classes))
+    return LastLayer.of(backbone.classifier, outputs) if backbone.has_features else KeptLogits(np.array(outputs))
+
+
 def given_logits(logits: np.ndarray) -> np.ndarray:
     """The classifier of another framework's predictions. It copies, since a user's calibrator may work in place."""
     return logits.copy()
@@ -84,6 +100,10 @@ class CalibratedClassifier:
         check_finite(logits, f"the calibrator {self.kind}")
         return logits
 
+    def findings(self) -> dict[str, Any]:
+        with blaming(self.kind):
+            return {name: np.asarray(value).tolist() for name, value in self.calibrator.findings().items()}
+
     def state(self) -> dict[str, np.ndarray]:
         with blaming(self.kind):
             state = self.calibrator.state()
@@ -100,8 +120,8 @@ class CalibratedClassifier:
         with blaming(self.kind):
             calibrator = type(self.calibrator).from_state(state, self.calibrator.layout())
         classifier = self.base_logits
-        if isinstance(classifier, LastLayer):
-            classifier = LastLayer(convert(classifier.weight), convert(classifier.bias))
+        if isinstance(classifier, LastLayer | KeptLogits):
+            classifier = replace(classifier, **{name: convert(values) for name, values in vars(classifier).items()})
         return replace(self, calibrator=calibrator, base_logits=classifier)
 
     def check_storable(self, probe: np.ndarray) -> None:

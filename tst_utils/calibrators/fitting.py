@@ -13,6 +13,7 @@ import numpy as np
 from tst_utils.calibrators.classifier import (
     CalibratedClassifier,
     Classifier,
+    KeptLogits,
     LastLayer,
     code_digests_of,
     given_logits,
@@ -50,7 +51,7 @@ class Material:
 
 
 def inputs_offered(classifier: Classifier | None) -> set[str]:
-    if classifier is given_logits:
+    if classifier is given_logits or isinstance(classifier, KeptLogits):
         return {"logits"}
     return {"features", "logits"} if classifier else {"features"}
 

@@ -37,7 +37,7 @@ def _calibrate_images(config: CalibrateConfig) -> "Calibrated":
     from tst_utils.jobs.calibrate.from_images import calibrate_images
     from tst_utils.jobs.subject import Subject
 
-    return calibrate_images(config, lambda: Subject.named(model, config.trust, runtime), runtime)
+    return calibrate_images(config, lambda: Subject.of(config, runtime), runtime)
 
 
 def calibrate(config: CalibrateConfig) -> None:

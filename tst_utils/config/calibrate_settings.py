@@ -7,6 +7,7 @@ from typing import ClassVar, Literal
 
 from tst_utils.config import limits, names
 from tst_utils.config.input_settings import LABEL_FLAGS, DataSettings, PixelSettings, PredictionSettings
+from tst_utils.config.model_settings import ModelSettings
 from tst_utils.config.names import Precision
 from tst_utils.config.promise import DEFAULT_ERROR_RATE, PromiseSettings
 from tst_utils.config.settings import flag
@@ -22,13 +23,13 @@ IMAGE_SETTINGS = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class CalibrateConfig(PixelSettings, PredictionSettings, DataSettings, PromiseSettings, FolderSettings):
+class CalibrateConfig(ModelSettings, PixelSettings, PredictionSettings, DataSettings, PromiseSettings, FolderSettings):
     """Calibrate your model on your images, or its stored predictions, and write the result with its report."""
 
     REGISTRIES: ClassVar[Mapping[str, Registry]] = {"calibrators": CALIBRATORS}
 
     model: str | None = None
-    """hf:ID_OR_FOLDER, timm:NAME, or a run's folder."""
+    """hf:ID_OR_FOLDER, timm:NAME, torchvision:NAME, py:FILE.py:NAME, FILE.onnx, or a run's folder."""
     data: str | None = None
     """Class folders, a table of paths and labels, parquet files, or a Hub id. Use images that the model never saw."""
     predictions: Path | None = None
@@ -79,6 +80,7 @@ class CalibrateConfig(PixelSettings, PredictionSettings, DataSettings, PromiseSe
             return
         DataSettings.refuse(self, FOR_IMAGES, but=LABEL_FLAGS)
         PixelSettings.refuse(self, FOR_IMAGES)
+        ModelSettings.refuse(self, FOR_IMAGES)
         for name in IMAGE_SETTINGS:
             if getattr(self, name) not in (getattr(CalibrateConfig, name), ()):
                 raise TstError(f"{flag(name)} {FOR_IMAGES}.")
@@ -91,13 +93,13 @@ class CalibrateConfig(PixelSettings, PredictionSettings, DataSettings, PromiseSe
 
 
 @dataclass(frozen=True, kw_only=True)
-class FeaturesConfig(PixelSettings, DataSettings, FolderSettings):
+class FeaturesConfig(ModelSettings, PixelSettings, DataSettings, FolderSettings):
     """Write a model's features, logits, labels and paths to an .npz file."""
 
     POSITIONAL = ("model",)
 
     model: str
-    """A run, a calibrated model, hf:ID_OR_FOLDER or timm:NAME."""
+    """A calibrated model, or any --model of `tst calibrate`."""
     out: Path
     """The .npz file. `tst score` and `tst calibrate --predictions` read it."""
     data: str | None = None
@@ -112,6 +114,7 @@ class FeaturesConfig(PixelSettings, DataSettings, FolderSettings):
     """Of the backbone's pass."""
 
     def validate(self) -> None:
+        super().validate()
         self.at_least(1, "limit")
         if self.out.suffix != ".npz" or self.out.is_dir():
             raise TstError(f"--out takes the name of an .npz file, not {self.out}.")

@@ -11,6 +11,7 @@ from typing import Literal
 from tst_utils.config import limits
 from tst_utils.errors import TstError, unknown_name
 from tst_utils.registry import BACKBONES, CALIBRATORS
+from tst_utils.system.user_code import is_reference
 
 Criterion = Literal["loss", "nll", "accuracy", "ece", "last"]
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
@@ -18,6 +19,7 @@ PredictionKind = Literal["auto", "logits", "probs"]
 
 DATASETS = ("cifar10", "cifar100", "svhn", "tiny-imagenet", "demo")
 OOD_SETS = (*DATASETS, "demo-held-out")
+TRAINED_MODELS = "hf:ID_OR_FOLDER, timm:NAME, torchvision:NAME, py:FILE.py:NAME, FILE.onnx or a run's folder"
 RUN_RECORD = "config.yaml"
 NOT_IN_A_NAME = r"[/\\\x00-\x1f\ud800-\udfff]"
 
@@ -57,9 +59,21 @@ def holds_a_run(folder: Path) -> bool:
     return (folder / RUN_RECORD).is_file()
 
 
+def is_network_name(model: str) -> bool:
+    """Of a trained model, as against a run's folder."""
+    is_onnx = model.lower().endswith(".onnx") and not Path(model).is_dir()
+    return is_library_model(model) or is_onnx or model.startswith(("torchvision:", "py:"))
+
+
 def check_trained_model(model: str) -> None:
-    if not (is_library_model(model) or holds_a_run(Path(model))):
-        raise TstError(f"--model takes hf:ID_OR_FOLDER, timm:NAME or a run's folder. Did you mean hf:{model}?")
+    if model.startswith("py:") and not BACKBONES.reference(model):
+        raise TstError(f"{model} must name the function or the class that builds the network: py:FILE.py:NAME.")
+    if is_network_name(model) or holds_a_run(Path(model)):
+        return
+    hint = f"Did you mean {'py' if is_reference(model) else 'hf'}:{model}?"
+    if Path(model).suffix.lower() in (".pth", ".pt", ".ckpt", ".safetensors", ".bin"):
+        hint = f"Name the network so, and pass {model} as --weights."
+    raise TstError(f"--model takes {TRAINED_MODELS}. {hint}")
 
 
 def row_name(head: str | None, calibrator: str) -> str:

@@ -1,9 +1,12 @@
 """Match the data's classes to a model's outputs, by name."""
 
+import functools
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 
+from tst_utils.data.imagenet import BACKGROUND, IMAGENET_CLASSES, imagenet_names, is_imagenet_id
 from tst_utils.errors import some
 from tst_utils.system.console import Note
 
@@ -12,27 +15,85 @@ def _key(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name)).strip().casefold()
 
 
+@functools.lru_cache(maxsize=4)
+def _spellings(outputs: tuple[str, ...]) -> dict[tuple[str, str], set[int]]:
+    """The outputs by each rule and spelling. ImageNet's names list synonyms, as in `tabby, tabby cat`."""
+    found = defaultdict(set)
+    for index, output in enumerate(outputs):
+        found["exact", output].add(index)
+        found["loose", _key(output)].add(index)
+        for synonym in output.split(","):
+            found["synonym", _key(synonym)].add(index)
+    return found
+
+
 def _output_named(name: str, outputs: Sequence[str]) -> int | None:
-    """The one output of that name. ImageNet's names list synonyms, as in `tabby, tabby cat`."""
-    rules: tuple[Callable[[str], bool], ...] = (
-        lambda output: output == name,
-        lambda output: _key(output) == _key(name),
-        lambda output: _key(name) in map(_key, output.split(",")),
-    )
-    for rule in rules:
-        if found := [index for index, output in enumerate(outputs) if rule(output)]:
-            return found[0] if len(found) == 1 else None
+    """The one output of that name."""
+    spellings = _spellings(tuple(outputs))
+    for spelling in (("exact", name), ("loose", _key(name)), ("synonym", _key(name))):
+        if found := spellings.get(spelling):
+            return min(found) if len(found) == 1 else None
     return None
+
+
+def _first_synonym(name: str) -> str:
+    return _key(name.partition(",")[0])
+
+
+def _are_numbers(outputs: Sequence[str]) -> bool:
+    return all(name == str(output) for output, name in enumerate(outputs))
+
+
+def _first_imagenet_output(outputs: Sequence[str]) -> int | None:
+    """0, or 1 after a background class, if these are ImageNet's classes in their order. Libraries respell a few."""
+    first = len(outputs) - IMAGENET_CLASSES
+    if first not in (0, 1):
+        return None
+    pairs = zip(outputs[first:], imagenet_names().items(), strict=True)
+    agreeing = sum(
+        _first_synonym(output) in (folder, *map(_key, names.split(","))) for output, (folder, names) in pairs
+    )
+    return first if agreeing >= 0.9 * IMAGENET_CLASSES or _are_numbers(outputs) else None
+
+
+def _outputs_of_ids(folders: Sequence[str], outputs: Sequence[str]) -> dict[str, int | None]:
+    """By position where that is known, since ImageNet has two cranes and two maillots. Else by name."""
+    names = imagenet_names()
+    if (first := _first_imagenet_output(outputs)) is not None:
+        return {folder: first + position for position, folder in enumerate(names)}
+    found = {folder: _output_named(names[folder], outputs) for folder in folders if folder in names}
+    return {
+        folder: _output_named(_first_synonym(names[folder]), outputs) if output is None else output
+        for folder, output in found.items()
+    }
+
+
+def _outputs_named(classes: Sequence[str], outputs: Sequence[str]) -> list[int | None]:
+    found = {name: _output_named(name, outputs) for name in classes}
+    folders = [name for name, output in found.items() if output is None and is_imagenet_id(name)]
+    if folders and outputs:
+        of_ids = _outputs_of_ids(folders, outputs)
+        found |= {folder: of_ids.get(folder) for folder in folders}
+    return [found[name] for name in classes]
+
+
+def _first_numbered_output(classes: Sequence[str], outputs: Sequence[str]) -> int:
+    """ImageNet's classes are numbered without a background class, unless the data has a number 1000."""
+    has_background = len(outputs) == IMAGENET_CLASSES + 1 and _key(outputs[0]) == BACKGROUND
+    return int(has_background and "0" in classes and str(IMAGENET_CLASSES) not in classes)
 
 
 def outputs_of_classes(classes: Sequence[str], outputs: Sequence[str], note: Note) -> list[int | None]:
     """The model's output for each of the data's classes, where it has one."""
-    matched = [_output_named(name, outputs) for name in classes]
+    matched = _outputs_named(classes, outputs)
+    if _are_numbers(outputs) and any(map(is_imagenet_id, classes)) and None not in matched:
+        note(f"The model's {len(outputs):,} outputs have no names. The last 1,000 are taken for ImageNet's classes.")
     are_positions = all(name.isdecimal() and int(name) < len(outputs) for name in classes)
     # Ten numbered folders are no reason to believe that they are the first ten classes of ImageNet.
     if are_positions and 2 * len(classes) > len(outputs) and all(index is None for index in matched):
-        note(f"The data's classes are numbers, taken as the model's outputs from 0: 0 is '{outputs[0]}'.")
-        return [int(name) for name in classes]
+        first = _first_numbered_output(classes, outputs)
+        note(f"The data's classes are numbers, taken as the model's outputs from {first}: 0 is '{outputs[first]}'.")
+        return [first + int(name) for name in classes]
     return matched
 
 
@@ -61,10 +122,9 @@ def match_classes(classes: Sequence[str], outputs: Sequence[str] | None, note: N
 
 def match_further(classes: Sequence[str], matched: dict[str, int], outputs: Sequence[str]) -> dict[str, int]:
     """`matched`, and those other `classes` that name an output in the same way."""
-    by_number = all(name == str(output) for name, output in matched.items())
-    further = {
-        name: int(name) if by_number and name.isdecimal() else _output_named(name, outputs)
-        for name in classes
-        if name not in matched
-    }
+    others = [name for name in classes if name not in matched]
+    further = dict(zip(others, _outputs_named(others, outputs), strict=True))
+    for first in {0, _first_numbered_output(classes, outputs)}:
+        if all(name == str(output - first) for name, output in matched.items()):
+            further |= {name: first + int(name) for name in others if name.isdecimal()}
     return matched | {name: output for name, output in further.items() if output is not None}

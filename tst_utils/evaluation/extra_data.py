@@ -98,7 +98,7 @@ class ExtraData:
         return {data: len(images) for data, images in self.with_splits(splits).items()}
 
     def features(
-        self, stored: Mapping[str, FeatureSet], bank: np.ndarray, tallied: Mapping[str, list[FeatureSet]]
+        self, stored: Mapping[str, FeatureSet], bank: np.ndarray | None, tallied: Mapping[str, list[FeatureSet]]
     ) -> EvaluationFeatures:
         """`stored` has the features of `with_splits`. The shifted sets are tallied after `tallied`."""
         shifted = {data: [stored[data]] for data in self.shift}

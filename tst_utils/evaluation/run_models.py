@@ -3,8 +3,6 @@
 import itertools
 from collections.abc import Iterator
 
-import numpy as np
-
 from tst_utils.calibrators.classifier import LastLayer
 from tst_utils.calibrators.fitting import Material, calibrator_class, fit_calibrator
 from tst_utils.config.names import format_seeds, parse_seeds, row_name
@@ -73,7 +71,7 @@ def material_of_run(workspace: Workspace, head: HeadSeeds | None = None) -> Mate
 def _calibrator_predictor(workspace: Workspace, head: HeadSeeds | None, name: str, note: Note) -> Predictor:
     fitted = fit_calibrator(name, material_of_run(workspace, head), note)
     with blaming(name):
-        findings = {key: np.asarray(value).tolist() for key, value in fitted.calibrator.findings().items()}
+        findings = fitted.findings()
     return single_predictor(
         row_name(head.stored.name if head else None, name),
         workspace.run.config.seed,

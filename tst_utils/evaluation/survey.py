@@ -131,8 +131,10 @@ class Survey:
         rows = self._sampled[first:last] - self.images
         probabilities = batch.verdicts.probabilities[rows]
         signals = {CONFIDENCE: output_signals(probabilities)[CONFIDENCE]}
+        if batch.verdicts.ood_score is not None:
+            signals[FAMILIARITY] = batch.verdicts.ood_score[rows]
         if batch.pixels is not None:
-            signals |= {FAMILIARITY: batch.verdicts.ood_score[rows]} | appearance(batch.pixels[rows])
+            signals |= appearance(batch.pixels[rows])
         self._sample.add(probabilities, signals)
 
     def _keep_unusual(self, batch: Batch) -> None:

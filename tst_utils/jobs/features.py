@@ -1,11 +1,13 @@
 """`tst features`: a model's view of some images, as arrays for other tools."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from tst_utils.calibrators.classifier import Classifier, LastLayer
+from tst_utils.calibrators.classifier import Classifier, classifier_of
 from tst_utils.config.calibrate_settings import FeaturesConfig
+from tst_utils.config.model_settings import ModelSettings
 from tst_utils.config.names import locate_dataset, same_dataset
 from tst_utils.data.class_matching import outputs_by_name
 from tst_utils.data.feature_set import in_chunks
@@ -14,7 +16,7 @@ from tst_utils.data.sampling import stratified_sample
 from tst_utils.data.splits import DataAccess, Part, Splits, chosen_split
 from tst_utils.data.vocabulary import distinct_names
 from tst_utils.errors import TstError, some
-from tst_utils.jobs.subject import Subject
+from tst_utils.jobs.subject import Subject, check_same_pixels
 from tst_utils.serving.model_folder import load_served
 from tst_utils.serving.pytorch import TorchNetwork
 from tst_utils.storage.npz_archive import write_npz
@@ -28,11 +30,16 @@ from tst_utils.training.runtime import Runtime
 def _open(config: FeaturesConfig, runtime: Runtime) -> tuple[Subject, Classifier | None]:
     """The model, and what gives its logits. For a calibrated model, those are the calibrated ones."""
     if not (Path(config.model) / MODEL_RECORD).exists():
-        subject = Subject.named(config.model, config.trust, runtime)
-        return subject, LastLayer.of(subject.backbone.classifier) if subject.outputs else None
+        subject = Subject.of(config, runtime)
+        if subject.objection:
+            warn(f"The logits of {config.model} are left out. {subject.objection}")
+            subject = replace(subject, outputs=None)
+        return subject, classifier_of(subject.backbone) if subject.outputs else None
+    ModelSettings.refuse(config, f"does not go with {config.model}, which is calibrated")
     served = load_served(Path(config.model), runtime.device, config.trust)
     if not isinstance(served.network, TorchNetwork):
         raise TstError(f"{config.model} is stored as ONNX, which does not give its features.")
+    check_same_pixels(config.model, served.preprocessing, config)
     return Subject(served.network.backbone, served.classes, served.model), served.network.decider.logits
 
 
@@ -63,10 +70,15 @@ def write_features(config: FeaturesConfig, runtime: Runtime) -> dict[str, tuple[
     store = FeatureStore(subject.backbone, cache, runtime.precision(config.precision), runtime)
     features = store.of_all({split: images})[split].values
     arrays = {"features": features, "paths": np.array([part.source.describe(row) for row in part.rows[rows]])}
+    if not subject.backbone.has_features:
+        warn(f"{config.model} gives no features, so they are left out.")
+        del arrays["features"]
 
     classes = subject.outputs
     if split != "all":
         outputs, unmatched = outputs_by_name(splits.classes, classes or (), warn)
+        if unmatched and (subject.needs_names or not subject.backbone.has_features):
+            raise TstError(f"The model has no output named {some(unmatched)}. Name its outputs with --classes FILE.")
         if unmatched:
             warn(f"The model has no output for {some(unmatched)}, so logits are left out: labels would not index them.")
             classifier, classes, outputs = None, splits.classes, list(range(len(splits.classes)))

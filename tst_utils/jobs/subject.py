@@ -1,19 +1,31 @@
 """The model that `tst calibrate` or `tst features` works on."""
 
 import copy
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import nn
 
-from tst_utils.config.names import check_trained_model, is_library_model
+from tst_utils.config.calibrate_settings import CalibrateConfig, FeaturesConfig
+from tst_utils.config.input_settings import PixelSettings
+from tst_utils.config.model_settings import ModelSettings
+from tst_utils.config.names import check_trained_model, is_network_name
+from tst_utils.data.class_files import read_classes
+from tst_utils.data.imagenet import BACKGROUND, IMAGENET_CLASSES
 from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.errors import TstError
 from tst_utils.models.backbones.building import load_pretrained
 from tst_utils.models.backbones.feature_extractor import Backbone
+from tst_utils.models.backbones.from_onnx import OnnxClassifier
+from tst_utils.models.backbones.pretrained import Pretrained
+from tst_utils.models.backbones.supplied import NOTHING_SUPPLIED, Supplied
+from tst_utils.system.console import Notes
 from tst_utils.system.processes import Processes
 from tst_utils.system.user_code import Trust
 from tst_utils.training.run import Run
+
+TAKES_WEIGHTS = ("torchvision:", "timm:", "py:")
 
 
 @dataclass(frozen=True)
@@ -23,23 +35,88 @@ class Subject:
     name: str | None
     """What `save_backbone` stores it as. None for a user's own network."""
     run: Run | None = None
+    needs_names: bool = False
+    objection: str | None = None
+    """Both as in `Pretrained`."""
+    notes: tuple[str, ...] = ()
+    """What was assumed in loading it."""
 
     @classmethod
-    def named(cls, model: str, trust: Trust, processes: Processes) -> "Subject":
+    def of(
+        cls,
+        config: CalibrateConfig | FeaturesConfig,
+        processes: Processes,
+        module: nn.Module | None = None,
+        classes: Sequence[str] | None = None,
+        preprocessing: Preprocessing | None = None,
+    ) -> "Subject":
+        """The model that the settings name and complete. The last three arguments are for a call from Python."""
+        model, notes = str(config.model), Notes()
+        if config.weights and not model.startswith(TAKES_WEIGHTS):
+            raise TstError(f"{model} brings its own weights. --weights is for torchvision:, timm: and py: models.")
+        names = read_classes(config.classes) if config.classes else classes
+        names = None if names is None else tuple(map(str, names))
+        supplied = Supplied(ModelSettings.of(config), names, preprocessing, notes.warn)
+        if module is None:
+            subject = cls.named(model, config.trust, processes, supplied)
+        else:
+            # A copy, so that the caller's module keeps its mode and device.
+            backbone = Backbone(copy.deepcopy(module), supplied.whole_preprocessing(), True, supplied.hints)
+            subject = cls(backbone, _checked_names(backbone, supplied), None)
+        backbone = subject.backbone
+        if isinstance(backbone.network, OnnxClassifier) and config.precision not in ("auto", "fp32"):
+            raise TstError(f"{model} runs in the precision that it was exported with. Drop --precision.")
+        if subject.run:
+            check_same_pixels(model, backbone.preprocessing, config)
+        backbone.preprocessing = backbone.preprocessing.with_pixels(config)
+        if backbone.reading.gray:
+            notes.warn("The model takes one channel, so images are turned gray.")
+        return replace(subject, notes=tuple(notes.lines))
+
+    @classmethod
+    def named(cls, model: str, trust: Trust, processes: Processes, supplied: Supplied = NOTHING_SUPPLIED) -> "Subject":
         check_trained_model(model)
-        if is_library_model(model):
-            loaded = load_pretrained(model, processes)
-            if loaded.classes is None:  # Its stand-in classifier is random, and the cache's keys cover all weights.
-                for parameter in loaded.backbone.classifier.parameters():
-                    nn.init.zeros_(parameter)
-            return cls(loaded.backbone, loaded.classes, model)
+        if is_network_name(model):
+            return cls._loaded(model, load_pretrained(model, processes, supplied), supplied)
+        ModelSettings.refuse(supplied.flags, f"does not go with {model}, since a run records its own model")
+        if supplied.classes is not None or supplied.preprocessing:
+            raise TstError(f"{model} brings its own classes and preprocessing. Drop those arguments.")
         run = Run.open(Path(model))
         return cls(run.load_backbone(trust), run.classes, run.architecture, run)
 
     @classmethod
-    def of_module(cls, module: nn.Module, outputs: tuple[str, ...] | None, preprocessing: Preprocessing) -> "Subject":
-        # A copy, so that the caller's module keeps its mode and device.
-        backbone = Backbone(copy.deepcopy(module), preprocessing, foreign=True)
-        if outputs is not None and len(outputs) != backbone.classifier.out_features:
-            raise TstError(f"The model has {backbone.classifier.out_features} outputs, but {len(outputs)} class names.")
-        return cls(backbone, outputs, None)
+    def _loaded(cls, model: str, loaded: Pretrained, supplied: Supplied) -> "Subject":
+        backbone = loaded.backbone
+        if loaded.classes is None:
+            if supplied.classes:
+                raise TstError(f"{model} has no classifier, so there are no outputs for --classes to name.")
+            # Its stand-in classifier is random, and the cache's keys cover all weights.
+            for parameter in nn.ModuleList(backbone.layers).parameters():
+                nn.init.zeros_(parameter)
+        names = _checked_names(backbone, supplied)
+        stored_as = None if model.startswith("py:") else model
+        needs_names = loaded.needs_names and not names
+        return cls(backbone, names or loaded.classes, stored_as, None, needs_names, loaded.objection)
+
+
+def _checked_names(backbone: Backbone, supplied: Supplied) -> tuple[str, ...] | None:
+    names = supplied.classes
+    if names is None or len(names) == backbone.classes:
+        return names
+    if (len(names), backbone.classes) == (IMAGENET_CLASSES, IMAGENET_CLASSES + 1):
+        supplied.note("The model has 1,001 outputs for 1,000 names, so its first is taken for a background class.")
+        return (BACKGROUND, *names)
+    raise TstError(
+        f"The model has {backbone.reading.columns} outputs, but {len(names)} class names. Name each output, or two "
+        "classes for a single one. A tower that gives an embedding is no classifier, and cannot be calibrated."
+    )
+
+
+def check_same_pixels(model: str, stored: Preprocessing, flags: PixelSettings) -> None:
+    """A stored model must see images as it did when it was made."""
+    if stored.with_pixels(flags) != stored:
+        geometry = stored.geometry
+        raise TstError(
+            f"{model} has its own value range ({geometry.value_range or 'by the type of image'}) and background "
+            f"({geometry.background or 'white'}). Drop --value-range and --background."
+        )

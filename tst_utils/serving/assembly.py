@@ -35,7 +35,9 @@ class OodReference:
         return cls(bank, Thresholds(ood_acceptance=OOD_ACCEPTANCE, ood_below=ood_below))
 
 
-def with_images(held_out: HeldOut, scores: np.ndarray, pool: ImageSet, rows: np.ndarray, geometry: Geometry) -> HeldOut:
+def with_images(
+    held_out: HeldOut, scores: np.ndarray | None, pool: ImageSet, rows: np.ndarray, geometry: Geometry
+) -> HeldOut:
     """The held-out images are these `rows` of the `pool`, and have these OOD `scores`."""
-    signals = {FAMILIARITY: scores} | appearance_of(pool.subset(rows), geometry)
+    signals = ({} if scores is None else {FAMILIARITY: scores}) | appearance_of(pool.subset(rows), geometry)
     return replace(held_out.with_signals(signals), fingerprints=np.unique(pool.fingerprints))

@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image
 
 from tst_utils.data.decoding import DamagedImage, as_encoded, open_image
+from tst_utils.models.backbones.saving import ONNX_CLASSIFIER, ONNX_FILE
 from tst_utils.serving.decider import Prediction
 from tst_utils.serving.decider_files import read_model_record
 from tst_utils.serving.model_folder import Served
@@ -73,6 +74,7 @@ class CalibratedModel:
 
 
 def _is_stored_network(path: Path) -> bool:
-    if path.name != "model.onnx" or not (path.parent / MODEL_RECORD).exists():
+    architectures = {"model.onnx": "onnx", ONNX_FILE: ONNX_CLASSIFIER}
+    if path.name not in architectures or not (path.parent / MODEL_RECORD).exists():
         return False
-    return read_model_record(path.parent).get("backbone", {}).get("architecture") == "onnx"
+    return read_model_record(path.parent).get("backbone", {}).get("architecture") == architectures[path.name]

@@ -7,10 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tst_utils.calibrators.classifier import CalibratedClassifier
+from tst_utils.data.prediction_arrays import calibrator_input
 from tst_utils.decisions.neighbours import familiarity
 from tst_utils.decisions.thresholds import Cutoffs, Thresholds
 from tst_utils.metrics.array_ops import Array, namespace
 from tst_utils.metrics.outcomes import ModelOutputs, likeliest
+from tst_utils.system.user_code import PROBE_IMAGES
 
 DECISIONS = ("answer", "review", "reject")
 ANSWER, REVIEW, REJECT = range(3)
@@ -68,6 +70,12 @@ class Decider:
     thresholds: Thresholds
     bank: Array = None
     """Reference features of length 1, for the OOD verdict. None where only logits are given."""
+
+    def probe(self, width: int) -> np.ndarray:
+        """Input of the right shape: stored features, or else `width` made-up log-probabilities."""
+        if self.bank is not None:
+            return self.bank[:PROBE_IMAGES]
+        return calibrator_input(3 * np.random.default_rng(0).standard_normal((PROBE_IMAGES, width)))
 
     def logits(self, values: np.ndarray) -> np.ndarray:
         """Of the probabilities that are served."""

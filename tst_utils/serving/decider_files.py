@@ -8,6 +8,7 @@ import numpy as np
 from tst_utils.calibrators.classifier import (
     CalibratedClassifier,
     Classifier,
+    KeptLogits,
     LastLayer,
     code_digests_of,
     description,
@@ -15,7 +16,6 @@ from tst_utils.calibrators.classifier import (
     references_in,
 )
 from tst_utils.calibrators.fitting import calibrator_class
-from tst_utils.data.prediction_arrays import calibrator_input
 from tst_utils.decisions.thresholds import Thresholds
 from tst_utils.errors import checking
 from tst_utils.serving.decider import Decider
@@ -26,7 +26,7 @@ from tst_utils.storage.formats import MODEL_FORMAT
 from tst_utils.storage.ownership import MODEL_RECORD
 from tst_utils.storage.safetensors_io import load_arrays, prefixed, save_arrays, section
 from tst_utils.storage.stored_code import StoredCode
-from tst_utils.system.user_code import PROBE_IMAGES, Trust, blaming
+from tst_utils.system.user_code import Trust, blaming
 
 ARRAYS = "calibrator.safetensors"
 
@@ -49,19 +49,17 @@ def write_model_record(folder: Path, model: Shipped, parts: dict[str, Any]) -> N
     MODEL_FORMAT.write(folder / MODEL_RECORD, record | parts | {"classes": list(model.classes)})
 
 
-def _probe(bank: np.ndarray | None, classes: int) -> np.ndarray:
-    """Input of the right shape: stored features, or else made-up log-probabilities."""
-    if bank is not None:
-        return bank[:PROBE_IMAGES]
-    return calibrator_input(3 * np.random.default_rng(0).standard_normal((PROBE_IMAGES, classes)))
+def _probe(decider: Decider, classes: int) -> np.ndarray:
+    base_logits = decider.classifier.base_logits
+    return decider.probe(base_logits.outputs.max() + 1 if isinstance(base_logits, KeptLogits) else classes)
 
 
 def save_decider(decider: Decider, classes: int, folder: Path) -> dict[str, Any]:
     """Write its arrays and any user's code, and return its part of the record."""
     fitted = decider.classifier
-    fitted.check_storable(_probe(decider.bank, classes))
+    fitted.check_storable(_probe(decider, classes))
     arrays = prefixed("calibrator", fitted.state())
-    if isinstance(fitted.base_logits, LastLayer):
+    if isinstance(fitted.base_logits, LastLayer | KeptLogits):
         arrays |= prefixed("classifier", vars(fitted.base_logits))
     if decider.bank is not None:
         arrays["ood/bank"] = decider.bank
@@ -84,9 +82,12 @@ def load_decider(record: dict[str, Any], folder: Path, trust: Trust) -> Decider:
             calibrator = calibrator_class(kind).from_state(section("calibrator", arrays), layout)
         base_logits: Classifier | None = given_logits
         bank = None
-        if "predictions" not in record:
+        if "classifier/outputs" in arrays:
+            base_logits = KeptLogits(arrays["classifier/outputs"])
+        elif "predictions" not in record:
             stored_layer, bank = section("classifier", arrays), arrays["ood/bank"]
             base_logits = LastLayer(**stored_layer) if stored_layer else None
         fitted = CalibratedClassifier(kind, calibrator, base_logits, code_digests_of(kind, calibrator))
-        check_class_count(record["classes"], fitted(_probe(bank, len(record["classes"]))).shape[1])
-    return Decider(fitted, Thresholds.from_dict(record["thresholds"]), bank)
+        decider = Decider(fitted, Thresholds.from_dict(record["thresholds"]), bank)
+        check_class_count(record["classes"], fitted(_probe(decider, len(record["classes"]))).shape[1])
+    return decider

@@ -62,7 +62,7 @@ class Served:
         step = max(1, BATCH_PIXELS // math.prod(pixels.shape[1:3]))
         with taking_turns(), without_tf32(), torch.inference_mode():
             parts = [self.network(self.network_input(pixels[at : at + step])) for at in range(0, len(pixels), step)]
-        return Verdicts(*map(np.concatenate, zip(*parts, strict=True)))
+        return Verdicts(*(None if field[0] is None else np.concatenate(field) for field in zip(*parts, strict=True)))
 
     def save(self, folder: Path) -> None:
         if not _was_saved_by_an_earlier_release(self, folder):
@@ -99,6 +99,8 @@ def save_served(served: Served, folder: Path, origin: dict[str, Any]) -> None:
             write_atomically(folder / "model.onnx", network.content())
         stored = {"architecture": "onnx", "digest": file_digest(folder / "model.onnx")}
         parts = {"backbone": stored | {"preprocessing": served.preprocessing.to_dict()}}
+    if served.thresholds.ood_below is None:
+        parts["backbone"]["features"] = False
     write_model_record(folder, served, parts | {"origin": origin})
 
 

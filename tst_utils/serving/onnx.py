@@ -1,9 +1,7 @@
 """Export to ONNX, checked against PyTorch before the file takes its name."""
 
-import importlib.util
 import json
 import logging
-import os
 import warnings
 from dataclasses import asdict
 from pathlib import Path
@@ -20,20 +18,15 @@ from tst_utils.decisions.thresholds import Cutoffs, Thresholds
 from tst_utils.errors import TstError, first_line
 from tst_utils.metrics.outcomes import likeliest
 from tst_utils.models.backbones.feature_extractor import Backbone
+from tst_utils.models.backbones.from_onnx import OnnxClassifier
+from tst_utils.models.onnx_runtime import open_session, require_onnx
 from tst_utils.serving.decider import DECISIONS, Verdicts, decision_of
 from tst_utils.serving.pytorch import TorchNetwork, Traceable, plain_copy
-from tst_utils.serving.turns import never_free_after_a_fork
+from tst_utils.serving.splice import spliced
 from tst_utils.storage.files import atomic_path
 from tst_utils.system.user_code import is_reference
 
 TOLERANCE = 1e-4
-
-
-def require_onnx(purpose: str) -> None:
-    if not all(importlib.util.find_spec(name) for name in ("onnx", "onnxscript", "onnxruntime")):
-        raise TstError(f"{purpose} needs ONNX. Run `pip install onnx onnxscript onnxruntime`.")
-    # Else importing onnxruntime starts a thread that uploads telemetry, and for which a forked child waits at its exit.
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 def _with_thresholds(content: bytes, thresholds: Thresholds) -> bytes:
@@ -63,11 +56,8 @@ class OnnxNetwork:
 
     def __init__(self, path: Path, thresholds: Thresholds) -> None:
         require_onnx(f"Running {path}")
-        import onnxruntime
-
         self.path, self.thresholds = path.absolute(), thresholds
-        self._session = onnxruntime.InferenceSession(self.content(), providers=["CPUExecutionProvider"])
-        never_free_after_a_fork(self._session)
+        self._session = open_session(self.content())
 
     def __reduce__(self) -> tuple[type, tuple[Path, Thresholds]]:
         """A session cannot be pickled, so another process opens the file again."""
@@ -94,7 +84,8 @@ class OnnxNetwork:
     def __call__(self, pixels: Tensor) -> Verdicts:
         outputs = self._session.run(None, {"pixels": pixels.cpu().contiguous().numpy()})
         if self.has_all_outputs:
-            return Verdicts(*outputs)
+            verdicts = Verdicts(*outputs)
+            return verdicts._replace(ood_score=None, ood=None) if self.thresholds.ood_below is None else verdicts
         probabilities, abstain, ood_score, ood = outputs
         top_class = np.arange(self.classes) == likeliest(probabilities)[:, None]
         return Verdicts(probabilities, abstain, ood_score, ood, decision_of(abstain, ood), top_class)
@@ -156,10 +147,14 @@ def export_onnx(network: TorchNetwork, classes: tuple[str, ...], path: Path) -> 
             node.metadata_props.clear()  # Stack traces, with the paths of the machine that exported it.
     facts = {"classes": classes, "preprocessing": preprocessing.to_dict(), "decisions": DECISIONS}
     program.model.metadata_props.update({name: json.dumps(value) for name, value in facts.items()})
+    model, counts = program.model_proto, [1, 5]
+    if isinstance(classifier := network.backbone.network, OnnxClassifier):
+        model = spliced(model, classifier)
+        counts = [classifier.fixed_batch] if classifier.fixed_batch else counts
     with atomic_path(path) as scratch:
-        scratch.write_bytes(_with_thresholds(program.model_proto.SerializeToString(), network.thresholds))
+        scratch.write_bytes(_with_thresholds(model.SerializeToString(), network.thresholds))
         exported = OnnxNetwork(scratch, network.thresholds)
-        batches = [_probe_images(preprocessing, count) for count in (1, 5)]
+        batches = [_probe_images(preprocessing, count) for count in counts]
         gaps = [exported(pixels).probabilities - network(pixels).probabilities for pixels in batches]
         difference = float(np.abs(np.concatenate(gaps)).max())
         if not difference <= TOLERANCE:

@@ -19,7 +19,7 @@ class TorchNetwork:
 
     @property
     def device(self) -> torch.device:
-        return self.backbone.classifier.weight.device
+        return self.backbone.device
 
     @property
     def thresholds(self) -> Thresholds:
@@ -27,7 +27,7 @@ class TorchNetwork:
 
     @property
     def cutoffs(self) -> Cutoffs:
-        return self.thresholds.cutoffs(self.decider.classifier(self.decider.bank[:1]).shape[1])
+        return self.thresholds.cutoffs(self.decider.classifier(self.decider.probe(self.backbone.width)).shape[1])
 
     def with_thresholds(self, thresholds: Thresholds) -> "TorchNetwork":
         return replace(self, decider=replace(self.decider, thresholds=thresholds))
@@ -43,7 +43,7 @@ class TorchNetwork:
 
     def is_like(self, other: "TorchNetwork") -> bool:
         """The same weights, thresholds and probabilities, up to rounding."""
-        ours, theirs, probe = self.decider, other.decider, self.decider.bank
+        ours, theirs, probe = self.decider, other.decider, self.decider.probe(self.backbone.width)
         return (
             self.backbone.digest() == other.backbone.digest()
             and self.thresholds.promise == other.thresholds.promise
@@ -69,7 +69,8 @@ class Traceable(nn.Module):
         super().__init__()
         decider = network.decider
         self.backbone = network.backbone
-        self.decider = Decider(decider.classifier.rebuilt(_as_tensor), decider.thresholds, _as_tensor(decider.bank))
+        bank = None if decider.bank is None else _as_tensor(decider.bank)
+        self.decider = Decider(decider.classifier.rebuilt(_as_tensor), decider.thresholds, bank)
         # The exporter must know every module that runs.
         self.parts = nn.ModuleList(
             part for part in vars(self.decider.classifier.calibrator).values() if isinstance(part, nn.Module)
@@ -77,4 +78,8 @@ class Traceable(nn.Module):
         self.eval()
 
     def forward(self, pixels: Tensor, cutoffs: list[Tensor]) -> tuple[Tensor, ...]:
-        return tuple(self.decider(self.backbone.features(pixels), Cutoffs(*cutoffs)))
+        verdicts = self.decider(self.backbone.features(pixels), Cutoffs(*cutoffs))
+        if verdicts.ood is None:  # Every exported model has the same outputs.
+            unknown = torch.full_like(verdicts.probabilities[:, 0], torch.nan)
+            verdicts = verdicts._replace(ood_score=unknown, ood=torch.zeros_like(verdicts.abstain))
+        return tuple(verdicts)

@@ -75,8 +75,10 @@ def check_model_record(record: dict[str, Any]) -> None:
         _check_thresholds(thresholds, len(classes), optional=("error_rate", "coverage", "ood_acceptance", "ood_below"))
         _check_predictions(checked_field(record, "predictions", dict), classes)
     else:
-        _check_thresholds(thresholds, len(classes), optional=("coverage",))
-        _check_backbone(checked_field(record, "backbone", dict))
+        backbone = checked_field(record, "backbone", dict)
+        without_features = ("ood_acceptance", "ood_below") if backbone.get("features") is False else ()
+        _check_thresholds(thresholds, len(classes), optional=("coverage", *without_features))
+        _check_backbone(backbone)
     if "predictions" in record or record["backbone"]["architecture"] != "onnx":
         _check_calibrator(checked_field(record, "calibrator", dict))
 

@@ -58,7 +58,7 @@ class FeatureStore:
         """Fail before the work, not hours into it, if the disk cannot hold these features."""
         sizes = [len(images) for images, view in wanted if not self._path(images, view).exists()]
         rows = sum(sizes) + max(sizes, default=0)  # A set's shards stay until they are joined.
-        require_disk(self._folder, 4 * rows * self.backbone.classifier.in_features, "Storing features")
+        require_disk(self._folder, 4 * rows * self.backbone.width, "Storing features")
 
     def of(self, images: ImageSet, label: str, view: int | None = None) -> FeatureSet:
         """The features of the images as they are, or of their augmented `view`. All processes must call this."""

@@ -4,21 +4,22 @@ from dataclasses import replace
 
 import numpy as np
 
-from tst_utils.calibrators.classifier import LastLayer
-from tst_utils.data.class_matching import match_classes, match_further
+from tst_utils.calibrators.classifier import Classifier, classifier_of
+from tst_utils.data.class_matching import match_classes, match_further, outputs_by_name
 from tst_utils.data.splits import Splits, fitted_classes
 from tst_utils.data.vocabulary import distinct_names
-from tst_utils.errors import some
+from tst_utils.errors import TstError, some
 from tst_utils.jobs.subject import Subject
-from tst_utils.system.console import Notes
+from tst_utils.system.console import Notes, ignore
 
 
-def align(subject: Subject, splits: Splits, keep_all: bool, notes: Notes) -> tuple[LastLayer | None, Splits]:
+def align(subject: Subject, splits: Splits, keep_all: bool, notes: Notes) -> tuple[Classifier | None, Splits]:
     """The model's own classifier if it has these classes, and the images labelled with the classes to serve.
 
     The test split has no say in them. Its images of other classes get the label -1.
     """
     fitted = fitted_classes(splits.parts)
+    _check_matchable(subject, fitted)
     matched = match_classes(fitted, subject.outputs, notes.warn)
     if matched is None or subject.outputs is None:
         return None, _relabelled(splits, fitted, {name: label for label, name in enumerate(fitted)})
@@ -31,13 +32,30 @@ def align(subject: Subject, splits: Splits, keep_all: bool, notes: Notes) -> tup
             else "They are dropped; --keep-all-classes keeps them."
         )
         notes.warn(f"The data has no image to calibrate {len(absent)} of the model's classes: {some(absent)}. {fate}")
-    classifier = LastLayer.of(subject.backbone.classifier, kept)
+    classifier = classifier_of(subject.backbone, kept)
     # The data's spelling wins over the model's list of synonyms, and over a bare output number.
     spelt = {index: name for index, name in zip(matched, fitted, strict=True) if not name.isdecimal()}
     classes = distinct_names([spelt.get(index, subject.outputs[index]) for index in kept])
     output_of = match_further(splits.classes, dict(zip(fitted, matched, strict=True)), subject.outputs)
     label_of = {name: kept.index(output) for name, output in output_of.items() if output in kept}
     return classifier, _relabelled(splits, classes, label_of)
+
+
+def _check_matchable(subject: Subject, classes: tuple[str, ...]) -> None:
+    """A new classifier is no answer to names that were forgotten, and it needs features."""
+    if not (unmatched := outputs_by_name(classes, subject.outputs or (), ignore)[1]):
+        return
+    if subject.needs_names or not (subject.outputs or subject.backbone.has_features):
+        raise TstError(
+            f"Nothing says which of the model's outputs are {some(unmatched)}. Name its {subject.backbone.classes} "
+            "classes with --classes FILE, one a line in the order of the outputs. "
+            "With a single output, the negative class comes first."
+        )
+    if not subject.backbone.has_features:
+        raise TstError(
+            f"The model has no class {some(unmatched)}, only {some(subject.outputs or ())}, and no features for a "
+            "new classifier. Check --classes and the data's labels."
+        )
 
 
 def _relabelled(splits: Splits, classes: tuple[str, ...], label_of: dict[str, int]) -> Splits:

@@ -12,7 +12,7 @@ from tst_utils.storage.formats import MODEL_FORMAT
 from tst_utils.storage.ownership import CALIBRATING_MARKER, MODEL_RECORD
 
 # Content digests stand for the model and the data.
-FREE_SETTINGS = ("out", "model", "data", "predictions", "data_dir", "cache_dir", "skip_damaged")
+FREE_SETTINGS = ("out", "model", "weights", "classes", "data", "predictions", "data_dir", "cache_dir", "skip_damaged")
 REPORT_FILES = ("report.html", "results.csv", "evaluation.json", "tables/choice.csv", "figures/reliability.png")
 
 

@@ -67,7 +67,10 @@ class Calibration(ABC):
     def run(self) -> Calibrated:
         choice = self.choose()
         features, sizes = self.test_data(choice.decider)
-        predictors = [single_predictor(name, 0, candidate) for name, candidate in choice.candidates.items()]
+        predictors = [
+            single_predictor(name, 0, candidate, settings=candidate.findings())
+            for name, candidate in choice.candidates.items()
+        ]
         evaluation = Evaluation(
             self.title,
             score_all(predictors, lambda _: features, processes=self.processes),

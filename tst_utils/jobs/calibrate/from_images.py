@@ -16,6 +16,7 @@ from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.flaws import data_warnings
 from tst_utils.data.sampling import stratified_split
 from tst_utils.decisions.guarantee import ThresholdSetter
+from tst_utils.decisions.thresholds import Thresholds
 from tst_utils.errors import TstError
 from tst_utils.evaluation.extra_data import ExtraData
 from tst_utils.evaluation.rows import EvaluationFeatures
@@ -27,6 +28,7 @@ from tst_utils.jobs.calibrate.flow import Calibrated, Calibration, calibrate_onc
 from tst_utils.jobs.calibrate.head_candidates import HeadCandidates, head_configs
 from tst_utils.jobs.calibrate.inputs import load_images
 from tst_utils.jobs.subject import Subject
+from tst_utils.models.onnx_runtime import require_onnx
 from tst_utils.registry import SHIFT_TEMPERATURE
 from tst_utils.serving.assembly import OodReference, familiarities, with_images
 from tst_utils.serving.decider import Decider
@@ -37,6 +39,11 @@ from tst_utils.storage.digests import digest
 from tst_utils.system.console import Note, progress
 from tst_utils.training.extraction import FeatureStore
 from tst_utils.training.runtime import Runtime, explaining_out_of_memory
+
+LOGITS_ALONE = (
+    "The model gives no features, so its logits alone are calibrated. "
+    "Left out are the TST and V-TST heads, the OOD verdict and --shift-aware."
+)
 
 
 def calibrate_images(config: CalibrateConfig, load_subject: Callable[[], Subject], runtime: Runtime) -> Calibrated:
@@ -51,13 +58,22 @@ class ImageCalibration(Calibration):
         assert config.model is not None
         assert config.data is not None
         self.title, self.subject, self.runtime = config.model, subject, runtime
+        if subject.objection:
+            raise TstError(f"{config.model} cannot be calibrated. {subject.objection}")
+        if subject.name is None:
+            require_onnx("Storing a network without its code")
+        self.notes.lines += subject.notes
+        self.has_features = subject.backbone.has_features
+        if not self.has_features:
+            self.notes.warn(LOGITS_ALONE)
         self.precision = runtime.precision(config.precision)
         backbone, data = subject.backbone.place(runtime.device), locate_dataset(config.data)
         splits, access = load_images(subject, config, self.notes, runtime)
         self.classifier, splits = align(subject, splits, config.keep_all_classes, self.notes)
         self._check_requests()
         contents = [(images.digest, images.labels.tolist()) for images in splits.sets.values()]
-        self.inputs_digest = digest(backbone.digest(), splits.classes, contents)
+        named = [subject.outputs] if config.classes else []
+        self.inputs_digest = digest(backbone.digest(), splits.classes, contents, *named)
 
         splits = splits.without({"test": splits.sets["test"].labels < 0})
         ineligible = ineligible_images(splits, subject.run, access, self.notes)
@@ -73,7 +89,7 @@ class ImageCalibration(Calibration):
         self.classes, self.sets = splits.classes, splits.sets
         self.division = Division.of(len(self.sets["val"]), len(self.classes), config)
         if self.classifier:
-            self.dropped_classes = backbone.classifier.out_features - len(self.classes)
+            self.dropped_classes = backbone.classes - len(self.classes)
 
         self.extra = ExtraData(backbone.preprocessing.geometry, access)
         self.extra.add_ood(data, config.ood, self.notes.warn)
@@ -83,6 +99,8 @@ class ImageCalibration(Calibration):
         self.store = FeatureStore(backbone, access.cache, self.precision, runtime)
 
     def _check_requests(self) -> None:
+        if self.config.shift_aware and not self.has_features:
+            raise TstError("--shift-aware reads the model's features, and this model gives none.")
         if self.config.shift_aware and self.classifier is None:
             raise TstError("--shift-aware rescales the model's own classifier, and that is for other classes.")
         for name in self.config.calibrators:
@@ -103,20 +121,24 @@ class ImageCalibration(Calibration):
         name = SHIFT_TEMPERATURE if self.config.shift_aware else contest.winner
         chosen = self._fit_shift_aware(fit, train) if self.config.shift_aware else contest.fitted[name]
 
-        ood = OodReference.of((train or fit).reference(), fit.values if train else None)
         held_out, rows = self.division.held_out(chosen, contest, pool)
-        scores = familiarities(pool.values[rows], ood.bank, in_bank=not train and held_out.role == "shared")
+        thresholds, bank, scores = Thresholds(), None, None
+        if self.has_features:
+            ood = OodReference.of((train or fit).reference(), fit.values if train else None)
+            thresholds, bank = ood.thresholds, ood.bank
+            scores = familiarities(pool.values[rows], bank, in_bank=not train and held_out.role == "shared")
         held_out = with_images(held_out, scores, self.sets["val"], rows, self.subject.backbone.preprocessing.geometry)
         setter = ThresholdSetter(
             self.config.promise(), held_out, self.classes, self.notes.warn, self.config.needs_guarantee
         )
-        return Choice(name, Decider(chosen, setter.applied_to(ood.thresholds), ood.bank), held_out, contest)
+        return Choice(name, Decider(chosen, setter.applied_to(thresholds), bank), held_out, contest)
 
     def _material(self, data: FeatureSet) -> Material:
         return Material(data, len(self.classes), self.classifier, str(self.runtime.device))
 
     def _hold_contest(self, pool: FeatureSet, train: FeatureSet | None) -> Contest:
-        configs = head_configs(self.config.latent_dims, len(train or pool), with_linear=self.classifier is None)
+        latent_dims = self.config.latent_dims if self.has_features else ()
+        configs = head_configs(latent_dims, len(train or pool), with_linear=self.classifier is None)
         refit = train is None  # Then the heads have these images alone to learn from.
         with progress("fitting candidates", count_fits(pool.labels, refit) * len(self.runtime.share(configs))) as bar:
             fit = partial(self._fit_candidates, HeadCandidates(self.config, configs, train, self.runtime, bar))

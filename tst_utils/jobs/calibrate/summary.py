@@ -65,6 +65,9 @@ def choice_sentences(evaluation: Evaluation, chosen: str, on_request: bool, drop
     if row.noise_floor:
         result += f" A perfectly calibrated model would show an ECE of about {row.noise_floor.value:.2f} on so many."
     sentences = [opening, result]
+    if scaled := evaluation.row(TEMPERATURE):
+        use = "" if chosen == TEMPERATURE else ", though it is not what is served"
+        sentences.append(f"The fitted temperature is {scaled.settings['temperature']:.4f}{use}.")
     for model in (BASE_MODEL, TEMPERATURE):
         if (other := evaluation.row(model)) and model in row.versus:
             change = row.versus[model]["nll"]

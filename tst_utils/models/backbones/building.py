@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import nn
@@ -14,15 +15,24 @@ from tst_utils.data.preprocessing import Geometry, Preprocessing
 from tst_utils.errors import TstError
 from tst_utils.models.backbones import architectures
 from tst_utils.models.backbones.feature_extractor import Backbone
+from tst_utils.models.backbones.from_code import call_builder, load_from_code
+from tst_utils.models.backbones.from_onnx import load_onnx
 from tst_utils.models.backbones.from_timm import load_timm
+from tst_utils.models.backbones.from_torchvision import load_torchvision
 from tst_utils.models.backbones.from_transformers import is_transformers, load_transformers
 from tst_utils.models.backbones.pretrained import Pretrained
+from tst_utils.models.backbones.supplied import NOTHING_SUPPLIED, Supplied
 from tst_utils.registry import BACKBONES
 from tst_utils.system.processes import ALONE, Processes
 from tst_utils.system.retries import retrying_hub_requests
-from tst_utils.system.user_code import blaming, takes
+from tst_utils.system.user_code import takes
 
 FIXED_SIDES = {"cnn": 32, "vit-b16": 224}
+LIBRARIES: dict[str, Callable[[str, Supplied], Pretrained]] = {
+    "hf": load_transformers,
+    "timm": load_timm,
+    "torchvision": load_torchvision,
+}
 
 T = TypeVar("T")
 
@@ -32,14 +42,7 @@ def build_network(model: str, classes: int, bn_momentum: float = 0.1) -> nn.Modu
     if shape := wrn_shape(model):
         return architectures.wide_resnet(classes, *shape, bn_momentum)
     build = BACKBONES.load(model)
-    arguments = [classes] if takes(build, classes) else []
-    if isinstance(build, nn.Module) or not takes(build, *arguments):
-        raise TstError(f"The model {model} must be a function or a class that takes the number of classes, or nothing.")
-    with blaming(BACKBONES.reference(model) or model):
-        network = build(*arguments)
-    if not isinstance(network, nn.Module):
-        raise TstError(f"The model {model} must return an nn.Module, not {type(network).__name__}.")
-    return network
+    return call_builder(model, build, classes) if takes(build, classes) else call_builder(model, build)
 
 
 def _fetching(load: Callable[[], T], processes: Processes) -> T:
@@ -47,9 +50,13 @@ def _fetching(load: Callable[[], T], processes: Processes) -> T:
         return processes.main_first(load)
 
 
-def load_pretrained(model: str, processes: Processes = ALONE) -> Pretrained:
+def load_pretrained(model: str, processes: Processes = ALONE, supplied: Supplied = NOTHING_SUPPLIED) -> Pretrained:
     library, _, name = model.partition(":")
-    return _fetching(lambda: load_timm(name) if library == "timm" else load_transformers(name), processes)
+    if library == "py":
+        return load_from_code(model, supplied)
+    if library not in LIBRARIES:
+        return load_onnx(Path(model).expanduser(), supplied)
+    return _fetching(lambda: LIBRARIES[library](name, supplied), processes)
 
 
 def new_backbone(config: BaseConfig, classes: tuple[str, ...], processes: Processes = ALONE) -> Backbone:
@@ -66,7 +73,8 @@ def new_backbone(config: BaseConfig, classes: tuple[str, ...], processes: Proces
     network = _fetching(build, processes) if config.pretrained else build()
     preprocessing = Preprocessing(Geometry((side, side)), spec.mean, spec.std).with_pixels(config)
     backbone = Backbone(network, preprocessing, foreign=bool(BACKBONES.reference(config.model)))
-    if (outputs := backbone.classifier.out_features) != len(classes):
+    backbone.check_trainable()
+    if (outputs := backbone.classes) != len(classes):
         raise TstError(f"The model {config.model} has {outputs} outputs, and the data {len(classes)} classes.")
     _name_outputs(backbone, classes)
     return backbone
@@ -77,8 +85,9 @@ def _adapted(loaded: Pretrained, side: int | None, classes: tuple[str, ...]) -> 
     if side:
         geometry = Geometry((side, side), interpolation=backbone.preprocessing.geometry.interpolation)
         backbone = Backbone(backbone.network, replace(backbone.preprocessing, geometry=geometry))
+    backbone.check_trainable()
     # An equal count of other classes is no reason to keep the classifier.
-    if loaded.classes != classes:
+    if loaded.classes != classes or backbone.reading.columns == 1:
         backbone.replace_classifier(len(classes))  # Not timm's reset_classifier, which can also reset the pooling.
         _name_outputs(backbone, classes)
     return backbone
@@ -89,6 +98,7 @@ def _name_outputs(backbone: Backbone, classes: tuple[str, ...]) -> None:
     network: Any = backbone.network
     if is_transformers(backbone):
         network.num_labels = len(classes)
+        network.config.problem_type = None
         network.config.id2label = dict(enumerate(classes))
         network.config.label2id = {name: label for label, name in enumerate(classes)}
     elif hasattr(network, "pretrained_cfg"):

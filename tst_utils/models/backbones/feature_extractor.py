@@ -1,98 +1,125 @@
-"""A network that ends in a linear layer, with its preprocessing."""
+"""A classifier's network, with its preprocessing and the way to its features."""
 
-from contextlib import ExitStack
+import itertools
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tst_utils.data.preprocessing import Preprocessing
-from tst_utils.errors import TstError, first_line
+from tst_utils.errors import TstError
+from tst_utils.models.backbones.probing import NO_HINTS, OutputHints, find_reading, hooked, pooled
 from tst_utils.storage.digests import digest
 from tst_utils.storage.safetensors_io import arrays_digest
 
 
-def _logits_of(output: Any) -> Tensor:
-    return getattr(output, "logits", output)
-
-
 class Backbone(nn.Module):
-    """Features are whatever the last linear layer reads, so no architecture needs code of its own here."""
+    """Features are whatever the classifier reads. Where none is found, the logits stand in for them."""
 
-    def __init__(self, network: nn.Module, preprocessing: Preprocessing, foreign: bool = False) -> None:
+    def __init__(
+        self, network: nn.Module, preprocessing: Preprocessing, foreign: bool = False, hints: OutputHints = NO_HINTS
+    ) -> None:
         """`foreign` marks a user's own code, which may change between calls and may not take channels-last tensors."""
         super().__init__()
         self.network, self.preprocessing, self.foreign = network, preprocessing, foreign
         self.eval()
-        self.classifier_name, self._probe_features = _find_classifier(network, preprocessing)
+        self._examine(hints)
+        if self.reading.gray and max(len(set(preprocessing.mean)), len(set(preprocessing.std))) > 1:
+            raise TstError("The model takes gray images, so it needs one number each for --mean and --std.")
+
+    @torch.no_grad()
+    def _examine(self, hints: OutputHints) -> None:
+        generator = torch.Generator().manual_seed(0)
+        probe = torch.randn(2, 3, *self.preprocessing.geometry.size, generator=generator).to(self.device)
+        self.reading = find_reading(self.network, probe, hints)
+        self._behaviour = {"probe": self._features(probe)} if self.foreign else {}
 
     def digest(self) -> str:
         """Of all that the features depend on. Strides and activations are in the description, not in the weights."""
-        behaviour = {"probe": self._probe_features} if self.foreign else {}
-        return digest(arrays_digest(self.state_dict() | behaviour), repr(self.network), self.preprocessing.to_dict())
+        weights = arrays_digest(self.state_dict() | self._behaviour)
+        return digest(weights, repr(self.network), self.preprocessing.to_dict())
+
+    @property
+    def device(self) -> torch.device:
+        tensors = itertools.chain(self.parameters(), self.buffers())
+        return next((tensor.device for tensor in tensors), torch.device("cpu"))
+
+    @property
+    def has_features(self) -> bool:
+        return bool(self.reading.layers)
+
+    @property
+    def classes(self) -> int:
+        return max(2, self.reading.columns)
+
+    @property
+    def width(self) -> int:
+        """Of the features."""
+        return sum(layer.weight.shape[1] for layer in self.layers) or self.classes
+
+    @property
+    def layers(self) -> list[Any]:
+        return [self.network.get_submodule(name) for name in self.reading.layers]
+
+    @property
+    def classifier_name(self) -> str:
+        return self.reading.layers[-1]
 
     @property
     def classifier(self) -> nn.Linear:
-        layer = self.network.get_submodule(self.classifier_name)
-        assert isinstance(layer, nn.Linear)
-        return layer
+        """From the features to a logit a class: the network's own layer if it is just that, and else a new one."""
+        layers = self.layers
+        if len(layers) == 1 and isinstance(layers[0], nn.Linear) and self.reading.columns > 1:
+            return layers[0]
+        weight = torch.cat([layer.weight.flatten(1) for layer in layers], 1)
+        bias = sum((layer.bias for layer in layers if layer.bias is not None), weight.new_zeros(len(weight)))
+        in_front = self.classes - len(weight)  # The other class of a single logit has the logit 0.
+        merged = nn.Linear(self.width, self.classes, device="meta")
+        merged.weight = nn.Parameter(F.pad(weight, (0, 0, in_front, 0)) / len(layers))
+        merged.bias = nn.Parameter(F.pad(bias, (in_front, 0)) / len(layers))
+        return merged
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return _logits_of(self.network(pixels.contiguous() if self.foreign else pixels))
+        return self.reading.logits(self.reading.scores(self.network, pixels.contiguous() if self.foreign else pixels))
 
     def features(self, pixels: Tensor) -> Tensor:
+        return self._features(pixels)
+
+    def _features(self, pixels: Tensor) -> Tensor:
         seen: list[Tensor] = []
-        with self.classifier.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-            self(pixels)
-        return seen[-1]
+        layers = self.layers
+        with hooked(layers, lambda layer, inputs, _: seen.append(pooled(layer, inputs[0]))):
+            logits = self(pixels)
+        return torch.cat(seen[-len(layers) :], 1) if layers else logits
 
     @torch.no_grad()
     def largest_activation_bytes(self) -> int:
         """For one image."""
+        pixels = torch.zeros(1, 3, *self.preprocessing.geometry.size, device=self.device)
         sizes: list[int] = []
-        with ExitStack() as hooks:
-            for layer in self.network.modules():
-                hooks.enter_context(
-                    layer.register_forward_hook(lambda _, __, out: sizes.append(getattr(out, "nbytes", 0)))
-                )
-            self.network(self.classifier.weight.new_zeros(1, 3, *self.preprocessing.geometry.size))
+        with hooked(list(self.modules()), lambda _, __, output: sizes.append(getattr(output, "nbytes", 0))):
+            self(pixels)
         return max(sizes)
+
+    def check_trainable(self) -> None:
+        if not self.has_features or self.reading.kind != "logits":
+            raise TstError(
+                "The model's output is not that of its last nn.Linear layer or 1x1 convolution. "
+                "To train it, remove what follows, such as a softmax."
+            )
 
     def replace_classifier(self, classes: int) -> None:
         """With a new one, whose weights come from torch's global generator."""
-        old = self.classifier
-        self.network.set_submodule(self.classifier_name, nn.Linear(old.in_features, classes, old.bias is not None))
+        self.check_trainable()
+        for name, old in zip(self.reading.layers, self.layers, strict=True):
+            width, has_bias = old.weight.shape[1], old.bias is not None
+            if isinstance(old, nn.Conv2d):
+                self.network.set_submodule(name, nn.Conv2d(width, classes, 1, bias=has_bias))
+            else:
+                self.network.set_submodule(name, nn.Linear(width, classes, has_bias))
+        self._examine(OutputHints(self.reading.output))
 
     def place(self, device: torch.device) -> "Backbone":
         self.to(device, memory_format=torch.preserve_format if self.foreign else torch.channels_last)  # type: ignore[call-overload]
         return self
-
-
-@torch.no_grad()
-def _find_classifier(network: nn.Module, preprocessing: Preprocessing) -> tuple[str, Tensor]:
-    """The linear layer that ran last, and its input on a probe. Together they must give the network's own logits."""
-    calls: list[tuple[str, nn.Linear, Tensor]] = []
-    layers = [(name, layer) for name, layer in network.named_modules() if isinstance(layer, nn.Linear)]
-    if not layers:
-        raise TstError("The model has no nn.Linear layer. It must end in one, which gives the logits.")
-    hooks = [
-        layer.register_forward_pre_hook(lambda layer, inputs, name=name: calls.append((name, layer, inputs[0])))
-        for name, layer in layers
-    ]
-    height, width = preprocessing.geometry.size
-    probe = torch.randn(2, 3, height, width, generator=torch.Generator().manual_seed(0))
-    try:
-        logits = _logits_of(network(probe.to(layers[0][1].weight.device)))
-    except Exception as error:
-        raise TstError(f"The model does not run on float32 images of {height}x{width}: {first_line(error)}.") from error
-    finally:
-        for hook in hooks:
-            hook.remove()
-    if calls and isinstance(logits, Tensor):
-        name, layer, features = calls[-1]
-        rebuilt = nn.functional.linear(features, layer.weight, layer.bias)
-        if rebuilt.shape == logits.shape and logits.ndim == 2 and torch.allclose(rebuilt, logits, 1e-3, 1e-4):
-            return name, features
-    raise TstError(
-        "The model's output is not that of its last nn.Linear layer. Remove what follows, such as a softmax."
-    )

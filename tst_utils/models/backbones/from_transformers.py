@@ -2,17 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import nn
 
-from tst_utils.data.preprocessing import Geometry, Preprocessing
+from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.errors import TstError, some
+from tst_utils.models.backbones.adapters import Adapter, is_adapter
 from tst_utils.models.backbones.feature_extractor import Backbone
+from tst_utils.models.backbones.from_timm import tower_objection
+from tst_utils.models.backbones.image_processors import from_processor
 from tst_utils.models.backbones.pretrained import Pretrained, check_size, loading
+from tst_utils.models.backbones.probing import MULTI_LABEL
+from tst_utils.models.backbones.supplied import NOTHING_SUPPLIED, Supplied
 
 VIT_B16 = "google/vit-base-patch16-224-in21k"
 
@@ -33,27 +37,70 @@ def quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def load_transformers(source: str, preprocessing: Preprocessing | None = None, **options: Any) -> Pretrained:
-    from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification
+def _network(source: str, config: Any, **options: Any) -> tuple[Any, list[str]]:
+    """With the keys that the checkpoint does not fill."""
+    from transformers import AutoModelForImageClassification as Auto
+
+    check_size(f"hf:{source}", lambda: Auto.from_config(config, trust_remote_code=False))
+    network, report = Auto.from_pretrained(
+        source, config=config, dtype=torch.float32, output_loading_info=True, trust_remote_code=False, **options
+    )
+    return network, sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
+
+
+def _config(source: str) -> Any:
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    if model_args := getattr(config, "model_args", None):
+        model_args.pop("num_classes", None)  # timm saves it there, and transformers would pass it twice.
+    return config
+
+
+def _merged(adapter: Adapter) -> tuple[Any, list[str]]:
+    config = _config(adapter.place_of("config.json"))
+    if adapter.outputs not in (None, config.num_labels):
+        config.num_labels = adapter.outputs
+    network, missing = _network(adapter.base, config, ignore_mismatched_sizes=True)
+    return adapter.merged_into(network), [key for key in missing if not adapter.has(key)]
+
+
+def _own_preprocessing(source: str, config: Any) -> Preprocessing:
+    from transformers import AutoImageProcessor
 
     with loading(f"hf:{source}"), quiet_transformers():
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-        check_size(f"hf:{source}", lambda: AutoModelForImageClassification.from_config(config, trust_remote_code=False))
-        network, report = AutoModelForImageClassification.from_pretrained(
-            source, dtype=torch.float32, output_loading_info=True, trust_remote_code=False, **options
-        )
-        if preprocessing is None:
-            preprocessing = _from_processor(source, AutoImageProcessor.from_pretrained(source, trust_remote_code=False))
-    backbone = Backbone(network, preprocessing)
-    missing = sorted(report["missing_keys"])
-    if body := [key for key in missing if not key.startswith(f"{backbone.classifier_name}.")]:
+        processor = AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+        return from_processor(source, processor, gray=getattr(config, "num_channels", 3) == 1)
+
+
+def _objection(config: Any, classes: tuple[str, ...]) -> str | None:
+    if config.problem_type == "regression":
+        return "Its config.json has the problem_type regression, so its outputs are not classes."
+    if config.problem_type == "multi_label_classification" and config.num_labels > 1:
+        return f"Its config.json has the problem_type multi_label_classification. {MULTI_LABEL}"
+    return tower_objection(getattr(config, "architecture", ""), getattr(config, "pretrained_cfg", {}), classes)
+
+
+def load_transformers(source: str, supplied: Supplied = NOTHING_SUPPLIED, **options: Any) -> Pretrained:
+    with loading(f"hf:{source}"), quiet_transformers():
+        adapter = Adapter(source) if is_adapter(source) else None
+        network, missing = _merged(adapter) if adapter else _network(source, _config(source), **options)
+        processor = adapter.place_of("preprocessor_config.json") if adapter else source
+    config = network.config
+    preprocessing = supplied.preprocessing_over(lambda: _own_preprocessing(processor, config))
+    backbone = Backbone(network, preprocessing, hints=supplied.hints)
+    if body := [key for key in missing if key.rpartition(".")[0] not in backbone.reading.layers]:
         raise TstError(f"The checkpoint of hf:{source} lacks {some(body)}, which would stay random.")
-    names = network.config.id2label
-    return Pretrained(backbone, None if missing else tuple(str(names[label]) for label in sorted(names)))
+    if missing:
+        return Pretrained(backbone, None)
+    classes = tuple(str(config.id2label[label]) for label in sorted(config.id2label))
+    lost_its_names = adapter and classes[0] == "LABEL_0"
+    loaded = Pretrained.unnamed(backbone) if len(classes) == 1 or lost_its_names else Pretrained(backbone, classes)
+    return replace(loaded, objection=_objection(config, supplied.classes or classes))
 
 
 def vit_b16(classes: int) -> nn.Module:
-    backbone = load_transformers(VIT_B16, Preprocessing.of(224, [0.5] * 3, [0.5] * 3)).backbone
+    backbone = load_transformers(VIT_B16, Supplied(preprocessing=Preprocessing.of(224, [0.5] * 3, [0.5] * 3))).backbone
     backbone.replace_classifier(classes)
     return backbone.network
 
@@ -61,29 +108,3 @@ def vit_b16(classes: int) -> nn.Module:
 def is_transformers(backbone: Backbone) -> bool:
     """Never for a user's code, whose subclass transformers would not build again."""
     return not backbone.foreign and hasattr(backbone.network, "save_pretrained") and hasattr(backbone.network, "config")
-
-
-def _from_processor(source: str, processor: Any) -> Preprocessing:
-    """Restate an image processor as plain values, and check the result against the processor itself."""
-    settings = processor.to_dict()
-    size, crop = settings["size"], settings.get("crop_size") if settings.get("do_center_crop") else None
-    resize = size.get("shortest_edge") or (size["height"], size["width"])
-    final = (resize, resize) if isinstance(resize, int) else resize
-    if crop:
-        final = crop["height"], crop["width"]
-    if settings.get("crop_pct") and not crop and isinstance(resize, int):  # ConvNeXt's rule, which ResNets share.
-        resize = int(resize / settings["crop_pct"]) if resize < 384 else final
-    scale = 255 * settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 255
-    mean, std = (settings["image_mean"], settings["image_std"]) if settings.get("do_normalize") else (0, 1)
-    preprocessing = Preprocessing(
-        Geometry(final, resize, Image.Resampling(settings["resample"]).name.lower()),
-        *(tuple(round(float(value / scale), 12) for value in np.broadcast_to(values, 3)) for values in (mean, std)),
-    )
-    tiles = np.random.default_rng(0).integers(0, 256, (12, 17, 3), dtype=np.uint8)
-    probe = Image.fromarray(tiles).resize((421, 300), Image.Resampling.BILINEAR)
-    theirs = processor(probe, return_tensors="pt")["pixel_values"][0].permute(1, 2, 0).numpy()
-    theirs = (theirs * preprocessing.std + preprocessing.mean) * 255
-    ours = preprocessing.geometry.apply(probe)
-    if ours.shape != theirs.shape or np.abs(ours - theirs).mean() > 0.5:
-        raise TstError(f"The image processor of hf:{source} does more than resize, crop and normalise RGB images.")
-    return preprocessing

@@ -1,0 +1,111 @@
+"""From --weights into a network: find them among a checkpoint's wrappers, and take the class count from them."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from tst_utils.errors import TstError, some, unknown_name
+from tst_utils.models.backbones.supplied import Supplied
+from tst_utils.storage.tensors import Tensors, load_weights
+from tst_utils.storage.weight_files import Place, read_weight_file
+
+Build = Callable[[int | None], nn.Module]
+"""Takes the number of outputs, or None for the network's default."""
+
+
+def _dotted(place: Place) -> str:
+    """Without the wrapper of torch.compile, which can stand around any part."""
+    return ".".join(place).replace("_orig_mod.", "")
+
+
+def _under(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def _are_equal(one: Tensors, other: Tensors) -> bool:
+    return one.keys() == other.keys() and all(torch.equal(one[name], other[name]) for name in one)
+
+
+def _prefixes(names: Collection[str], wanted: Collection[str]) -> list[str]:
+    """Those under which the most of the wanted names stand."""
+    splits = ((name, dot.end()) for name in names for dot in re.finditer(r"^|\.", name))
+    counts = Counter(name[:start] for name, start in splits if name[start:] in wanted)
+    most = max(counts.values(), default=0)
+    return [prefix for prefix, count in counts.items() if count == most]
+
+
+def _weights_for(network: nn.Module, path: Path, supplied: Supplied) -> Tensors:
+    stored, key = read_weight_file(path), supplied.flags.weights_key
+    tensors = {_dotted(place): tensor for place, tensor in stored.items()}
+    wanted = dict(network.named_parameters())
+    prefixes = _prefixes(tensors, wanted)
+    if not prefixes:
+        raise TstError(
+            f"No key of {path} matches the model: it has {some(list(tensors))}, and the model {some(list(wanted))}. "
+            "Check --model."
+        )
+    if key:
+        prefix = _prefix_named(key, tensors, wanted, prefixes)
+        within = tuple(rival for rival in prefixes if len(rival) > len(prefix))
+        return _under(prefix, {name: tensor for name, tensor in tensors.items() if not name.startswith(within)})
+    prefix, *rivals = prefixes
+    weights = _under(prefix, tensors)
+    if not all(_are_equal(weights, _under(rival, tensors)) for rival in rivals):
+        keys = [rival.rstrip(".") or "." for rival in prefixes]
+        raise TstError(f"{path} has several sets of weights: {some(keys, 6)}. Pick one with --weights-key.")
+    section = next(place[:-1] for place in stored if _dotted(place).startswith(prefix))
+    others = [place for place in stored if not _dotted(place).startswith(tuple(prefixes))]
+    if beside := [place[-1] for place in others if place[:-1] == section]:
+        raise TstError(
+            f"{path} has keys that the model lacks: {some(beside)}. "
+            f"If they take no part in classifying, pass --weights-key {prefix.rstrip('.')}."
+        )
+    if others:
+        sections = list(dict.fromkeys(place[0] for place in others))
+        supplied.note(f"Of {path.name}, the weights in {prefix.rstrip('.')} are used, and not {some(sections)}.")
+    return weights
+
+
+def _prefix_named(key: str, tensors: Tensors, wanted: Collection[str], known: list[str]) -> str:
+    """The key may stop short of wrappers such as `module.`. A dot alone is the top level."""
+    start = _dotted((key.rstrip("."), "")).lstrip(".")
+    inner = _prefixes(_under(start, tensors), wanted)
+    if "" not in inner and len(inner) != 1:
+        raise unknown_name("--weights-key", key, [prefix.rstrip(".") or "." for prefix in known])
+    return start + min(inner, key=len)
+
+
+def _outputs_in(weights: Tensors, network: nn.Module) -> int | None:
+    """The rows of the last tensor that has another number of them than the network's."""
+    pairs = [(weights[name].shape, own.shape) for name, own in network.state_dict().items() if name in weights]
+    rows = [theirs[0] for theirs, ours in pairs if theirs and theirs != ours and theirs[1:] == ours[1:]]
+    return rows[-1] if rows else None
+
+
+def narrow_to_gray(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Give a library's network a first convolution of one channel, if that is what the weights have."""
+    for name, layer in network.named_modules():
+        stored = weights.get(f"{name}.weight")
+        if isinstance(layer, nn.Conv2d) and layer.in_channels == 3 and layer.groups == 1:
+            if stored is not None and stored.shape[1:2] == (1,):
+                layer.in_channels, layer.weight = 1, nn.Parameter(layer.weight[:, :1].clone())
+            return
+
+
+def with_given_weights(build: Build, supplied: Supplied) -> nn.Module:
+    path, network = supplied.flags.weights, build(None)
+    assert path is not None
+    weights = _weights_for(network, path, supplied)
+    if outputs := _outputs_in(weights, network):
+        network = build(outputs)
+    narrow_to_gray(network, weights)
+    if halves := {str(tensor.dtype) for tensor in weights.values()} & {"torch.float16", "torch.bfloat16"}:
+        supplied.note(f"{path.name} holds {some(sorted(halves))}. The network runs in float32.")
+    # Only training reads these counts, and early checkpoints lack them.
+    counts = {name: count for name, count in network.state_dict().items() if name.endswith("num_batches_tracked")}
+    load_weights(network.float(), counts | weights, path)
+    return network
