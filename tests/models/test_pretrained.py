@@ -25,7 +25,12 @@ def test_the_papers_vit_goes_through_all_three_scripts(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model", "features", "first"), [("hf:microsoft/resnet-50", 2048, "tench"), ("hf:facebook/dinov2-small", 768, None)]
+    ("model", "features", "first"),
+    [
+        ("hf:microsoft/resnet-50", 2048, "tench"),
+        ("hf:timm/resnet18.a1_in1k", 512, "tench"),
+        ("hf:facebook/dinov2-small", 768, None),
+    ],
 )
 def test_features_and_classifier_give_a_checkpoints_own_logits(model, features, first):
     loaded, x = load_pretrained(model), torch.randn(1, 3, 224, 224)

@@ -1,3 +1,5 @@
+from collections import namedtuple
+
 import pytest
 import torch
 from torch import nn
@@ -108,6 +110,12 @@ def test_what_is_no_classifier_or_is_in_doubt_is_refused(finish, outputs, messag
 def test_the_named_output_is_read_even_if_another_head_runs_after_it():
     backbone = Backbone(Net(lambda net, x: (net.fc(x), net.other(x))), PLAIN, hints=OutputHints("0"))
     assert backbone.reading.layers == ("fc",)
+
+
+def test_a_network_may_give_more_outputs_in_training():
+    outputs = namedtuple("Outputs", ["logits", "auxiliary"])
+    backbone = Backbone(Net(lambda net, x: outputs(net.fc(x), x) if net.training else net.fc(x)), PLAIN)
+    torch.testing.assert_close(backbone.train()(PIXELS), Net(plain)(PIXELS))
 
 
 @pytest.mark.parametrize("finish", [two_heads, convolution])

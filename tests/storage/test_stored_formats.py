@@ -1,6 +1,7 @@
 """What released versions wrote must keep opening. Never regenerate tests/stored: add a folder for a new version."""
 
 import json
+import lzma
 import shutil
 from dataclasses import make_dataclass, replace
 
@@ -14,7 +15,7 @@ from tst_utils.evaluation.results import Evaluation
 from tst_utils.jobs.study import plan
 from tst_utils.training.run import Run
 
-V1, V2, V3 = (ROOT / f"tests/stored/v{version}" for version in (1, 2, 3))
+V1, V2, V3, V4 = (ROOT / f"tests/stored/v{version}" for version in (1, 2, 3, 4))
 
 
 def test_a_version_1_run_gives_its_results_again_and_can_be_extended(tmp_path):
@@ -68,6 +69,21 @@ def test_version_3_folders_give_their_decisions_their_checks_and_their_new_thres
     assert len(tst_utils.check(V3 / "model-onnx", [V1 / "image.png"])["signals"]) == 7
     assert not tst_utils.load(V3 / "model-onnx").predict(V1 / "image.png").abstain
     assert tst_utils.load(V3 / "model-onnx", error_rate=0.001).predict(V1 / "image.png").abstain
+
+
+@pytest.mark.parametrize("name", ["torchvision", "run"])
+def test_a_stored_torchvision_model_and_a_version_2_run_give_their_answers_again(tmp_path, name):
+    folder = shutil.copytree(V4 / name, tmp_path / name)
+    for packed in folder.glob("*.xz"):  # torchvision has no tiny network.
+        packed.with_suffix("").write_bytes(lzma.decompress(packed.read_bytes()))
+    expected = json.loads((V4 / "answers.json").read_text())[name]["probabilities"]
+    assert tst_utils.load(folder).predict(V1 / "image.png").probabilities == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["model-onnx-classifier", "run"])
+def test_a_stored_value_range_and_background_are_read_again(name):
+    geometry = tst_utils.load(V4 / name)._served.preprocessing.geometry
+    assert (geometry.value_range, geometry.background) == ((0, 4095), "black")
 
 
 def test_an_export_that_version_1_wrote_can_be_repeated_and_is_left_as_it_is(tmp_path):

@@ -77,7 +77,7 @@ def write_features(config: FeaturesConfig, runtime: Runtime) -> dict[str, tuple[
     classes = subject.outputs
     if split != "all":
         outputs, unmatched = outputs_by_name(splits.classes, classes or (), warn)
-        if unmatched and (subject.needs_names or not subject.backbone.has_features):
+        if unmatched and not subject.backbone.has_features:
             raise TstError(f"The model has no output named {some(unmatched)}. Name its outputs with --classes FILE.")
         if unmatched:
             warn(f"The model has no output for {some(unmatched)}, so logits are left out: labels would not index them.")

@@ -21,7 +21,6 @@ from tst_utils.registry import CALIBRATORS, ENSEMBLE, FIRST_SEED, TEMPERATURE
 from tst_utils.serving.assembly import OodReference, familiarities, with_images
 from tst_utils.serving.decider import Decider
 from tst_utils.serving.model_folder import Served, load_served
-from tst_utils.serving.onnx import OnnxNetwork
 from tst_utils.serving.pytorch import TorchNetwork
 from tst_utils.serving.revision import with_promise
 from tst_utils.serving.turns import one_thread_after_a_fork
@@ -43,7 +42,7 @@ def open_served(
     if (folder / MODEL_RECORD).exists():
         options.check_no_head(folder)
         served = load_served(folder, place, trust)
-        if isinstance(served.network, OnnxNetwork) and place.type != "cpu":
+        if served.network.device.type != place.type:
             say(f"{folder} is stored as ONNX, so it runs on the CPU.")
         return with_promise(served, options, warn)
     if not holds_a_run(folder):

@@ -21,7 +21,8 @@ def _processed(processor: Any, image: Image.Image) -> np.ndarray:
 def _normalisation(processor: Any, mode: str) -> list[tuple[float, ...]]:
     """The mean and the deviation that it states if it keeps to them, and else those that black and white show."""
     settings = processor.to_dict()
-    black, white = (_processed(processor, Image.new(mode, PROBE_SIZE, name))[0, 0] for name in ("black", "white"))
+    plain = [_processed(processor, Image.new(mode, PROBE_SIZE, name)) for name in ("black", "white")]
+    black, white = (image[image.shape[0] // 2, image.shape[1] // 2] for image in plain)  # A corner may be padding.
     std = 1 / (white - black)
     chosen = np.broadcast_to([-black * std, std], (2, 3))
     scale = 255 * settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 255

@@ -69,12 +69,13 @@ def _to_gray(pixels: Tensor) -> Tensor:
 
 
 def _named_outputs(output: Any) -> dict[str, Tensor]:
+    """A bare tensor counts as `logits`, since Inception gives one to predict and a named tuple to train."""
+    if isinstance(output, Tensor) or hasattr(output, "logits"):
+        return {"logits": getattr(output, "logits", output)}
     if hasattr(output, "_asdict"):
         output = output._asdict()
-    if hasattr(output, "logits"):
-        output = {"logits": output.logits}
     if not isinstance(output, Mapping):
-        output = dict(enumerate(output if isinstance(output, tuple | list) else [output]))
+        output = dict(enumerate(output if isinstance(output, tuple | list) else []))
     return {str(name): value for name, value in output.items() if isinstance(value, Tensor)}
 
 
