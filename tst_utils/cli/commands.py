@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tst_utils.cli import engineering, research
-from tst_utils.config import job_settings, stage_settings
+from tst_utils.config import calibrate_settings, job_settings, stage_settings
 from tst_utils.config.settings import Settings
 
 COMMANDS: dict[str, tuple[type[Settings], Callable[[Any], None]]] = {
@@ -13,11 +13,11 @@ COMMANDS: dict[str, tuple[type[Settings], Callable[[Any], None]]] = {
     "train-head": (stage_settings.HeadConfig, research.stage2),
     "evaluate": (stage_settings.EvalConfig, research.evaluate),
     "study": (job_settings.StudyConfig, research.study),
-    "calibrate": (job_settings.CalibrateConfig, engineering.calibrate),
+    "calibrate": (calibrate_settings.CalibrateConfig, engineering.calibrate),
     "predict": (job_settings.PredictConfig, engineering.predict),
     "check": (job_settings.CheckConfig, engineering.check),
     "export": (job_settings.ExportConfig, engineering.export),
-    "features": (job_settings.FeaturesConfig, engineering.features),
+    "features": (calibrate_settings.FeaturesConfig, engineering.features),
     "score": (job_settings.ScoreConfig, engineering.score),
     "cache": (job_settings.CacheConfig, engineering.cache),
 }

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from tst_utils.cli.printing import show, tab_separated
 from tst_utils.cli.startup import new_runtime, start_runtime, tune_torch
 from tst_utils.config.calibrate_settings import CalibrateConfig, FeaturesConfig
+from tst_utils.config.input_settings import PredictionSettings
 from tst_utils.config.job_settings import (
     CacheConfig,
     CheckConfig,
@@ -164,7 +165,7 @@ def score(config: ScoreConfig) -> None:
     out = config.out or (None if config.json else default_score_folder(config.predictions))
     if out:
         check_owner(out, SCORE)
-    given = read_predictions(config.predictions, config.kind)
+    given = read_predictions(config.predictions, PredictionSettings.of(config))
     result, evaluation = score_predictions(given, config.bins, printable(config.predictions.stem))
     for note in evaluation.notes:
         say(note)

@@ -58,11 +58,17 @@ def numbered_families(headers: Sequence[str]) -> list[Family]:
 def named_families(headers: Sequence[str], keys: Collection[str]) -> list[Family]:
     """Those that have a column for each of the `keys`."""
     header_keys, first = [class_key(header) for header in headers], max(sorted(keys), key=len)
-    frames = {(header[: at.start()], header[at.end() :]) for header in header_keys for at in re.finditer(re.escape(first), header)}
+    frames = {
+        (header[: at.start()], header[at.end() :])
+        for header in header_keys
+        for at in re.finditer(re.escape(first), header)
+    }
     families = []
     for prefix, suffix in sorted(frames):
         frame = re.compile(f"{re.escape(prefix)}(.+){re.escape(suffix)}")
-        classes = {position: found[1] for position, header in enumerate(header_keys) if (found := frame.fullmatch(header))}
+        classes = {
+            position: found[1] for position, header in enumerate(header_keys) if (found := frame.fullmatch(header))
+        }
         if set(keys) <= set(classes.values()):
             families.append(Family(prefix, suffix, classes))
     return families
@@ -70,7 +76,7 @@ def named_families(headers: Sequence[str], keys: Collection[str]) -> list[Family
 
 def _classes_of_columns(headers: Sequence[str], keys: Collection[str]) -> list[str] | None:
     """Each column's class as a key, if the headers are one family that has all the `keys`."""
-    for family in (numbered_families(headers) if are_numbers(keys) else named_families(headers, keys)):
+    for family in numbered_families(headers) if are_numbers(keys) else named_families(headers, keys):
         if len(family.classes) == len(headers) and set(keys) <= set(family.classes.values()):
             return list(family.classes.values())
     return None
@@ -87,7 +93,7 @@ def class_in_header(header: str, keys: Collection[str]) -> str | None:
         before, others = words[:at], {*words[:at], *words[at + len(own) :]}
         if not are_numbers([key]):
             return None if others.intersection(NEGATIONS) else key
-        if others and others <= FILLER_WORDS or (not others and key != "0"):
+        if (others and others <= FILLER_WORDS) or (not others and key != "0"):
             return key
         is_last = not words[at + len(own) :] and not any(word.isdecimal() for word in before[-1:])
         if key == "0" and is_last and not COUNTER_WORDS.intersection(before[-1:]):
@@ -143,7 +149,11 @@ def match_labels(headers: Sequence[str], written: Sequence[str], source: str, ro
     key_of = {label: class_key(label) for label in dict.fromkeys(written) if label}
     if not key_of:
         raise TstError(f"{source} has no row with a label.")
-    if len(headers) > 1 and set(key_of.values()) <= TRUTH_VALUES.keys() and not named_families(headers, key_of.values()):
+    if (
+        len(headers) > 1
+        and set(key_of.values()) <= TRUTH_VALUES.keys()
+        and not named_families(headers, key_of.values())
+    ):
         key_of = {label: TRUTH_VALUES[key] for label, key in key_of.items()}
     spelling = {key: label for label, key in key_of.items()}
     if len(headers) == 1:

@@ -9,14 +9,15 @@ from pathlib import Path
 from tst_utils.config.input_settings import DataSettings
 from tst_utils.config.names import is_utf8, printable
 from tst_utils.data.image_files import entries, has_image_suffix, is_image, walk
-from tst_utils.data.listing import Listing, Pairs, file_source, one_spelling
+from tst_utils.data.listing import Listing, NoLabels, Pairs, file_source, one_spelling
 from tst_utils.data.masks import without_masks
-from tst_utils.data.vocabulary import COUNTER_WORDS, IMAGES_FOLDERS, SPLIT_NAMES, split_named, words_of
+from tst_utils.data.vocabulary import COUNTER_WORDS, IMAGES_FOLDERS, SPLIT_NAMES, SPLITS, split_named, words_of
 from tst_utils.errors import TstError, some
 
 AS_IS = "pass --as-is to take the folders for classes as they are"
 MOST_WRAPPERS = 5
 UNLABELLED_FOLDERS = ("unlabelled", "unlabeled", "unsorted")
+TO_PREDICT = frozenset({"pred", "predict", "prediction", "predictions", *UNLABELLED_FOLDERS})
 
 
 @dataclass(eq=False)
@@ -81,16 +82,18 @@ class FolderReader:
         if not root.folders:
             return None
         outer = self._outer_splits(root)
-        classes = {split: self._classes(tree, list(outer.values())) for split, tree in (outer or {"train": root}).items()}
+        classes = {
+            split: self._classes(tree, list(outer.values())) for split, tree in (outer or {"train": root}).items()
+        }
         inner = {} if outer or self.settings.as_is else self._inner_splits(classes["train"])
         splits = inner or {split: self._pairs(folders) for split, folders in classes.items()}
         if self.settings.split_column == "none":
             splits = {"train": [pair for pairs in splits.values() for pair in pairs]}
         if not self.settings.as_is:
             splits = self._with_checked_names(splits)
-        evidence = "named by " + (f"the folders in {root.path}" if root.path != self.whole.path else "their folders")
+        evidence = "labelled by " + (f"the folders in {root.path}" if root.path != self.whole.path else "their folders")
         if len(splits) > 1:
-            names = "the folders inside each class" if inner else some([tree.name for tree in outer.values()])
+            names = "the folders inside each class" if inner else some([outer[s].name for s in SPLITS if s in outer])
             evidence += f". The splits are {names}"
         names_of = {split: str(tree.path) for split, tree in outer.items()}
         sources = {split: file_source(names_of.get(split, str(root.path)), pairs) for split, pairs in splits.items()}
@@ -102,7 +105,9 @@ class FolderReader:
         if len(tree.folders) != 1 or not tree.folders[0].folders:
             return False
         inside = tree.folders[0]
-        return inside.name.lower() not in SPLIT_NAMES or any(split_named(other.name) for other in inside.folders if other.folders)
+        return inside.name.lower() not in SPLIT_NAMES or any(
+            split_named(other.name) for other in inside.folders if other.folders
+        )
 
     def _outer_splits(self, root: Tree) -> dict[str, Tree]:
         """A folder `train` that holds images itself is a class, as beside `bus` and `car`."""
@@ -118,15 +123,18 @@ class FolderReader:
         found = [tree for tree in named if self._unwrapped(tree, named).folders]
         if not found:
             if len(named) == len(root.folders):
-                raise TstError(f"The images in {_paths(named)} have no labels. Put them in one folder for each class.")
+                raise NoLabels(f"The images in {_paths(named)} have no labels. Put them in one folder for each class.")
             return {}
         splits = {str(split_named(tree.name)): tree for tree in found}
         if len(splits) < len(found):
-            raise TstError(f"Two of {some([tree.path for tree in found], 6)} name the same split. Merge or rename them.")
+            raise TstError(
+                f"Two of {some([tree.path for tree in found], 6)} name the same split. Merge or rename them."
+            )
         strays = [tree for tree in root.folders if tree not in found]
-        is_prediction_set = {"pred", "predict", "prediction", "predictions", *UNLABELLED_FOLDERS}.intersection
-        if foreign := [tree for tree in strays if tree not in named and not is_prediction_set(words_of(tree.name))]:
-            raise TstError(f"{root.path} mixes splits with other folders of images: {_paths(foreign)}. Move one kind out.")
+        if foreign := [tree for tree in strays if tree not in named and TO_PREDICT.isdisjoint(words_of(tree.name))]:
+            raise TstError(
+                f"{root.path} mixes splits with other folders of images: {_paths(foreign)}. Move one kind out."
+            )
         if strays:
             self.warnings.append(f"Leaving out {_paths(strays)}: its images are not in class folders.")
         return splits
@@ -168,7 +176,9 @@ class FolderReader:
         if len(classes) < 2 or len(inner) < 2 or all(map(split_named, inner)) or _are_batches(inner):
             return
         outer = [folder.name for folder in classes]
-        choice = f"--class-level 1 takes {some(outer)} for the classes, and --class-level 2 takes {some(sorted(inner))}."
+        choice = (
+            f"--class-level 1 takes {some(outer)} for the classes, and --class-level 2 takes {some(sorted(inner))}."
+        )
         if _are_batches(set(outer)) or any(map(split_named, outer)) or len(inner) > 2 * len(outer):
             raise TstError(
                 f"The folders in {classes[0].path.parent} all hold the same folders, so either level may name the "
@@ -202,11 +212,16 @@ class FolderReader:
             for name in dict.fromkeys(label for _, label in pairs):
                 if len(name) > 1 and (first := spellings.setdefault(name.casefold(), name)) != name:
                     raise TstError(f"The folders {first} and {name} differ only in case. Merge them, or {AS_IS}.")
-        if unlabelled := [path for pairs in splits.values() for path, label in pairs if label.lower() in UNLABELLED_FOLDERS]:
+        if unlabelled := [
+            path for pairs in splits.values() for path, label in pairs if label.lower() in UNLABELLED_FOLDERS
+        ]:
             if not self.settings.skip_unlabelled:
                 raise TstError(f"Images such as {unlabelled[0]} have no label. Pass --skip-unlabelled, or {AS_IS}.")
             self.warnings.append(f"Leaving out {len(unlabelled):,} images without a label, such as {unlabelled[0]}.")
-            splits = {split: [pair for pair in pairs if pair[1].lower() not in UNLABELLED_FOLDERS] for split, pairs in splits.items()}
+            splits = {
+                split: [pair for pair in pairs if pair[1].lower() not in UNLABELLED_FOLDERS]
+                for split, pairs in splits.items()
+            }
         splits, renamed = one_spelling(splits)
         if renamed:
             self.warnings.append(f"The splits differ in how they write {some(renamed)}. Each is taken for one class.")
@@ -215,7 +230,9 @@ class FolderReader:
 
 def _are_batches(names: set[str]) -> bool:
     """Such as fold1 and fold2, set_a and set_b, or dates."""
-    return all(COUNTER_WORDS.intersection(words_of(name)) or re.match(r"(19|20)\d\d(\D|\d{4}|$)", name) for name in names)
+    return all(
+        COUNTER_WORDS.intersection(words_of(name)) or re.match(r"(19|20)\d\d(\D|\d{4}|$)", name) for name in names
+    )
 
 
 def possible_classes(folder: Path) -> list[str]:

@@ -67,6 +67,10 @@ class Column:
     def is_whole(self) -> bool:
         return self.numbers is not None and bool(np.all(np.isfinite(self.numbers)) and np.all(self.numbers % 1 == 0))
 
+    @property
+    def is_yes_or_no(self) -> bool:
+        return self.numbers is not None and not self.is_matrix and bool(np.isin(self.numbers, (0, 1)).all())
+
     def checked_numbers(self) -> np.ndarray:
         numbers, faulty = self._parsed
         if numbers is None or len(faulty):
@@ -109,6 +113,8 @@ def _text_numbers(cells: Any) -> tuple[np.ndarray | None, np.ndarray]:
     import pyarrow.compute as pc
 
     cells = pc.replace_substring(pc.utf8_trim_whitespace(cells.fill_null("")), "\u2212", "-")
+    if pc.all(pc.match_substring_regex(cells, "^(true|false)$", ignore_case=True)).as_py():
+        return pc.equal(pc.utf8_lower(cells), "true").to_numpy(False).astype(np.float64), np.empty(0, int)
     if pc.any(pc.match_substring_regex(cells[:20], LIST)).as_py():
         inner = pc.replace_substring(pc.replace_substring_regex(cells, LIST, r"\1"), ",", " ")
         return _list_numbers(pc.ascii_split_whitespace(pc.ascii_trim_whitespace(inner)))
@@ -127,7 +133,7 @@ def _list_numbers(cells: Any) -> tuple[np.ndarray | None, np.ndarray]:
     flat, faulty_items = _arrow_numbers(pc.list_flatten(cells))
     lengths = pc.list_value_length(cells).fill_null(0).to_numpy(False)
     usual = int(np.bincount(lengths).argmax())
-    if flat is None or flat.ndim > 1 and usual != 1 or not usual:
+    if flat is None or (flat.ndim > 1 and usual != 1) or not usual:
         return None, np.empty(0, int)
     faulty = lengths != usual
     faulty[np.searchsorted(lengths.cumsum(), faulty_items, "right")] = True

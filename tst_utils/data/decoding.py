@@ -8,7 +8,6 @@ import os
 import signal
 import sys
 import threading
-import warnings
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
@@ -17,15 +16,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 
 from tst_utils.data.images import BLOCK_IMAGES, Block, ImageSet, Source
 from tst_utils.data.pixels import MAX_FILE_BYTES, DamagedImage, Encoded, open_image, without_pillows_limit
-from tst_utils.storage.files import write_atomically
 from tst_utils.data.preprocessing import Geometry
-from tst_utils.errors import TstError, first_line, some
+from tst_utils.errors import TstError, some
 from tst_utils.storage.cache import files_digest, mark_used
 from tst_utils.storage.digests import digest
+from tst_utils.storage.files import write_atomically
 from tst_utils.storage.mapped_array import cached_array
 from tst_utils.system.console import progress
 from tst_utils.system.machine import usable_cores
@@ -139,13 +138,15 @@ class FileSource(EncodedSource):
         return files_digest([Path(self._paths[row]) for row in rows], cache, MAX_FILE_BYTES)
 
     def describe(self, row: int) -> str:
-        return self._paths[row]
+        return self._paths[row].replace(*self.shown_as, 1)
 
 
 class SomeRows(EncodedSource):
     """Of another source, with labels of their own."""
 
-    def __init__(self, name: str, whole: EncodedSource, rows: np.ndarray, labels: np.ndarray, classes: tuple[str, ...]) -> None:
+    def __init__(
+        self, name: str, whole: EncodedSource, rows: np.ndarray, labels: np.ndarray, classes: tuple[str, ...]
+    ) -> None:
         super().__init__(name, labels, classes)
         self._whole, self._rows = whole, rows
 

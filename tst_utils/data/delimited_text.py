@@ -97,7 +97,7 @@ def _find_heading(lines: list[str], known: Collection[str]) -> Heading:
 
 def _first_lines(name: str, text: bytes) -> list[str]:
     lines = list(itertools.islice(io.TextIOWrapper(io.BytesIO(text), "utf-8", newline=""), HEADER_WITHIN_LINES))
-    if not any(line.strip(f"{DELIMITERS} \r\n\"") for line in lines):
+    if not any(line.strip(f'{DELIMITERS} \r\n"') for line in lines):
         raise TstError(f"{name} has no header row and no rows in its first {HEADER_WITHIN_LINES} lines.")
     limits.LINE_BYTES.check(name, *map(len, lines))
     return lines

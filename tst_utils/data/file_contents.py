@@ -64,8 +64,10 @@ def utf8_text(path: Path, encoding: str | None) -> bytes:
     # Its ranking garbles short names, so of the encodings that fit, ours decides.
     fitting = charset_normalizer.from_bytes(raw, cp_isolation=allowed, threshold=100, preemptive_behaviour=False)
     match = min(fitting, key=lambda match: match.encoding == "cp1252", default=None)
-    if match is None or "\0" in str(match)[:4096]:
-        raise TstError(f"{path} is not text in {encoding or 'UTF-8'}. Save it so, or name its encoding with --encoding.")
+    if match is None or (b"\0" in raw[:4096] and match.encoding in ("utf_8", "cp1252")):
+        raise TstError(
+            f"{path} is not text in {encoding or 'UTF-8'}. Save it so, or name its encoding with --encoding."
+        )
     if match.encoding == "cp1252" and not encoding and not raw.isascii():
         if garbled := re.search(r"[^\0-\x7f]{3,}", str(match)):
             raise TstError(

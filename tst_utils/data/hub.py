@@ -10,10 +10,9 @@ import numpy as np
 
 from tst_utils.config.input_settings import DataSettings
 from tst_utils.data.listing import Listing
+from tst_utils.data.parquet import BATCH_ROWS, ImageColumn, encoded_rows, image_column, is_small
 from tst_utils.data.pixels import Encoded
-from tst_utils.data.images import Source
-from tst_utils.data.parquet import BATCH_ROWS, encoded_rows, ImageColumn, image_column, is_small
-from tst_utils.data.vocabulary import IMAGE_COLUMNS, LABEL_COLUMNS, SPLIT_NAMES
+from tst_utils.data.vocabulary import LABEL_COLUMNS, SPLIT_NAMES
 from tst_utils.errors import NotAvailable, TstError, first_line, reading, some
 from tst_utils.storage.cache import files_digest, mark_used
 from tst_utils.storage.digests import digest
@@ -130,7 +129,9 @@ def _files_of(location: str, wanted: Collection[str], cache: Path, processes: Pr
     return files
 
 
-def hub_listing(location: str, wanted: Collection[str], cache: Path, processes: Processes, settings: DataSettings) -> Listing:
+def hub_listing(
+    location: str, wanted: Collection[str], cache: Path, processes: Processes, settings: DataSettings
+) -> Listing:
     """Those of the `wanted` splits that the data set has with labels. No other split is fetched."""
     whole = Listing({}, "from the Hub")
     fetched = _files_of(location, wanted, cache, processes)

@@ -9,7 +9,7 @@ from pathlib import Path
 from tst_utils.config.input_settings import DataSettings
 from tst_utils.data.columns import Column, Table, names_of
 from tst_utils.data.image_files import each_image, has_image_suffix
-from tst_utils.data.listing import Listing, file_source
+from tst_utils.data.listing import Listing, NoLabels, file_source
 from tst_utils.data.row_labels import RowLabels, row_labels
 from tst_utils.data.table_files import read_table
 from tst_utils.data.truth import SEVERAL
@@ -29,7 +29,9 @@ def _path_column(table: Table, settings: DataSettings) -> Column:
         raise TstError(f"Each of {names_of(files)} in {table.name} names images. Choose one with --path-column.")
     if column := next(iter(files), None) or table.find(ID_COLUMNS) or (None if table.has_header else table.columns[0]):
         return column
-    raise TstError(f"{table.name} has no column named path, only: {some(table.header, 12)}. Name one with --path-column.")
+    raise NoLabels(
+        f"{table.name} has no column named path, only: {some(table.header, 12)}. Name one with --path-column."
+    )
 
 
 def _beside(folder: Path, written: str) -> str:

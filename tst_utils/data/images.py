@@ -83,6 +83,8 @@ class Source(ABC):
 
     notes: tuple[str, ...] = ()
     """How the user's data was read, for a report."""
+    shown_as = ("", "")
+    """The start of its files' paths, and what a message has in its place."""
 
     def __init__(self, name: str, labels: np.ndarray, classes: tuple[str, ...]) -> None:
         if not len(labels):

@@ -7,10 +7,14 @@ from dataclasses import dataclass, field
 from tst_utils.data.decoding import FileSource
 from tst_utils.data.images import Source, number_classes, sorted_classes
 from tst_utils.data.vocabulary import SPLITS
-from tst_utils.errors import some
+from tst_utils.errors import TstError, some
 
 Pairs = list[tuple[str, str]]
 """Paths with their labels."""
+
+
+class NoLabels(TstError):
+    """Nothing in a folder or a table could be the labels of images."""
 
 
 def file_source(name: str, pairs: Pairs) -> FileSource:
@@ -24,19 +28,21 @@ class Listing:
     """Where the labels and the splits came from, as the end of a sentence."""
     warnings: list[str] = field(default_factory=list)
 
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return sorted_classes({name for source in self.sources.values() for name in source.classes})
+
     def add(self, split: str, other: "Listing") -> None:
         """All of `other`, which has no splits of its own."""
         self.sources[split] = other.sources["train"]
         self.warnings += other.warnings
 
     def description(self, location: str) -> str:
-        classes = sorted_classes({name for source in self.sources.values() for name in source.classes})
         sizes = {split: len(self.sources[split].labels) for split in SPLITS if split in self.sources}
-        parts = ", ".join(f"{split} {size:,}" for split, size in sizes.items()) if len(sizes) > 1 else "no splits"
-        return (
-            f"{location}: {sum(sizes.values()):,} images ({parts}) of {len(classes):,} classes ({some(classes, 5)}), "
-            f"{self.evidence}."
-        )
+        splits = ", ".join(f"{split} {size:,}" for split, size in sizes.items())
+        images = f"{sum(sizes.values()):,} images" + ("" if list(sizes) == ["train"] else f" ({splits})")
+        classes = f"{len(self.classes):,} classes" if len(self.classes) > 1 else "one class"
+        return f"{location}: {images} of {classes} ({some(self.classes, 5)}), {self.evidence}."
 
 
 def one_spelling(splits: Mapping[str, Pairs]) -> tuple[dict[str, Pairs], list[str]]:

@@ -2,15 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dataclasses import replace
-from collections.abc import Mapping
 from tst_utils.config.input_settings import DataSettings
 from tst_utils.data.decoding import EncodedSource, SomeRows
 from tst_utils.data.images import Source, number_classes
@@ -22,7 +21,6 @@ from tst_utils.data.vocabulary import IMAGE_COLUMNS, SPLIT_NAMES, distinct_names
 from tst_utils.errors import TstError, reading, some
 from tst_utils.storage.cache import files_digest
 from tst_utils.storage.digests import digest
-from tst_utils.system.console import warn
 
 BATCH_ROWS = 256
 

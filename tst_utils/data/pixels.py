@@ -117,7 +117,9 @@ def _open_file(encoded: Encoded, geometry: Geometry) -> Decoded:
 
 
 def _open_whole_file(encoded: Encoded, geometry: Geometry) -> Decoded:
-    with Image.open(encoded if isinstance(encoded, Path) else io.BytesIO(encoded), formats=_readable_formats()) as image:
+    with Image.open(
+        encoded if isinstance(encoded, Path) else io.BytesIO(encoded), formats=_readable_formats()
+    ) as image:
         return _to_rgb(image, geometry)
 
 

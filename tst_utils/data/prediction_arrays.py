@@ -11,8 +11,8 @@ from tst_utils.config.names import PredictionKind
 from tst_utils.config.settings import coerce
 from tst_utils.data.class_columns import column_order, match_labels, numbered_classes, numbers_of_columns
 from tst_utils.data.columns import NUMBER
-from tst_utils.data.truth import IGNORED, hot_positions
 from tst_utils.data.feature_set import chunk_rows
+from tst_utils.data.truth import IGNORED, hot_positions
 from tst_utils.data.vocabulary import distinct_names
 from tst_utils.errors import TstError
 from tst_utils.metrics.array_ops import log_softmax
@@ -246,7 +246,9 @@ def _is_rounded(values: np.ndarray, places: int) -> bool:
 def sums_to(values: np.ndarray, total: float) -> np.ndarray:
     """For each row, whether it does so as nearly as the values' rounding allows."""
     tried = range(0 if total > 1 else 1, 5)
-    places = next((places for places in tried if _is_rounded(values[:10], places) and _is_rounded(values, places)), None)
+    places = next(
+        (places for places in tried if _is_rounded(values[:10], places) and _is_rounded(values, places)), None
+    )
     rounding = 0 if places is None else values.shape[1] * 0.5 * 10.0**-places
     return np.abs(values.sum(1) - total) <= min(max(rounding + 1e-6, LEAST_SUM_TOLERANCE * total), total / 2)
 

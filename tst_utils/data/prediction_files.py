@@ -199,13 +199,13 @@ def _check_new_single_column(file: PredictionTable, score: Column, classes: Sequ
     keys, positive = [class_key(name) for name in classes], file.settings.positive_class
     if positive is not None and class_key(positive) not in keys:
         raise TstError(f"--positive-class is '{positive}', and the calibrator's classes are {some(classes)}.")
-    guess = file.guess
-    if positive is None and guess and not class_in_header(score.name, keys) and len(set(labels_in(guess))) > 1:
-        if is_confidence(score, guess, len(classes), file.table.name):
-            raise TstError(
-                f"{score.name} in {file.table.name} is the confidence of a guess. The calibrator takes each class's "
-                "probability. If it is one class's, say whose with --positive-class."
-            )
+    if positive is not None or file.guess is None or class_in_header(score.name, keys):
+        return
+    if len(set(labels_in(file.guess))) > 1 and is_confidence(score, file.guess, len(classes), file.table.name):
+        raise TstError(
+            f"{score.name} in {file.table.name} is the confidence of a guess. The calibrator takes each class's "
+            "probability. If it is one class's, say whose with --positive-class."
+        )
 
 
 def _new_labels(file: PredictionTable, truth: Column, scores: Scores, classes: Sequence[str]) -> np.ndarray:
@@ -218,4 +218,6 @@ def _new_labels(file: PredictionTable, truth: Column, scores: Scores, classes: S
     if is_array and scores.headers and truth.numbers is not None and any(written):  # Positions in the file's own list.
         columns = _match(file, scores, written, truth).labels.astype(int)
         return np.where(columns < 0, IGNORED, np.argsort(column_order(scores.headers, classes))[columns.clip(0)])
-    return positions_in(classes, written, None if is_array or not file.table.has_header else scores.headers, truth.place)
+    return positions_in(
+        classes, written, None if is_array or not file.table.has_header else scores.headers, truth.place
+    )

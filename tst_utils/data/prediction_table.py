@@ -10,12 +10,12 @@ import numpy as np
 from tst_utils.config.input_settings import PredictionSettings
 from tst_utils.config.names import PredictionKind
 from tst_utils.data.array_files import ARRAY_SUFFIXES
-from tst_utils.data.class_columns import are_numbers, class_key, named_families
+from tst_utils.data.class_columns import class_key, named_families
 from tst_utils.data.columns import Column, Table, names_of
 from tst_utils.data.prediction_arrays import are_surely_probabilities
 from tst_utils.data.score_columns import find_scores
 from tst_utils.data.table_files import read_table
-from tst_utils.data.truth import hot_positions, labels_in, truth_columns
+from tst_utils.data.truth import from_one_hot, labels_in, truth_columns
 from tst_utils.data.vocabulary import (
     GUESS_COLUMNS,
     ID_COLUMNS,
@@ -78,9 +78,9 @@ class PredictionTable:
             headers = [column.name for column in columns]
             in_words = (column for column in named if column.numbers is None and len(column))
             return next((c for c in in_words if named_families(headers, _keys(c))), named[0]), named
-        marks = chosen or [column for column in columns if ONE_HOT_HEADER.fullmatch(column.key) and column.is_whole]
+        marks = chosen or [column for column in columns if ONE_HOT_HEADER.fullmatch(column.key) and column.is_yes_or_no]
         if len(marks) > 1:
-            return _from_one_hot(marks), marks
+            return from_one_hot(marks, list(map(_class_marked_by, marks))), marks
         # As `numpy.savez(file, logits, labels)` and `numpy.savetxt` leave them.
         unnamed = not self.table.has_header or all(column.key.startswith("arr_") for column in columns)
         whole = [column for column in columns if column.is_whole and not column.is_matrix]
@@ -142,11 +142,8 @@ def _keys(column: Column) -> set[str]:
     return {class_key(label) for label in set(labels_in(column)) if label} or {""}
 
 
-def _from_one_hot(marks: Sequence[Column]) -> Column:
-    names = [(found[1] if (found := ONE_HOT_HEADER.fullmatch(column.key)) else column.name) for column in marks]
-    positions = hot_positions(np.column_stack([column.checked_numbers() for column in marks]), marks[0].place)
-    labels = np.array([*names, ""])[np.nan_to_num(positions, nan=-1).astype(int)]
-    return Column(names_of(marks, 3), labels.astype(int) if are_numbers(set(labels)) else labels, marks[0].place)
+def _class_marked_by(column: Column) -> str:
+    return found[1] if (found := ONE_HOT_HEADER.fullmatch(column.key)) else column.name
 
 
 def _stacked(columns: Sequence[Column], source: str) -> np.ndarray:

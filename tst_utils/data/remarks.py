@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from tst_utils.config.names import printable
+
 DARK, BLANK, CLIPPED, PAGES = "dark", "blank", "clipped", "pages"
 STORED = "It is set when training or calibrating, and stored with the model."
 SENTENCES = {
@@ -19,6 +21,12 @@ SENTENCES = {
 }
 
 
+def remark_on_one(image: str, kind: str) -> str:
+    """Where images come one at a time, the first of a kind stands for all."""
+    fact, remedy = SENTENCES[kind]
+    return f"{printable(image)}, and perhaps later images, {fact}. {remedy}"
+
+
 class Remarks:
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
@@ -27,7 +35,7 @@ class Remarks:
     def add(self, image: str, kinds: Iterable[str]) -> None:
         for kind in kinds:
             self._counts[kind] += 1
-            self._examples.setdefault(kind, image)
+            self._examples.setdefault(kind, printable(image))
 
     def sentences(self) -> list[str]:
         return [

@@ -8,16 +8,13 @@ import numpy as np
 
 from tst_utils.config.input_settings import DataSettings
 from tst_utils.data.columns import Column, Table, names_of
-from tst_utils.data.truth import SEVERAL, hot_positions, labels_in, missing_labels, refuse_unlabelled, truth_columns
-from tst_utils.data.vocabulary import ID_COLUMNS, NOT_A_CLASS, SPLIT_COLUMNS, SPLIT_NAMES, split_named
+from tst_utils.data.listing import NoLabels
+from tst_utils.data.truth import SEVERAL, from_one_hot, labels_in, missing_labels, refuse_unlabelled, truth_columns
+from tst_utils.data.vocabulary import ID_COLUMNS, NOT_A_CLASS, SPLIT_COLUMNS, split_named
 from tst_utils.errors import TstError, some
 
 AS_IS = ", or --as-is if that is a class"
 YES, NO = ("true", "1", "1.0", "yes"), ("false", "0", "0.0", "no")
-
-
-class NoLabels(TstError):
-    """No column of a table could be its labels."""
 
 
 @dataclass(frozen=True)
@@ -68,11 +65,8 @@ def _truth(table: Table, others: Sequence[Column], settings: DataSettings) -> Co
         return named[0]
     split = _split_column(table, others, settings)
     others = [column for column in others if column is not split and column.key not in (*NOT_A_CLASS, *ID_COLUMNS)]
-    marks = chosen or [c for c in others if c.is_whole and not c.is_matrix and np.isin(c.checked_numbers(), (0, 1)).all()]
-    if len(marks) > 1:
-        positions = hot_positions(np.column_stack([column.checked_numbers() for column in marks]), marks[0].place)
-        names = np.array([*(column.name for column in marks), ""])
-        return Column(names_of(marks, 3), names[np.nan_to_num(positions, nan=-1).astype(int)], marks[0].place)
+    if len(marks := chosen or [column for column in others if column.is_yes_or_no]) > 1:
+        return from_one_hot(marks, [column.name for column in marks])
     if len(others) == 1 and (not table.has_header or 2 * len(set(others[0].texts)) <= len(others[0])):
         return others[0]
     raise NoLabels(
@@ -86,7 +80,8 @@ def _check_one_label_each(column: Column, labels: list[str]) -> None:
     for label in sorted(distinct):
         listed = [part.strip() for part in re.split(r"[|;]", label)]
         joined = [part for part in re.split(r"\s*[,+&/]\s*" if re.search("[,+&/]", label) else " ", label) if part]
-        if (len(listed) > 1 and distinct.intersection(listed)) or (len(set(joined)) > 1 and distinct.issuperset(joined)):
+        is_list = len(listed) > 1 and not distinct.isdisjoint(listed)
+        if is_list or (len(set(joined)) > 1 and distinct.issuperset(joined)):
             raise column.error(labels.index(label), f"'{label}' is several labels. {SEVERAL}. Keep one{AS_IS}")
 
 
@@ -121,8 +116,8 @@ def row_labels(table: Table, images: Collection[Column], settings: DataSettings)
     split = _split_column(table, others, settings)
     names = np.full(len(labels), "train") if split is None else _splits_in(split)
     splits = {str(name): np.flatnonzero(labelled & (names == name)) for name in dict.fromkeys(names[labelled])}
-    evidence = f"named by the column {column.name}" + (f". The column {split.name} gives the splits" if split else "")
-    unused = [other for other in others if other.key in (*SPLIT_COLUMNS, *SPLIT_NAMES) or other.key.startswith("is_") and split_named(other.name)]
+    evidence = f"labelled by {column.name}" + (f". The column {split.name} gives the splits" if split else "")
+    unused = [other for other in others if other.key in SPLIT_COLUMNS or split_named(other.name)]
     if split is None and unused and not settings.split_column:
         warnings.append(
             f"The column {names_of(unused)} of {table.name} does not say train, val or test, so it gives no splits."

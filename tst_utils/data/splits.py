@@ -8,21 +8,20 @@ from pathlib import Path
 
 import numpy as np
 
+from tst_utils.config.input_settings import DataSettings
 from tst_utils.config.shift_choices import locate_shift
 from tst_utils.config.stage_settings import Locations
 from tst_utils.data.catalog import DATASETS, built_in_source, dataset_spec, demo_source
-from tst_utils.data.remarks import Remarks
-from tst_utils.config.input_settings import DataSettings
-from tst_utils.data.user_data import NO_FLAGS, unlabelled_source, user_sources
 from tst_utils.data.images import ImageSet, Source, sorted_classes
 from tst_utils.data.preprocessing import Geometry
+from tst_utils.data.remarks import Remarks
 from tst_utils.data.sampling import TEST_FRACTION, stratified_sample, stratified_split
+from tst_utils.data.user_data import NO_FLAGS, unlabelled_source, user_sources
 from tst_utils.data.vocabulary import SPLITS
 from tst_utils.errors import TstError, some
 from tst_utils.storage.cache import cache_root
 from tst_utils.storage.digests import digest
 from tst_utils.system.console import say, warn
-from tst_utils.config.names import printable
 from tst_utils.system.processes import ALONE, Processes
 
 
@@ -95,7 +94,9 @@ class DataAccess:
     def of(cls, settings: Locations, processes: Processes) -> "DataAccess":
         """From those of these fields that a command's settings have."""
         shared = {field.name for field in dataclasses.fields(cls)} & vars(settings).keys()
-        return cls(processes=processes, layout=DataSettings.of(settings), **{name: getattr(settings, name) for name in shared})
+        return cls(
+            processes=processes, layout=DataSettings.of(settings), **{name: getattr(settings, name) for name in shared}
+        )
 
     @property
     def cache(self) -> Path:
@@ -168,7 +169,7 @@ class DataAccess:
             images, damaged = part.source.load(part.rows, geometry, self.cache)
             problems += damaged.values()
             for position, kinds in images.remarks.items():
-                remarks.add(printable(part.source.describe(part.rows[position])), kinds)
+                remarks.add(part.source.describe(part.rows[position]), kinds)
             whole = np.delete(np.arange(len(images)), list(damaged))
             renumbered = np.array([index.get(name, -1) for name in part.source.classes])
             sets[split] = replace(images, labels=renumbered[images.labels]).subset(whole)

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from tst_utils.data.decoding import EncodedSource, FileSource
-from tst_utils.data.pixels import Encoded
 from tst_utils.data.images import Source
+from tst_utils.data.pixels import Encoded
 from tst_utils.errors import TstError, reading, some
 from tst_utils.storage.digests import digest
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 
 from tst_utils.config.input_settings import LabelSettings
-from tst_utils.data.columns import Column, Table, names_of
+from tst_utils.data.columns import NUMBER, Column, Table, names_of
 from tst_utils.data.vocabulary import LABEL_COLUMNS, NO_LABEL, TRUTH_COLUMNS
 from tst_utils.errors import TstError
 
@@ -71,6 +71,12 @@ def hot_positions(marks: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
     return np.where(marks.any(1), marks.argmax(1), np.nan)
 
 
+def from_one_hot(marks: Sequence[Column], classes: Sequence[str]) -> Column:
+    positions = hot_positions(np.column_stack([column.checked_numbers() for column in marks]), marks[0].place)
+    labels = np.array([*classes, ""])[np.nan_to_num(positions, nan=-1).astype(int)]
+    return Column(names_of(marks, 3), labels, marks[0].place)
+
+
 def labels_in(column: Column) -> list[str]:
     """Each row's label as text. Whole numbers lose the `.0` that a spreadsheet or pandas gave them."""
     if column.is_matrix:
@@ -83,7 +89,7 @@ def labels_in(column: Column) -> list[str]:
     numbers = {cell: re.fullmatch(r"\+?(-?\d+)(?:[.,]0*)?", cell.replace("\u2212", "-")) for cell in spelling}
     if all(number or cell.lower() in NO_LABEL for cell, number in numbers.items()):
         spelling |= {cell: number[1] for cell, number in numbers.items() if number}
-    elif column.is_whole:  # As numpy.savetxt writes them: 1.000e+00.
+    elif all(map(NUMBER.fullmatch, spelling)) and column.is_whole:  # As numpy.savetxt writes them: 1.000e+00.
         return Column(column.name, column.numbers, column.place).texts
     return [spelling[cell] for cell in column.texts]
 

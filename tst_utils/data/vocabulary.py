@@ -41,7 +41,9 @@ PATH_COLUMNS = ("path", "file", "filename", "file_name", "filepath", "file_path"
 ID_COLUMNS = ("image_id", "img_id", "image_name", "img_name", "fname", "id", "id_code", "name")
 
 LOGIT_WORDS = frozenset({"logit", "logits"})
-PROBABILITY_WORDS = frozenset({"p", "pr", "prob", "probs", "proba", "probas", "probability", "probabilities", "softmax"})
+PROBABILITY_WORDS = frozenset(
+    {"p", "pr", "prob", "probs", "proba", "probas", "probability", "probabilities", "softmax"}
+)
 SCORE_WORDS = LOGIT_WORDS | PROBABILITY_WORDS | {"score", "scores", "output", "outputs", "logprob", "logprobs"}
 CONFIDENCE_WORDS = frozenset({"confidence", "confidences", "conf", "max", "top"})
 # A number after one of these counts something else than classes, as in p_fold0.

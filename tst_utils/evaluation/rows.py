@@ -16,8 +16,8 @@ from tst_utils.evaluation.results import Row
 from tst_utils.metrics import ood
 from tst_utils.metrics.bootstrap import Resampled, noise_floor, resample
 from tst_utils.metrics.calibration_error import FullOutcomes, Tally, expected_error
-from tst_utils.metrics.definitions import OOD_METRICS, all_figures, tally_figures
-from tst_utils.metrics.outcomes import joined
+from tst_utils.metrics.definitions import OF_ALL_CLASSES, OOD_METRICS, all_figures, tally_figures
+from tst_utils.metrics.outcomes import Outcomes, joined
 from tst_utils.registry import BASE_MODEL, TEMPERATURE
 from tst_utils.system.console import progress
 from tst_utils.system.processes import ALONE, Processes
@@ -81,6 +81,17 @@ def _record_test(row: Row, test: FullOutcomes, resampled: Resampled) -> None:
     row.intervals = resampled.intervals()
     row.noise_floor = noise_floor(test.outcomes.confidence, test.bins)
     row.images_behind_mce = int(np.median(test.tally.images_behind_mce))
+
+
+def row_of_guesses(model: str, confidence: np.ndarray, correct: np.ndarray, bins: int) -> Row:
+    """Without the figures that need the other classes' probabilities."""
+    row, unknown = Row(model, None, [0], {}), np.zeros((1, len(correct)))
+    outcomes = Outcomes(confidence[None].astype(np.float32), correct[None].astype(np.float64), unknown, unknown)
+    _record_test(row, FullOutcomes(outcomes, np.zeros((1, 1, bins)), bins), resample(outcomes, bins, DEFAULT_RESAMPLES))
+    for metric in OF_ALL_CLASSES:
+        del row.figures["test"][metric]
+        row.intervals.pop(metric, None)
+    return row
 
 
 def score_row(

@@ -11,9 +11,9 @@ from tst_utils.config.model_settings import ModelSettings
 from tst_utils.config.names import locate_dataset, same_dataset
 from tst_utils.data.class_matching import outputs_by_name
 from tst_utils.data.feature_set import in_chunks
-from tst_utils.data.folders import is_flat_folder
 from tst_utils.data.sampling import stratified_sample
 from tst_utils.data.splits import DataAccess, Part, Splits, chosen_split
+from tst_utils.data.user_data import is_flat_folder
 from tst_utils.data.vocabulary import distinct_names
 from tst_utils.errors import TstError, some
 from tst_utils.jobs.subject import Subject, check_same_pixels

@@ -7,13 +7,13 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tst_utils.config.job_settings import PredictConfig
-from tst_utils.data.pixels import DamagedImage
 from tst_utils.config.input_settings import ScoreSettings
+from tst_utils.config.job_settings import PredictConfig
 from tst_utils.data.array_files import ARRAY_SUFFIXES
 from tst_utils.data.file_contents import format_suffix
-from tst_utils.data.table_files import TABLE_SUFFIXES
 from tst_utils.data.image_files import image_files
+from tst_utils.data.pixels import DamagedImage
+from tst_utils.data.table_files import TABLE_SUFFIXES
 from tst_utils.errors import TstError
 from tst_utils.serving.decider import Prediction
 from tst_utils.serving.fitted_calibrator import ServedLogits

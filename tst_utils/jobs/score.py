@@ -3,13 +3,17 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tst_utils.calibrators.classifier import given_logits
+from tst_utils.config.names import printable
 from tst_utils.data.feature_set import FeatureSet
+from tst_utils.data.guesses import Guesses
 from tst_utils.data.prediction_arrays import GivenPredictions, labelled_logits
 from tst_utils.evaluation.predictors import single_predictor
-from tst_utils.evaluation.results import Evaluation
-from tst_utils.evaluation.rows import EvaluationFeatures, score_row
+from tst_utils.evaluation.results import Evaluation, Row
+from tst_utils.evaluation.rows import EvaluationFeatures, row_of_guesses, score_row
+from tst_utils.metrics.definitions import OF_ALL_CLASSES
 from tst_utils.storage.files import sole_writer, write_atomically
 from tst_utils.storage.ownership import SCORED_FILE, holds_another_score, scored_file_note
 from tst_utils.system.console import warn
@@ -21,7 +25,10 @@ class Score:
 
     n: int
     kind: str
-    """What the predictions were taken for: logits, probabilities or percentages."""
+    """What the predictions were taken for: logits, probabilities or percentages.
+
+    Or guesses, for a file with only the top class and its confidence. Then nll, brier and ece_classwise are None.
+    """
     accuracy: float
     ece: float
     mce: float
@@ -37,21 +44,31 @@ class Score:
     """95% intervals for accuracy, ece, nll and brier."""
 
 
-def score_predictions(given: GivenPredictions, bins: int, name: str = "model") -> tuple[Score, Evaluation]:
+def _row(given: GivenPredictions | Guesses, bins: int, name: str) -> tuple[Row, int, str, list[str]]:
+    """With the number of images, what the predictions were taken for, and notes."""
+    if isinstance(given, Guesses):
+        return row_of_guesses(name, given.confidence, given.correct, bins), len(given.correct), "guesses", given.notes
     predictions = labelled_logits(given)
     test = FeatureSet(predictions.logits, predictions.labels)
     row, _ = score_row(single_predictor(name, 0, given_logits), EvaluationFeatures(test), bins)
+    return row, len(test), predictions.taken_for, predictions.notes
+
+
+def score_predictions(given: GivenPredictions | Guesses, bins: int, name: str = "model") -> tuple[Score, Evaluation]:
+    row, images, taken_for, notes = _row(given, bins, name)
     assert row.noise_floor is not None
     public = {field.name for field in dataclasses.fields(Score)}
+    figures: dict[str, Any] = dict.fromkeys(OF_ALL_CLASSES)
+    figures |= {metric: values[0] for metric, values in row.figures["test"].items() if metric in public}
     score = Score(
-        len(test),
-        predictions.taken_for,
-        **{metric: values[0] for metric, values in row.figures["test"].items() if metric in public},
+        images,
+        taken_for,
+        **figures,
         ece_noise_floor=row.noise_floor.value,
         images_behind_mce=row.images_behind_mce,
         intervals={metric: (interval.low, interval.high) for metric, interval in row.intervals.items()},
     )
-    return score, Evaluation(name, [row], {"test": len(test)}, bins, notes=predictions.notes)
+    return score, Evaluation(name, [row], {"test": images}, bins, notes=list(map(printable, notes)))
 
 
 def write_score_report(folder: Path, score: Score, evaluation: Evaluation, predictions: Path) -> None:

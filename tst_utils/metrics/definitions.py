@@ -44,6 +44,8 @@ OOD_METRICS = (
     Metric("auroc", "AUROC", 4, ood.auroc, higher_is_better=True),
     Metric("fpr95", "FPR95", 3, ood.fpr95),
 )
+OF_ALL_CLASSES = ("nll", "brier", "ece_classwise")
+"""The others need only the top class and its probability."""
 METRICS = {metric.name: metric for metric in (*TALLY_METRICS, *TEST_METRICS, *OOD_METRICS)}
 
 

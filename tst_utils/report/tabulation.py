@@ -65,7 +65,7 @@ def headline_tables(evaluation: Evaluation) -> list[Table]:
 
 
 def evidence_tables(evaluation: Evaluation) -> list[Table]:
-    metrics = ["accuracy", "ece", "nll", "brier"]
+    metrics = [metric for metric in ("accuracy", "ece", "nll", "brier") if evaluation.rows[0].has("test", metric)]
     header = ["Model", *(METRICS[metric].title for metric in metrics)]
     intervals: list[list[Cell]] = [
         [row.label, *(_interval_cell(row.intervals[m], m) for m in metrics), _interval_cell(row.noise_floor, "ece")]

@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from tst_utils.data.decoding import DamagedImage, as_encoded, open_image
+from tst_utils.data.pixels import DamagedImage, as_encoded, open_image
+from tst_utils.data.remarks import remark_on_one
 from tst_utils.models.backbones.saving import ONNX_CLASSIFIER, ONNX_FILE
 from tst_utils.serving.decider import Prediction
 from tst_utils.serving.decider_files import read_model_record
@@ -15,6 +16,7 @@ from tst_utils.serving.pytorch import TorchNetwork
 from tst_utils.serving.turns import taking_turns
 from tst_utils.storage.files import write_atomically
 from tst_utils.storage.ownership import MODEL_RECORD, check_not_anothers
+from tst_utils.system.console import warn
 
 
 class CalibratedModel:
@@ -22,6 +24,7 @@ class CalibratedModel:
 
     def __init__(self, served: Served) -> None:
         self._served = served
+        self._said: set[str] = set()
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -43,11 +46,15 @@ class CalibratedModel:
             return self._served.network_input(self._pixels(image))[0].cpu().contiguous().numpy()
 
     def _pixels(self, image: str | Path | bytes | Image.Image) -> np.ndarray:
+        name, geometry = image if isinstance(image, str | Path) else "The image", self._served.preprocessing.geometry
         try:
-            rgb = open_image(as_encoded(image))
+            rgb, remarks = open_image(as_encoded(image), geometry)
         except DamagedImage as error:
-            raise DamagedImage(f"{image if isinstance(image, str | Path) else 'The image'}: {error}") from error
-        return self._served.preprocessing.geometry.apply(rgb)[None]
+            raise DamagedImage(f"{name}: {error}") from error
+        for kind in sorted(set(remarks) - self._said):
+            self._said.add(kind)
+            warn(remark_on_one(str(name), kind))
+        return geometry.apply(rgb)[None]
 
     def predict(self, image: str | Path | bytes | Image.Image) -> Prediction:
         """One image at a time: in a batch, its neighbours would change the rounding, and so perhaps a verdict."""

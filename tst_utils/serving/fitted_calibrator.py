@@ -6,11 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from tst_utils.config.input_settings import PredictionSettings
 from tst_utils.config.job_settings import ServingOptions
 from tst_utils.config.names import PredictionKind, printable
-from tst_utils.data.image_files import is_image
-from tst_utils.config.input_settings import PredictionSettings
 from tst_utils.config.settings import Settings
+from tst_utils.data.image_files import is_image
 from tst_utils.data.prediction_arrays import GivenPredictions, PredictionForm, from_python
 from tst_utils.data.prediction_files import read_new
 from tst_utils.decisions.held_out import HeldOut

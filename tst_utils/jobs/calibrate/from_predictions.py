@@ -8,14 +8,14 @@ from tst_utils.calibrators.choice import SCALINGS
 from tst_utils.calibrators.classifier import given_logits
 from tst_utils.calibrators.fitting import check_offered, inputs_offered
 from tst_utils.config.calibrate_settings import CalibrateConfig
-from tst_utils.errors import TstError
-from tst_utils.data.guesses import Guesses
 from tst_utils.config.input_settings import PredictionSettings
 from tst_utils.config.names import printable
 from tst_utils.data.feature_set import FeatureSet
+from tst_utils.data.guesses import Guesses
 from tst_utils.data.prediction_arrays import labelled_logits
 from tst_utils.data.prediction_files import read_predictions
 from tst_utils.data.sampling import TEST_FRACTION, stratified_sample, stratified_split
+from tst_utils.errors import TstError
 from tst_utils.evaluation.rows import EvaluationFeatures
 from tst_utils.jobs.calibrate import summary
 from tst_utils.jobs.calibrate.chosen import Choice

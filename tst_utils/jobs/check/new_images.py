@@ -7,29 +7,29 @@ from typing import Any
 
 import numpy as np
 
+from tst_utils.config.input_settings import LABEL_FLAGS, PredictionSettings
 from tst_utils.config.job_settings import CheckConfig
-from tst_utils.config.names import locate_dataset, printable
-from tst_utils.data.class_columns import positions_in
-from tst_utils.data.class_matching import outputs_of_classes
-from tst_utils.data.decoding import decode_blocks
-from tst_utils.data.pixels import as_encoded
-from tst_utils.data.remarks import Remarks
-from tst_utils.data.truth import IGNORED
+from tst_utils.config.names import locate_dataset
 from tst_utils.data.archives import is_archive, unpacked_folder
 from tst_utils.data.array_files import ARRAY_SUFFIXES
-from tst_utils.data.user_data import has_metadata
+from tst_utils.data.class_columns import positions_in
 from tst_utils.data.class_folders import possible_classes
-from tst_utils.config.input_settings import LABEL_FLAGS, PredictionSettings
-from tst_utils.storage.cache import cache_root
+from tst_utils.data.class_matching import outputs_of_classes
+from tst_utils.data.data_folder import has_metadata
+from tst_utils.data.decoding import decode_blocks
 from tst_utils.data.image_files import each_image, is_image, loose_images
 from tst_utils.data.images import Block, Source
+from tst_utils.data.pixels import as_encoded
 from tst_utils.data.prediction_arrays import written_labels
+from tst_utils.data.remarks import Remarks
 from tst_utils.data.splits import DataAccess, chosen_split, report_damaged
+from tst_utils.data.truth import IGNORED
 from tst_utils.errors import TstError, some
 from tst_utils.evaluation.survey import UNLABELLED, Batch
 from tst_utils.jobs.check.new_data import NewData
 from tst_utils.serving.model_folder import Served
-from tst_utils.system.console import Note, Notes, ignore
+from tst_utils.storage.cache import cache_root
+from tst_utils.system.console import Notes, ignore
 from tst_utils.system.processes import ALONE
 
 NameAndLabel = tuple[str, int]
@@ -43,7 +43,7 @@ def _batches(
         of_block = list(itertools.islice(entries, len(block.pixels)))
         problems += [f"{of_block[position][0]}: {reason}" for position, reason in block.damaged.items()]
         for position, kinds in block.remarks.items():
-            remarks.add(printable(of_block[position][0]), kinds)
+            remarks.add(of_block[position][0], kinds)
         whole = [position for position in range(len(of_block)) if position not in block.damaged]
         if whole:
             names, labels = zip(*(of_block[position] for position in whole), strict=True)
@@ -64,7 +64,9 @@ def _unlabelled_folder(model: Served, folder: Path, config: CheckConfig, notes: 
         return None
     names = [] if config.unlabelled else possible_classes(folder)
     numbered = [name for name in names if name.isdecimal()]
-    matched = (output for some_names in (names, numbered) for output in outputs_of_classes(some_names, model.classes, ignore))
+    matched = (
+        output for some_names in (names, numbered) for output in outputs_of_classes(some_names, model.classes, ignore)
+    )
     if any(output is not None for output in matched):
         if loose := next(loose_images(folder), None):
             raise TstError(
