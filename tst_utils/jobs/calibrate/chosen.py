@@ -25,9 +25,9 @@ class Division:
     """These only set the thresholds of the promise. Empty where there is nothing that they could prove."""
 
     @classmethod
-    def of(cls, images: int, classes: int, config: FitConfig | CalibrateConfig) -> Self:
+    def of(cls, images: int, classes: int, config: FitConfig | CalibrateConfig, rejects: bool = False) -> Self:
+        """A model that `rejects` OOD images has fewer left to prove its promise."""
         if config.needs_guarantee:
-            rejects = isinstance(config, CalibrateConfig) and config.predictions is None
             check_enough_to_prove(config.promise(), images, classes, rejects)
         # The shift-aware temperature is in no contest, whose folds could stand in for images that are set aside.
         always = isinstance(config, CalibrateConfig) and config.shift_aware

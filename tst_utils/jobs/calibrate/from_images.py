@@ -87,7 +87,7 @@ class ImageCalibration(Calibration):
         if data not in DATASETS:
             self.notes.lines += data_warnings(splits)
         self.classes, self.sets = splits.classes, splits.sets
-        self.division = Division.of(len(self.sets["val"]), len(self.classes), config)
+        self.division = Division.of(len(self.sets["val"]), len(self.classes), config, rejects=self.has_features)
         if self.classifier:
             self.dropped_classes = backbone.classes - len(self.classes)
 
