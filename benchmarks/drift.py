@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 import tst_utils
 from benchmarks.cifar_resnet import PREPROCESSING, trained_resnet
-from tst_utils.data.parquet import ParquetSource
+from tst_utils.data.parquet import built_in_parquet
 from tst_utils.evaluation.findings import Comparison
 from tst_utils.evaluation.survey import UNLABELLED, Batch, Survey
 from tst_utils.report.table import Cell, Number, Table
@@ -37,7 +37,7 @@ class Judged:
 
     @classmethod
     def of(cls, model: Served, file: Path) -> "Judged":
-        source = ParquetSource([file])
+        source = built_in_parquet([file])
         pixels = np.concatenate([block.pixels for block in source.stream(model.preprocessing.geometry)])
         verdicts = model.verdicts(pixels)
         return cls(model, pixels, verdicts, verdicts.probabilities.argmax(1) == source.labels)
@@ -78,7 +78,7 @@ def main() -> None:
         data.mkdir()
         pq.write_table(test[:CALIBRATION_ROWS], data / "val.parquet")
         pq.write_table(test[CALIBRATION_ROWS:], data / "test.parquet")
-        classes = ParquetSource([data / "val.parquet"]).classes
+        classes = built_in_parquet([data / "val.parquet"]).classes
         for depth, shift_aware in ((20, False), (20, True), (56, False), (56, True)):
             figures = []
             for seed in range(options.calibrations):

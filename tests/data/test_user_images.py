@@ -17,8 +17,8 @@ from PIL import Image
 
 from tst_utils import TstError
 from tst_utils.data import decoding
-from tst_utils.data.decoding import open_image
 from tst_utils.data.flaws import data_warnings
+from tst_utils.data.pixels import open_image
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.data.splits import DataAccess
 from tst_utils.training.run import Run
@@ -97,7 +97,7 @@ def test_oversized_images_are_refused_from_their_header(tmp_path):
     started = time.process_time()
     for encoded in (bytes(png), tmp_path / "huge.png", encode(np.zeros((1, 5000), np.uint8))):
         with pytest.raises(TstError, match="over the limit"):
-            open_image(encoded)
+            open_image(encoded, Geometry((8, 8)))
     assert time.process_time() - started < 1
 
 
@@ -148,10 +148,10 @@ def test_missing_splits_are_made_stratified_and_duplicates_are_reported(tmp_path
     splits = load(tmp_path)
     assert splits.classes == ("2", "10")
     assert [np.bincount(images.labels).tolist() for images in splits.sets.values()] == [[32, 16], [8, 4], [10, 5]]
-    assert data_warnings(splits) == []
+    assert data_warnings(splits) == [f"{tmp_path}: 75 images of 2 classes (2, 10), labelled by their folders."]
     first, second = (splits.parts[name].source.describe(splits.parts[name].rows[0]) for name in ("train", "test"))
     Image.open(first).save(second, "BMP")
-    [warning] = data_warnings(load(tmp_path))
+    _, warning = data_warnings(load(tmp_path))
     assert f"{second} (test) = {first} (train)" in warning
 
 
@@ -198,7 +198,7 @@ def test_workers_decode_mixed_sizes_in_order_and_never_far_ahead(monkeypatch, pl
     assert len(taken) <= 5 * decoding.BLOCK_IMAGES
     assert np.array_equal(
         np.concatenate([block.pixels for block in (first, *blocks)]),
-        [Geometry((8, 8)).apply(open_image(file)) for file in files],
+        [Geometry((8, 8)).apply(open_image(file, Geometry((8, 8)))[0]) for file in files],
     )
 
 
@@ -236,13 +236,13 @@ def test_a_table_may_number_its_labels_and_name_its_splits(tmp_path):
     ("text", "message"),
     [
         ("path,kind\na.png,x", "column named label"),
-        ("name,label\na.png,x", "column named path"),
+        ("where,label\na,x", "column named path"),
         ("path,label\n", "no rows"),
         ("path,label\na.png,x\na.png,", "line 3: the label column is empty"),
         ("path,label\na.png,x,y", "line 2: 3 cells"),
         ("path,label\nb.png,x", "b.png does not exist"),
         ("path,label\na.png,Cat\na.png,cat", "differ only in case"),
-        ("path,label,split\na.png,x,holdout", "line 2: the split is 'holdout'"),
+        ("path,label,split\na.png,x,spare", "line 2: the split is 'spare'"),
     ],
 )
 def test_a_faulty_table_is_explained(tmp_path, text, message):
@@ -285,7 +285,7 @@ def test_an_image_that_failed_once_does_not_stay_black(tmp_path, monkeypatch):
         return source.load(np.arange(2), Geometry((8, 8)), tmp_path / "cache")
 
     with monkeypatch.context() as patch:
-        patch.setattr(decoding, "MAX_PIXELS", 1)
+        patch.setattr("tst_utils.data.pixels.MAX_PIXELS", 1)
         assert len(load()[1]) == 2
     images, damaged = load()
     assert not damaged

@@ -53,6 +53,8 @@ TABLES = {
     "labels as floats": table(labels=["0.0", "1.0", "1.0", "0.0"]),
     "paths and ids": table("id,where,label,a,b,c", row="{index},C:\\img\\{index}.png,{label},{values}"),
     "the prediction beside them": table("label,a,b,c,y_pred,confidence", row="{label},{values},{index},0.5"),
+    "a count beside them": table("sample,label,a,b,c", row="{index},{label},{values}"),
+    "a fraction beside them": table("label,a,b,c,glare", row="{label},{values},0.{index}5"),
     "logits": table(values=np.log(PROBS) + 5),
     "percentages": table(values=100 * PROBS),
 }
@@ -76,12 +78,9 @@ def test_every_form_of_a_table_gives_the_same_figures(tmp_path, form):
         (table().replace("0.65", "0.25"), "line 3 is no set of probabilities"),
         (table().replace("0.65", "65"), "line 3 is no set of probabilities"),
         (table(labels="0130"), "line 4 has the label 3"),
-        (table(labels=["0", "-1", "0", "0"]), "line 3 has the label -1"),
+        (table(labels=["0", "-1", "0", "0"]), "line 3: '-1' is no label"),
         (table(labels="abda"), "line 4: the label 'd' has no column"),
-        (table("sample,label,a,b,c", row="{index},{label},{values}"), "column sample of"),
-        (table("label,a,b,c,batch", row="{label},{values},7"), "column batch of"),
-        (table("label,a,b,c,margin", row="{label},{values},0.{index}5"), "column margin of"),
-        (table("label,z0,z1,z2,time", values=np.log(PROBS), row="{label},{values},1.{index}5"), "column time of"),
+        (table("label,a,b,c,batch", values=np.log(PROBS), row="{label},{values},7"), "column batch of"),
         ("label,a,b\n", "no rows"),
         ("", "no header"),
     ],
@@ -105,7 +104,7 @@ def test_an_npz_file_gets_a_report_and_says_what_was_assumed(tmp_path):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"scores": PROBS, "labels": LABELS}, "needs `labels` with"),
+        ({"scores": PROBS, "species": LABELS}, "--label-column"),
         ({"probs": np.log(PROBS), "labels": LABELS}, "no set of probabilities"),
         ({"probs": PROBS, "labels": LABELS[:3]}, "not (4, 3) and (3,)"),
         ({"probs": PROBS[:0], "labels": LABELS[:0]}, "no predictions"),

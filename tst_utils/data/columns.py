@@ -64,6 +64,11 @@ class Column:
         return self.numbers is not None and self.numbers.ndim > 1
 
     @property
+    def width(self) -> int:
+        """The numbers in each cell."""
+        return 1 if self.numbers is None else math.prod(self.numbers.shape[1:])
+
+    @property
     def is_whole(self) -> bool:
         return self.numbers is not None and bool(np.all(np.isfinite(self.numbers)) and np.all(self.numbers % 1 == 0))
 

@@ -50,7 +50,14 @@ class Heading:
     def is_data(self) -> bool:
         """No header has a fraction or an image's name."""
         fractions = (cell for cell in self.cells if NUMBER.fullmatch(cell) and re.search(r"[.,]\d*[1-9]|\de", cell))
-        return any(fractions) or any(re.search(f"{IMAGE_NAME}$", cell, re.IGNORECASE) for cell in self.cells)
+        return any(fractions) or self.names_an_image
+
+    @property
+    def names_an_image(self) -> bool:
+        return any(re.search(f"{IMAGE_NAME}$", cell, re.IGNORECASE) for cell in self.cells)
+
+    def has_one_of(self, known: Collection[str]) -> bool:
+        return any(column_key(name) in known for name in self.names) and not self.names_an_image
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -86,7 +93,7 @@ def _find_heading(lines: list[str], known: Collection[str]) -> Heading:
         first_fitting = next((heading for heading in headings if heading.fits and heading.below), None)
         if first_fitting and first_fitting.is_data:  # Then no later line is a header.
             headings = headings[: headings.index(first_fitting) + 1]
-        named = [heading for heading in headings if any(column_key(name) in known for name in heading.names)]
+        named = [heading for heading in headings if heading.has_one_of(known)]
         if found := next((heading for heading in named if heading.fits), None):
             return found
         if named and headings[0].delimiter != " ":  # Its rows are faulty, which the parser will say.
@@ -177,8 +184,7 @@ def parse_delimited(name: str, text: bytes, known: Collection[str], header_optio
         text = re.sub(rf"({IMAGE_NAME}) +".encode(), rb"\1\t", text, flags=re.IGNORECASE)  # Paths may have spaces.
         lines = _first_lines(name, text)
     heading = _find_heading(lines, known)
-    is_known = any(column_key(cell) in known for cell in heading.cells)
-    has_header = is_known or not (heading.is_data or (header_optional and len(heading.cells) == 1))
+    has_header = heading.has_one_of(known) or not (heading.is_data or (header_optional and len(heading.cells) == 1))
     start = heading.line + has_header
     body = _with_single_delimiters(text[len("".join(lines[:start]).encode()) :], heading)
     named = max(position for position, cell in enumerate(heading.cells) if cell) + 1

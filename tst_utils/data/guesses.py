@@ -42,7 +42,7 @@ def is_confidence(score: Column, guess: Column | None, classes: int, source: str
         return True
     # Else it must be one class's score, and then a threshold on it gives the guess.
     changes = np.count_nonzero(np.diff(np.unique(guesses, return_inverse=True)[1][np.lexsort((guesses, values))]))
-    return is_named_so and changes > 2
+    return is_named_so and bool(changes > 2)
 
 
 def confidence_of(score: Column) -> np.ndarray:

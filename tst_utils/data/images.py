@@ -39,7 +39,7 @@ class ImageSet:
     store: np.ndarray
     rows: np.ndarray
     labels: np.ndarray
-    remarks: Mapping[int, list[str]] = field(default_factory=dict)
+    remarks: Mapping[int, list[str]] = field(default_factory=dict, kw_only=True)
     """By row of the store."""
 
     @classmethod

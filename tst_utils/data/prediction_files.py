@@ -186,13 +186,13 @@ def read_new(path: Path, classes: Sequence[str], settings: PredictionSettings, w
         raise TstError(f"The first row of {path} must name each column once, and is {some(file.table.header, 6)}.")
     if scores.values.shape[1] == 1:
         _check_new_single_column(file, scores.columns[0], classes)
-    images = file.images if file.images is not None and len(file.images) == len(scores.values) else None
+    images = file.images.texts if file.images and len(file.images) == len(scores.values) else None
     if file.table.blank_lines and images is None:  # With one column, that is how a missing value is saved.
         warn(f"{path} has no prediction in line {some(file.table.blank_lines)}, so there are fewer answers than lines.")
     labels = None if truth is None else _new_labels(file, truth, scores, classes)
     names, description = tuple(headers) if headers else None, _description(file, truth, taken, scores)
     place = scores.columns[0].place
-    return GivenPredictions(scores.values, labels, scores.kind, names, place, images and images.texts, description)
+    return GivenPredictions(scores.values, labels, scores.kind, names, place, images, description)
 
 
 def _check_new_single_column(file: PredictionTable, score: Column, classes: Sequence[str]) -> None:

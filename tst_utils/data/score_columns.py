@@ -206,10 +206,8 @@ def _of_loose_columns(columns: list[Column], source: str, needed: int) -> list[C
 
 def _differ_in_kind(pair: Sequence[Column]) -> bool:
     values = _sample(pair)
-    in_unit_range, whole = ((values >= 0) & (values <= 1)).all(0), (values == values.round()).all(0)
-    if len(values) < SURELY_PROBABILITIES:
-        return bool(whole[0] != whole[1])
-    return bool(in_unit_range[0] != in_unit_range[1] or _unlike_logits(pair).any())
+    in_unit_range = ((values >= 0) & (values <= 1)).all(0)
+    return bool(_unlike_logits(pair).any() or (len(values) >= SURELY_PROBABILITIES and np.sum(in_unit_range) == 1))
 
 
 def _is_numeric(column: Column) -> bool:
@@ -222,7 +220,7 @@ def find_scores(source: str, columns: Sequence[Column], classes: Collection[str]
     numbered = are_numbers(keys) and min(map(int, keys)) == 0
     needed = max(2, min(max(map(int, keys)) + 1, len(columns)) if numbered else 0, len(keys) * (not numbered))
     numeric = [column for column in columns if _is_numeric(column) or class_key(column.name) in keys]
-    matrices = [column for column in numeric if column.is_matrix and np.size(column.numbers) > len(column)]
+    matrices = [column for column in numeric if column.width > 1]
     vectors = [column for column in numeric if column not in matrices]
     groups = [
         Group(column.name, [column], [])

@@ -26,6 +26,7 @@ JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *PARQUET_SUFFIXES, *JSON_SUFFIXES, *WORKBOOK_SUFFIXES)
 OTHER_FORMATS = (".xls", ".ods", ".numbers", ".pkl", ".pickle", ".h5", ".hdf5", ".mat", ".feather", ".arrow")
+HEADER_MARKS = {*TRUTH_COLUMNS, *PATH_COLUMNS} - {"true", "y", "gold"}  # Those three are labels as often.
 INDEX_NAME = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")
 
 
@@ -116,7 +117,7 @@ def _without_index(table: Table) -> Table:
 
 def read_table(path: Path, settings: TableSettings, header_optional: bool = False) -> Table:
     suffix = format_suffix(path)
-    known = {*TRUTH_COLUMNS, *PATH_COLUMNS, *map(column_key, settings.named_columns)}
+    known = HEADER_MARKS | set(map(column_key, settings.named_columns))
     if suffix in ARRAY_SUFFIXES:
         return read_arrays(path)
     if suffix in OTHER_FORMATS:
