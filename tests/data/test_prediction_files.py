@@ -229,7 +229,7 @@ def test_text_is_read_in_its_encoding_or_refused(tmp_path, names):
         if encoding in ("gbk", "cp1251"):
             assert "--encoding" in refusal("score", path, "--json")
             flags = {"encoding": encoding}
-        assert read_predictions(path, PredictionSettings(**flags)).classes == tuple(names)
+        assert read_predictions(path, PredictionSettings(**flags)).names == tuple(names)
 
 
 def test_a_line_is_counted_past_titles_blank_rows_and_cells_of_two_lines(tmp_path):

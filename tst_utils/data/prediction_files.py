@@ -21,7 +21,7 @@ from tst_utils.data.columns import Column, names_of
 from tst_utils.data.guesses import Guesses, confidence_of, guessed_keys, is_confidence, of_two_classes
 from tst_utils.data.prediction_arrays import SURELY_PROBABILITIES, GivenPredictions, ignored_rows_note
 from tst_utils.data.prediction_table import PredictionTable, Scores
-from tst_utils.data.truth import IGNORED, labels_in, missing_labels, refuse_unlabelled, share_classes
+from tst_utils.data.truth import IGNORED, could_be_other_labels, labels_in, missing_labels, refuse_unlabelled
 from tst_utils.data.vocabulary import GUESS_COLUMNS
 from tst_utils.errors import TstError, some
 from tst_utils.system.console import warn
@@ -40,14 +40,15 @@ def read_predictions(path: Path, settings: PredictionSettings) -> GivenPredictio
     scores = file.scores(taken, set(written) - marks)
     _check_lengths(scores, truth)
     written = _without_marks(file, truth, written, marks, scores.values.shape[1])
-    description = _description(file, truth, taken, scores)
     if len(scores.columns) == scores.values.shape[1] == 1 and settings.positive_class is None:
         [score], keys = scores.columns, {class_key(label) for label in set(written) if label}
         if class_in_header(score.name, keys) is None and is_confidence(score, file.guess, len(keys), str(path)):
-            return _from_guesses(file, score, written, description)
+            return _from_guesses(file, truth, score, written)
         _check_single_column(score, scores)
     matched = _match(file, scores, written, truth)
-    _check_not_the_guess(file, truth, written, matched, scores)
+    if np.array_equal(_top_classes(scores.values), matched.labels):
+        _check_not_the_guess(file, truth, scores.columns)
+    description = _description(file, truth, taken, scores)
     if matched.rests_on_order and scores.headers and not (settings.score_columns and len(scores.columns) > 1):
         description += _checked_order(str(path), scores, matched)
     return GivenPredictions(scores.values, matched.labels, scores.kind, matched.classes, truth.place, None, description)
@@ -138,17 +139,16 @@ def _checked_order(source: str, scores: Scores, matched: Matched) -> str:
     return "" if is_single or are_numbers(matched.classes) else " The labels number these columns in their order."
 
 
-def _check_not_the_guess(
-    file: PredictionTable, truth: Column, written: list[str], matched: Matched, scores: Scores
-) -> None:
-    """People call the model's own answer `label` too."""
-    values = scores.values
-    top = values.argmax(1) if values.shape[1] > 1 else values[:, 0] > (0 if values.min() < 0 else 0.5)
-    if file.settings.label_column or len(values) < SURELY_PROBABILITIES or not np.array_equal(top, matched.labels):
+def _top_classes(values: np.ndarray) -> np.ndarray:
+    return values.argmax(1) if values.shape[1] > 1 else values[:, 0] > (0 if values.min() < 0 else 0.5)
+
+
+def _check_not_the_guess(file: PredictionTable, truth: Column, scores: Collection[Column]) -> None:
+    """For labels that are the top class in every row. People call the model's own answer `label` too."""
+    if file.settings.label_column or len(truth) < SURELY_PROBABILITIES:
         return
-    others = (column for column in file.table.columns if column not in scores.columns and not column.is_matrix)
-    others = (column for column in others if len(column) == len(truth) and column.key not in GUESS_COLUMNS)
-    if rivals := [c for c in others if c.texts != truth.texts and share_classes(c.texts, written)]:
+    others = [column for column in file.table.columns if column not in scores and column.key not in GUESS_COLUMNS]
+    if rivals := [column for column in others if could_be_other_labels(column, truth)]:
         raise TstError(
             f"{truth.name} in {file.table.name} is the top class in every row, so the true classes may be in "
             f"{names_of(rivals)}. Choose with --label-column."
@@ -156,14 +156,16 @@ def _check_not_the_guess(
     warn(f"{truth.name} is the top class in every row. If it is the model's own guess, the figures mean nothing.")
 
 
-def _from_guesses(
-    file: PredictionTable, score: Column, written: list[str], description: str
-) -> GivenPredictions | Guesses:
+def _from_guesses(file: PredictionTable, truth: Column, score: Column, written: list[str]) -> GivenPredictions | Guesses:
     assert file.guess is not None
     confidence, guesses = confidence_of(score), np.array(guessed_keys(file.guess, written))
     labels = np.array([class_key(label) for label in written])
-    description = f"{description.partition(', and the predictions')[0]}, the guesses in {file.guess.name}, "
-    description += f"and their confidence in {score.name}."
+    if np.array_equal(guesses, labels):
+        _check_not_the_guess(file, truth, [score])
+    description = (
+        f"{file.table.name}: the true classes are in {truth.name}, the guesses in {file.guess.name}, "
+        f"and their confidence in {score.name}."
+    )
     spelling = dict(zip(guesses, labels_in(file.guess), strict=True)) | dict(zip(labels, written, strict=True))
     keys = sorted(spelling.keys() - {""})
     if len(keys) == 2 and confidence.min() >= 0.5:

@@ -103,7 +103,7 @@ class PredictionTable:
         named = [column for name in self.settings.score_columns for column in others.chosen(name, "--score-columns")]
         keys = {class_key(name) for name in classes}
         free = [column for column in others.columns if column.key not in TRUTH_COLUMNS or column.key in keys]
-        columns = list(dict.fromkeys(named)) or find_scores(self.table.name, free, classes)
+        columns = list(dict.fromkeys(named)) or find_scores(self.table.name, free, classes, self.guess)
         values = _stacked(columns, self.table.name)
         return Scores(columns, values, self._headers(columns, values.shape[1]), self._kind(columns, values))
 

@@ -1,5 +1,7 @@
 """Which columns of a table hold the predictions. A choice that neither names nor values settle is refused."""
 
+import itertools
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -22,6 +24,7 @@ from tst_utils.system.console import warn
 
 SAMPLE_ROWS = 2000
 SPREAD_RATIO = 4
+MOSTLY = 0.9
 SAME_PROBABILITY = 0.011  # Two decimal places.
 REMEDY = "Name the predictions with --score-columns"
 
@@ -39,6 +42,10 @@ class Group:
     @property
     def is_named_as_scores(self) -> bool:
         return bool(SCORE_WORDS.intersection(words_of(self.name))) or self.name.lower() in GUESS_COLUMNS
+
+    @property
+    def is_one_hot(self) -> bool:
+        return bool(np.isin(_sample(self.columns), (0, 1)).all())
 
 
 def _sample(columns: Sequence[Column]) -> np.ndarray:
@@ -137,7 +144,7 @@ def _family_groups(columns: Sequence[Column], keys: Collection[str], needed: int
     families = families or [family for family in numbered_families(headers) if len(family.classes) >= needed]
     if not families:
         frames = {(f"{word}{mark}", "") for header in headers for word in words_of(header)[:1] for mark in "_.( "}
-        frames |= {("", f"_{word}") for header in headers for word in words_of(header)[-1:]}
+        frames |= {("", f"{mark}{word}") for header in headers for word in words_of(header)[-1:] for mark in "_. "}
         families = [Family(*frame, _framed(headers, *frame)) for frame in sorted(frames)]
         families = [family for family in families if family.words <= SCORE_WORDS and len(family.classes) >= needed]
         keys = ()
@@ -152,8 +159,13 @@ def _family_groups(columns: Sequence[Column], keys: Collection[str], needed: int
 def _framed(headers: Sequence[str], prefix: str, suffix: str) -> dict[int, str]:
     if not SCORE_WORDS.intersection(words_of(prefix + suffix)):
         return {}
-    keys = (header.lower() for header in headers)
-    return {position: key for position, key in enumerate(keys) if key.startswith(prefix) and key.endswith(suffix)}
+    keys = {position: header.lower() for position, header in enumerate(headers) if not _counts_runs(header)}
+    return {position: key for position, key in keys.items() if key.startswith(prefix) and key.endswith(suffix)}
+
+
+def _counts_runs(header: str) -> bool:
+    """As `p_fold0` and `score seed 2` do."""
+    return any(word in COUNTER_WORDS and after.isdecimal() for word, after in itertools.pairwise(words_of(header)))
 
 
 def _probabilities(columns: Sequence[Column]) -> np.ndarray:
@@ -170,8 +182,7 @@ def _agree(one: Sequence[Column], other: Sequence[Column]) -> bool:
 
 
 def _one_of(groups: list[Group], source: str, needed: int) -> list[Column]:
-    marks = [group for group in groups if np.isin(_sample(group.columns), (0, 1)).all()]
-    groups = [group for group in groups if group not in marks] or groups
+    groups = [group for group in groups if not group.is_one_hot] or groups
     groups = [group for group in groups if group.is_named_as_scores] or groups
     readings = [_without_strays(group, source, needed) for group in groups]
     if all(_agree(readings[0], other) for other in readings[1:]):
@@ -184,37 +195,58 @@ def _one_of(groups: list[Group], source: str, needed: int) -> list[Column]:
     raise TstError(f"{source} has predictions that differ: {names}. Choose with --score-columns.")
 
 
-def _of_loose_columns(columns: list[Column], source: str, needed: int) -> list[Column]:
+def _give_the_guess(columns: Sequence[Column], guess: Column) -> bool:
+    """Whether the largest of them tells which class was guessed."""
+    tops = np.column_stack([np.nan_to_num(column.numbers) for column in columns if column.numbers is not None]).argmax(1)
+    likeliest = {top: count for (top, _), count in reversed(Counter(zip(tops, guess.texts, strict=False)).most_common())}
+    return sum(likeliest.values()) >= MOSTLY * len(tops)
+
+
+def _named_as_scores(columns: list[Column], guess: Column | None, needed: int) -> list[Column]:
+    plain = [column for column in columns if not _is_other_measure(column)]
+    if scores := [column for column in plain if (SCORE_WORDS | CONFIDENCE_WORDS).intersection(words_of(column.name))]:
+        return scores
+    if len(plain) >= needed and (guess is None or _give_the_guess(plain, guess)):
+        return []
+    return [column for column in columns if column.key in (*GUESS_COLUMNS, "confidence") and not column.is_whole]
+
+
+def _could_be_classes(scores: Sequence[Column], needed: int) -> bool:
+    """As `score cat` and `score dog` could, unlike `score` and `prob`."""
+    names = [column.name for column in scores]
+    return len(names) == needed and all(len(words_of(name)) > 1 and not _counts_runs(name) for name in names)
+
+
+def _of_loose_columns(columns: list[Column], guess: Column | None, source: str, needed: int) -> list[Column]:
     """No header names a class, so the columns are the classes in their order, or one column is the second of two."""
     if probabilities := _summing_to_one(Group("", columns, columns)):
         return probabilities
-    plain = [column for column in columns if not _is_other_measure(column)]
-    scores = [column for column in plain if (SCORE_WORDS | CONFIDENCE_WORDS).intersection(words_of(column.name))]
-    if not scores:
-        named = [column for column in columns if column.key in (*GUESS_COLUMNS, "confidence") and not column.is_whole]
-        scores = named if len(plain) < needed else []
+    scores = _named_as_scores(columns, guess, needed)
     if len(scores) == 1:
         return scores
-    if len(scores) > 1 and (len(scores) != needed or not all(len(words_of(column.name)) > 1 for column in scores)):
+    if scores and not _could_be_classes(scores, needed):
         raise TstError(f"Each of {names_of(scores)} in {source} could be the predictions. Choose with --score-columns.")
+    plain = [column for column in columns if not _is_other_measure(column)]
     if not plain:
         raise TstError(f"{source} has no column of predictions beside its labels. {REMEDY}.")
-    if len(plain) == needed == 2 and _differ_in_kind(plain):
+    if len(plain) == needed and _differ_in_kind(plain):
         raise TstError(f"The columns {names_of(plain)} of {source} are not of one kind. {REMEDY}.")
     return _without_strays(Group("", plain, plain), source, needed)
 
 
-def _differ_in_kind(pair: Sequence[Column]) -> bool:
-    values = _sample(pair)
+def _differ_in_kind(columns: Sequence[Column]) -> bool:
+    if len(columns) > 2:
+        return len({column.is_whole for column in columns}) > 1
+    values = _sample(columns)
     in_unit_range = ((values >= 0) & (values <= 1)).all(0)
-    return bool(_unlike_logits(pair).any() or (len(values) >= SURELY_PROBABILITIES and np.sum(in_unit_range) == 1))
+    return bool(_unlike_logits(columns).any() or (len(values) >= SURELY_PROBABILITIES and np.sum(in_unit_range) == 1))
 
 
 def _is_numeric(column: Column) -> bool:
     return column.numbers is not None and column.numbers.size > 0 and np.isnan(column.numbers).mean() <= 0.5
 
 
-def find_scores(source: str, columns: Sequence[Column], classes: Collection[str]) -> list[Column]:
+def find_scores(source: str, columns: Sequence[Column], classes: Collection[str], guess: Column | None) -> list[Column]:
     """`classes` are the labels that occur, or a calibrator's classes."""
     keys = {class_key(name) for name in classes}
     numbered = are_numbers(keys) and min(map(int, keys)) == 0
@@ -234,8 +266,10 @@ def find_scores(source: str, columns: Sequence[Column], classes: Collection[str]
         if whole and all(set(group.columns) < set(whole) for group in families):
             return whole
         groups += families
+    if not all(column.is_whole for column in vectors):  # Then marks of 0 and 1 are labels.
+        groups = [group for group in groups if group.is_named_as_scores or not group.is_one_hot]
     if groups:
         return _one_of(groups, source, needed)
     if len({len(column) for column in vectors}) != 1:
         raise TstError(f"{source} has no predictions that go with its labels, among: {names_of(columns) or 'nothing'}.")
-    return _of_loose_columns(vectors, source, needed)
+    return _of_loose_columns(vectors, guess, source, needed)

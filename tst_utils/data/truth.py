@@ -46,7 +46,7 @@ def _one_to_one(one: Sequence[str], other: Sequence[str]) -> bool:
     return len(set(zip(one, other, strict=True))) == len(set(one)) == len(set(other))
 
 
-def share_classes(one: Sequence[str], other: Sequence[str]) -> bool:
+def _share_classes(one: Sequence[str], other: Sequence[str]) -> bool:
     ours, theirs = ({label.casefold() for label in set(labels)} for labels in (one, other))
     return 2 * len(ours & theirs) >= len(ours | theirs)
 
@@ -56,10 +56,20 @@ def _disagree(first: Column, other: Column) -> bool:
     if len(first) != len(other):
         return True
     ours, theirs = labels_in(first), labels_in(other)
-    if share_classes(ours, theirs):
+    if _share_classes(ours, theirs):
         return [label.casefold() for label in ours] != [label.casefold() for label in theirs]
     names_and_numbers = (first.numbers is None) != (other.numbers is None)
     return names_and_numbers and len(set(ours)) == len(set(theirs)) and not _one_to_one(ours, theirs)
+
+
+def could_be_other_labels(column: Column, truth: Column) -> bool:
+    """Of a column whose name does not say so."""
+    if len(column) != len(truth) or _has_fractions(column):
+        return False
+    try:
+        return _disagree(truth, column)
+    except TstError:  # Lists that are no labels.
+        return False
 
 
 def hot_positions(marks: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
