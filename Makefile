@@ -7,7 +7,7 @@ OLDEST := .venv-oldest
 GPU_PYTHON := $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
 
 .PHONY: install demo test test-download test-gpu test-install test-notebook test-oldest gpu-check gpu-check-pretend
-.PHONY: lint format bench bench-busy bench-promises growth
+.PHONY: lint format bench bench-busy bench-promises bench-tables growth fuzz
 
 install: $(VENV)/.installed
 
@@ -24,6 +24,9 @@ test: install
 
 test-download: install
 	HF_HUB_OFFLINE=0 $(PYTEST) -m download
+
+fuzz: install
+	TST_FUZZ_SECONDS=600 $(BIN)/pytest -n 2 -rP --show-capture=stdout tests/data/test_fuzz.py
 
 test-gpu: install
 	TST_TEST_GPU=1 $(BIN)/pytest tests/test_gpu.py
@@ -72,6 +75,9 @@ bench-busy: install
 bench-promises: install
 	$(BIN)/python -m benchmarks.promises $(ARGS)
 	$(BIN)/python -m benchmarks.drift $(ARGS)
+
+bench-tables: install
+	$(BIN)/python -m benchmarks.tables $(ARGS)
 
 growth: install
 	$(BIN)/python -m benchmarks.growth $(ARGS)

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import threading
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -117,6 +118,14 @@ def encode(pixels, kind="PNG"):
     file = io.BytesIO()
     Image.fromarray(pixels).save(file, kind)
     return file.getvalue()
+
+
+def write_images(root, *names):
+    """Small random ones, which differ by their names."""
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(encode(random_images(1, 8, zlib.crc32(name.encode()))[0]))
+    return root
 
 
 def write_class_folders(folder, per_class, classes=("Trouser", "Sandal", "Coat"), part="test", skip=0):

@@ -12,7 +12,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import QUICK_EVALUATION, encode, mean_result, random_images, refusal, run_tst, write_class_folders
+from helpers import (
+    QUICK_EVALUATION,
+    encode,
+    mean_result,
+    random_images,
+    refusal,
+    run_tst,
+    write_class_folders,
+    write_images,
+)
 from PIL import Image
 
 from tst_utils import TstError
@@ -25,13 +34,6 @@ from tst_utils.training.run import Run
 
 RGB = random_images(1, 12)[0][:8]
 GRAY = RGB[..., :1].repeat(3, -1)
-
-
-def write(root, *names):
-    for name in names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(encode(random_images(1, 8, zlib.crc32(name.encode()))[0]))
-    return root
 
 
 def listing(place):
@@ -102,10 +104,10 @@ def test_oversized_images_are_refused_from_their_header(tmp_path):
 
 
 def test_clutter_is_passed_over_and_names_never_decide_a_split(tmp_path, capsys):
-    root = write(
+    root = write_images(
         tmp_path / "my [data]", "test_tube/test_2.png", "bullet_train/deep/train.JPG", "train/a.png", "猫 (1)/b.png"
     )
-    write(
+    write_images(
         root,
         ".DS_Store",
         "train/._a.png",
@@ -114,7 +116,7 @@ def test_clutter_is_passed_over_and_names_never_decide_a_split(tmp_path, capsys)
         "train/.ipynb_checkpoints/a.png",
         "__MACOSX/c/a.png",
     )
-    write(root, unicodedata.normalize("NFD", "café/c.png"), "train/notes.txt")
+    write_images(root, unicodedata.normalize("NFD", "café/c.png"), "train/notes.txt")
     (root / "empty").mkdir()
     (root / "train/loop").symlink_to(root / "train")
     expected = [
@@ -132,19 +134,21 @@ def test_clutter_is_passed_over_and_names_never_decide_a_split(tmp_path, capsys)
 
 def test_a_class_missing_from_one_split_shifts_no_label(tmp_path, capsys):
     splits = load(
-        write(tmp_path, "Train/a/1.png", "Train/b/1.png", "Train/c/1.png", "validation/c/1.png", "test/b/1.png")
+        write_images(tmp_path, "Train/a/1.png", "Train/b/1.png", "Train/c/1.png", "validation/c/1.png", "test/b/1.png")
     )
     assert [images.labels.tolist() for images in splits.sets.values()] == [[0, 1, 2], [2], [1]]
     assert "The val split has no image of a, b." in data_warnings(splits)
 
 
 def test_a_data_dir_of_the_same_name_does_not_stand_in_for_a_folder_that_exists(tmp_path):
-    mine, other = write(tmp_path / "mine/data", "cat/1.png"), write(tmp_path / "other/data", "x/1.png")
+    mine, other = write_images(tmp_path / "mine/data", "cat/1.png"), write_images(tmp_path / "other/data", "x/1.png")
     assert DataAccess(other).sources(str(mine))["train"].classes == ("cat",)
 
 
 def test_missing_splits_are_made_stratified_and_duplicates_are_reported(tmp_path):
-    write(tmp_path, *(f"{name}/{number}.png" for name, count in (("2", 50), ("10", 25)) for number in range(count)))
+    write_images(
+        tmp_path, *(f"{name}/{number}.png" for name, count in (("2", 50), ("10", 25)) for number in range(count))
+    )
     splits = load(tmp_path)
     assert splits.classes == ("2", "10")
     assert [np.bincount(images.labels).tolist() for images in splits.sets.values()] == [[32, 16], [8, 4], [10, 5]]
@@ -156,7 +160,7 @@ def test_missing_splits_are_made_stratified_and_duplicates_are_reported(tmp_path
 
 
 def test_damaged_images_are_listed_at_once_and_skipped_only_on_request(tmp_path):
-    write(
+    write_images(
         tmp_path,
         *(f"{split}/{name}/{number}.png" for split in ("train", "val", "test") for name in "ab" for number in range(2)),
     )
@@ -184,7 +188,7 @@ def test_damaged_images_are_listed_at_once_and_skipped_only_on_request(tmp_path)
 )
 def test_a_folder_that_cannot_be_trained_on_is_explained(tmp_path, names, message):
     assert message in refusal(
-        "train-base", "--model", "cnn", "--dataset", write(tmp_path / "data", *names), "--out", tmp_path / "run"
+        "train-base", "--model", "cnn", "--dataset", write_images(tmp_path / "data", *names), "--out", tmp_path / "run"
     )
 
 
@@ -218,17 +222,21 @@ TABLES = {
     ("form", "encoding"), [*((form, "utf-8") for form in TABLES), ("tabs", "utf-16"), ("plain", "cp1252")]
 )
 def test_every_form_of_a_table_gives_the_same_images(tmp_path, form, encoding):
-    (write(tmp_path, "img/a 1.png", "img/é.png") / "list.csv").write_bytes(TABLES[form].encode(encoding))
+    (write_images(tmp_path, "img/a 1.png", "img/é.png") / "list.csv").write_bytes(TABLES[form].encode(encoding))
     assert listing(tmp_path / "list.csv") == {"train": [("a 1.png", "cat"), ("é.png", "dog")]}
 
 
 def test_a_no_break_space_makes_no_new_class(tmp_path):
-    (write(tmp_path, "a.png", "b.png") / "list.csv").write_bytes("path,label\na.png,big cat\nb.png,big\xa0cat".encode())
+    (write_images(tmp_path, "a.png", "b.png") / "list.csv").write_bytes(
+        "path,label\na.png,big cat\nb.png,big\xa0cat".encode()
+    )
     assert listing(tmp_path / "list.csv") == {"train": [("a.png", "big cat"), ("b.png", "big cat")]}
 
 
 def test_a_table_may_number_its_labels_and_name_its_splits(tmp_path):
-    (write(tmp_path, "a.png", "b.png") / "list.csv").write_text("path,label,split\na.png,1.0,Training\nb.png,0,valid\n")
+    (write_images(tmp_path, "a.png", "b.png") / "list.csv").write_text(
+        "path,label,split\na.png,1.0,Training\nb.png,0,valid\n"
+    )
     assert listing(tmp_path / "list.csv") == {"train": [("a.png", "1")], "val": [("b.png", "0")]}
 
 
@@ -246,7 +254,7 @@ def test_a_table_may_number_its_labels_and_name_its_splits(tmp_path):
     ],
 )
 def test_a_faulty_table_is_explained(tmp_path, text, message):
-    (write(tmp_path, "a.png") / "list.csv").write_text(text)
+    (write_images(tmp_path, "a.png") / "list.csv").write_text(text)
     with pytest.raises(TstError, match=message):
         listing(tmp_path / "list.csv")
 
@@ -273,12 +281,12 @@ def test_a_run_trains_on_a_folder_and_finds_it_again_after_a_move(tmp_path):
     assert "--data-dir" in refusal("evaluate", run, *QUICK_EVALUATION)
     run_tst("evaluate", run, *QUICK_EVALUATION, "--data-dir", moved.parent)
     assert mean_result(run, "base", "test", "accuracy") > 80
-    write(moved, "Coat/0000-new.png")
+    write_images(moved, "Coat/0000-new.png")
     assert "not the one that" in refusal("evaluate", run, *QUICK_EVALUATION, "--data-dir", moved)
 
 
 def test_an_image_that_failed_once_does_not_stay_black(tmp_path, monkeypatch):
-    write(tmp_path / "images", "a/1.png", "b/2.png")
+    write_images(tmp_path / "images", "a/1.png", "b/2.png")
     [source] = DataAccess().sources(str(tmp_path / "images")).values()
 
     def load():

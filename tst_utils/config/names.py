@@ -148,6 +148,12 @@ def locate_dataset(name: str, built_in: Iterable[str] = DATASETS) -> str:
     raise unknown_name("data set or folder", name, [*built_in, *nearby, "FOLDER", "HUB_ID"])
 
 
+def locate_images(images: str, data: Path) -> str:
+    """A table's `--images`. One in the table's folder stays relative, so that the two can move together."""
+    beside, here = (data if data.is_dir() else data.parent) / images, Path(images).expanduser()
+    return images if beside.is_dir() or not here.is_dir() else str(here.absolute())
+
+
 def same_dataset(one: str, other: str) -> bool:
     """Of two located data sets, whatever the spelling of their paths."""
     return one == other or (Path(one).is_absolute() and Path(one).resolve() == Path(other).resolve())

@@ -147,7 +147,10 @@ class BaseConfig(PixelSettings, DataSettings, FolderSettings):
     def resolved(self) -> "BaseConfig":
         """With every default that depends on another setting written out."""
         augment: Literal["on", "off"] = "on" if self.augmented else "off"
-        return replace(self, epochs=self.epoch_count, batch_size=self.batch, augment=augment, out=self.folder)
+        images = self.images and names.locate_images(self.images, Path(self.dataset))
+        return replace(
+            self, epochs=self.epoch_count, batch_size=self.batch, augment=augment, out=self.folder, images=images
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,6 +14,7 @@ from tst_utils.errors import TstError, some
 from tst_utils.system.console import warn
 
 ENCODINGS = ("utf_8", "utf_16", "cp1252")
+NO_WESTERN_WORD = r"[^\0-\x7f]{3,}|(?<![A-Za-z0-9])[^\0-\x7f]{2}(?![A-Za-z0-9])"
 READ_BYTES = 1 << 24
 
 
@@ -69,7 +70,7 @@ def utf8_text(path: Path, encoding: str | None) -> bytes:
             f"{path} is not text in {encoding or 'UTF-8'}. Save it so, or name its encoding with --encoding."
         )
     if match.encoding == "cp1252" and not encoding and not raw.isascii():
-        if garbled := re.search(r"[^\0-\x7f]{3,}", str(match)):
+        if garbled := re.search(NO_WESTERN_WORD, str(match)):
             raise TstError(
                 f"{path} is not UTF-8, and as Windows-1252 it reads '{garbled[0][:20]}'. "
                 "Name its encoding, such as --encoding cp1251, or save it as UTF-8."

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tst_utils.config.input_settings import DataSettings
+from tst_utils.config.names import locate_images
 from tst_utils.data.columns import Column, Table, names_of
 from tst_utils.data.image_files import each_image, has_image_suffix
 from tst_utils.data.listing import Listing, NoLabels, file_source
@@ -15,6 +16,7 @@ from tst_utils.data.table_files import read_table
 from tst_utils.data.truth import SEVERAL
 from tst_utils.data.vocabulary import ID_COLUMNS, PATH_COLUMNS
 from tst_utils.errors import TstError, some
+from tst_utils.system.console import warn
 
 RELABELLED_SHARE = 0.02  # Up to this, an image in two rows with two labels is a slip.
 
@@ -62,17 +64,23 @@ def _searched(column: Column, cells: Sequence[str], folder: Path, folder_was_nam
     return [file or str(folder / cell) for file, cell in zip(files, cells, strict=True)]
 
 
+def _images_folder(table: Path, images: str | None) -> Path:
+    if not images:
+        return table.absolute().parent
+    folder, here = table.absolute().parent / locate_images(images, table), Path(images)
+    if not folder.is_dir():
+        raise TstError(f"--images names {images}, which is no folder, here or beside the table.")
+    if here.is_dir() and not here.samefile(folder):
+        warn(f"--images names a folder both here and beside the table. Taking {folder}; a full path picks another.")
+    return folder
+
+
 def _files(column: Column, table: Path, settings: DataSettings) -> list[str]:
     """One that is missing keeps its place, and is reported with the damaged images."""
     if "" in column.texts:
         raise column.error(column.texts.index(""), f"the {column.name} column is empty")
     cells = [cell.replace("\\", "/") for cell in column.texts]
-    folder = table.absolute().parent
-    if settings.images:
-        places = [place for place in (Path(settings.images).expanduser(), folder / settings.images) if place.is_dir()]
-        if not places:
-            raise TstError(f"--images names {settings.images}, which is no folder, here or beside the table.")
-        folder = places[0].absolute()
+    folder = _images_folder(table, settings.images)
     files = [_beside(folder, cell) for cell in cells]
     return files if any(map(os.path.isfile, files)) else _searched(column, cells, folder, bool(settings.images))
 

@@ -156,7 +156,9 @@ def _check_not_the_guess(file: PredictionTable, truth: Column, scores: Collectio
     warn(f"{truth.name} is the top class in every row. If it is the model's own guess, the figures mean nothing.")
 
 
-def _from_guesses(file: PredictionTable, truth: Column, score: Column, written: list[str]) -> GivenPredictions | Guesses:
+def _from_guesses(
+    file: PredictionTable, truth: Column, score: Column, written: list[str]
+) -> GivenPredictions | Guesses:
     assert file.guess is not None
     confidence, guesses = confidence_of(score), np.array(guessed_keys(file.guess, written))
     labels = np.array([class_key(label) for label in written])

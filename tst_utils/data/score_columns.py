@@ -197,8 +197,12 @@ def _one_of(groups: list[Group], source: str, needed: int) -> list[Column]:
 
 def _give_the_guess(columns: Sequence[Column], guess: Column) -> bool:
     """Whether the largest of them tells which class was guessed."""
-    tops = np.column_stack([np.nan_to_num(column.numbers) for column in columns if column.numbers is not None]).argmax(1)
-    likeliest = {top: count for (top, _), count in reversed(Counter(zip(tops, guess.texts, strict=False)).most_common())}
+    tops = np.column_stack([np.nan_to_num(column.numbers) for column in columns if column.numbers is not None]).argmax(
+        1
+    )
+    likeliest = {
+        top: count for (top, _), count in reversed(Counter(zip(tops, guess.texts, strict=False)).most_common())
+    }
     return sum(likeliest.values()) >= MOSTLY * len(tops)
 
 

@@ -61,6 +61,8 @@ def run_to_continue(config: BaseConfig) -> Run | None:
     free = [*FREE_SETTINGS, "init_weights"]
     if _same_or_moved(run.config.dataset, config.dataset):
         free.append("dataset")  # Its rows are checked once loaded.
+    if run.config.images and config.images and _same_or_moved(run.config.images, config.images):
+        free.append("images")
     if config.precision == "fp32" and not has_all_epochs:
         free.append("precision")  # The way on from an fp16 overflow.
     differences = config.differences(run.config, free) or config.code_edits(run.code)

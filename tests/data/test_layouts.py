@@ -1,0 +1,270 @@
+"""Labelled images as people lay them out give their own classes and splits, or a refusal that names its flag."""
+
+import json
+import shutil
+import zipfile
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import yaml
+from helpers import QUICK_EVALUATION, encode, random_images, refusal, run_tst, training, write_images
+from prediction_forms import write_table
+
+from tst_utils import TstError
+from tst_utils.config import limits
+from tst_utils.config.input_settings import DataSettings
+from tst_utils.data.splits import DataAccess
+from tst_utils.training.run import Run
+
+CLASSES = ("cat", "dog")
+NAMES = [f"{name}{number}" for name in CLASSES for number in range(3)]
+LABELS = [name[:3] for name in NAMES]
+PATHS = [f"images/{name}.png" for name in NAMES]
+ALL = list(zip(NAMES, LABELS, strict=True))
+LAST_HELD_OUT = [name.endswith("2") for name in NAMES]
+BY_COLUMN = {"train": [pair for pair in ALL if pair[0][-1] != "2"], "val": [("cat2", "cat"), ("dog2", "dog")]}
+
+
+def fill(root, *patterns):
+    """In a pattern, {c} is the class and {n} the image's name."""
+    return write_images(root, *(pattern.format(c=label, n=name) for pattern in patterns for name, label in ALL))
+
+
+def read(place, **flags):
+    """Each split's images, by their names without an extension, with their classes."""
+    sources = DataAccess(layout=DataSettings(**flags)).sources(str(place))
+    return {
+        split: sorted(
+            (source.describe(row).rpartition("/")[2].partition(".")[0], source.classes[label])
+            for row, label in enumerate(source.labels)
+        )
+        for split, source in sources.items()
+    }
+
+
+def refused(place, **flags):
+    with pytest.raises(TstError) as caught:
+        read(place, **flags)
+    return str(caught.value)
+
+
+@pytest.fixture
+def table(tmp_path):
+    fill(tmp_path, "images/{n}.png")
+    return lambda columns, name="list.csv", **options: write_table(tmp_path / name, columns, **options)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "train", "test"),
+    [
+        ("{s}/{c}/{n}.png", "training_set", "test_set"),
+        ("{s}/{c}/{n}.png", "TrainData", "Testing"),
+        ("{s}/{s}/{c}/{n}.png", "seg_train", "seg_test"),
+        ("archive/pets/{s}/{c}/{n}.png", "train", "test"),
+        ("{s}/images/{c}/{n}.png", "train", "test"),
+        ("{c}/{s}/{n}.png", "train", "test"),
+        ("{s}/{c}/{n}", "train", "test"),
+    ],
+)
+def test_the_users_splits_are_found_wherever_they_are(tmp_path, pattern, train, test):
+    fill(tmp_path, pattern.replace("{s}", train), pattern.replace("{s}", test).replace("{n}", "new_{n}"))
+    assert read(tmp_path) == {"train": ALL, "test": [(f"new_{name}", label) for name, label in ALL]}
+    assert list(read(tmp_path, split_column="none")) == ["train"]
+
+
+def test_classes_that_sound_like_splits_or_masks_stay_classes(tmp_path):
+    for number, classes in enumerate([("bus", "train"), ("mask", "no_mask"), ("bullet_train", "test_tube", "cat")]):
+        root = write_images(tmp_path / str(number), *(f"{name}/{name}.png" for name in classes))
+        assert read(root) == {"train": sorted(zip(classes, classes, strict=True))}
+
+
+def test_a_class_is_one_whatever_case_each_split_writes_it_in(tmp_path, capsys):
+    write_images(tmp_path, "train/Cat/a.png", "train/Dog/b.png", "test/cat/c.png", "test/dog/d.png")
+    assert read(tmp_path)["test"] == [("c", "Cat"), ("d", "Dog")]
+    assert "differ in how they write cat, dog" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("patterns", "flags"),
+    [
+        (("{c}/images/{n}.png", "{c}/masks/{n}.png"), {"skip_masks": True}),
+        (("{c}/{n}.png", "{c}/{n}_mask.png"), {"skip_masks": True}),
+        (("images/{c}/{n}.png", "masks/{c}/{n}.png"), {"skip_masks": True}),
+        (("{c}/{n}.png", "unlabelled/{n}.png"), {"skip_unlabelled": True}),
+    ],
+)
+def test_masks_and_unlabelled_images_are_named_and_left_out_on_request(tmp_path, capsys, patterns, flags):
+    fill(tmp_path, *patterns)
+    assert "--" + next(iter(flags)).replace("_", "-") in refused(tmp_path)
+    assert read(tmp_path, **flags) == {"train": ALL}
+    assert "Leaving out 6 " in capsys.readouterr().err
+
+
+def test_two_levels_that_could_be_the_classes_need_the_flag(tmp_path):
+    fill(tmp_path, "fold1/{c}/{n}.png", "fold2/{c}/{n}.png")
+    assert "--class-level 2 takes cat, dog" in refused(tmp_path)
+    assert read(tmp_path, class_level=2) == {"train": sorted(2 * ALL)}
+    assert {label for _, label in read(tmp_path, class_level=1)["train"]} == {"fold1", "fold2"}
+
+
+@pytest.mark.parametrize("kind", ["zip", "gztar"])
+def test_an_archive_is_read_as_its_folder_and_keeps_its_name(tmp_path, capsys, kind):
+    folder = fill(tmp_path / "whole", "pets/{c}/{n}.png", "__MACOSX/pets/{c}/._{n}.png")
+    archive = shutil.make_archive(tmp_path / "pets", kind, folder)
+    assert read(archive) == read(archive) == {"train": ALL}
+    assert capsys.readouterr().err.count("Unpacking") == 1
+    assert DataAccess().sources(archive)["train"].describe(0) == f"{archive}/pets/cat/cat0.png"
+
+
+def test_a_cut_or_oversized_archive_is_refused(tmp_path, monkeypatch):
+    archive = tmp_path / "pets.zip"
+    with zipfile.ZipFile(archive, "w") as zipped:
+        for name, label in ALL:
+            zipped.writestr(f"{label}\\{name}.png", encode(random_images(1, 8)[0]))
+    (tmp_path / "cut.zip").write_bytes(archive.read_bytes()[:-50])
+    assert "Unpack it yourself" in refused(tmp_path / "cut.zip")
+    with monkeypatch.context() as patch:
+        patch.setattr(limits, "ARCHIVE_FILES", limits.Limit(5, "files"))
+        assert "over the limit" in refused(archive)
+    assert read(archive) == {"train": ALL}
+
+
+TABLES = {
+    "other names": {"Image Path": PATHS, "Ground Truth": LABELS},
+    "any names": {"shot": PATHS, "species": LABELS},
+    "ids": {"id": NAMES, "label": LABELS},
+    "bare names": {"file": [f"{name}.png" for name in NAMES], "label": LABELS},
+    "one-hot": {"filename": PATHS} | {name: [int(label == name) for label in LABELS] for name in CLASSES},
+    "a list of one": {"path": PATHS, "labels": [[label] for label in LABELS]},
+}
+
+
+@pytest.mark.parametrize("name", ["list.csv", "list.parquet", "list.xlsx", "list.jsonl"])
+@pytest.mark.parametrize("form", TABLES)
+def test_a_table_gives_the_same_images_in_every_form(table, form, name):
+    assert read(table(TABLES[form], name)) == {"train": ALL}
+
+
+def test_a_list_file_needs_no_header_and_its_paths_may_have_spaces(tmp_path):
+    write_images(tmp_path, "my cat.png", "my dog.png")
+    (tmp_path / "list.txt").write_text("my cat.png 0\nmy dog.png 1\n")
+    assert read(tmp_path / "list.txt") == {"train": [("my cat", "0"), ("my dog", "1")]}
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        {"is_valid": LAST_HELD_OUT},
+        {"subset": ["validation" if held else "Training" for held in LAST_HELD_OUT]},
+        {"where": ["val" if held else "train" for held in LAST_HELD_OUT]},
+    ],
+)
+def test_a_split_column_is_found_by_its_name_or_its_values(table, column):
+    path = table({"path": PATHS, "label": LABELS} | column)
+    assert read(path) == BY_COLUMN
+    assert read(path, split_column="none") == {"train": ALL}
+
+
+def test_splits_that_cannot_be_read_are_never_dropped_in_silence(table, tmp_path, capsys):
+    assert read(table({"path": PATHS, "label": LABELS, "fold": [0, 1, 2] * 2})) == {"train": ALL}
+    assert "The column fold of" in capsys.readouterr().err
+    two = table({"path": PATHS, "label": LABELS, "is_valid": LAST_HELD_OUT, "is_test": LAST_HELD_OUT[::-1]})
+    assert "--split-column" in refused(two)
+    assert read(two, split_column="is_valid") == BY_COLUMN
+    folder = fill(tmp_path / "folders", "{c}/{n}.png")
+    (folder / "test.txt").write_text("cat/cat2.png\n")
+    assert read(folder) == {"train": ALL}
+    assert "may hold splits, and is not read" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("mark", ["NA", "-1", "", "?"])
+def test_a_row_without_a_label_is_no_class(table, mark):
+    path = table({"path": PATHS, "label": [mark, *LABELS[1:]]})
+    assert "line 2" in refused(path)
+    assert "--skip-unlabelled" in refused(path)
+    assert read(path, skip_unlabelled=True) == {"train": ALL[1:]}
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"path": PATHS, "label": ["cat|dog", *LABELS[1:]]},
+        {"path": PATHS, "label": ["cat dog", *LABELS[1:]]},
+        {"path": PATHS, "label": ["['cat', 'dog']", *(f"['{label}']" for label in LABELS[1:])]},
+        {"path": PATHS, "cat": [1, 1, 1, 1, 0, 0], "dog": [0, 0, 0, 1, 1, 1]},
+        {"path": PATHS + PATHS[:1], "label": [*LABELS, "dog"]},
+    ],
+)
+def test_several_labels_an_image_are_named(table, columns):
+    assert "Several labels an image are not supported" in refused(table(columns))
+
+
+def test_several_labels_in_parquet_are_named(tmp_path):
+    cells = [{"bytes": encode(pixels), "path": None} for pixels in random_images(3, 8)]
+    pq.write_table(pa.table({"image": cells, "label": [[0], [1], [0, 1]]}), tmp_path / "pets.parquet")
+    assert "Several labels an image are not supported" in refused(tmp_path / "pets.parquet")
+
+
+def test_names_in_another_encoding_are_never_garbled(table):
+    path = table({"path": PATHS, "label": 3 * ["кошка"] + 3 * ["собака"]}, encoding="cp1251")
+    assert "--encoding" in refused(path)
+    assert {label for _, label in read(path, encoding="cp1251")["train"]} == {"кошка", "собака"}
+
+
+def test_an_id_of_two_images_needs_the_images_folder(table, tmp_path):
+    fill(tmp_path, "thumbnails/{n}.jpg")
+    path = table({"id": NAMES, "label": LABELS})
+    assert "--images" in refused(path)
+    assert read(path, images="images") == {"train": ALL}
+
+
+@pytest.mark.parametrize("name", ["metadata.csv", "metadata.jsonl"])
+def test_a_folder_is_labelled_by_the_table_in_it_or_in_each_split(tmp_path, name):
+    for split in ("train", "test"):
+        fill(tmp_path / split, "{n}.png")
+        write_table(tmp_path / split / name, {"file_name": [f"{name}.png" for name in NAMES], "label": LABELS})
+    assert read(tmp_path) == {"train": ALL, "test": ALL}
+    assert read(tmp_path / "test") == {"train": ALL}
+
+
+def test_captions_do_not_replace_class_folders(tmp_path):
+    fill(tmp_path, "{c}/{n}.png")
+    rows = [{"file_name": f"{label}/{name}.png", "text": f"a photo of {name}"} for name, label in ALL]
+    (tmp_path / "metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert read(tmp_path) == {"train": ALL}
+
+
+def test_the_reading_is_said_in_a_line(table, capsys):
+    read(path := table({"path": PATHS, "label": LABELS, "is_valid": LAST_HELD_OUT}))
+    assert capsys.readouterr().err == (
+        f"{path}: 6 images (train 4, val 2) of 2 classes (cat, dog), labelled by label. "
+        "The column is_valid gives the splits.\n"
+    )
+
+
+def test_a_run_remembers_its_flags_from_any_folder(tmp_path, monkeypatch):
+    names = [f"{label}{number}" for label in CLASSES for number in range(10)]
+    write_images(tmp_path / "photos", *(f"{name}.png" for name in names))
+    (tmp_path / "tables").mkdir()
+    write_table(tmp_path / "tables/list.csv", {"id": names, "label": 20 * ["pet"], "kind": [n[:3] for n in names]})
+    monkeypatch.chdir(tmp_path)
+    words = (*training("tables/list.csv", tmp_path / "run"), "--images", "photos", "--label-column", "kind")
+    run_tst(*words)
+    run_tst(*words)
+    monkeypatch.chdir("run")
+    run_tst("evaluate", ".", *QUICK_EVALUATION)
+    assert tuple(Run.open(tmp_path / "run").classes) == CLASSES
+    assert "is for your own data" in refusal(*training("demo", tmp_path / "other"), "--skip-masks")
+
+
+def test_a_released_run_keeps_the_classes_that_it_was_trained_on(tmp_path):
+    """The release took `training_set` and `test_set` for classes."""
+    data, run = tmp_path / "data", tmp_path / "run"
+    fill(data, "training_set/{c}/{n}.png", "test_set/{c}/{n}.png")
+    run_tst(*training(data, run), "--as-is")
+    record = yaml.safe_load((run / "config.yaml").read_text())
+    record["settings"] = {name: value for name, value in record["settings"].items() if name not in vars(DataSettings())}
+    (run / "config.yaml").write_text(yaml.safe_dump(record | {"format_version": 1}))
+    run_tst("evaluate", run, *QUICK_EVALUATION)
+    assert tuple(Run.open(run).classes) == ("test_set", "training_set")
