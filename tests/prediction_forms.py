@@ -16,7 +16,7 @@ NAMES = ["bird", "cat", "dog", "hot dog", "eel", "fox", "gnu", "hen", "ibis", "j
 def draw(classes, rows=120, seed=0):
     """Logits, their probabilities, and the labels."""
     labels = np.arange(rows) % classes
-    logits = (1.5 * np.random.default_rng(seed).normal(size=(rows, classes)) + 2.5 * np.eye(classes)[labels]).round(4)
+    logits = (1.5 * np.random.default_rng(seed).normal(size=(rows, classes)) + 2.5 * np.eye(classes)[labels]).round(6)
     return logits, softmax(logits, 1), labels
 
 

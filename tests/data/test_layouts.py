@@ -200,6 +200,11 @@ def test_several_labels_an_image_are_named(table, columns):
     assert "Several labels an image are not supported" in refused(table(columns))
 
 
+def test_a_faulty_cell_of_a_one_hot_table_is_named(table):
+    path = table({"path": PATHS, "cat": [1, 1, 1, 0, 0, 0], "dog": [0, 0, 0, 1, 1, "n/a"]})
+    assert "line 7: 'n/a' in the column dog" in refused(path)
+
+
 def test_several_labels_in_parquet_are_named(tmp_path):
     cells = [{"bytes": encode(pixels), "path": None} for pixels in random_images(3, 8)]
     pq.write_table(pa.table({"image": cells, "label": [[0], [1], [0, 1]]}), tmp_path / "pets.parquet")

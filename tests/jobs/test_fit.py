@@ -185,7 +185,9 @@ def test_a_table_is_calibrated_reported_and_answered(tmp_path):
     table.assign(label=np.array(NAMES)[LABELS])[1:].to_csv(tmp_path / "given.csv")
     assert "Choose another --out" in refusal(*words)
     table.to_csv(tmp_path / "bare.csv", header=False, index=False)
-    assert "must name each column" in refusal("predict", out, tmp_path / "bare.csv")
+    bare = run_tst("predict", out, tmp_path / "bare.csv")
+    assert bare.stdout.count("\n") == len(table)
+    assert "in their order" in bare.stderr
     assert "takes a file of them" in refusal("predict", out, ROOT / "tests/stored/v1/image.png")
     assert "takes images" in refusal("predict", ROOT / "tests/stored/v1/model-linear", tmp_path / "new.csv")
     assert contents(out) == before

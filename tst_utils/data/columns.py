@@ -74,10 +74,16 @@ class Column:
 
     @property
     def is_yes_or_no(self) -> bool:
-        return self.numbers is not None and not self.is_matrix and bool(np.isin(self.numbers, (0, 1)).all())
+        """But for a few cells without a number, so that an error can name those."""
+        if self.numbers is None or self.is_matrix:
+            return False
+        finite = self.numbers[np.isfinite(self.numbers)]
+        return 2 * len(finite) > len(self) and bool(np.isin(finite, (0, 1)).all())
 
     def checked_numbers(self) -> np.ndarray:
         numbers, faulty = self._parsed
+        if not len(self) or not self.width:
+            raise TstError(f"{self.name} is empty or pickled. It must be a plain numeric array.")
         if numbers is None or len(faulty):
             row = faulty[0] if len(faulty) else 0
             wanted = "a list of as many numbers as the others" if self.is_matrix else "a number"

@@ -195,6 +195,8 @@ def read_new(path: Path, classes: Sequence[str], settings: PredictionSettings, w
         warn(f"{path} has no prediction in line {some(file.table.blank_lines)}, so there are fewer answers than lines.")
     labels = None if truth is None else _new_labels(file, truth, scores, classes)
     names, description = tuple(headers) if headers else None, _description(file, truth, taken, scores)
+    if names is None and len(scores.columns) > 1:
+        description += " No header names them, so they count as the calibrator's classes in their order."
     place = scores.columns[0].place
     return GivenPredictions(scores.values, labels, scores.kind, names, place, images, description)
 

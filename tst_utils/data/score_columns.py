@@ -55,6 +55,10 @@ def _sample(columns: Sequence[Column]) -> np.ndarray:
     return np.column_stack([part[::step].reshape(len(part[::step]), -1) for part in parts]).astype(np.float64)
 
 
+def _finite(values: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(values, posinf=0, neginf=0).clip(-1e30, 1e30)
+
+
 def _distance_from_probabilities(values: np.ndarray) -> float:
     """How far a usual row's sum is from 1, or from 100. Infinite where rounding cannot explain it."""
     values = values[np.isfinite(values).all(1)]
@@ -78,9 +82,10 @@ def _summing_to_one(group: Group) -> list[Column] | None:
     whole = doubtful & (values == values.round()).all(0)
     options = [np.zeros_like(named), named, named | unfit, named | unfit | whole, doubtful]
     # The one more column that makes the sums too large by just its own values.
+    finite = _finite(values)
     for left_out in options[1:4]:
-        excess = np.nansum(values[:, ~left_out], axis=1, keepdims=True) - 1
-        misfit = np.where(doubtful & ~left_out, np.abs(np.nan_to_num(values - excess)).mean(0), np.inf)
+        excess = finite[:, ~left_out].sum(1, keepdims=True) - 1
+        misfit = np.where(doubtful & ~left_out, np.abs(finite - excess).mean(0), np.inf)
         options.append(left_out | (doubtful & (misfit == misfit.min())))
     distances = [_distance_from_probabilities(values[:, ~left_out]) for left_out in options]
     if min(distances) == np.inf:
@@ -91,7 +96,7 @@ def _summing_to_one(group: Group) -> list[Column] | None:
 
 def _unlike_logits(columns: Sequence[Column]) -> np.ndarray:
     """For each column, whether it stands out from the others as a duration or a count does from logits."""
-    values = np.nan_to_num(_sample(columns), posinf=0, neginf=0).clip(-1e30, 1e30)
+    values = _finite(_sample(columns))
     whole = (values == values.round()).all(0)
     unlike = whole & (whole.mean() <= 0.5) & (not whole.all())
     if len(values) < SURELY_PROBABILITIES:
@@ -197,13 +202,11 @@ def _one_of(groups: list[Group], source: str, needed: int) -> list[Column]:
 
 def _give_the_guess(columns: Sequence[Column], guess: Column) -> bool:
     """Whether the largest of them tells which class was guessed."""
-    tops = np.column_stack([np.nan_to_num(column.numbers) for column in columns if column.numbers is not None]).argmax(
-        1
-    )
-    likeliest = {
-        top: count for (top, _), count in reversed(Counter(zip(tops, guess.texts, strict=False)).most_common())
-    }
-    return sum(likeliest.values()) >= MOSTLY * len(tops)
+    tops = np.column_stack([_finite(column.numbers) for column in columns if column.numbers is not None]).argmax(1)
+    likeliest: Counter[int] = Counter()
+    for (top, _), count in Counter(zip(tops, guess.texts, strict=False)).items():
+        likeliest[top] = max(likeliest[top], count)
+    return likeliest.total() >= MOSTLY * len(tops)
 
 
 def _named_as_scores(columns: list[Column], guess: Column | None, needed: int) -> list[Column]:

@@ -58,8 +58,8 @@ def _disagree(first: Column, other: Column) -> bool:
     ours, theirs = labels_in(first), labels_in(other)
     if _share_classes(ours, theirs):
         return [label.casefold() for label in ours] != [label.casefold() for label in theirs]
-    names_and_numbers = (first.numbers is None) != (other.numbers is None)
-    return names_and_numbers and len(set(ours)) == len(set(theirs)) and not _one_to_one(ours, theirs)
+    has_numbers = first.numbers is not None or other.numbers is not None  # They could stand for the other's labels.
+    return has_numbers and len(set(ours)) == len(set(theirs)) and not _one_to_one(ours, theirs)
 
 
 def could_be_other_labels(column: Column, truth: Column) -> bool:
@@ -82,6 +82,8 @@ def hot_positions(marks: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
 
 
 def from_one_hot(marks: Sequence[Column], classes: Sequence[str]) -> Column:
+    if any(column.is_matrix or len(column) != len(marks[0]) for column in marks):
+        raise TstError(f"The columns {names_of(marks)} are not one-hot labels. Name one with --label-column.")
     positions = hot_positions(np.column_stack([column.checked_numbers() for column in marks]), marks[0].place)
     labels = np.array([*classes, ""])[np.nan_to_num(positions, nan=-1).astype(int)]
     return Column(names_of(marks, 3), labels, marks[0].place)
