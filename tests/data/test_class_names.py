@@ -15,6 +15,8 @@ TENCH, CRANE_BIRD, CRANE_MACHINE, TISSUE = "n01440764", "n02012849", "n03126707"
     ("text", "expected"),
     [
         ("\ufeffcat\r\n big dog \r\n\r\n", ("cat", "big dog")),
+        ("0 cat\n1: Ba\u0308r", ("cat", "Bär")),
+        ("1 euro\n2 euro", ("1 euro", "2 euro")),
         ('["cat", 7]', ("cat", "7")),
         ('{"1": "dog", "0": "cat"}', ("cat", "dog")),
         ('{"dog": 1, "cat": 0}', ("cat", "dog")),

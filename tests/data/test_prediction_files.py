@@ -117,6 +117,8 @@ def test_any_other_is_refused_with_the_flag_that_settles_it(tmp_path, form):
         ({"score": 100 * P2[:, 1], "label": Y2}, "Divide percentages by 100"),
         ({"probs": P, "label": np.eye(3)[Y] + np.eye(3)[Y - 1]}, "Several labels an image are not supported"),
         ({"probs": P, "label": P}, "not one-hot"),
+        ({"logit": [f"({-z})" if z < 0 else z for z in Z2[:, 1]], "label": Y2}, "is not a number"),
+        ({"p": P2[:, 1], "label": np.where(Y2, "1", "(1)")}, "Say which of (1), 1 it is for"),
         ({"pred": GUESS, "confidence": P.max(1), "label": Y}, "Write both as names"),
     ],
 )

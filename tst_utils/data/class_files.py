@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,19 @@ def read_classes(path: Path) -> tuple[str, ...]:
     with reading(path, FORMS):
         text = path.read_text("utf-8-sig").strip()
         is_json = path.suffix.lower() == ".json" or text.startswith(("[", "{"))
-        entries = _in_order(json.loads(text)) if is_json else text.splitlines()
+        entries = _in_order(json.loads(text)) if is_json else _without_numbers(text.splitlines())
         names = tuple(map(_name, entries))
     if "" in names:
         raise TstError(f"Class {names.index('')} of {path}, counted from 0, has no name. Remove the blank or name it.")
     if len(names) < 2:
         raise TstError(f"{path} must name two classes or more. For one logit, name the negative class first. {FORMS}")
     return names
+
+
+def _without_numbers(lines: list[str]) -> list[str]:
+    """Lines such as `0 cat` and `1: dog`, if they count from 0."""
+    numbered = [re.fullmatch(rf"{number}[\s:,]+(\S.*)", line) for number, line in enumerate(lines)]
+    return [line[1] for line in numbered if line] if all(numbered) else lines
 
 
 def _in_order(parsed: Any) -> list[Any]:
@@ -45,4 +52,5 @@ def _name(entry: Any) -> str:
     synonyms = entry if isinstance(entry, list) else [entry]
     if not all(type(name) in (str, int) for name in synonyms):
         raise ValueError(f"{entry!r} is not a name")
-    return re.sub(r"^(n\d{8})\s+", r"\1, ", ", ".join(map(str, synonyms)).strip())
+    name = unicodedata.normalize("NFC", ", ".join(map(str, synonyms)).strip())
+    return re.sub(r"^(n\d{8})\s+", r"\1, ", name)

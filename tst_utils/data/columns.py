@@ -16,6 +16,7 @@ from tst_utils.errors import TstError, some
 
 NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|inf|infinity|nan)", re.IGNORECASE | re.ASCII)
 LIST = r"^(?:tensor\(|array\()?[\[({]+([^\[\]]*?)[\])}]+(?:,\s*\w+=.*\))?$"
+ACCOUNTING_NEGATIVE = r"^\(\d*[.,]?\d+\)$"  # A spreadsheet may show -1 as (1).
 
 
 def as_written(value: Any) -> str:
@@ -126,7 +127,8 @@ def _text_numbers(cells: Any) -> tuple[np.ndarray | None, np.ndarray]:
     cells = pc.replace_substring(pc.utf8_trim_whitespace(cells.fill_null("")), "\u2212", "-")
     if pc.all(pc.match_substring_regex(cells, "^(true|false)$", ignore_case=True)).as_py():
         return pc.equal(pc.utf8_lower(cells), "true").to_numpy(False).astype(np.float64), np.empty(0, int)
-    if pc.any(pc.match_substring_regex(cells[:20], LIST)).as_py():
+    has_lists = pc.any(pc.match_substring_regex(cells[:20], LIST)).as_py()
+    if has_lists and not pc.any(pc.match_substring_regex(cells, ACCOUNTING_NEGATIVE)).as_py():
         inner = pc.replace_substring(pc.replace_substring_regex(cells, LIST, r"\1"), ",", " ")
         return _list_numbers(pc.ascii_split_whitespace(pc.ascii_trim_whitespace(inner)))
     bare = pc.utf8_rtrim_whitespace(pc.utf8_rtrim(cells, "%"))

@@ -93,9 +93,11 @@ def _find_heading(lines: list[str], known: Collection[str]) -> Heading:
         first_fitting = next((heading for heading in headings if heading.fits and heading.below), None)
         if first_fitting and first_fitting.is_data:  # Then no later line is a header.
             headings = headings[: headings.index(first_fitting) + 1]
-        named = [heading for heading in headings if heading.has_one_of(known)]
-        if found := next((heading for heading in named if heading.fits), None):
-            return found
+        named = []
+        for heading in (heading for heading in headings if heading.has_one_of(known)):
+            if heading.fits:
+                return heading
+            named.append(heading)
         if named and headings[0].delimiter != " ":  # Its rows are faulty, which the parser will say.
             return named[0]
         fitting.append(first_fitting)
@@ -115,7 +117,7 @@ def _with_single_delimiters(text: bytes, heading: Heading) -> bytes:
     if heading.delimiter == " ":
         return re.sub(rb"[ \t]+", b" ", text).replace(b"\n ", b"\n").replace(b" \n", b"\n").lstrip(b" ")
     mark = heading.delimiter.encode()
-    return re.sub(re.escape(mark) + rb' +"', mark + b'"', text) if b' "' in text else text
+    return re.sub(re.escape(mark) + rb' +"', mark + b'"', text) if b'"' in text and b' "' in text else text
 
 
 def _parse(name: str, text: bytes, first_line: int, delimiter: str, widths: range) -> tuple[Any, np.ndarray]:

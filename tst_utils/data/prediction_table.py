@@ -146,15 +146,18 @@ def _class_marked_by(column: Column) -> str:
     return found[1] if (found := ONE_HOT_HEADER.fullmatch(column.key)) else column.name
 
 
+def _first_row_with(mark: str, columns: Sequence[Column]) -> int | None:
+    return min((row for column in columns if (row := column.first_with(mark)) is not None), default=None)
+
+
 def _stacked(columns: Sequence[Column], source: str) -> np.ndarray:
     if not len(columns[0]):
         raise TstError(f"{source} has no predictions. It needs plain numeric arrays, none of them pickled.")
     parts = [column.checked_numbers() for column in columns]
     if len({len(part) for part in parts}) > 1:
         raise TstError(f"The arrays {names_of(columns)} of {source} differ in length.")
-    rows = [[row for column in columns if (row := column.first_with(mark)) is not None] for mark in ",."]
-    if all(rows):
-        raise columns[0].error(max(map(min, rows)), "decimal commas and decimal points are mixed. Use one kind")
+    if (comma := _first_row_with(",", columns)) is not None and (point := _first_row_with(".", columns)) is not None:
+        raise columns[0].error(max(comma, point), "decimal commas and decimal points are mixed. Use one kind")
     if parts[0].ndim > 2 and np.squeeze(parts[0][0]).ndim > 1:
         raise TstError(f"Expected predictions of (images, classes) in {source}, not {parts[0].shape}.")
     return np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1, dtype=np.float64)

@@ -269,7 +269,8 @@ def find_scores(source: str, columns: Sequence[Column], classes: Collection[str]
     if len({len(column) for column in vectors}) == 1:
         families = _family_groups(vectors, keys, needed)
         # Names of classes may look like a family, as type1 and type2 do beside normal.
-        whole = _summing_to_one(Group("", vectors, vectors)) if families and not groups else None
+        are_parts = families and not groups and all(len(group.columns) < len(vectors) for group in families)
+        whole = _summing_to_one(Group("", vectors, vectors)) if are_parts else None
         if whole and all(set(group.columns) < set(whole) for group in families):
             return whole
         groups += families
