@@ -180,8 +180,12 @@ def test_labels_may_come_from_a_second_file_whose_rows_agree(tmp_path):
     for name in ("truth.npy", "truth.txt"):
         assert figures_of(tmp_path / "scores.npy", labels=tmp_path / name) == pytest.approx(plain_figures(P, Y))
     scores = write_table(tmp_path / "p.csv", PROBS | {"id": range(120)})
-    shuffled = write_table(tmp_path / "truth.csv", {"id": range(120, 0, -1), "label": WORDS})
-    assert "differ in their column id" in refusal("score", scores, "--labels", shuffled, "--json")
+    shuffled = write_table(
+        tmp_path / "truth.csv", {"image": range(119, -1, -1)} | named("{}", THREE, np.eye(3)[Y[::-1]])
+    )
+    assert figures_of(scores, labels=shuffled) == pytest.approx(plain_figures(P, Y))
+    others = write_table(tmp_path / "truth.csv", {"id": range(120, 0, -1), "label": WORDS})
+    assert "differ in their column id" in refusal("score", scores, "--labels", others, "--json")
 
 
 def test_a_guess_among_more_classes_gives_accuracy_and_ece_alone(tmp_path):

@@ -10,7 +10,7 @@ import numpy as np
 import safetensors
 
 from tst_utils.config import limits
-from tst_utils.data.columns import Column, Table
+from tst_utils.data.columns import Column, Table, row_of
 from tst_utils.errors import TstError, reading
 
 ARRAY_SUFFIXES = (".npz", ".npy", ".safetensors", ".pt", ".pth")
@@ -83,7 +83,7 @@ def read_arrays(path: Path) -> Table:
             arrays: dict[str, np.ndarray | None] = {path.stem: np.array(np.load(path, mmap_mode="r"))}
         else:
             arrays = {".npz": _npz, ".safetensors": _safetensors, ".pt": _pytorch, ".pth": _pytorch}[suffix](path)
-    place = partial("{}, row {}".format, path)
+    place = partial(row_of, path)
     columns = [
         Column(name, np.empty(0, object) if values is None else values, place)
         for name, values in arrays.items()

@@ -7,12 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tst_utils.data.truth import IGNORED
-from tst_utils.data.vocabulary import COUNTER_WORDS, SCORE_WORDS, column_key, words_of
+from tst_utils.data.vocabulary import COUNTER_WORDS, FILLER_WORDS, column_key, words_of
 from tst_utils.errors import TstError, some
 from tst_utils.system.console import warn
 
-# All that may stand beside a class's number in the header of a single column, as in `p_class_0`.
-FILLER_WORDS = SCORE_WORDS | {"class", "label", "y", "of", "is", "pred", "predicted", "z"}
 NEGATIONS = ("not", "non", "no")
 TRUTH_VALUES = {"false": "0", "true": "1"}
 
@@ -172,7 +170,10 @@ def match_labels(headers: Sequence[str], written: Sequence[str], source: str, ro
     if unknown := [label for label, key in key_of.items() if key not in index]:
         place, columns = row(written.index(unknown[0])), some(headers, 8)
         if are_numbers(spelling) and keys == list(numbered_classes(len(keys))):
-            raise TstError(f"{place} has the label {unknown[0]}, and the columns {columns} stand for 0 to {keys[-1]}.")
+            raise TstError(
+                f"{place} has the label {unknown[0]}, and the columns {columns} stand for 0 to {keys[-1]}. "
+                "If the labels count from 1, give each column's with --class-names 1 2 ..."
+            )
         raise TstError(
             f"{place}: the label '{unknown[0]}' has no column among {columns}. "
             "If the headers do not name the classes, --class-names does, in their order."

@@ -9,7 +9,7 @@ from pathlib import Path
 from tst_utils.config.input_settings import DataSettings
 from tst_utils.config.names import is_utf8, printable
 from tst_utils.data.image_files import entries, has_image_suffix, is_image, walk
-from tst_utils.data.listing import Listing, NoLabels, Pairs, file_source, one_spelling
+from tst_utils.data.listing import Listing, NoLabels, Pairs, case_twins, file_source, one_spelling
 from tst_utils.data.masks import without_masks
 from tst_utils.data.vocabulary import COUNTER_WORDS, IMAGES_FOLDERS, SPLIT_NAMES, SPLITS, split_named, words_of
 from tst_utils.errors import TstError, some
@@ -85,6 +85,8 @@ class FolderReader:
         classes = {
             split: self._classes(tree, list(outer.values())) for split, tree in (outer or {"train": root}).items()
         }
+        for split in [split for split in outer if not self.settings.as_is and _is_one_heap(classes[split], classes)]:
+            self.warnings.append(f"Leaving out {_paths(classes.pop(split))}: no other split has such a class.")
         inner = {} if outer or self.settings.as_is else self._inner_splits(classes["train"])
         splits = inner or {split: self._pairs(folders) for split, folders in classes.items()}
         if self.settings.split_column == "none":
@@ -93,7 +95,7 @@ class FolderReader:
             splits = self._with_checked_names(splits)
         evidence = "labelled by " + (f"the folders in {root.path}" if root.path != self.whole.path else "their folders")
         if len(splits) > 1:
-            names = "the folders inside each class" if inner else some([outer[s].name for s in SPLITS if s in outer])
+            names = "the folders inside each class" if inner else some([outer[s].name for s in SPLITS if s in splits])
             evidence += f". The splits are {names}"
         names_of = {split: str(tree.path) for split, tree in outer.items()}
         sources = {split: file_source(names_of.get(split, str(root.path)), pairs) for split, pairs in splits.items()}
@@ -172,14 +174,17 @@ class FolderReader:
 
     def _check_level(self, classes: list[Tree]) -> None:
         """Where all classes hold the same folders, those may be the classes."""
+        names = {folder.name.casefold() for folder in classes}
+        if copies := [folder for folder in classes if len(folder.inner_names & names - {folder.name.casefold()}) > 1]:
+            raise TstError(f"{_paths(copies)} holds the other classes again. Move it out, or {AS_IS}.")
         inner = set.intersection(*(folder.inner_names for folder in classes))
-        if len(classes) < 2 or len(inner) < 2 or all(map(split_named, inner)) or _are_batches(inner):
+        if len(classes) < 2 or len(inner) < 2 or all(map(split_named, inner)) or are_batches(inner):
             return
         outer = [folder.name for folder in classes]
         choice = (
             f"--class-level 1 takes {some(outer)} for the classes, and --class-level 2 takes {some(sorted(inner))}."
         )
-        if _are_batches(set(outer)) or any(map(split_named, outer)) or len(inner) > 2 * len(outer):
+        if are_batches(set(outer)) or any(map(split_named, outer)) or len(inner) > 2 * len(outer):
             raise TstError(
                 f"The folders in {classes[0].path.parent} all hold the same folders, so either level may name the "
                 f"classes. {choice} If the outer ones are splits, name them train, val and test."
@@ -208,10 +213,8 @@ class FolderReader:
 
     def _with_checked_names(self, splits: dict[str, Pairs]) -> dict[str, Pairs]:
         for pairs in splits.values():
-            spellings: dict[str, str] = {}
-            for name in dict.fromkeys(label for _, label in pairs):
-                if len(name) > 1 and (first := spellings.setdefault(name.casefold(), name)) != name:
-                    raise TstError(f"The folders {first} and {name} differ only in case. Merge them, or {AS_IS}.")
+            if twins := case_twins(dict.fromkeys(label for _, label in pairs)):
+                raise TstError(f"The folders {' and '.join(twins)} differ only in case. Merge them, or {AS_IS}.")
         if unlabelled := [
             path for pairs in splits.values() for path, label in pairs if label.lower() in UNLABELLED_FOLDERS
         ]:
@@ -228,7 +231,13 @@ class FolderReader:
         return splits
 
 
-def _are_batches(names: set[str]) -> bool:
+def _is_one_heap(folders: list[Tree], splits: dict[str, list[Tree]]) -> bool:
+    """As `test/unknown` is, which only makes unlabelled images load."""
+    trained = {folder.name.casefold() for folder in splits.get("train", [])}
+    return len(folders) == 1 and len(trained) > 1 and folders[0].name.casefold() not in trained
+
+
+def are_batches(names: set[str]) -> bool:
     """Such as fold1 and fold2, set_a and set_b, or dates."""
     return all(
         COUNTER_WORDS.intersection(words_of(name)) or re.match(r"(19|20)\d\d(\D|\d{4}|$)", name) for name in names

@@ -1,5 +1,7 @@
 """Where only their order says which class each column is for, the labels can show that it is the wrong one."""
 
+import functools
+
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
@@ -7,9 +9,8 @@ STANDARD_ERRORS = 4
 MOST_CLASSES = 2000
 
 
-def _another_order_wins(scores: np.ndarray, labels: np.ndarray) -> bool:
+def _another_order_wins(guesses: np.ndarray, labels: np.ndarray, classes: int) -> bool:
     """The best order on each half of the rows is tried on the other half, and McNemar's test compares."""
-    classes, guesses = scores.shape[1], scores.argmax(1)
     half = np.random.default_rng(0).random(len(labels)) < 0.5
     reordered = np.empty_like(guesses)
     for rows in (half, ~half):
@@ -30,4 +31,12 @@ def contradicts_order(values: np.ndarray, labels: np.ndarray) -> bool:
         threshold = 0.5 if values.min() >= 0 and values.max() <= 1 else 0
         values = np.hstack([2 * threshold - values, values])
     # A model that merely favours the wrong class does not count, so the columns are also compared without their means.
-    return _another_order_wins(values, labels) and _another_order_wins(values - values.mean(0), labels)
+    wins = functools.partial(_another_order_wins, labels=labels, classes=values.shape[1])
+    return wins(values.argmax(1)) and wins((values - values.mean(0)).argmax(1))
+
+
+def guesses_contradict_order(guesses: np.ndarray, labels: np.ndarray) -> bool:
+    """Both are the classes' names."""
+    classes, positions = np.unique(np.concatenate([guesses, labels]), return_inverse=True)
+    guessed, true = np.split(positions, 2)
+    return len(classes) <= MOST_CLASSES and len(set(guesses)) > 1 and _another_order_wins(guessed, true, len(classes))

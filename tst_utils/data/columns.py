@@ -15,7 +15,8 @@ from tst_utils.data.vocabulary import column_key
 from tst_utils.errors import TstError, some
 
 NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|inf|infinity|nan)", re.IGNORECASE | re.ASCII)
-LIST = r"^(?:tensor\(|array\()?[\[({]+([^\[\]]*?)[\])}]+(?:,\s*\w+=.*\))?$"
+LIST = r"^(?:tensor|array)?[\[({]+([^\[\]]*?)[\])}]+(?:,\s*\w+=.*\))?$"
+NUMPY_SCALAR = r"np\.\w+\(([^()]*)\)"
 ACCOUNTING_NEGATIVE = r"^\(\d*[.,]?\d+\)$"  # A spreadsheet may show -1 as (1).
 
 
@@ -74,6 +75,10 @@ class Column:
         return self.numbers is not None and bool(np.all(np.isfinite(self.numbers)) and np.all(self.numbers % 1 == 0))
 
     @property
+    def has_fractions(self) -> bool:
+        return self.numbers is not None and bool(np.any(np.nan_to_num(self.numbers, posinf=0, neginf=0) % 1))
+
+    @property
     def is_yes_or_no(self) -> bool:
         """But for a few cells without a number, so that an error can name those."""
         if self.numbers is None or self.is_matrix:
@@ -84,7 +89,7 @@ class Column:
     def checked_numbers(self) -> np.ndarray:
         numbers, faulty = self._parsed
         if not len(self) or not self.width:
-            raise TstError(f"{self.name} is empty or pickled. It must be a plain numeric array.")
+            raise TstError(f"{self.name} has no predictions. They must be a plain numeric array, and not pickled.")
         if numbers is None or len(faulty):
             row = faulty[0] if len(faulty) else 0
             wanted = "a list of as many numbers as the others" if self.is_matrix else "a number"
@@ -129,6 +134,7 @@ def _text_numbers(cells: Any) -> tuple[np.ndarray | None, np.ndarray]:
         return pc.equal(pc.utf8_lower(cells), "true").to_numpy(False).astype(np.float64), np.empty(0, int)
     has_lists = pc.any(pc.match_substring_regex(cells[:20], LIST)).as_py()
     if has_lists and not pc.any(pc.match_substring_regex(cells, ACCOUNTING_NEGATIVE)).as_py():
+        cells = pc.replace_substring_regex(cells, NUMPY_SCALAR, r"\1")
         inner = pc.replace_substring(pc.replace_substring_regex(cells, LIST, r"\1"), ",", " ")
         return _list_numbers(pc.ascii_split_whitespace(pc.ascii_trim_whitespace(inner)))
     bare = pc.utf8_rtrim_whitespace(pc.utf8_rtrim(cells, "%"))
@@ -193,6 +199,10 @@ class Table:
         if len(found := self.chosen(name, flag)) > 1:
             raise TstError(f"{flag} takes one column, and '{name}' names {len(found)} in {self.name}.")
         return found[0]
+
+
+def row_of(source: object, row: int) -> str:
+    return f"{source}, row {row}"
 
 
 def names_of(columns: Sequence[Column], most: int = 6) -> str:

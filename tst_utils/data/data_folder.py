@@ -1,17 +1,18 @@
 """What labels the images in a folder: its subfolders, or a table that lies in it."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
 from tst_utils.config.input_settings import DataSettings
-from tst_utils.data.class_folders import FolderReader
+from tst_utils.data.class_folders import FolderReader, are_batches
 from tst_utils.data.file_contents import format_suffix
 from tst_utils.data.image_files import entries
 from tst_utils.data.image_tables import table_listing
 from tst_utils.data.listing import Listing, NoLabels
 from tst_utils.data.parquet import holds_images, parquet_listing
 from tst_utils.data.table_files import TABLE_SUFFIXES
-from tst_utils.data.vocabulary import IMAGES_FOLDERS, split_named, words_of
+from tst_utils.data.vocabulary import IMAGES_FOLDERS, SPLITS, split_named, words_of
 from tst_utils.errors import TstError, some
 
 METADATA = ("metadata", "_classes", "labels")
@@ -36,22 +37,34 @@ def _tables(reader: FolderReader) -> list[Path]:
     return [path for path in tables if _is_metadata(path) or NO_TABLES.isdisjoint(words_of(path.name))]
 
 
+def _split_of_table(path: Path) -> str | None:
+    return split_named(path.stem) or split_named(path.parent.name)
+
+
 def _of_tables(tables: list[Path], settings: DataSettings) -> Listing:
     """One table, or one for each split, as `train.csv` or as `train/metadata.csv`."""
+    tables = list(filter(_is_metadata, tables)) or list(filter(_split_of_table, tables)) or tables
     if len(tables) == 1:
         listing = table_listing(tables[0], settings)
         return replace(listing, evidence=f"listed in {tables[0].name} and {listing.evidence}")
-    splits = [split_named(path.stem) or split_named(path.parent.name) for path in tables]
-    if None in splits or len(set(splits)) < len(splits):
+    by_split = {_split_of_table(path): path for path in tables}
+    if None in by_split or len(by_split) < len(tables):
         raise TstError(f"Each of {some(tables, 6)} could list the images. Give one of them as the data.")
     whole = Listing({}, f"listed in {some([f'{path.parent.name}/{path.name}' for path in tables])}")
-    for split, path in zip(map(str, splits), tables, strict=True):
+    for split in filter(by_split.__contains__, SPLITS):
         try:
-            whole.add(split, table_listing(path, replace(settings, split_column="none")))
+            listing = table_listing(by_split[split], replace(settings, split_column="none"))
         except NoLabels:
             if split == "train":
                 raise
-            whole.warnings.append(f"Leaving out {path}: it has no labels.")
+            listing = None
+        if listing and not whole.sources:
+            whole.unnamed_labels = listing.unnamed_labels
+        # What a test table has in place of the labels is something else.
+        if listing and (not listing.unnamed_labels or set(listing.classes) & set(whole.classes or listing.classes)):
+            whole.add(split, listing)
+        else:
+            whole.warnings.append(f"Leaving out {by_split[split]}: it has no labels.")
     return whole
 
 
@@ -71,38 +84,50 @@ def _adds_nothing(listed: Listing, folders: Listing) -> bool:
     return is_repeated and len(_groups(listed)) <= len(of_folders) and len(listed.sources) <= len(folders.sources)
 
 
-def _folders_or_metadata(folders: Listing, tables: list[Path], settings: DataSettings) -> Listing:
-    metadata = list(filter(_is_metadata, tables))
+def _only_store_images(folders: Listing) -> bool:
+    """As `images`, `part_1` and `part_2`, or `images_001` and `images_002` do."""
+    numbered = {re.sub(r"\d+$", "", name).strip("_- ").lower() for name in folders.classes}
+    return len(folders.classes) == 1 or are_batches(set(folders.classes)) or numbered <= {*IMAGES_FOLDERS}
+
+
+def _folders_or_table(folders: Listing, tables: list[Path], settings: DataSettings) -> Listing:
+    """A table wins over folders that only store the images, and as `metadata.csv` if it names its labels."""
+    only_store = _only_store_images(folders)
     try:
-        listed = _of_tables(metadata, settings) if metadata else None
-    except NoLabels:  # Such as captions, or a list of the classes' names.
+        listed = _of_tables(tables, settings)
+    except TstError as error:  # It may be captions, or a list of the classes' names.
+        if only_store and len(folders.classes) > 1:
+            raise TstError(f"{error}\n--as-is takes the folders {some(folders.classes)} for the classes.") from error
+        if only_store and folders.classes[0].lower() in IMAGES_FOLDERS:
+            raise
         listed = None
-    except TstError as error:
-        raise TstError(f"{error}\n--as-is takes the labels from the folders, and not from this table.") from error
-    if listed and not _adds_nothing(listed, folders):
-        listed.warnings.append("The folders' names are not taken for classes. --as-is takes them, and not the table.")
-        return listed
+    if listed and (only_store or not listed.unnamed_labels) and not _adds_nothing(listed, folders):
+        lists_most = 2 * len(listed.files & folders.files) >= len(folders.files)
+        if only_store or (lists_most and any(map(_is_metadata, tables))):
+            listed.warnings.append("The folders' names are not taken for classes. --as-is takes them, and no table.")
+            return listed
+        folders.warnings.append(f"{some(tables)} gives other labels or splits. To use those, give it as the data.")
     splitting = [path for path in tables if split_named(path.stem) or "split" in path.stem.lower()]
     if splitting and len(folders.sources) == 1:
         folders.warnings.append(f"{some(splitting)} may hold splits, and is not read. For that, give it as the data.")
-    return folders
+    return replace(folders, evidence=f"{folders.evidence}. Not used: {some([path.name for path in tables])}")
 
 
 def _class_folders(reader: FolderReader, has_tables: bool) -> Listing | None:
     """None where a table must label the images."""
     try:
-        folders = reader.listing()
+        return reader.listing()
     except NoLabels:
         if has_tables:
             return None
         raise
-    is_one_heap = folders is not None and len(folders.classes) == 1 and folders.classes[0].lower() in IMAGES_FOLDERS
-    return None if is_one_heap and has_tables else folders
 
 
 def folder_listing(folder: Path, settings: DataSettings) -> Listing:
     reader = FolderReader(folder, settings)
-    parquets = [] if reader.whole.folders else [path for path in reader.others if path.suffix == ".parquet"]
+    # A clone of a Hub repository may have one folder of figures.
+    has_folders = len(reader.whole.folders) > (not settings.as_is) or any(tree.folders for tree in reader.whole.folders)
+    parquets = [] if has_folders else [path for path in reader.others if path.suffix == ".parquet"]
     if parquets and (settings.as_is or holds_images(parquets[0], settings)):
         return parquet_listing(parquets, settings)
     tables = [] if settings.as_is else _tables(reader)
@@ -110,7 +135,7 @@ def folder_listing(folder: Path, settings: DataSettings) -> Listing:
     if names_columns and not tables:
         raise TstError(f"{folder} has no table, so a flag cannot name a column of it.")
     if not names_columns and (folders := _class_folders(reader, bool(tables))):
-        return _folders_or_metadata(folders, tables, settings)
+        return _folders_or_table(folders, tables, settings) if tables else folders
     if tables and (reader.whole.files or settings.images):
-        return _of_tables(list(filter(_is_metadata, tables)) or tables, settings)
+        return _of_tables(tables, settings)
     raise TstError(f"{folder} has no class folders with images. Lay it out as FOLDER/CLASS/IMAGE, or give a table.")

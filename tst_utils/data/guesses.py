@@ -12,6 +12,8 @@ from tst_utils.data.truth import labels_in
 from tst_utils.data.vocabulary import CONFIDENCE_WORDS, words_of
 from tst_utils.errors import TstError, some
 
+NO_CONFIDENCE_WORDS = frozenset({"true", "gt", "correct", "uncertainty", "entropy"})
+
 
 @dataclass(frozen=True)
 class Guesses:
@@ -27,7 +29,13 @@ def is_confidence(score: Column, guess: Column | None, classes: int, source: str
     values = score.checked_numbers().ravel()
     share = values / 100 if values.max() > 1 else values
     could_be = share.max() <= 1 and share.min() >= (0.5 if classes <= 2 else 0)
-    is_named_so = bool(CONFIDENCE_WORDS.intersection(words_of(score.name)))
+    words = set(words_of(score.name))
+    is_named_so = bool(words & {*CONFIDENCE_WORDS, "max", "top"})
+    if words & NO_CONFIDENCE_WORDS:
+        raise TstError(
+            f"{score.name} in {source} is, by its name, neither a guess's confidence nor one class's probability. "
+            "If it is one class's, say whose with --positive-class."
+        )
     if guess is None:
         if could_be and (is_named_so or (classes == 2 and len(values) >= SURELY_PROBABILITIES)):
             raise TstError(
@@ -41,8 +49,14 @@ def is_confidence(score: Column, guess: Column | None, classes: int, source: str
     if could_be:
         return True
     # Else it must be one class's score, and then a threshold on it gives the guess.
-    changes = np.count_nonzero(np.diff(np.unique(guesses, return_inverse=True)[1][np.lexsort((guesses, values))]))
-    return is_named_so and bool(changes > 2)
+    is_second = np.unique(guesses, return_inverse=True)[1]
+    if _has_a_threshold(values, is_second):
+        return False
+    return is_named_so or _has_a_threshold(np.where(is_second, share, 1 - share), is_second)
+
+
+def _has_a_threshold(values: np.ndarray, is_second: np.ndarray) -> bool:
+    return bool(np.count_nonzero(np.diff(is_second[np.lexsort((is_second, values))])) <= 2)
 
 
 def confidence_of(score: Column) -> np.ndarray:

@@ -1,7 +1,7 @@
 """What a folder or a table turned out to hold: each split's files and labels, and how that was found."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from tst_utils.data.decoding import FileSource
@@ -27,6 +27,12 @@ class Listing:
     evidence: str
     """Where the labels and the splits came from, as the end of a sentence."""
     warnings: list[str] = field(default_factory=list)
+    unnamed_labels: str | None = None
+    """The columns that were taken for the labels although no name says so."""
+
+    @property
+    def files(self) -> set[str]:
+        return {source.describe(row) for source in self.sources.values() for row in range(len(source.labels))}
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -57,3 +63,10 @@ def one_spelling(splits: Mapping[str, Pairs]) -> tuple[dict[str, Pairs], list[st
     renamed = {name: first for name, first in renamed.items() if name != first and name.casefold() not in distinct}
     merged = {split: [(path, renamed.get(label, label)) for path, label in pairs] for split, pairs in splits.items()}
     return merged, sorted(renamed)
+
+
+def case_twins(labels: Iterable[str]) -> tuple[str, str] | None:
+    """The first two labels that differ only in case. Letters such as a and A may be classes of their own."""
+    spellings: dict[str, str] = {}
+    pairs = ((spellings.setdefault(label.casefold(), label), label) for label in labels if len(label) > 1)
+    return next(((first, label) for first, label in pairs if first != label), None)

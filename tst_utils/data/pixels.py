@@ -179,6 +179,6 @@ def _to_eight_bits(image: Image.Image, geometry: Geometry, zero_is_white: bool, 
 
 def _over_background(image: Image.Image, geometry: Geometry, remarks: list[str]) -> Image.Image:
     flat = Image.alpha_composite(Image.new("RGBA", image.size, geometry.background or "white"), image)
-    if np.ptp(image.getchannel("A").getextrema()) > 127 and np.ptp(flat.getextrema(), axis=1).max() < BLANK_CONTRAST:
+    if np.min(image.getchannel("A").getextrema()) < 128 and np.ptp(flat.getextrema(), axis=1).max() < BLANK_CONTRAST:
         remarks.append(BLANK)
     return flat

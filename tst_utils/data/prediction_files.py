@@ -16,13 +16,20 @@ from tst_utils.data.class_columns import (
     numbered_classes,
     positions_in,
 )
-from tst_utils.data.class_order import contradicts_order
+from tst_utils.data.class_order import contradicts_order, guesses_contradict_order
 from tst_utils.data.columns import Column, names_of
 from tst_utils.data.guesses import Guesses, confidence_of, guessed_keys, is_confidence, of_two_classes
-from tst_utils.data.prediction_arrays import SURELY_PROBABILITIES, GivenPredictions, ignored_rows_note
+from tst_utils.data.prediction_arrays import GivenPredictions, ignored_rows_note
 from tst_utils.data.prediction_table import PredictionTable, Scores
-from tst_utils.data.truth import IGNORED, could_be_other_labels, labels_in, missing_labels, refuse_unlabelled
-from tst_utils.data.vocabulary import GUESS_COLUMNS
+from tst_utils.data.reading_checks import (
+    check_kind,
+    check_not_ranked,
+    check_not_the_guess,
+    checked_order,
+    tell_of_order,
+    top_classes,
+)
+from tst_utils.data.truth import IGNORED, labels_in, missing_labels, refuse_unlabelled
 from tst_utils.errors import TstError, some
 from tst_utils.system.console import warn
 
@@ -44,13 +51,18 @@ def read_predictions(path: Path, settings: PredictionSettings) -> GivenPredictio
         [score], keys = scores.columns, {class_key(label) for label in set(written) if label}
         if class_in_header(score.name, keys) is None and is_confidence(score, file.guess, len(keys), str(path)):
             return _from_guesses(file, truth, score, written)
-        _check_single_column(score, scores)
-    matched = _match(file, scores, written, truth)
-    if np.array_equal(_top_classes(scores.values), matched.labels):
-        _check_not_the_guess(file, truth, scores.columns)
-    description = _description(file, truth, taken, scores)
-    if matched.rests_on_order and scores.headers and not (settings.score_columns and len(scores.columns) > 1):
-        description += _checked_order(str(path), scores, matched)
+    check_kind(str(path), scores)
+    matched, description = _match(file, scores, written, truth), _description(file, truth, taken, scores)
+    if np.array_equal(top_classes(scores.values), matched.labels):
+        check_not_the_guess(file, truth, scores.columns)
+    if truth.numbers is not None and not settings.score_columns:
+        check_not_ranked(str(path), scores)
+    is_array = len(scores.columns) < scores.values.shape[1]
+    if matched.rests_on_order and not is_array and not (settings.score_columns and len(scores.columns) > 1):
+        description += checked_order(str(path), scores, matched)
+    elif contradicts_order(scores.values, matched.labels):
+        lacks_an_end = not np.isin([0, len(matched.classes) - 1], matched.labels).all()
+        tell_of_order(str(path), lacks_an_end and not settings.class_names)
     return GivenPredictions(scores.values, matched.labels, scores.kind, matched.classes, truth.place, None, description)
 
 
@@ -93,16 +105,6 @@ def _description(file: PredictionTable, truth: Column | None, taken: Collection[
     return text + (f" Not taken for a class: {names_of(unused)}." if unused else "")
 
 
-def _check_single_column(score: Column, scores: Scores) -> None:
-    values = scores.values
-    if scores.kind == "auto" and len(values) >= SURELY_PROBABILITIES and values.min() >= 0 and values.max() > 1:
-        raise score.error(
-            int(values.argmax()),
-            f"{score.name} is no probability, and is never negative, as a logit would be. "
-            "Divide percentages by 100, or pass --kind logits",
-        )
-
-
 def _match(file: PredictionTable, scores: Scores, written: list[str], truth: Column) -> Matched:
     count, seen = scores.values.shape[1], set(written) - {""}
     positive = file.settings.positive_class
@@ -110,7 +112,8 @@ def _match(file: PredictionTable, scores: Scores, written: list[str], truth: Col
         raise TstError(f"--positive-class is '{positive}', and the labels are {some(sorted(seen), 6)}.")
     numbers = numbered_classes(count)
     # A list of names stands beside labels that are positions in it, as `tst features` writes them.
-    listed = file.class_list is not None and file.class_list.numbers is None and len(scores.columns) < count
+    listed = file.class_list is not None and (file.class_list.numbers is None or {*file.class_list.texts} == {*numbers})
+    listed &= len(scores.columns) < count
     if listed and scores.headers and truth.numbers is not None and seen <= set(numbers):
         return Matched(match_labels(numbers, written, file.table.name, truth.place).labels, (*scores.headers,), False)
     if scores.headers is None and not are_numbers(seen) and not {label.lower() for label in seen} <= {"true", "false"}:
@@ -121,41 +124,6 @@ def _match(file: PredictionTable, scores: Scores, written: list[str], truth: Col
     return match_labels(scores.headers or numbers, written, file.table.name, truth.place)
 
 
-def _checked_order(source: str, scores: Scores, matched: Matched) -> str:
-    """A sentence on the order that was assumed."""
-    if len(scores.columns) < scores.values.shape[1]:
-        return ""
-    is_single = len(scores.columns) == 1
-    if contradicts_order(scores.values, matched.labels):
-        if is_single:
-            raise TstError(
-                f"In {source}, {scores.columns[0].name} falls where the label is {matched.classes[1]}, so it may be "
-                f"for {matched.classes[0]}. Say which class it is for with --positive-class."
-            )
-        raise TstError(
-            f"The labels in {source} are numbers, and fit the columns {names_of(scores.columns)} far better in "
-            "another order. List them with --score-columns, from the column of label 0 on, or give --class-names."
-        )
-    return "" if is_single or are_numbers(matched.classes) else " The labels number these columns in their order."
-
-
-def _top_classes(values: np.ndarray) -> np.ndarray:
-    return values.argmax(1) if values.shape[1] > 1 else values[:, 0] > (0 if values.min() < 0 else 0.5)
-
-
-def _check_not_the_guess(file: PredictionTable, truth: Column, scores: Collection[Column]) -> None:
-    """For labels that are the top class in every row. People call the model's own answer `label` too."""
-    if file.settings.label_column or len(truth) < SURELY_PROBABILITIES:
-        return
-    others = [column for column in file.table.columns if column not in scores and column.key not in GUESS_COLUMNS]
-    if rivals := [column for column in others if could_be_other_labels(column, truth)]:
-        raise TstError(
-            f"{truth.name} in {file.table.name} is the top class in every row, so the true classes may be in "
-            f"{names_of(rivals)}. Choose with --label-column."
-        )
-    warn(f"{truth.name} is the top class in every row. If it is the model's own guess, the figures mean nothing.")
-
-
 def _from_guesses(
     file: PredictionTable, truth: Column, score: Column, written: list[str]
 ) -> GivenPredictions | Guesses:
@@ -163,7 +131,9 @@ def _from_guesses(
     confidence, guesses = confidence_of(score), np.array(guessed_keys(file.guess, written))
     labels = np.array([class_key(label) for label in written])
     if np.array_equal(guesses, labels):
-        _check_not_the_guess(file, truth, [score])
+        check_not_the_guess(file, truth, [score])
+    if guesses_contradict_order(guesses[labels != ""], labels[labels != ""]):
+        tell_of_order(file.table.name, "0" in set(guesses) ^ set(labels))
     description = (
         f"{file.table.name}: the true classes are in {truth.name}, the guesses in {file.guess.name}, "
         f"and their confidence in {score.name}."

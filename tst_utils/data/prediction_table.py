@@ -1,5 +1,6 @@
 """The parts of a file of predictions: the true classes, the scores, and what names their classes and rows."""
 
+import itertools
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -23,9 +24,11 @@ from tst_utils.data.vocabulary import (
     PATH_COLUMNS,
     PROBABILITY_WORDS,
     TRUTH_COLUMNS,
+    column_key,
     words_of,
 )
 from tst_utils.errors import TstError
+from tst_utils.system.console import warn
 
 CLASS_LISTS = ("classes", "classes_", "class_names", "label_names", "target_names", "categories")
 ONE_HOT_HEADER = re.compile(r"(?:label|true|y_true|target|truth|gt|actual|y|is)[_.]?((?<=[_.]).+|\d+)")
@@ -64,7 +67,10 @@ class PredictionTable:
 
     @property
     def guess(self) -> Column | None:
-        named = (column for column in self.table.all_named(GUESS_COLUMNS) if not column.is_matrix)
+        """Where the truth is elsewhere, `label` is the model's answer, as a transformers pipeline names it."""
+        truth = column_key(self.settings.label_column or "label")
+        keys = GUESS_COLUMNS if truth == "label" else (*GUESS_COLUMNS, "label")
+        named = (column for column in self.table.all_named(keys) if not column.is_matrix and column.key != truth)
         return next((column for column in named if column.numbers is None or column.is_whole), None)
 
     def truth(self) -> tuple[Column | None, list[Column]]:
@@ -88,21 +94,20 @@ class PredictionTable:
 
     def _truth_in(self, path: Path) -> Column:
         other = read_table(path, self.settings, header_optional=True)
-        found = other.columns if len(other.columns) == 1 else truth_columns(other, self.settings)
-        if not found:
+        truth = other.columns[0] if len(other.columns) == 1 else None
+        truth = truth or PredictionTable(other, replace(self.settings, labels=None), None).truth()[0]
+        if truth is None and len(marks := [column for column in other.columns if column.is_yes_or_no]) > 1:
+            truth = from_one_hot(marks, [column.name for column in marks])
+        if truth is None:
             raise TstError(f"{path} has the columns {names_of(other.columns)}. Choose one with --label-column.")
-        for key in (*PATH_COLUMNS, *ID_COLUMNS):
-            ours, theirs = self.table.find([key]), other.find([key])
-            if ours and theirs and ours.texts != theirs.texts:
-                raise TstError(f"{self.table.name} and {path} differ in their column {key}. Put the rows in one order.")
-        return found[0]
+        return _joined(truth, other, self.table)
 
     def scores(self, taken: Collection[Column], classes: Collection[str]) -> Scores:
         """Among the columns that are not `taken`."""
         others = replace(self.table, columns=[column for column in self.table.columns if column not in taken])
         named = [column for name in self.settings.score_columns for column in others.chosen(name, "--score-columns")]
         keys = {class_key(name) for name in classes}
-        free = [column for column in others.columns if column.key not in TRUTH_COLUMNS or column.key in keys]
+        free = [column for column in others.columns if column.key in keys or not _is_another_truth(column)]
         columns = list(dict.fromkeys(named)) or find_scores(self.table.name, free, classes, self.guess)
         values = _stacked(columns, self.table.name)
         return Scores(columns, values, self._headers(columns, values.shape[1]), self._kind(columns, values))
@@ -138,6 +143,34 @@ class PredictionTable:
         return "probs" if words & PROBABILITY_WORDS and (columns[0].key == "probs" or not is_negative) else "auto"
 
 
+def _is_another_truth(column: Column) -> bool:
+    return column.key in TRUTH_COLUMNS and (column.is_matrix or not column.has_fractions)
+
+
+def _identifiers(table: Table) -> list[Column]:
+    """The columns that tell each row from all others."""
+    plain = (column for column in table.columns if not (column.is_matrix or column.has_fractions))
+    return [column for column in plain if len(set(column.texts)) == len(column) > 1]
+
+
+def _joined(truth: Column, labels: Table, predictions: Table) -> Column:
+    """The labels in the order of the predictions, by a column that both files have under any name."""
+    keys = [column for column in _identifiers(labels) if column is not truth and len(column) == len(truth)]
+    pairs = itertools.product(_identifiers(predictions), keys)
+    shared = [(ours, theirs) for ours, theirs in pairs if set(ours.texts) == set(theirs.texts)]
+    if reordered := [(ours, theirs) for ours, theirs in shared if ours.texts != theirs.texts]:
+        ours, theirs = reordered[0]
+        row_of = {key: row for row, key in enumerate(theirs.texts)}
+        rows = [row_of[key] for key in ours.texts]
+        warn(f"The rows of {labels.name} are in another order, and are matched by {theirs.name}.")
+        return Column(truth.name, np.array(labels_in(truth))[rows], lambda row: truth.place(rows[row]))
+    for key in (*PATH_COLUMNS, *ID_COLUMNS):
+        one, other = predictions.find([key]), labels.find([key])
+        if one and other and one.texts != other.texts:
+            raise TstError(f"{predictions.name} and {labels.name} differ in their column {key}. Give the same rows.")
+    return truth
+
+
 def _keys(column: Column) -> set[str]:
     return {class_key(label) for label in set(labels_in(column)) if label} or {""}
 
@@ -151,8 +184,6 @@ def _first_row_with(mark: str, columns: Sequence[Column]) -> int | None:
 
 
 def _stacked(columns: Sequence[Column], source: str) -> np.ndarray:
-    if not len(columns[0]):
-        raise TstError(f"{source} has no predictions. It needs plain numeric arrays, none of them pickled.")
     parts = [column.checked_numbers() for column in columns]
     if len({len(part) for part in parts}) > 1:
         raise TstError(f"The arrays {names_of(columns)} of {source} differ in length.")

@@ -13,9 +13,11 @@ from tst_utils.data.prediction_arrays import SURELY_PROBABILITIES, sums_to
 from tst_utils.data.vocabulary import (
     CONFIDENCE_WORDS,
     COUNTER_WORDS,
+    FILLER_WORDS,
     GUESS_COLUMNS,
     NOT_A_CLASS,
     SCORE_WORDS,
+    SUMMARY_WORDS,
     words_of,
 )
 from tst_utils.errors import TstError, some
@@ -38,6 +40,7 @@ class Group:
     columns: list[Column]
     doubtful: list[Column]
     """Those of them that no label vouches for."""
+    names_classes: bool = False
 
     @property
     def is_named_as_scores(self) -> bool:
@@ -73,6 +76,12 @@ def _is_other_measure(column: Column) -> bool:
     return column.key in NOT_A_CLASS or column.key.endswith(("_id", "_index", "_idx"))
 
 
+def _is_summary(column: Column) -> bool:
+    """As `logit_max` is of the other logits."""
+    words = set(words_of(column.name))
+    return bool(words & SUMMARY_WORDS and words & SCORE_WORDS)
+
+
 def _summing_to_one(group: Group) -> list[Column] | None:
     """All of the group, or all but some doubtful ones, if those are probabilities."""
     values = _sample(group.columns)
@@ -80,7 +89,7 @@ def _summing_to_one(group: Group) -> list[Column] | None:
     named = doubtful & np.array([_is_other_measure(column) for column in group.columns])
     unfit = doubtful & ((values < 0) | (values > 1) | np.isnan(values)).any(0)
     whole = doubtful & (values == values.round()).all(0)
-    options = [np.zeros_like(named), named, named | unfit, named | unfit | whole, doubtful]
+    options = [np.zeros_like(named), named, named | unfit, named | unfit | whole, whole, doubtful]
     # The one more column that makes the sums too large by just its own values.
     finite = _finite(values)
     for left_out in options[1:4]:
@@ -103,7 +112,8 @@ def _unlike_logits(columns: Sequence[Column]) -> np.ndarray:
         return unlike
     negative, spread = (values < 0).mean(0), values.std(0)
     unlike |= (negative == 0) & (np.median(negative) > 0.1)
-    return unlike | (spread > SPREAD_RATIO * np.median(spread)) | (spread < np.median(spread) / SPREAD_RATIO)
+    unlike |= (spread < np.median(spread) / SPREAD_RATIO) & (negative < 1)  # An unused class has a low, flat logit.
+    return unlike | (spread > SPREAD_RATIO * np.median(spread))
 
 
 def _often_the_top(columns: Sequence[Column]) -> np.ndarray:
@@ -119,19 +129,20 @@ def _without_strays(group: Group, source: str, needed: int) -> list[Column]:
         return group.columns
     if probabilities := _summing_to_one(group):
         return probabilities
-    columns = [column for column in group.columns if not (column in group.doubtful and _is_other_measure(column))]
+    measures = [column for column in group.doubtful if _is_other_measure(column) or _is_summary(column)]
+    columns = [column for column in group.columns if column not in measures]
     doubtful = np.array([column in group.doubtful for column in columns])
     if len(columns) <= needed or not doubtful.any():
         return columns
-    odd = _unlike_logits(columns) | (_often_the_top(columns) & ~doubtful.all())
-    if strays := [column for column, is_stray in zip(columns, odd & doubtful, strict=True) if is_stray]:
+    unseen = np.arange(len(columns)) >= needed if doubtful.all() else doubtful
+    odd = (_unlike_logits(columns) & doubtful) | (_often_the_top(columns) & unseen)
+    if strays := list(itertools.compress(columns, odd)):
         raise TstError(
             f"The column {names_of(strays)} of {source} does not look like a class's predictions. "
             f"{REMEDY}, from: {names_of(columns, 12)}."
         )
-    if not doubtful.all():
-        unseen = [column for column in columns if column in group.doubtful]
-        warn(f"No row has the label of {names_of(unseen)}, which counts as a class. If it is none: {REMEDY.lower()}.")
+    names = names_of(list(itertools.compress(columns, unseen)))
+    warn(f"No row has the label of {names}, which counts as a class. If it is none: {REMEDY.lower()}.")
     return columns
 
 
@@ -139,7 +150,9 @@ def _family_group(family: Family, columns: Sequence[Column], keys: Collection[st
     members = [columns[position] for position in family.classes]
     is_numbered = are_numbers(family.classes.values())
     doubtful = [columns[at] for at, key in family.classes.items() if key not in keys and not is_numbered]
-    return Group(f"{family.prefix}*{family.suffix}", members, doubtful)
+    counts_classes = family.words <= FILLER_WORDS and "0" in family.classes.values()
+    names_classes = counts_classes if is_numbered else len(doubtful) < len(members)
+    return Group(f"{family.prefix}*{family.suffix}", members, doubtful, names_classes)
 
 
 def _family_groups(columns: Sequence[Column], keys: Collection[str], needed: int) -> list[Group]:
@@ -175,6 +188,9 @@ def _counts_runs(header: str) -> bool:
 
 def _probabilities(columns: Sequence[Column]) -> np.ndarray:
     values = np.nan_to_num(_sample(columns), neginf=-1e30).clip(-1e30, 1e30)
+    if values.shape[1] == 1:
+        is_share = values.min() >= 0 and values.max() <= 1
+        values = np.hstack([1 - values if is_share else 0 * values, values])
     if _distance_from_probabilities(values) < np.inf:
         return values / values.sum(1, keepdims=True).clip(1e-12)
     return np.exp(log_softmax(values))
@@ -188,7 +204,7 @@ def _agree(one: Sequence[Column], other: Sequence[Column]) -> bool:
 
 def _one_of(groups: list[Group], source: str, needed: int) -> list[Column]:
     groups = [group for group in groups if not group.is_one_hot] or groups
-    groups = [group for group in groups if group.is_named_as_scores] or groups
+    groups = [group for group in groups if group.is_named_as_scores] or list(filter(_is_evident, groups)) or groups
     readings = [_without_strays(group, source, needed) for group in groups]
     if all(_agree(readings[0], other) for other in readings[1:]):
         return max(readings, key=lambda columns: _distance_from_probabilities(_sample(columns)))  # Logits lose less.
@@ -209,13 +225,25 @@ def _give_the_guess(columns: Sequence[Column], guess: Column) -> bool:
     return likeliest.total() >= MOSTLY * len(tops)
 
 
+def _has_a_scores_name(column: Column) -> bool:
+    if column.key in (*GUESS_COLUMNS, "confidence"):
+        return column.has_fractions
+    return not _is_other_measure(column) and not (SCORE_WORDS | CONFIDENCE_WORDS).isdisjoint(words_of(column.name))
+
+
 def _named_as_scores(columns: list[Column], guess: Column | None, needed: int) -> list[Column]:
-    plain = [column for column in columns if not _is_other_measure(column)]
-    if scores := [column for column in plain if (SCORE_WORDS | CONFIDENCE_WORDS).intersection(words_of(column.name))]:
-        return scores
-    if len(plain) >= needed and (guess is None or _give_the_guess(plain, guess)):
-        return []
-    return [column for column in columns if column.key in (*GUESS_COLUMNS, "confidence") and not column.is_whole]
+    """Beside a column for each class, a `confidence` or a `pred` only repeats them."""
+    plain, named = [c for c in columns if not _is_other_measure(c)], list(filter(_has_a_scores_name, columns))
+    has_each_class = len(plain) >= needed and (guess is None or _give_the_guess(plain, guess))
+    return [] if has_each_class and not set(named) & set(plain) else named
+
+
+def _one_for_each_class(columns: list[Column], guess: Column | None, needed: int) -> list[Column]:
+    """Where the count fits, a few classes may have names such as `target` or `P`."""
+    columns = [column for column in columns if column.has_fractions]
+    named = [column for column in columns if _is_other_measure(column) or _has_a_scores_name(column)]
+    fits = len(columns) == needed > 2 * len(named) > 0 and not _unlike_logits(columns).any()
+    return columns if fits and (guess is None or _give_the_guess(columns, guess)) else []
 
 
 def _could_be_classes(scores: Sequence[Column], needed: int) -> bool:
@@ -228,9 +256,11 @@ def _of_loose_columns(columns: list[Column], guess: Column | None, source: str, 
     """No header names a class, so the columns are the classes in their order, or one column is the second of two."""
     if probabilities := _summing_to_one(Group("", columns, columns)):
         return probabilities
+    if classes := _one_for_each_class(columns, guess, needed):
+        return classes
     scores = _named_as_scores(columns, guess, needed)
-    if len(scores) == 1:
-        return scores
+    if scores and all(_agree(scores[:1], [other]) for other in scores[1:]):
+        return [max(scores, key=lambda column: np.ptp(_finite(_sample([column]))))]  # The logit, or else a class's.
     if scores and not _could_be_classes(scores, needed):
         raise TstError(f"Each of {names_of(scores)} in {source} could be the predictions. Choose with --score-columns.")
     plain = [column for column in columns if not _is_other_measure(column)]
@@ -244,13 +274,37 @@ def _of_loose_columns(columns: list[Column], guess: Column | None, source: str, 
 def _differ_in_kind(columns: Sequence[Column]) -> bool:
     if len(columns) > 2:
         return len({column.is_whole for column in columns}) > 1
-    values = _sample(columns)
+    values = _finite(_sample(columns))
+    if values.std(0).all() and np.corrcoef(values.T)[0, 1] < -MOSTLY:  # Two logits mirror each other.
+        return False
     in_unit_range = ((values >= 0) & (values <= 1)).all(0)
     return bool(_unlike_logits(columns).any() or (len(values) >= SURELY_PROBABILITIES and np.sum(in_unit_range) == 1))
 
 
 def _is_numeric(column: Column) -> bool:
     return column.numbers is not None and column.numbers.size > 0 and np.isnan(column.numbers).mean() <= 0.5
+
+
+def _is_evident(group: Group) -> bool:
+    """Unlike features, boxes or PC1 and PC2, which have only their shape in common with predictions."""
+    are_probabilities = _distance_from_probabilities(_sample(group.columns)) < np.inf
+    return group.is_named_as_scores or group.names_classes or are_probabilities
+
+
+def _evident_beside(groups: list[Group], vectors: list[Column], guess: Column | None, needed: int) -> list[Column]:
+    """The columns outside the groups, if it is they that hold the predictions."""
+    grouped = {column for group in groups for column in group.columns}
+    others = [column for column in vectors if column not in grouped]
+    if len({len(column) for column in others}) != 1 or any(map(_is_evident, groups)):
+        return []
+    if _summing_to_one(Group("", others, others)):
+        return others
+    named = list(filter(_has_a_scores_name, others)) if guess or needed == 2 else []
+    for column, group in itertools.product(named, groups):
+        given, top = _probabilities([column]).max(1), _probabilities(group.columns).max(1)
+        if len(given) == len(top) and np.allclose(given, np.maximum(top, 1 - top), 0, SAME_PROBABILITY):
+            return []  # It only repeats the group's confidence.
+    return named
 
 
 def find_scores(source: str, columns: Sequence[Column], classes: Collection[str], guess: Column | None) -> list[Column]:
@@ -276,6 +330,8 @@ def find_scores(source: str, columns: Sequence[Column], classes: Collection[str]
         groups += families
     if not all(column.is_whole for column in vectors):  # Then marks of 0 and 1 are labels.
         groups = [group for group in groups if group.is_named_as_scores or not group.is_one_hot]
+    if groups and (others := _evident_beside(groups, vectors, guess, needed)):
+        return _of_loose_columns(others, guess, source, needed)
     if groups:
         return _one_of(groups, source, needed)
     if len({len(column) for column in vectors}) != 1:

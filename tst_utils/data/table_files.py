@@ -15,7 +15,7 @@ from typing import Any
 from tst_utils.config import limits
 from tst_utils.config.input_settings import TableSettings
 from tst_utils.data.array_files import ARRAY_SUFFIXES, read_arrays
-from tst_utils.data.columns import Column, Table, as_written
+from tst_utils.data.columns import Column, Table, as_written, row_of
 from tst_utils.data.delimited_text import BLOCK_BYTES, parse_delimited
 from tst_utils.data.file_contents import format_suffix, utf8_text
 from tst_utils.data.vocabulary import PATH_COLUMNS, TRUTH_COLUMNS, column_key
@@ -28,10 +28,6 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *PARQUET_SUFFIXES, *JSON_SUFFIXES, *WO
 OTHER_FORMATS = (".xls", ".ods", ".numbers", ".pkl", ".pickle", ".h5", ".hdf5", ".mat", ".feather", ".arrow")
 HEADER_MARKS = {*TRUTH_COLUMNS, *PATH_COLUMNS} - {"true", "y", "gold"}  # Those three are labels as often.
 INDEX_NAME = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")
-
-
-def _row_of(name: str, row: int) -> str:
-    return f"{name}, row {row}"
 
 
 def from_arrow(name: str, table: Any) -> Table:
@@ -48,7 +44,7 @@ def from_arrow(name: str, table: Any) -> Table:
             cells = cells.cast(cells.type.value_type)
         if cells.type in (pa.large_string(), pa.string_view()):
             cells = cells.cast(pa.string())
-        columns.append(Column(as_written(title), cells, partial(_row_of, name)))
+        columns.append(Column(as_written(title), cells, partial(row_of, name)))
     return Table(name, columns)
 
 

@@ -12,6 +12,7 @@ from tst_utils.errors import TstError
 
 IGNORED = -100
 """PyTorch's label for a row that does not count."""
+VAGUE_NAMES = ("category", "y")  # As often another grouping, or a coordinate.
 SEVERAL = "Several labels an image are not supported"
 
 
@@ -29,17 +30,14 @@ def truth_columns(table: Table, settings: LabelSettings, first_is_enough: bool =
     first, *others = table.all_named(TRUTH_COLUMNS)
     if first_is_enough and first.key in LABEL_COLUMNS:
         return [first]
-    others = [other for other in others if not _has_fractions(other)]
-    if rivals := [other for other in others if _disagree(first, other)]:
+    others = [other for other in others if not other.has_fractions]
+    rivals = [other for other in others if _disagree(first, other)]
+    if rivals := [o for o in rivals if o.key not in VAGUE_NAMES or _share_classes(labels_in(first), labels_in(o))]:
         raise TstError(
             f"The columns {names_of([first, *rivals])} of {table.name} differ, and each could hold the true classes. "
             "Choose one with --label-column."
         )
     return [first, *(other for other in others if _one_to_one(labels_in(first), labels_in(other)))]
-
-
-def _has_fractions(column: Column) -> bool:
-    return column.numbers is not None and bool(np.any(np.nan_to_num(column.numbers, posinf=0, neginf=0) % 1))
 
 
 def _one_to_one(one: Sequence[str], other: Sequence[str]) -> bool:
@@ -64,7 +62,7 @@ def _disagree(first: Column, other: Column) -> bool:
 
 def could_be_other_labels(column: Column, truth: Column) -> bool:
     """Of a column whose name does not say so."""
-    if len(column) != len(truth) or _has_fractions(column):
+    if len(column) != len(truth) or column.has_fractions:
         return False
     try:
         return _disagree(truth, column)

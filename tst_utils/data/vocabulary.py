@@ -28,11 +28,12 @@ TRUTH_COLUMNS = (
     *("true_label", "true_labels", "true_class", "ground_truth", "groundtruth", "gt", "gt_label", "truth", "gold"),
     *("actual", "actual_label", "actual_class", "label_true", "label_name", "label_id", "label_ids", "class_id"),
     *("class_index", "class_idx", "class_label", "category_id", "targets", "y_test", "y_val", "test_labels"),
-    *("val_labels", "references", "true", "y"),
+    *("val_labels", "references", "truelabel", "trueclass", "classid", "obs", "targs", "true", "y"),
 )
 GUESS_COLUMNS = (
     *("pred", "prediction", "predicted", "y_pred", "preds", "predictions", "pred_label", "predicted_label", "guess"),
     *("pred_class", "predicted_class", "label_pred", "y_hat", "yhat", "argmax", "top1", "top_class", "top_label"),
+    *("predict", "prediction_label", "predictedlabel", "pred_idx", "predicted_idx", "pred_id", "predicted_index"),
 )
 NO_LABEL = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?", "unlabelled", "unlabeled")
 
@@ -45,7 +46,10 @@ PROBABILITY_WORDS = frozenset(
     {"p", "pr", "prob", "probs", "proba", "probas", "probability", "probabilities", "softmax"}
 )
 SCORE_WORDS = LOGIT_WORDS | PROBABILITY_WORDS | {"score", "scores", "output", "outputs", "logprob", "logprobs"}
-CONFIDENCE_WORDS = frozenset({"confidence", "confidences", "conf", "max", "top"})
+CONFIDENCE_WORDS = frozenset({"confidence", "confidences", "conf"})
+SUMMARY_WORDS = frozenset({"max", "min", "mean", "std", "sum", "margin", "entropy"})
+# All that may stand beside a class's number in a header, as in `p_class_0`.
+FILLER_WORDS = SCORE_WORDS | {"class", "label", "y", "of", "is", "pred", "predicted", "z"}
 # A number after one of these counts something else than classes, as in p_fold0.
 COUNTER_WORDS = frozenset(
     {"fold", "seed", "epoch", "run", "model", "member", "trial", "top", "rank", "step", "split", "batch", "set"}
@@ -56,7 +60,7 @@ NOT_A_CLASS = frozenset(
     {*PATH_COLUMNS, *GUESS_COLUMNS, *TRUTH_COLUMNS, *SPLIT_COLUMNS, *ID_COLUMNS}
     | {"index", "idx", "row", "epoch", "seed", "confidence", "correct", "loss", "weight", "sample_weight", "entropy"}
     | {"margin", "uncertainty", "time", "seconds", "ms", "latency", "duration", "width", "height", "age", "timestamp"}
-    | {"features", "embeddings", "embedding", "is_correct", "latency_ms", "time_ms", "inference_time"}
+    | {"features", "embeddings", "embedding", "is_correct", "latency_ms", "time_ms", "inference_time", "energy"}
 )
 
 MASK_WORDS = frozenset(
