@@ -14,6 +14,7 @@ from prediction_forms import write_table
 from tst_utils import TstError
 from tst_utils.config import limits
 from tst_utils.config.input_settings import DataSettings
+from tst_utils.data.data_folder import has_metadata
 from tst_utils.data.splits import DataAccess
 from tst_utils.training.run import Run
 
@@ -193,6 +194,9 @@ def test_a_row_without_a_label_is_no_class(table, mark):
         {"path": PATHS, "label": ["cat dog", *LABELS[1:]]},
         {"path": PATHS, "label": ["['cat', 'dog']", *(f"['{label}']" for label in LABELS[1:])]},
         {"path": PATHS, "cat": [1, 1, 1, 1, 0, 0], "dog": [0, 0, 0, 1, 1, 1]},
+        {"path": PATHS, "label": ["cat,indoor", *LABELS[1:]]},
+        {"path": PATHS, "label": 3 * ["0 1 0"] + 3 * ["1 1 0"]},
+        {"path": PATHS, "tags": 3 * ["clear water"] + 3 * ["haze road"]},
         {"path": PATHS + PATHS[:1], "label": [*LABELS, "dog"]},
     ],
 )
@@ -238,6 +242,58 @@ def test_captions_do_not_replace_class_folders(tmp_path):
     rows = [{"file_name": f"{label}/{name}.png", "text": f"a photo of {name}"} for name, label in ALL]
     (tmp_path / "metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
     assert read(tmp_path) == {"train": ALL}
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("labels.json", '["cat", "dog"]'),
+        ("labels.csv", "id,label\n0,cat\n1,dog\n"),
+        ("metadata.csv", "file,camera\n" + "".join(f"{name}.png,{'AB'[name[-1] == '0']}\n" for name in NAMES)),
+    ],
+)
+def test_nor_does_any_other_table_without_their_labels(tmp_path, capsys, name, text):
+    (fill(tmp_path, "{c}/{n}.png") / name).write_text(text)
+    assert read(tmp_path) == {"train": ALL}
+    assert f"Not used: {name}" in capsys.readouterr().err
+
+
+def test_folders_that_only_store_images_are_no_classes(tmp_path):
+    write_images(tmp_path, *(f"images_part_{row % 2}/{name}.png" for row, name in enumerate(NAMES)))
+    write_table(tmp_path / "lesions.csv", {"image_id": NAMES, "dx": LABELS, "site": 6 * ["arm"]})
+    assert "--label-column" in refused(tmp_path)
+    assert read(tmp_path, label_column="dx") == {"train": ALL}
+    write_table(tmp_path / "lesions.csv", {"image_id": NAMES, "label": LABELS})
+    assert read(tmp_path) == {"train": ALL}
+
+
+def test_a_tables_paths_may_give_its_splits(tmp_path):
+    paths = [f"{'val' if held else 'train'}/{name}.png" for name, held in zip(NAMES, LAST_HELD_OUT, strict=True)]
+    assert read(write_table(write_images(tmp_path, *paths) / "all.csv", {"path": paths, "label": LABELS})) == BY_COLUMN
+
+
+def test_a_split_without_class_folders_may_have_a_table(tmp_path, capsys):
+    fill(tmp_path, "train/{c}/images/{n}.png", "val/images/{n}.png", "test/images/{n}.png")
+    (tmp_path / "val/val_annotations.txt").write_text("".join(f"{name}.png\t{label}\t0\t9\n" for name, label in ALL))
+    assert read(tmp_path) == {"train": ALL, "val": ALL}
+    assert f"Leaving out {tmp_path / 'test'}: " in capsys.readouterr().err
+
+
+def test_a_competitions_test_images_have_no_labels(tmp_path):
+    fill(tmp_path / "tables", "train/{n}.png", "test/{n}.png")
+    write_table(tmp_path / "tables/train.csv", {"id": NAMES, "label": LABELS, "site": 3 * ["x", "y"]})
+    write_table(tmp_path / "tables/test.csv", {"id": NAMES, "site": 3 * ["x", "y"]})
+    fill(tmp_path / "folders", "train/{c}/{n}.png", "test/unknown/{n}.png")
+    assert read(tmp_path / "tables") == read(tmp_path / "folders") == {"train": ALL}
+    assert has_metadata(tmp_path / "tables")
+
+
+def test_what_only_looks_like_a_split_or_a_class_is_not_taken_for_one(table, tmp_path):
+    assert read(table({"path": PATHS, "label": LABELS, "valid": [0, 1, 1, 1, 1, 1]})) == {"train": ALL}
+    vehicles = read(table({"path": PATHS, "bus": [1, 1, 1, 0, 0, 0], "train": [0, 0, 0, 1, 1, 1]}))
+    assert [label for _, label in vehicles["train"]] == 3 * ["bus"] + 3 * ["train"]
+    assert "measurements" in refused(table({"path": PATHS, "target": [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]}))
+    assert "other classes again" in refused(fill(tmp_path / "twice", "{c}/{n}.png", "cells/{c}/{n}.png"))
 
 
 def test_the_reading_is_said_in_a_line(table, capsys):

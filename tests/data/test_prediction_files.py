@@ -67,6 +67,19 @@ READ = {
     "true and false": ({"p0": P2[:, 0], "p1": P2[:, 1], "label": Y2 == 1}, P2, Y2),
     "ignored rows": ({"probs": P, "label": np.r_[Y[:-5], [-100] * 5]}, P[:-5], Y[:-5]),
     "minus one beside every class": ({"probs": P, "label": np.r_[Y[:-5], [-1] * 5]}, P[:-5], Y[:-5]),
+    "features beside a probability": ({"prob": P2[:, 1], "feats": Z, "label": Y2}, P2, Y2),
+    "corners beside a probability": ({"prob": P2[:, 1], "y1": Y, "y2": Y12, "label": Y2}, P2, Y2),
+    "components beside probabilities": (PROBS | named("PC{}", (1, 2, 3), -Z) | {"label": Y}, P, Y),
+    "logits beside their confidence": (named("V{}", (1, 2), Z2) | {"conf": P2.max(1), "label": Y2}, P2, Y2),
+    "a logit and its probability": ({"logit": Z2 @ [-1, 1], "prob": P2[:, 1], "label": Y2}, P2, Y2),
+    "the largest logit": (named("logit_{}", THREE, Z) | {"logit_max": Z.max(1), "label": Y}, P, Y),
+    "a class named like a column": (named("{}", ("T-shirt/top", "target", "bag"), Z) | {"label": Y}, P, Y),
+    "an unrelated category": ({"p": P2[:, 1], "label": Y2, "category": np.where(Y, "in", "out")}, P2, Y2),
+    "tensors and NumPy's scalars": (
+        {"probs": [str(list(row)) for row in P], "label": [f"tensor({label})" for label in Y]},
+        P,
+        Y,
+    ),
     "a class without an example": (named("{}", THREE, Z[Y < 2]) | {"label": WORDS[Y < 2]}, P[Y < 2], Y[Y < 2]),
     "a model that is mostly wrong": ({"p0": P2[:, 1], "p1": P2[:, 0], "label": Y2}, P2[:, ::-1], Y2),
 }
@@ -83,6 +96,23 @@ UNSETTLED = {
     "two truths": (PROBS | {"label": GUESS, "target": WORDS}, "label_column", "target", P, Y),
     "the guess as the label": (PROBS | {"label": GUESS, "species": WORDS}, "label_column", "species", P, Y),
     "no label": (PROBS | {"species": WORDS}, "label_column", "species", P, Y),
+    "a pipeline's answer": (
+        {"true_label": Y2, "label": P2.argmax(1), "score": P2.max(1)},
+        "label_column",
+        "true_label",
+        P2,
+        Y2,
+    ),
+    "another score": ({"pred": P2[:, 1], "blur_score": NOISE / 4, "label": Y2}, "score_columns", "pred", P2, Y2),
+    "two models' logits": ({"a": Z2 @ [-1, 1], "b": Z2 @ [-1, 2], "label": Y2}, "score_columns", "a", P2, Y2),
+    "labels from 1": (PROBS | {"label": Y + 1}, "class_names", ("1", "2", "3"), P, Y),
+    "the same without the last": (
+        {"probs": P[Y < 2], "label": Y[Y < 2] + 1},
+        "class_names",
+        ("1", "2", "3"),
+        P[Y < 2],
+        Y[Y < 2],
+    ),
     "a stray number": (named("{}", THREE, Z) | {"zoom": NOISE, "label": WORDS}, "score_columns", THREE, P, Y),
     "two models": (
         named("a_{}", THREE, Z) | named("b_{}", THREE, 2 * Z) | {"label": WORDS},
@@ -117,6 +147,12 @@ def test_any_other_is_refused_with_the_flag_that_settles_it(tmp_path, form):
         ({"score": 100 * P2[:, 1], "label": Y2}, "Divide percentages by 100"),
         ({"probs": P, "label": np.eye(3)[Y] + np.eye(3)[Y - 1]}, "Several labels an image are not supported"),
         ({"probs": P, "label": P}, "not one-hot"),
+        ({"prob": 100 * P2[:, 1], "label": Y2}, "Divide percentages by 100"),
+        ({"log_prob": np.log(P2[:, 1]), "label": Y2}, "is a log-probability"),
+        ({"outputs": (255 * P).round(), "label": Y}, "look like counts"),
+        ({"probs": -np.sort(-P), "label": Y}, "a list of the top classes"),
+        ({"pred": P.argmax(1), "true_class_prob": P[range(120), Y], "label": Y}, "neither a guess's confidence"),
+        ({"pred": P.argmax(1), "confidence": P.max(1), "label": Y + 1}, "count from 0"),
         ({"logit": [f"({-z})" if z < 0 else z for z in Z2[:, 1]], "label": Y2}, "is not a number"),
         ({"p": P2[:, 1], "label": np.where(Y2, "1", "(1)")}, "Say which of (1), 1 it is for"),
         ({"pred": GUESS, "confidence": P.max(1), "label": Y}, "Write both as names"),
@@ -151,6 +187,7 @@ def test_other_compression_and_numpys_text_are_read(tmp_path):
         {"probs": P, "labels": WORDS, "classes": THREE},
         {"probs": P, "labels": Y + 1, "classes": [1, 2, 3]},
         {"logits": Z, "labels": Y, "classes": ["2", "1", "0"], "features": np.c_[Z, Z], "notes": np.array([{}])},
+        {"logits": Z, "labels": Y, "classes": [2, 0, 1]},
         {"arr_0": Z, "arr_1": Y},
     ],
 )
@@ -203,6 +240,12 @@ def test_the_reading_is_said_with_what_it_leaves_out(tmp_path):
     said = run_tst("score", write_table(tmp_path / "p.csv", columns), "--json").stderr
     assert "true classes are in label, and the predictions in bird, cat, dog. Not taken for a class: seconds." in said
     assert "5 rows are left out" in said
+
+
+def test_an_order_that_the_labels_contradict_is_said_where_the_file_is_plain(tmp_path):
+    for labels, is_said in ((Y, False), ((Y + 1) % 3, True)):
+        np.savez(tmp_path / "p.npz", logits=Z, labels=labels)
+        assert ("numbered otherwise" in run_tst("score", tmp_path / "p.npz", "--json").stderr) == is_said
 
 
 def test_new_predictions_come_in_the_same_forms_and_may_lack_some_labels(tmp_path):

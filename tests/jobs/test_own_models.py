@@ -184,3 +184,25 @@ def test_what_is_missing_or_does_not_apply_is_named_before_any_pass(
     for message, model, *flags in cases:
         assert message in refusal("calibrate", *words(given, model, tmp_path / "model", *flags))
     assert backbone_passes == []
+
+
+SWAPPED, CHANCE = "takes Trouser for Sandal, Sandal for Trouser", "no more than by chance"
+
+
+@pytest.mark.parametrize(
+    ("order", "scale", "expected"), [([0, 1, 2], 1, []), ([1, 0, 2], 1, [SWAPPED]), ([0, 1, 2], 0, [CHANCE])]
+)
+def test_classes_in_the_wrong_order_and_a_model_at_chance_are_said(given, weight, tmp_path, order, scale, expected):
+    model = write_onnx(tmp_path / "m.onnx", scale * weight[order], "Softmax")
+    said = run_tst("calibrate", *words(given, model, tmp_path / "out", "--classes", given / "classes.txt", *SCALING))
+    assert [sign for sign in (SWAPPED, CHANCE) if sign in said.stderr] == expected
+
+
+def test_a_network_that_is_random_in_eval_mode_is_named(given, tmp_path):
+    class Dropping(torch.nn.Linear):
+        def forward(self, pixels):
+            return super().forward(torch.nn.functional.dropout(pixels.flatten(1)))
+
+    options = {"classes": CLASSES, "preprocessing": tst_utils.Preprocessing.of(8, [0.5] * 3, [0.5] * 3)}
+    with pytest.raises(tst_utils.TstError, match="random in eval mode"):
+        tst_utils.calibrate(Dropping(192, 3), given / "images", tmp_path / "out", latent_dims=[], **options)

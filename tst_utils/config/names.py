@@ -71,6 +71,8 @@ def check_trained_model(model: str) -> None:
     if is_network_name(model) or holds_a_run(Path(model)):
         return
     hint = f"Did you mean {'py' if is_reference(model) else 'hf'}:{model}?"
+    if model.isidentifier():
+        hint = f"Did you mean timm:{model} or torchvision:{model}?"
     if Path(model).suffix.lower() in (".pth", ".pt", ".ckpt", ".safetensors", ".bin"):
         hint = f"Name the network so, and pass {model} as --weights."
     raise TstError(f"--model takes {TRAINED_MODELS}. {hint}")

@@ -64,6 +64,8 @@ class FolderReader:
         self.warnings: list[str] = []
         self.others: list[Path] = []
         """The files that are no images."""
+        self.unlabelled: list[Tree] = []
+        """The splits that have no class folders."""
         images = []
         for path in walk(folder := folder.absolute()):
             if has_image_suffix(path) if settings.as_is else is_image(path):
@@ -137,8 +139,7 @@ class FolderReader:
             raise TstError(
                 f"{root.path} mixes splits with other folders of images: {_paths(foreign)}. Move one kind out."
             )
-        if strays:
-            self.warnings.append(f"Leaving out {_paths(strays)}: its images are not in class folders.")
+        self.unlabelled = strays
         return splits
 
     def _unwrapped(self, split: Tree, splits: list[Tree]) -> Tree:

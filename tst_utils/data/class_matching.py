@@ -112,9 +112,11 @@ def match_classes(classes: Sequence[str], outputs: Sequence[str] | None, note: N
         return None
     matched, unmatched = outputs_by_name(classes, outputs, note)
     if unmatched:
+        spare = [name.partition(",")[0] for output, name in enumerate(outputs) if output not in matched]
+        remedy = " If they are the same, spell them alike in --classes." if len(spare) == len(unmatched) else ""
         note(
-            f"The data has other classes than the model ({some(unmatched)}, against {some(outputs)}), "
-            "so a new classifier is trained on its features."
+            f"The data has other classes than the model ({some(unmatched)}, against {some(spare) or 'no more'}), "
+            f"so a new classifier is trained on its features.{remedy}"
         )
         return None
     return matched

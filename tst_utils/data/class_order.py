@@ -36,7 +36,7 @@ def contradicts_order(values: np.ndarray, labels: np.ndarray) -> bool:
 
 
 def guesses_contradict_order(guesses: np.ndarray, labels: np.ndarray) -> bool:
-    """Both are the classes' names."""
+    """Both name the classes in the same way."""
     classes, positions = np.unique(np.concatenate([guesses, labels]), return_inverse=True)
     guessed, true = np.split(positions, 2)
     return len(classes) <= MOST_CLASSES and len(set(guesses)) > 1 and _another_order_wins(guessed, true, len(classes))

@@ -1,6 +1,7 @@
 """What labels the images in a folder: its subfolders, or a table that lies in it."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from tst_utils.data.image_files import entries
 from tst_utils.data.image_tables import table_listing
 from tst_utils.data.listing import Listing, NoLabels
 from tst_utils.data.parquet import holds_images, parquet_listing
-from tst_utils.data.table_files import TABLE_SUFFIXES
+from tst_utils.data.table_files import TABLE_SUFFIXES, read_table
 from tst_utils.data.vocabulary import IMAGES_FOLDERS, SPLITS, split_named, words_of
 from tst_utils.errors import TstError, some
 
@@ -25,9 +26,10 @@ def _is_metadata(path: Path) -> bool:
 
 
 def has_metadata(folder: Path) -> bool:
-    """In itself, or in its splits."""
+    """A table of labels in itself or in its splits, or a `train.csv` beside those."""
     splits = [path for path in entries(folder) if split_named(path.name) and path.is_dir()]
-    return any(_is_metadata(path) for place in (folder, *splits) for path in entries(place))
+    tables = [path for place in (folder, *splits) for path in entries(place) if format_suffix(path) in TABLE_SUFFIXES]
+    return any(_is_metadata(path) or (splits and split_named(path.stem) == "train") for path in tables)
 
 
 def _tables(reader: FolderReader) -> list[Path]:
@@ -90,6 +92,30 @@ def _only_store_images(folders: Listing) -> bool:
     return len(folders.classes) == 1 or are_batches(set(folders.classes)) or numbered <= {*IMAGES_FOLDERS}
 
 
+def _split_with_these_classes(path: Path, folders: Listing, settings: DataSettings) -> Listing | None:
+    """Other images than the folders', labelled by whichever column names the folders' classes."""
+    with suppress(TstError):
+        columns = [column for column in read_table(path, settings).columns if {*column.texts} <= {*folders.classes}]
+        if len(columns := [column for column in columns if len(set(column.texts)) > 1]) == 1:
+            listed = table_listing(path, replace(settings, label_column=columns[0].name, split_column="none"))
+            return listed if listed.files.isdisjoint(folders.files) else None
+    return None
+
+
+def _add_listed_splits(folders: Listing, tables: list[Path], settings: DataSettings) -> list[Path]:
+    """A split without class folders may have a table, as Tiny ImageNet's `val` has. Returns the other tables."""
+    others = []
+    for path in tables:
+        split = _split_of_table(path)
+        is_new = split not in (None, *folders.sources) and not settings.split_column
+        if is_new and (listed := _split_with_these_classes(path, folders, settings)):
+            folders.add(str(split), listed)
+            folders.evidence += f". {path.name} lists {split}"
+        else:
+            others.append(path)
+    return others
+
+
 def _folders_or_table(folders: Listing, tables: list[Path], settings: DataSettings) -> Listing:
     """A table wins over folders that only store the images, and as `metadata.csv` if it names its labels."""
     only_store = _only_store_images(folders)
@@ -135,7 +161,12 @@ def folder_listing(folder: Path, settings: DataSettings) -> Listing:
     if names_columns and not tables:
         raise TstError(f"{folder} has no table, so a flag cannot name a column of it.")
     if not names_columns and (folders := _class_folders(reader, bool(tables))):
-        return _folders_or_table(folders, tables, settings) if tables else folders
+        tables = _add_listed_splits(folders, tables, settings)
+        listing = _folders_or_table(folders, tables, settings) if tables else folders
+        files = listing.files if reader.unlabelled else set()
+        if left := [tree.path for tree in reader.unlabelled if files.isdisjoint(tree.files)]:
+            listing.warnings.insert(0, f"Leaving out {some(left)}: its images are not in class folders.")
+        return listing
     if tables and (reader.whole.files or settings.images):
         return _of_tables(tables, settings)
     raise TstError(f"{folder} has no class folders with images. Lay it out as FOLDER/CLASS/IMAGE, or give a table.")

@@ -96,7 +96,7 @@ def _check_one_label_each(column: Column, labels: list[str]) -> None:
     if column.has_fractions and not column.is_matrix and 2 * len(distinct) > len(labels):
         raise TstError(f"{column.name} holds measurements, and not classes. Name the classes with --label-column.")
     for label in sorted(distinct):
-        listed = [part.strip() for part in re.split(r"[|;]", label)]
+        listed = [part.strip() for part in re.split(r"[|;]|,(?! )", label)]
         joined = [part for part in re.split(r"\s*[,+&/]\s*" if re.search("[,+&/]", label) else " ", label) if part]
         is_list = len(listed) > 1 and not distinct.isdisjoint(listed)
         is_list |= bool(re.fullmatch(r"-?\d+( -?\d+)+", label)) or (column.key == "tags" and len(joined) > 1)

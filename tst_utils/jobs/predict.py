@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from tst_utils.config.input_settings import ScoreSettings
 from tst_utils.config.job_settings import PredictConfig
+from tst_utils.data.archives import is_archive
 from tst_utils.data.array_files import ARRAY_SUFFIXES
 from tst_utils.data.file_contents import format_suffix
 from tst_utils.data.image_files import image_files
@@ -45,8 +46,11 @@ def images_to_predict(places: Iterable[Path]) -> Iterator[Path]:
             raise TstError(f"{place} does not exist.")
         if format_suffix(place) in PREDICTION_SUFFIXES and place.is_file():
             raise TstError(
-                f"This model takes images, and {place} is none. `tst calibrate --predictions` makes one for it."
+                f"This model takes images, and {place} is none. Give the images' folder. "
+                "For a file of predictions, `tst calibrate --predictions` makes a calibrator."
             )
+        if is_archive(place):
+            raise TstError(f"{place} is an archive. Unpack it, and give the folder.")
         if not (files := image_files(place) if place.is_dir() else [place]):
             raise TstError(f"{place} holds no images.")
         yield from files

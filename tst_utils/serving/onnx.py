@@ -130,7 +130,11 @@ def _program(
 
 
 def check_exportable(backbone: Backbone) -> None:
-    _program(plain_copy(backbone), backbone.preprocessing, ("logits",))
+    copy, probe = plain_copy(backbone), torch.ones(2, 3, *backbone.preprocessing.geometry.size)
+    with torch.no_grad():
+        if not torch.allclose(copy(probe), copy(probe), 1e-3, 1e-4, equal_nan=True):
+            raise TstError("The network is random in eval mode. For F.dropout, pass training=self.training.")
+    _program(copy, backbone.preprocessing, ("logits",))
 
 
 def export_onnx(network: TorchNetwork, classes: tuple[str, ...], path: Path) -> float:

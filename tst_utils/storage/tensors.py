@@ -52,5 +52,8 @@ def load_weights(module: nn.Module, weights: Mapping[str, Tensor], source: Path 
         "not finite": [name for name, tensor in weights.items() if not tensor.isfinite().all()],
     }
     if found := "; ".join(f"{kind}: {some(names)}" for kind, names in problems.items() if names):
-        raise TstError(f"The weights in {source} do not fit the model ({found}). Check --model and the classes.")
+        raise TstError(
+            f"The weights in {source} do not fit the model ({found}). Check --model and the classes. "
+            "Build a network that you changed in a function, for --model py:FILE.py:NAME."
+        )
     module.load_state_dict(weights)

@@ -49,7 +49,7 @@ def _check_matchable(subject: Subject, classes: tuple[str, ...]) -> None:
         raise TstError(
             f"Nothing says which of the model's outputs are {some(unmatched)}. Name its {subject.backbone.classes} "
             "classes with --classes FILE, one a line in the order of the outputs. "
-            "With a single output, the negative class comes first."
+            "With a single output, the negative class comes first. Numbered classes count from 0."
         )
     if not subject.backbone.has_features:
         raise TstError(

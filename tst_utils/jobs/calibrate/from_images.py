@@ -116,6 +116,7 @@ class ImageCalibration(Calibration):
         pool, train = self.features["val"], self.features.get("train")
         if self.classifier:
             summary.note_training_data(self.classifier, pool, self.notes.warn)
+            summary.note_mismatch(self.classifier, pool, self.classes, self.notes.warn)
         fit = pool.subset(self.division.fit)
         contest = self._hold_contest(fit, train)
         name = SHIFT_TEMPERATURE if self.config.shift_aware else contest.winner

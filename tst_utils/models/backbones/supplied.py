@@ -51,9 +51,7 @@ class Supplied:
                 "the centre was cropped. Pixels of 0 to 1 are --mean 0 --std 1. In Python, `preprocessing` does too."
             )
         assert size is not None
-        preprocessing = self._overriding(Preprocessing.of(size, [0] * 3, [1] * 3))
-        self.note(f"The preprocessing is {_as_flags(preprocessing)}.")
-        return preprocessing
+        return self._overriding(Preprocessing.of(size, [0] * 3, [1] * 3))
 
     def preprocessing_over(self, own: Callable[[], Preprocessing]) -> Preprocessing:
         """The library's, as far as the flags leave it. With other weights than the library's, that is a guess."""
@@ -69,7 +67,8 @@ class Supplied:
         preprocessing = self._overriding(library)
         if self.flags.weights and not is_whole:
             self.note(
-                f"The preprocessing is taken to be {_as_flags(preprocessing)}, by the library's defaults. "
+                f"The preprocessing is taken to be {_as_flags(preprocessing)}, by the library's defaults for the "
+                "flags that are not given. "
                 f"If {self.flags.weights.name} was trained otherwise, pass those flags."
             )
         elif self._preprocessing_flags:
