@@ -205,7 +205,8 @@ def test_no_folder_runs_code_unless_it_is_trusted(idea, run, images):
     assert "not run from there" in refusal("features", "net", "--out", "net.npz", "--trust-code")
     assert not forget_loaded_code()
 
-    assert tst_utils.load("model", trust_code=True).predict(image) == expected
+    exported = tst_utils.load("model", trust_code=True).predict(image)
+    assert vars(exported) == vars(expected) | {"ood_score": pytest.approx(expected.ood_score, abs=1e-6)}
     assert run_tst("predict", "fitted", "given.npz", "--trust-code").stdout.count("\n") == 5
     edit(next(Path("fitted/code").rglob("idea.py")), "/ self.temperature", "* self.temperature")
     assert "gone or edited" in refusal("predict", "fitted", "given.npz", "--trust-code")

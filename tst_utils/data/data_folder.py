@@ -43,6 +43,15 @@ def _split_of_table(path: Path) -> str | None:
     return split_named(path.stem) or split_named(path.parent.name)
 
 
+def _of_split_table(path: Path, split: str, settings: DataSettings) -> Listing | None:
+    try:
+        return table_listing(path, replace(settings, split_column="none"))
+    except NoLabels:
+        if split == "train":
+            raise
+        return None
+
+
 def _of_tables(tables: list[Path], settings: DataSettings) -> Listing:
     """One table, or one for each split, as `train.csv` or as `train/metadata.csv`."""
     tables = list(filter(_is_metadata, tables)) or list(filter(_split_of_table, tables)) or tables
@@ -54,15 +63,8 @@ def _of_tables(tables: list[Path], settings: DataSettings) -> Listing:
         raise TstError(f"Each of {some(tables, 6)} could list the images. Give one of them as the data.")
     whole = Listing({}, f"listed in {some([f'{path.parent.name}/{path.name}' for path in tables])}")
     for split in filter(by_split.__contains__, SPLITS):
-        try:
-            listing = table_listing(by_split[split], replace(settings, split_column="none"))
-        except NoLabels:
-            if split == "train":
-                raise
-            listing = None
-        if listing and not whole.sources:
-            whole.unnamed_labels = listing.unnamed_labels
-        # What a test table has in place of the labels is something else.
+        listing = _of_split_table(by_split[split], split, settings)
+        # In place of the labels, a test table may have some other column.
         if listing and (not listing.unnamed_labels or set(listing.classes) & set(whole.classes or listing.classes)):
             whole.add(split, listing)
         else:

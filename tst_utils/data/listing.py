@@ -42,6 +42,7 @@ class Listing:
         """All of `other`, which has no splits of its own."""
         self.sources[split] = other.sources["train"]
         self.warnings += other.warnings
+        self.unnamed_labels = self.unnamed_labels or other.unnamed_labels
 
     def description(self, location: str) -> str:
         sizes = {split: len(self.sources[split].labels) for split in SPLITS if split in self.sources}

@@ -13,7 +13,7 @@ from tst_utils.config.names import PredictionKind
 from tst_utils.data.array_files import ARRAY_SUFFIXES
 from tst_utils.data.class_columns import class_key, named_families
 from tst_utils.data.columns import Column, Table, names_of
-from tst_utils.data.prediction_arrays import are_surely_probabilities
+from tst_utils.data.prediction_arrays import SURELY_PROBABILITIES, are_surely_probabilities
 from tst_utils.data.score_columns import find_scores
 from tst_utils.data.table_files import read_table
 from tst_utils.data.truth import from_one_hot, labels_in, truth_columns
@@ -133,7 +133,7 @@ class PredictionTable:
         if self.settings.kind != "auto" or len(columns) > 1 or "log" in words:
             return self.settings.kind
         if words & LOGIT_WORDS:
-            if are_surely_probabilities(values):
+            if len(values) >= SURELY_PROBABILITIES and are_surely_probabilities(values):
                 raise TstError(
                     f"{columns[0].name} in {self.table.name} is named like logits, and looks like probabilities. "
                     "Say which it is with --kind: probs or logits."

@@ -89,6 +89,8 @@ class DataAccess:
     processes: Processes = ALONE
     layout: DataSettings = NO_FLAGS
     """Of the labelled data that a command is about. Its OOD and shifted images are read without these flags."""
+    quiet: bool = False
+    """For a check that only compares the data, and need not say how it was read."""
 
     @classmethod
     def of(cls, settings: Locations, processes: Processes) -> "DataAccess":
@@ -123,7 +125,7 @@ class DataAccess:
             if self.data.name == Path(dataset).name:
                 places.append(self.data)
             dataset = next((str(place) for place in places if place.exists()), dataset)
-        return user_sources(dataset, self.cache, self.processes, self.layout)
+        return user_sources(dataset, self.cache, self.processes, self.layout, self.quiet)
 
     def divide(self, dataset: str, sources: dict[str, Source]) -> dict[str, Part]:
         """Make the splits that the data lacks."""

@@ -47,7 +47,7 @@ def list_data(path: Path, settings: DataSettings, cache: Path) -> Listing:
 
 
 def user_sources(
-    location: str, cache: Path, processes: Processes = ALONE, settings: DataSettings = NO_FLAGS
+    location: str, cache: Path, processes: Processes = ALONE, settings: DataSettings = NO_FLAGS, quiet: bool = False
 ) -> dict[str, Source]:
     """The splits that the user's data has, by the names train, val and test. It says how it has read them."""
     path = Path(location)
@@ -60,9 +60,10 @@ def user_sources(
     if not listing.sources:
         raise TstError(f"{location} has no split with images and labels.")
     description, warnings = printable(listing.description(location)), list(map(printable, listing.warnings))
-    say(description)
-    for warning in warnings:
-        warn(warning)
+    if not quiet:
+        say(description)
+        for warning in warnings:
+            warn(warning)
     for source in listing.sources.values():
         source.notes = (description, *warnings)
     return listing.sources

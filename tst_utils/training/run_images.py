@@ -107,7 +107,7 @@ def check_same_images(run: Run, splits: Splits, files: dict[str, str], names: Co
 
 def check_unchanged(run: Run, given: Locations, processes: Processes, names: Collection[str] = SPLITS) -> None:
     """The same for finished work, so nothing is decoded while the files are as they were."""
-    access, dataset = replace(run.data_access(given, processes), fetch_built_in=False), run.config.dataset
+    access, dataset = replace(run.data_access(given, processes), fetch_built_in=False, quiet=True), run.config.dataset
     try:
         parts = access.divide(dataset, access.sources(dataset))
     except NotAvailable:

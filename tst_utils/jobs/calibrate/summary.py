@@ -41,7 +41,7 @@ def note_mismatch(classifier: Classifier, pool: FeatureSet, classes: Sequence[st
     present = np.unique(pool.labels)
     accuracy, chance = np.mean(guesses == pool.labels), 1 / len(present)
     if guesses_contradict_order(guesses, pool.labels):
-        usual = {label: np.bincount(guesses[pool.labels == label]).argmax() for label in present}
+        usual = {label: int(np.bincount(guesses[pool.labels == label]).argmax()) for label in present}
         swaps = [f"{classes[label]} for {classes[guess]}" for label, guess in usual.items() if label != guess]
         note(
             f"The model is far more accurate with its classes in another order: it mostly takes {some(swaps)}. "

@@ -34,7 +34,7 @@ def _trained_run(base: PlannedBase) -> Run | None:
 
 def evaluation_inputs(base: PlannedBase, processes: Processes) -> dict[str, str]:
     """Digests of the weights and of the images that are at hand. Nothing is decoded."""
-    access, dataset = replace(access_for(base, processes), fetch_built_in=False), base.config.dataset
+    access, dataset = replace(access_for(base, processes), fetch_built_in=False, quiet=True), base.config.dataset
     inputs = {"weights": run.weights_digest} if (run := _trained_run(base)) else {}
     with suppress(NotAvailable):
         inputs["images"] = digest(access.digests(access.divide(dataset, access.sources(dataset))))
