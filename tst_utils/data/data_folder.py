@@ -56,8 +56,8 @@ def _of_tables(tables: list[Path], settings: DataSettings) -> Listing:
     """One table, or one for each split, as `train.csv` or as `train/metadata.csv`."""
     tables = list(filter(_is_metadata, tables)) or list(filter(_split_of_table, tables)) or tables
     if len(tables) == 1:
-        listing = table_listing(tables[0], settings)
-        return replace(listing, evidence=f"listed in {tables[0].name} and {listing.evidence}")
+        only = table_listing(tables[0], settings)
+        return replace(only, evidence=f"listed in {tables[0].name} and {only.evidence}")
     by_split = {_split_of_table(path): path for path in tables}
     if None in by_split or len(by_split) < len(tables):
         raise TstError(f"Each of {some(tables, 6)} could list the images. Give one of them as the data.")
