@@ -288,6 +288,14 @@ def test_a_competitions_test_images_have_no_labels(tmp_path):
     assert has_metadata(tmp_path / "tables")
 
 
+@pytest.mark.parametrize(
+    ("name", "text"), [("labels.txt", "cat\ndog\n"), ("metadata.csv", "file,taken\ncat0.png,9:00\ncat1.png,9:05\n")]
+)
+def test_new_images_stay_unlabelled_beside_a_table_without_labels(tmp_path, name, text):
+    (fill(tmp_path, "{n}.png") / name).write_text(text)
+    assert not has_metadata(tmp_path)
+
+
 def test_what_only_looks_like_a_split_or_a_class_is_not_taken_for_one(table, tmp_path):
     assert read(table({"path": PATHS, "label": LABELS, "valid": [0, 1, 1, 1, 1, 1]})) == {"train": ALL}
     vehicles = read(table({"path": PATHS, "bus": [1, 1, 1, 0, 0, 0], "train": [0, 0, 0, 1, 1, 1]}))

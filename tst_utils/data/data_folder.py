@@ -29,7 +29,13 @@ def has_metadata(folder: Path) -> bool:
     """A table of labels in itself or in its splits, or a `train.csv` beside those."""
     splits = [path for path in entries(folder) if split_named(path.name) and path.is_dir()]
     tables = [path for place in (folder, *splits) for path in entries(place) if format_suffix(path) in TABLE_SUFFIXES]
-    return any(_is_metadata(path) or (splits and split_named(path.stem) == "train") for path in tables)
+    if not any(_is_metadata(path) or (splits and split_named(path.stem) == "train") for path in tables):
+        return False
+    try:
+        folder_listing(folder, DataSettings())
+    except TstError as error:  # Any other fault is reported when the data is read with its flags.
+        return not isinstance(error, NoLabels)
+    return True
 
 
 def _tables(reader: FolderReader) -> list[Path]:
@@ -54,7 +60,8 @@ def _of_split_table(path: Path, split: str, settings: DataSettings) -> Listing |
 
 def _of_tables(tables: list[Path], settings: DataSettings) -> Listing:
     """One table, or one for each split, as `train.csv` or as `train/metadata.csv`."""
-    tables = list(filter(_is_metadata, tables)) or list(filter(_split_of_table, tables)) or tables
+    of_splits = list(filter(_split_of_table, tables)) if "train" in map(_split_of_table, tables) else []
+    tables = list(filter(_is_metadata, tables)) or of_splits or tables
     if len(tables) == 1:
         only = table_listing(tables[0], settings)
         return replace(only, evidence=f"listed in {tables[0].name} and {only.evidence}")
