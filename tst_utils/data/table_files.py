@@ -65,8 +65,9 @@ def _json(text: bytes) -> Any:
     if re.search(rb"\}\s*\n\s*\{", text) and text.lstrip().startswith(b"{"):
         return pa.json.read_json(pa.BufferReader(text), pa.json.ReadOptions(use_threads=False, block_size=BLOCK_BYTES))
     content = json.loads(text)
-    if isinstance(content, list):
-        return pa.Table.from_struct_array(pa.array(content))
+    if isinstance(content, list):  # Not as structs: an older pyarrow sorts the records' keys.
+        titles = dict.fromkeys(title for record in content for title in record)
+        return pa.table({title: [record.get(title) for record in content] for title in titles})
     if all(isinstance(cells, dict) for cells in content.values()):  # pandas' default, by column and then by row.
         rows = list(next(iter(content.values()), []))
         return pa.table({title: [cells[row] for row in rows] for title, cells in content.items()})
