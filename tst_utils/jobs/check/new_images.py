@@ -105,7 +105,7 @@ def _labelled_data(model: Served, data: str, config: CheckConfig, notes: Notes) 
     except TstError as error:
         raise TstError(f"{error}\nThis model takes a folder of images, or images with labels.") from error
     source = sources[chosen_split(config.data, sources, config.split)]
-    notes.lines += source.notes
+    notes.lines += source.notes[1:]  # The warnings alone: a job may take any note for a fault.
     labels = np.full(len(source.labels), UNLABELLED) if config.unlabelled else _labels_of(source, model.classes, notes)
     entries = ((source.describe(row), labels[row]) for row in range(len(labels)))
     batches = _batches(model, source.stream(model.preprocessing.geometry), entries, config.skip_damaged, notes)

@@ -180,6 +180,8 @@ def _with_classifier(reading: Reading, network: nn.Module, probe: Tensor) -> Rea
 
 def _computes_its_linear_map(layer: Layer, given: Tensor, output: Tensor) -> bool:
     """A subclass may do more, such as normalise its weights."""
+    if pooled(layer, given).shape[1:] != layer.weight.shape[1:2]:
+        return False
     rebuilt, actual = F.linear(pooled(layer, given), layer.weight.flatten(1), layer.bias), pooled(layer, output)
     return rebuilt.shape == actual.shape and torch.allclose(rebuilt, actual, 1e-3, 1e-4)
 
