@@ -113,6 +113,13 @@ assert not {{"torch", "numpy", "datasets", "matplotlib"}} & set(sys.modules)
     assert "--latent-dim" in finish(start(sys.executable, "-c", program)).stdout
 
 
+def test_help_starts_with_the_commands_own_flags(capsys):
+    with pytest.raises(SystemExit):
+        parse(COMMANDS["calibrate"][0], ["--help"], "tst calibrate")
+    text = capsys.readouterr().out
+    assert text.index("--model") < text.index("--out") < text.index("--cache-dir")
+
+
 @pytest.mark.parametrize("script", ["train_base.py", "train_head.py", "evaluate.py"])
 def test_scripts_exit_with_status_2_and_no_traceback(script):
     assert finish(start(sys.executable, script, "--wrong"), 2).stderr == "error: Unknown flag --wrong. See --help.\n"

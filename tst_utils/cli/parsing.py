@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import difflib
+import inspect
 import io
 import re
 import sys
@@ -72,9 +73,13 @@ def _command_line(settings: type[Settings], defaults: dict[str, Any]) -> Any:
             fields.append((field.name, hint, dataclasses.field(default=defaults.get(field.name, field.default))))
     fields.append(("config", Annotated[Path | None, tyro.conf.arg(help=CONFIG_HELP)], dataclasses.field(default=None)))
     unchecked = {"__post_init__": lambda self: None}
-    return dataclasses.make_dataclass(
+    flags: Any = dataclasses.make_dataclass(
         "Flags", fields, bases=(settings,), namespace=unchecked, frozen=True, kw_only=True
     )
+    # A dataclass lists inherited fields first, but the help should start with the command's own.
+    own = {name: flags.__dataclass_fields__[name] for name in inspect.get_annotations(settings)}
+    flags.__dataclass_fields__ = own | flags.__dataclass_fields__
+    return flags
 
 
 def _check_names(settings: type[Settings], words: Sequence[str]) -> None:
