@@ -1,4 +1,6 @@
+import importlib.util
 import json
+import sys
 
 import pytest
 
@@ -9,6 +11,7 @@ from tst_utils.data.imagenet import imagenet_names
 from tst_utils.system.console import ignore
 
 TENCH, CRANE_BIRD, CRANE_MACHINE, TISSUE = "n01440764", "n02012849", "n03126707", "n15075141"
+needs_timm = pytest.mark.skipif(not importlib.util.find_spec("timm"), reason="ImageNet's list is timm's")
 
 
 @pytest.mark.parametrize(
@@ -47,6 +50,22 @@ def test_faulty_class_files(tmp_path, text, message):
         read_classes(tmp_path / "classes")
 
 
+@pytest.fixture
+def without_timm(monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm.data", None)
+    imagenet_names.cache_clear()
+    yield
+    imagenet_names.cache_clear()
+
+
+@pytest.mark.parametrize("outputs", [10, 1000])
+def test_without_timm_folder_ids_are_other_classes_and_a_warning_says_why(without_timm, capsys, outputs):
+    assert match_classes([TENCH, TISSUE], [str(number) for number in range(outputs)], ignore) is None
+    assert match_classes([TENCH, TISSUE], [TISSUE, TENCH], ignore) == [1, 0]
+    assert capsys.readouterr().err.count("pip install timm") == 1
+
+
+@needs_timm
 @pytest.mark.parametrize("background", [[], ["background"]])
 @pytest.mark.parametrize("library", ["timm", "torchvision", "unnamed"])
 def test_imagenets_folder_ids_match_an_imagenet_model(library, background):
@@ -62,11 +81,13 @@ def test_imagenets_folder_ids_match_an_imagenet_model(library, background):
     assert match_classes([TENCH, "n99999999"], outputs, ignore) is None
 
 
+@needs_timm
 def test_folder_ids_match_other_models_by_name_alone():
     assert match_classes([TENCH, TISSUE], ["toilet tissue", "cat", "Tench"], ignore) == [2, 0]
     assert match_classes([TENCH, TISSUE], [f"species {number}" for number in range(1000)], ignore) is None
 
 
+@needs_timm
 def test_numbered_classes_pass_over_a_background_class():
     numbers = [str(number) for number in range(1000)]
     assert match_classes(numbers, ["background", *imagenet_names().values()], ignore) == list(range(1, 1001))

@@ -58,7 +58,8 @@ def _first_imagenet_output(outputs: Sequence[str]) -> int | None:
 
 def _outputs_of_ids(folders: Sequence[str], outputs: Sequence[str]) -> dict[str, int | None]:
     """By position where that is known, since ImageNet has two cranes and two maillots. Else by name."""
-    names = imagenet_names()
+    if not (names := imagenet_names()):
+        return {}
     if (first := _first_imagenet_output(outputs)) is not None:
         return {folder: first + position for position, folder in enumerate(names)}
     found = {folder: _output_named(names[folder], outputs) for folder in folders if folder in names}
