@@ -209,6 +209,18 @@ def test_a_faulty_cell_of_a_one_hot_table_is_named(table):
     assert "line 7: 'n/a' in the column dog" in refused(path)
 
 
+@pytest.mark.parametrize("images", [PATHS, [encode(image) for image in random_images(6, 4)]], ids=["paths", "bytes"])
+@pytest.mark.parametrize("as_is", [False, True])
+@pytest.mark.parametrize(
+    "labels",
+    [pa.array([b"cat", b"d\xceg"] * 3).view(pa.string()), pa.array([0, 10**15] * 3, pa.timestamp("ms"))],
+    ids=["not UTF-8", "past the year 9999"],
+)
+def test_cells_that_parquet_reads_and_python_cannot_are_named(tmp_path, images, as_is, labels):
+    pq.write_table(pa.table({"image": images, "label": labels}), write_images(tmp_path, *PATHS) / "pets.parquet")
+    assert "Cannot read" in refused(tmp_path / "pets.parquet", as_is=as_is)
+
+
 def test_several_labels_in_parquet_are_named(tmp_path):
     cells = [{"bytes": encode(pixels), "path": None} for pixels in random_images(3, 8)]
     pq.write_table(pa.table({"image": cells, "label": [[0], [1], [0, 1]]}), tmp_path / "pets.parquet")

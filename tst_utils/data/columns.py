@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tst_utils.data.vocabulary import column_key
-from tst_utils.errors import TstError, some
+from tst_utils.errors import TstError, reading, some
 
 NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|inf|infinity|nan)", re.IGNORECASE | re.ASCII)
 LIST = r"^(?:tensor|array)?[\[({]+([^\[\]]*?)[\])}]+(?:,\s*\w+=.*\))?$"
@@ -44,10 +44,14 @@ class Column:
     def key(self) -> str:
         return column_key(self.name)
 
+    def values(self) -> list[Any]:
+        """Arrow holds some that Python cannot, such as a date past the year 9999."""
+        with reading(f"the column {self.name}", "Correct it, or remove it."):
+            return list(self.cells.tolist() if isinstance(self.cells, np.ndarray) else self.cells.to_pylist())
+
     @cached_property
     def texts(self) -> list[str]:
-        values = self.cells.tolist() if isinstance(self.cells, np.ndarray) else self.cells.to_pylist()
-        return [as_written(value) for value in values]
+        return [as_written(value) for value in self.values()]
 
     @cached_property
     def _parsed(self) -> tuple[np.ndarray | None, np.ndarray]:

@@ -109,7 +109,7 @@ def _labels_as_they_are(column: Column, is_text: bool) -> list[str]:
     if isinstance(column.cells, np.ndarray):
         return column.texts
     if not is_text:
-        return ["" if value is None or value == -1 else str(value) for value in column.cells.to_pylist()]
+        return ["" if value is None or value == -1 else str(value) for value in column.values()]
     cells = [" ".join(cell.split()) for cell in column.texts]
     numbers = [re.fullmatch(r"(\d+)(?:[.,]0+)?", cell) for cell in cells]
     return [number[1] for number in numbers if number] if all(numbers) else cells

@@ -36,6 +36,8 @@ def from_arrow(name: str, table: Any) -> Table:
 
     if not table.num_rows:
         raise TstError(f"{name} has no rows.")
+    with reading(name):
+        table.validate(full=True)  # The parquet reader does not check that text is UTF-8.
     table = table.flatten()
     limits.COLUMNS.check(name, table.num_columns)
     columns = []
