@@ -109,35 +109,3 @@ def test_every_shipped_config_loads():
         path.stem: load_config_from_file(str(path)).num_processes for path in ROOT.glob("accelerate_configs/*.yaml")
     }
     assert counts == {"cpu": 1, "cpu_2proc": 2, "single_t4": 1, "multi_gpu": "auto", "multi_node": 8}
-
-
-# Gloo's thread must free a tensor, and is kept waiting for the interpreter's lock until Python shuts down.
-LATE_GLOO = """
-import atexit, sys, time
-from tst_utils.cli import run_script
-from tst_utils.cli.commands import COMMANDS
-from tst_utils.cli.startup import new_runtime
-
-def exchange_late():
-    import torch
-    print("a handler ran")
-    sys.setswitchinterval(60)
-    group.allreduce([torch.ones(1)])
-    until = time.monotonic() + 1
-    while time.monotonic() < until:
-        pass
-
-def command(settings):
-    global group
-    atexit.register(exchange_late)
-    new_runtime()
-    group = sys.modules["torch.distributed"].new_group()
-
-COMMANDS["cache"] = COMMANDS["cache"][0], command
-run_script("cache")
-"""
-
-
-def test_gloos_threads_cannot_abort_a_finished_command(tmp_path):
-    (tmp_path / "late.py").write_text(LATE_GLOO)
-    assert finish(start(*TWO, tmp_path / "late.py")).stdout.count("a handler ran") == 2

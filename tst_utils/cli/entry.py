@@ -2,15 +2,14 @@
 
 import atexit
 import errno
-import gc
 import io
 import os
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import NoReturn
 
+from tst_utils.cli.shutdown import skip_last_collection, skip_teardown
 from tst_utils.cli.startup import new_runtime
 from tst_utils.errors import DriftFound, TstError, unknown_name
 from tst_utils.version import VERSION
@@ -51,30 +50,18 @@ def run_command(name: str, words: Sequence[str], program: str) -> int:
     return 0
 
 
-def _exit_at_once(status: int) -> NoReturn:
-    """Skip Python's teardown, during which a gloo thread that frees a tensor aborts the process.
-
-    `destroy_process_group` does not end those threads: torch keeps the group in its functions' default arguments.
-    """
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)
-
-
 def _exit_after(name: str, words: Sequence[str], program: str) -> NoReturn:
     signal.signal(signal.SIGTERM, _stop)
-    last_steps = ExitStack()
-    atexit.register(last_steps.close)  # Runs after the exit handlers that torch and users' code go on to register.
-    atexit.register(gc.freeze)  # Else Python collects torch's objects on the way out, for most of a second.
+    atexit.register(skip_last_collection)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A ± or a file's name must not fail in an ASCII locale.
     status = run_command(name, words, program)
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
-        last_steps.callback(_exit_at_once, status)
         if status == 0:
             new_runtime().barrier()  # The others may still be reading from this process.
             distributed.destroy_process_group()
+        atexit.register(skip_teardown, status)
     sys.exit(status)
 
 
