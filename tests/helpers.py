@@ -22,6 +22,7 @@ QUICK_HEAD = ("--latent-dim", 8, "--seeds", "0-1", "--epochs", 2, "--lr", 3e-3)
 QUICK_EVALUATION = ("--shift", "none", "--ood", "none", "--resamples", 100)
 NO_HEADS = ("--latent-dims",)
 LAUNCH = (sys.executable, "-m", "accelerate.commands.launch")
+LAUNCH_TWO = (*LAUNCH, "--config_file", "accelerate_configs/cpu_2proc.yaml")
 
 
 def call_tst(command, *words):

@@ -1,7 +1,9 @@
 """How a command's processes end. Each test puts its own code in the place of `tst cache`."""
 
+import sys
+
 import pytest
-from helpers import LAUNCH, finish, start
+from helpers import LAUNCH_TWO, finish, start
 
 SCRIPT = """
 import atexit, os, sys, time
@@ -50,7 +52,7 @@ def command(settings):
 
 def start_command(folder, code, processes=2):
     (script := folder / "command.py").write_text(SCRIPT.format(code=code))
-    launcher = (*LAUNCH, "--config_file", "accelerate_configs/cpu_2proc.yaml") if processes == 2 else LAUNCH[:1]
+    launcher = LAUNCH_TWO if processes == 2 else (sys.executable,)
     return start(*launcher, script)
 
 

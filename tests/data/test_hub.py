@@ -7,7 +7,7 @@ import tarfile
 import datasets
 import numpy as np
 import pytest
-from helpers import LAUNCH, encode, finish, random_images, refusal, results, run_tst, start
+from helpers import LAUNCH_TWO, encode, finish, random_images, refusal, results, run_tst, start
 from layouts import write_hub_layout
 
 from tst_utils import TstError
@@ -172,8 +172,7 @@ def test_one_process_fetches_and_all_agree_on_what_is_at_hand(hub, svhn, pets, t
         ["train-base", *cnn, "--dataset", f"{pets}:small", "--out", str(tmp_path / "pets run")],
     ]
     (tmp_path / "script.py").write_text(TWO_PROCESSES)
-    launch = *LAUNCH, "--config_file", "accelerate_configs/cpu_2proc.yaml"
-    assert "svhn is left out" in finish(start(*launch, tmp_path / "script.py", json.dumps(commands))).stderr
+    assert "svhn is left out" in finish(start(*LAUNCH_TWO, tmp_path / "script.py", json.dumps(commands))).stderr
     assert {key[3] for key in results(tmp_path / "run")} == {"train", "val", "test", "ood", "ood/cifar100"}
     assert len(hub.times_of("svhn")) == 1
     assert hub.fetched() == ["cifar100/test-00000-of-00001.parquet", *TRAIN_AND_TEST]

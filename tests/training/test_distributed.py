@@ -5,11 +5,22 @@ import socket
 
 import pytest
 import yaml
-from helpers import LAUNCH, QUICK_HEAD, ROOT, TINY, finish, results, run_tst, same_tensors, start, tensorboard_steps
+from helpers import (
+    LAUNCH,
+    LAUNCH_TWO,
+    QUICK_HEAD,
+    ROOT,
+    TINY,
+    finish,
+    results,
+    run_tst,
+    same_tensors,
+    start,
+    tensorboard_steps,
+)
 
 from tst_utils.training.run import Run
 
-TWO = (*LAUNCH, "--config_file", "accelerate_configs/cpu_2proc.yaml")
 # 545 = 17 x 32 + 1: the last batch has fewer images than there are processes, and no set divides evenly.
 BASE = (*TINY, "--limit", 545, "--epochs", 2, "--augment", "on", "--optimizer", "sgd", "--lr", 0.01, "--grad-accum", 3)
 HEAD = (*QUICK_HEAD, "--method", "vtst", "--seeds", "0-2")
@@ -27,9 +38,9 @@ def alone(tmp_path_factory):
 
 def test_two_processes_give_one_processes_results(alone, tmp_path):
     run = tmp_path / "run"
-    trained = finish(start(*TWO, "train_base.py", *BASE, "--out", run, "--cache-dir", tmp_path / "cache"))
-    finish(start(*TWO, "train_head.py", "--base", run, *HEAD))
-    evaluated = finish(start(*TWO, "evaluate.py", run, *EVALUATION))
+    trained = finish(start(*LAUNCH_TWO, "train_base.py", *BASE, "--out", run, "--cache-dir", tmp_path / "cache"))
+    finish(start(*LAUNCH_TWO, "train_head.py", "--base", run, *HEAD))
+    evaluated = finish(start(*LAUNCH_TWO, "evaluate.py", run, *EVALUATION))
     assert Run.open(run).environments[0]["hardware"]["processes"] == 2
     assert (trained.stdout.count("kept epoch"), evaluated.stdout.count("Test set")) == (1, 1)
     assert Run.open(run).result.validation == pytest.approx(Run.open(alone).result.validation, abs=1e-4)
@@ -64,7 +75,7 @@ def test_two_launchers_join_as_two_machines(alone, tmp_path):
 def test_a_study_with_batch_norm_runs_on_two_processes(tmp_path):
     shrunk = "--dataset", "demo", "--model", "wrn-10-1", "--limit", 41, "--epochs", 1, "--seeds", "0-1"
     changes = "--set", "base.batch_size=8", "head.latent_dim=4", "evaluation.resamples=100"
-    finish(start(*TWO, "-m", "tst_utils", "study", "cnn", *shrunk, *changes, "--out", tmp_path))
+    finish(start(*LAUNCH_TWO, "-m", "tst_utils", "study", "cnn", *shrunk, *changes, "--out", tmp_path))
     [run], [evaluation] = tmp_path.glob("bases/*"), tmp_path.glob("evaluations/*")
     # Equal only if both processes validated with the BatchNorm statistics that were stored.
     stored = json.loads(evaluation.read_text())["rows"][0]["figures"]["val"]["nll"][0]
