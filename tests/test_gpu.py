@@ -114,7 +114,7 @@ def test_every_filter_resizes_on_the_device(interpolation):
     np.testing.assert_allclose(resized.cpu(), ToInput(preprocessing, torch.device("cpu"))(images), atol=2.01)
 
 
-@pytest.mark.parametrize("flags", [(), ("--shift-aware",)])
+@pytest.mark.parametrize("flags", [("--full-heads",), ("--shift-aware", "--mirror")])
 @pytest.mark.usefixtures("brief_heads")
 def test_a_model_is_calibrated_and_served(stored_run, tmp_path, flags):
     images, model = write_class_folders(tmp_path / "images", 40), tmp_path / "model"

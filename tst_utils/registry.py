@@ -5,7 +5,7 @@ An entry is a `module:name` string that is imported on first use, so flags are c
 
 import pkgutil
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,8 @@ class Registry:
     """What stands before a reference to a user's code."""
     patterns: tuple[str, ...] = ()
     """Families of names, for the help."""
+    retired: Mapping[str, str] = field(default_factory=dict)
+    """Entries that only what was stored earlier uses. They load, and are not offered."""
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.entries)
@@ -35,7 +37,7 @@ class Registry:
         return reference if name.startswith(self.code_prefix) and is_reference(reference) else None
 
     def check(self, name: str) -> None:
-        if name not in self.entries and not self.reference(name):
+        if name not in self.entries and name not in self.retired and not self.reference(name):
             raise unknown_name(self.kind, name, self.choices)
 
     def label(self, name: str) -> str:
@@ -53,7 +55,7 @@ class Registry:
         if reference := self.reference(name):
             return load_code(reference)
         try:
-            return pkgutil.resolve_name(f"tst_utils.{self.entries[name]}")
+            return pkgutil.resolve_name(f"tst_utils.{self.entries.get(name) or self.retired[name]}")
         except ImportError as error:
             raise TstError(f"The {self.kind} {name} needs {error.name}, which cannot be imported.") from error
 
@@ -69,10 +71,13 @@ CALIBRATORS = Registry(
         TEMPERATURE: "calibrators.temperature:Temperature",
         "temperature-truncated": "calibrators.truncated_fit:TruncatedTemperature",
         "vector-scaling": "calibrators.vector_scaling:VectorScaling",
+        "matrix-scaling": "calibrators.matrix_scaling:MatrixScaling",
+        "matrix-scaling-loose": "calibrators.matrix_scaling:LooseMatrixScaling",
         SHIFT_TEMPERATURE: "calibrators.shift_temperature:ShiftTemperature",
         FIRST_SEED: "calibrators.ensemble:FirstSeed",
         ENSEMBLE: "calibrators.ensemble:Ensemble",
     },
+    retired={"feature-temperature": "calibrators.feature_temperature:FeatureTemperature"},
 )
 HEADS = Registry(
     "method",

@@ -7,8 +7,8 @@ from scipy.optimize import minimize_scalar
 from scipy.special import softmax
 from torch import nn
 
-from tst_utils.calibrators import vector_scaling
-from tst_utils.calibrators.classifier import LastLayer, given_logits, outcomes_of
+from tst_utils.calibrators import matrix_scaling, vector_scaling
+from tst_utils.calibrators.classifier import LastLayer, given_logits
 from tst_utils.calibrators.ensemble import AveragedSeeds
 from tst_utils.calibrators.fitting import Material, fit_calibrator
 from tst_utils.calibrators.temperature import best_temperature
@@ -63,6 +63,36 @@ def test_vector_scalings_objective_and_gradient_equal_autograds():
     np.testing.assert_allclose(gradient, torch.autograd.grad(expected, parameters)[0])
 
 
+@pytest.mark.parametrize(("name", "strength"), [("matrix-scaling", 1), ("matrix-scaling-loose", 0.1)])
+@pytest.mark.parametrize("is_full", [True, False])
+def test_matrix_scaling_reaches_the_optimum_of_the_published_objective(name, strength, is_full, monkeypatch):
+    monkeypatch.setattr(matrix_scaling, "MOST_CLASSES_FOR_A_MATRIX", 5 if is_full else 4)
+    monkeypatch.setattr("tst_utils.calibrators.temperature.BLOCK_VALUES", 700)
+    logits, labels = overconfident_logits(400)
+    logits[:, 0] += logits[:, 1] + 2
+    n, k = logits.shape
+    smoothed = torch.tensor(np.log((n * softmax(logits / best_temperature(logits, labels), 1) + 1 / k) / (n + 1)))
+    smoothed += np.log((n + 1) / n)  # The product leaves this constant out.
+    weight, bias = (torch.zeros(shape, dtype=torch.float64, requires_grad=True) for shape in ((k, k), k))
+    optimizer = torch.optim.LBFGS([weight, bias], max_iter=500, line_search_fn="strong_wolfe")
+
+    def mapped():
+        return smoothed + smoothed @ (weight if is_full else weight.diag().diag()) + bias
+
+    def loss():
+        optimizer.zero_grad()
+        on_diagonal = weight.diag().square().sum()
+        penalty = k * (bias.square().sum() + on_diagonal) + k * (k - 1) * (weight.square().sum() - on_diagonal)
+        value = F.cross_entropy(mapped(), torch.tensor(labels)) + strength * penalty / n
+        value.backward()
+        return value
+
+    optimizer.step(loss)
+    model = fitted(name, logits, labels)
+    np.testing.assert_allclose(softmax(model(logits), 1), mapped().softmax(1).detach(), atol=2e-3)
+    assert model.calibrator.weight.size == (k * k if is_full else k)
+
+
 @pytest.mark.parametrize("has_bias", [True, False])
 def test_the_last_layer_gives_the_chosen_outputs_of_its_linear_layer(has_bias):
     layer, x = nn.Linear(6, 3, has_bias), torch.randn(4, 6)
@@ -75,21 +105,3 @@ def test_an_ensemble_is_the_mean_over_seeds_and_near_the_limit_of_many_samples()
     limit = stack(x, stack.fresh_noise(2000, 20, "")).softmax(-1).mean(0)
     torch.testing.assert_close(ensemble(x).softmax(1), limit, atol=0.015, rtol=0)
     assert torch.equal(ensemble(x), ensemble(x))
-
-
-def test_shift_temperature_softens_where_the_features_say_that_the_image_is_shifted():
-    logits, labels = overconfident_logits(3000, temperature=1)
-    noise = np.random.default_rng(1).standard_normal((3000, 7))
-    clean = np.hstack([logits, noise[:, :1] / 10], dtype=np.float32)
-    shifted = np.hstack([2 * noise[:, 1:6], 3 + noise[:, 6:] / 10], dtype=np.float32)
-    material = Material(
-        FeatureSet(clean[500:2000], labels[500:2000]),
-        5,
-        LastLayer(np.eye(5, 6, dtype=np.float32), np.zeros(5, np.float32)),
-        reference=lambda: clean[:500],
-        distorted=lambda: [shifted[500:2000]],
-    )
-    model, unseen = fit_calibrator("shift-temperature", material, print), FeatureSet(clean[2000:], labels[2000:])
-    assert np.array_equal(model(shifted).argmax(1), shifted[:, :5].argmax(1))
-    assert softmax(model(shifted[2000:]), 1).max(1).mean() < 0.3
-    assert outcomes_of(model, unseen).nll.mean() < outcomes_of(material.classifier, unseen).nll.mean() + 0.03

@@ -2,53 +2,57 @@ import numpy as np
 import pytest
 from helpers import overconfident_logits
 
-from tst_utils.calibrators import choice
 from tst_utils.calibrators.choice import SCALINGS, fit_each, hold_contest
-from tst_utils.calibrators.classifier import LastLayer
+from tst_utils.calibrators.classifier import given_logits, outcomes_of
 from tst_utils.calibrators.fitting import Material
-from tst_utils.config.calibrate_settings import CalibrateConfig
 from tst_utils.data.feature_set import FeatureSet
-from tst_utils.jobs.calibrate.head_candidates import HeadCandidates, head_configs
-from tst_utils.system.console import progress
-from tst_utils.training.runtime import Runtime
 
 
-def winner(weight, bias=0.0, images=1500, latent_dims=()):
-    """Features that are the true logits, read by a classifier that spoils them."""
-    features, labels = overconfident_logits(images, 4, temperature=1)
-    config = CalibrateConfig(model="", data="", out="", latent_dims=latent_dims, members=2)
-    with progress("", 1) as bar:
-        heads = HeadCandidates(config, head_configs(latent_dims, images, False), None, Runtime(), bar)
+def contest_of(logits, labels):
+    def fit(data, note):
+        return fit_each(SCALINGS, Material(data, logits.shape[1], given_logits), note)
 
-        def fit(data, note):
-            material = Material(data, 4, LastLayer(weight, np.asarray(bias)))
-            return fit_each(SCALINGS, material, note) | heads.fit(material, note)
-
-        return hold_contest(FeatureSet(features.astype(np.float32), labels), fit, 0, print).winner
+    return hold_contest(FeatureSet(logits, labels), fit, 0, print)
 
 
-def test_the_simplest_sufficient_candidate_is_chosen():
-    assert winner(np.eye(4)) == "base"
-    assert winner(3 * np.eye(4)) == "temperature"
-    assert winner(3 * np.eye(4), [4.0, 0, 0, 0]) == "vector-scaling"
-    assert winner(np.roll(np.eye(4), 1, 0), images=2000, latent_dims=(8,)).startswith("tst-z8")
+def test_a_plain_candidate_wins_unless_another_is_clearly_better():
+    logits, labels = overconfident_logits(1500, 4, temperature=1)
+    confused = logits + np.outer(logits[:, 1] - logits[:, 2], [1, 0, 0, 0])
+    assert [contest_of(spoilt, labels).winner for spoilt in (logits, 3 * logits)] == ["base", "temperature"]
+    assert contest_of(confused, labels).winner.startswith("matrix-scaling")
 
 
-@pytest.mark.parametrize(
-    ("images", "refit", "judged", "last_fit"),
-    [(100, False, 100, 100), (3000, False, 1000, 2000), (3000, True, 1000, 3000)],
-)
-def test_a_candidate_is_never_judged_on_images_of_its_fit(images, refit, judged, last_fit):
-    logits, labels = overconfident_logits(images)
-    fits = []
+@pytest.mark.parametrize(("bias", "most"), [(0, 1.005), (4, 0.92)])
+def test_with_200_images_the_choice_loses_nothing_to_noise_and_keeps_a_real_gain(bias, most):
+    """Without a bias the temperature is the true model, so any other choice is a loss."""
+    logits, labels = overconfident_logits(16_000, 10, temperature=2)
+    logits[:, :3] += bias
+    test, ratios = FeatureSet(logits[6000:], labels[6000:]), []
+    for rows in np.split(np.arange(6000), 30):
+        contest = contest_of(logits[rows], labels[rows])
+        chosen, plain = (outcomes_of(contest.fitted[name], test).nll.mean() for name in (contest.winner, "temperature"))
+        ratios.append(chosen / plain)
+    assert np.mean(ratios) < most
+
+
+def test_the_chance_shares_of_many_classes_do_not_pass_for_a_gain():
+    """Folds that were stratified would share them, and class biases would seem to help."""
+    gains = []
+    for seed in range(6):
+        contest = contest_of(*overconfident_logits(300, 60, temperature=2, seed=seed))
+        gains += [standing.gain.value for standing in contest.standings if standing.name == "vector-scaling"]
+    assert np.mean(gains) < 0
+
+
+@pytest.mark.parametrize(("images", "sizes"), [(100, [80] * 5 + [100]), (10_000, [5000, 5000, 10_000])])
+def test_a_candidate_is_never_judged_on_images_of_its_fit(images, sizes):
+    pool, fits = FeatureSet(*overconfident_logits(images)), []
 
     def fit(data, note):
         seen = set(data.values[:, 0])
         fits.append(len(seen))
         return {"spy": lambda values: pytest.fail("It was fitted on these.") if seen & set(values[:, 0]) else values}
 
-    contest = choice.hold_contest(FeatureSet(logits, labels), fit, 0, print, refit)
-    assert (contest.images, fits[-1]) == (judged, last_fit)
-    assert len(fits) == choice.count_fits(labels, refit)
-    rows, held_out = contest.out_of_fold_logits("spy", FeatureSet(logits, labels))
-    assert np.array_equal(held_out, logits[rows])
+    contest = hold_contest(pool, fit, 0, print)
+    assert (contest.standings[0].images, fits) == (images, sizes)
+    assert np.array_equal(contest.out_of_fold_logits(pool), pool.values)

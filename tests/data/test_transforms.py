@@ -78,7 +78,7 @@ def test_corruptions_grow_with_severity_and_do_not_depend_on_the_batch(clean, co
 
 
 def test_distorted_views_are_seeded_and_differ(clean):
-    first, second, *_ = distorted_views(clean).values()
+    first, second, *_ = distorted_views(clean, 4).values()
     assert np.array_equal(first.read(0, 30)[5:9], first.read(5, 9))
     assert not np.array_equal(first.read(0, 30), second.read(0, 30))
     assert first.digest != second.digest

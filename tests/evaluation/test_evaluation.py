@@ -120,8 +120,8 @@ def test_calibrators_are_fitted_on_validation(evaluated):
 def test_that_check_fails_for_a_calibrator_that_is_fitted_on_the_test_split(run, monkeypatch):
     honest = run_models.material_of_run
 
-    def leaking(workspace, head):
-        return replace(honest(workspace, head), data=workspace.store().of(workspace.splits.sets["test"], "test"))
+    def leaking(workspace, *others):
+        return replace(honest(workspace, *others), data=workspace.store().of(workspace.splits.sets["test"], "test"))
 
     monkeypatch.setattr(run_models, "material_of_run", leaking)
     run_tst("evaluate", run, *QUICK_EVALUATION)

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import sys
 
 import numpy as np
@@ -24,14 +25,12 @@ SKEWED = LOGITS + np.array([6.0, 0, 0])
 NAMES = ["cat", "dog", "Gnu"]
 
 
-def test_the_choice_is_the_simplest_that_will_do_and_a_method_can_be_named():
-    assert [tst_utils.fit(logits, LABELS).method for logits in (LOGITS / 3, LOGITS, SKEWED)] == [
-        "base",
-        "temperature",
-        "vector-scaling",
-    ]
+def test_the_choice_is_plain_unless_another_is_clearly_better_and_a_method_can_be_named():
+    assert [tst_utils.fit(logits, LABELS).method for logits in (LOGITS / 3, LOGITS)] == ["base", "temperature"]
+    skewed = tst_utils.fit(SKEWED, LABELS)
+    assert "scaling" in skewed.method
+    assert re.search(f"^{skewed.method} +chosen", skewed.choice, re.MULTILINE)
     assert tst_utils.fit(SKEWED, LABELS, method="temperature").method == "temperature"
-    assert "vector-scaling  chosen" in tst_utils.fit(SKEWED, LABELS).choice
 
 
 def test_without_an_error_rate_every_row_serves_the_fit_and_nothing_is_withheld():
@@ -137,7 +136,8 @@ def test_columns_are_matched_by_name():
         (lambda _: tst_utils.fit(LOGITS, np.array(NAMES)[LABELS]), "need the columns' names"),
         (lambda _: tst_utils.fit(LOGITS, LABELS, classes=NAMES[:2]), "has 2 names"),
         (lambda _: tst_utils.fit(LOGITS, LABELS, method="temprature"), "Did you mean 'temperature'"),
-        (lambda _: tst_utils.fit(LOGITS, LABELS, method="shift-temperature"), "needs `features`"),
+        (lambda _: tst_utils.fit(LOGITS, LABELS, method="shift-temperature"), "needs `statistics`"),
+        (lambda _: tst_utils.fit(LOGITS, LABELS, method="feature-temperature"), "Unknown method"),
         (lambda _: tst_utils.fit(LOGITS, LABELS, error_rate=5), "below 1"),
         (lambda _: tst_utils.load_calibrator(ROOT / "tests/stored/v1/model-linear"), "takes images"),
     ],
@@ -166,15 +166,17 @@ def test_a_table_is_calibrated_reported_and_answered(tmp_path):
     table.assign(label=np.array(NAMES)[LABELS]).to_csv(tmp_path / "given.csv")
     words = "calibrate", "--predictions", tmp_path / "given.csv", "--out", out, "--error-rate", 0.25
     printed = run_tst(*words).stdout
-    assert "uses vector-scaling" in printed
-    assert "uses vector-scaling" in (out / "report.html").read_text()
+    method = read_model_record(out)["method"]
+    assert "scaling" in method
+    assert f"uses {method}" in printed
+    assert f"uses {method}" in (out / "report.html").read_text()
 
     test, _ = stratified_split(LABELS, 0.2, 0, "test")
     new = table.iloc[test, ::-1].assign(path=[f"{row}.png" for row in test])
     new.to_csv(tmp_path / "new.csv", sep=";", decimal=",", index=False)
     answers = [json.loads(line) for line in run_tst("predict", out, tmp_path / "new.csv", "--json").stdout.splitlines()]
     nll = -np.log([answer["probabilities"][NAMES[label]] for answer, label in zip(answers, LABELS[test], strict=True)])
-    assert nll.mean() == pytest.approx(mean_result(out, "vector-scaling", "test", "nll"), rel=1e-6)
+    assert nll.mean() == pytest.approx(mean_result(out, method, "test", "nll"), rel=1e-6)
     assert f"it answers {np.mean([answer['decision'] == 'answer' for answer in answers]):.1%}" in printed
     assert (answers[0]["path"], answers[0]["ood"]) == (f"{test[0]}.png", None)
     assert run_tst("predict", out, tmp_path / "given.csv").stdout.splitlines()[0].count("\t") == 4

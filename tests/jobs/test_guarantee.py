@@ -56,10 +56,10 @@ def test_the_images_that_set_the_thresholds_shape_nothing_else(stored_run, tmp_p
     images, choose = write_class_folders(tmp_path / "images", 30), from_images.ImageCalibration.choose
 
     def with_others_aside(job):
-        pool = job.features["val"]
+        pool = job.one_pass.stored["val"]
         values = pool.values.copy()
         values[job.division.aside] *= 2
-        job.features["val"] = type(pool)(values, pool.labels)
+        job.one_pass.stored["val"] = type(pool)(values, pool.labels)
         return choose(job)
 
     settings = {"latent_dims": [2], "members": 1, "error_rate": 0.3, "shift_aware": shift_aware}

@@ -2,6 +2,7 @@
 
 import json
 import lzma
+import re
 import shutil
 from dataclasses import make_dataclass, replace
 
@@ -15,7 +16,7 @@ from tst_utils.evaluation.results import Evaluation
 from tst_utils.jobs.study import plan
 from tst_utils.training.run import Run
 
-V1, V2, V3, V4 = (ROOT / f"tests/stored/v{version}" for version in (1, 2, 3, 4))
+V1, V2, V3, V4, V5 = (ROOT / f"tests/stored/v{version}" for version in (1, 2, 3, 4, 5))
 
 
 def test_a_version_1_run_gives_its_results_again_and_can_be_extended(tmp_path):
@@ -52,9 +53,10 @@ def test_a_stored_model_gives_its_answer_again(model):
     assert answer == pytest.approx(expected, abs=1e-4)
 
 
-def test_a_stored_calibrator_of_predictions_gives_its_answers_again():
-    expected = json.loads((V2 / "answers.json").read_text())["calibrator"]
-    answers = tst_utils.load_calibrator(V2 / "calibrator").decide(expected["logits"])
+@pytest.mark.parametrize("version", [V2, V5], ids=lambda path: path.name)
+def test_a_stored_calibrator_of_predictions_gives_its_answers_again(version):
+    expected = json.loads((version / "answers.json").read_text())["calibrator"]
+    answers = tst_utils.load_calibrator(version / "calibrator").decide(expected["logits"])
     np.testing.assert_allclose(answers.probabilities, expected["probabilities"], atol=1e-6)
     assert answers.abstain.tolist() == expected["abstain"]
 
@@ -84,6 +86,19 @@ def test_a_stored_torchvision_model_and_a_version_2_run_give_their_answers_again
 def test_a_stored_value_range_and_background_are_read_again(name):
     geometry = tst_utils.load(V4 / name)._served.preprocessing.geometry
     assert (geometry.value_range, geometry.background) == ((0, 4095), "black")
+
+
+def test_the_earlier_shift_aware_temperature_is_saved_anew_and_exported_with_its_answers(tmp_path):
+    run_tst("export", V2 / "model-shift", "--out", tmp_path / "new", "--onnx", tmp_path / "new.onnx")
+    old, new = (tst_utils.load(folder).predict(V1 / "image.png") for folder in (V2 / "model-shift", tmp_path / "new"))
+    assert old == new
+
+
+@pytest.mark.parametrize("method", ["temperature", "shift-temperature"])
+def test_a_model_from_before_version_5_estimates_accuracy_as_its_method_did(tmp_path, method):
+    record = shutil.copytree(V4 / "model-two-heads", tmp_path / "model") / "calibrated.yaml"
+    record.write_text(re.sub("(?m)^method: .*", f"method: {method}", record.read_text()))
+    assert tst_utils.load(record.parent)._served.held_out.knows_shift == (method == "shift-temperature")
 
 
 def test_an_export_that_version_1_wrote_can_be_repeated_and_is_left_as_it_is(tmp_path):

@@ -1,7 +1,6 @@
 """Choose among candidates on images that their fit did not see."""
 
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,64 +9,67 @@ from tst_utils.calibrators.classifier import CalibratedClassifier, outcomes_of
 from tst_utils.calibrators.fitting import Material, fit_calibrator
 from tst_utils.config.names import row_name
 from tst_utils.data.feature_set import FeatureSet, in_chunks
-from tst_utils.data.sampling import stratified_order, stratified_split
-from tst_utils.metrics.outcomes import Outcomes, joined
+from tst_utils.data.sampling import random_order
+from tst_utils.metrics.paired import Gain
 from tst_utils.registry import BASE_MODEL, TEMPERATURE
 from tst_utils.system.console import Note, ignore
 from tst_utils.system.user_code import PROBE_IMAGES
 
-SCALINGS = (BASE_MODEL, TEMPERATURE, "vector-scaling")
-"""The candidates that are always tried, from the simplest on."""
-FOLDS, SCARCE_BELOW, HELD_OUT_SHARE = 5, 2000, 1 / 3
-ONE_SIDED_95 = 1.645
+SCALINGS = (BASE_MODEL, TEMPERATURE, "vector-scaling", "matrix-scaling", "matrix-scaling-loose")
+"""The candidates that are always tried."""
+FOLDS, FOLDS_OF_MANY = 5, 2
+MANY_IMAGES, MANY_LOGITS = 10_000, 1_000_000
+TRIFLE = 0.002  # As a share of the NLL.
 
 Candidates = dict[str, CalibratedClassifier]
-"""By their rows' names, from the simplest on."""
+"""By their rows' names."""
+Fit = Callable[[FeatureSet, Note], Candidates]
+Folds = list[tuple[np.ndarray, Candidates]]
+"""Each fold's rows, and the candidates that were fitted without them."""
 
 
 @dataclass(frozen=True)
 class Standing:
-    """A candidate on the held-out images."""
+    """A candidate on images outside its fit."""
 
     name: str
+    images: int
     nll: float
-    behind: float
-    """Its NLL less the best one's."""
-    noise: float
-    """How far behind chance alone could put it."""
+    rival: str
+    gain: Gain
+    """Over the rival, on the same images."""
+    stopped_after: int | None = None
+    """The epochs of its one seed, for a head that was out of reach."""
+
+    @classmethod
+    def of(cls, name: str, nll: np.ndarray, rival: str, rivals_nll: np.ndarray) -> "Standing":
+        return cls(name, len(nll), float(nll.mean()), rival, Gain.of(nll, over=rivals_nll))
+
+
+def best_challenger(standings: Sequence[Standing]) -> str | None:
+    """Of those that beat their rival beyond noise."""
+    ahead = [standing for standing in standings if standing.gain.is_beyond_noise]
+    return min(ahead, key=lambda standing: standing.nll).name if ahead else None
 
 
 @dataclass(frozen=True)
 class Contest:
     fitted: Candidates
-    outcomes: dict[str, Outcomes]
-    """Out of fold."""
-    folds: list[tuple[np.ndarray, Candidates]]
-    """Each fold's rows, and the candidates that were fitted without them."""
+    standings: list[Standing]
+    winner: str
+    folds: Folds
 
     @property
-    def images(self) -> int:
-        return len(next(iter(self.outcomes.values())).nll)
+    def gain_over_plain(self) -> float:
+        """The winner's, over the plain candidate."""
+        gains, name, total = {standing.name: standing for standing in self.standings}, self.winner, 0.0
+        while (standing := gains[name]).rival != name:
+            name, total = standing.rival, total + standing.gain.value
+        return total
 
-    @property
-    def standings(self) -> list[Standing]:
-        best = min(self.outcomes.values(), key=lambda outcomes: outcomes.nll.mean())
-        table = []
-        for name, outcomes in self.outcomes.items():
-            difference = outcomes.nll - best.nll
-            noise = ONE_SIDED_95 * difference.std(ddof=1) / math.sqrt(len(difference))
-            table.append(Standing(name, float(outcomes.nll.mean()), float(difference.mean()), float(noise)))
-        return table
-
-    @property
-    def winner(self) -> str:
-        """The simplest candidate within noise of the best."""
-        return next(standing.name for standing in self.standings if standing.behind <= standing.noise)
-
-    def out_of_fold_logits(self, name: str, pool: FeatureSet) -> tuple[np.ndarray, np.ndarray]:
-        """The rows of the pool on which a candidate was judged, and its logits there."""
-        logits = [in_chunks(fitted[name], pool.values[rows]) for rows, fitted in self.folds]
-        return np.concatenate([rows for rows, _ in self.folds]), np.concatenate(logits)
+    def out_of_fold_logits(self, pool: FeatureSet) -> np.ndarray:
+        """The winner's."""
+        return out_of_fold(self.folds, lambda fitted, rows: in_chunks(fitted[self.winner], pool.values[rows]))
 
 
 def fit_each(names: Iterable[str], material: Material, note: Note, to_store: bool = False) -> Candidates:
@@ -78,33 +80,37 @@ def fit_each(names: Iterable[str], material: Material, note: Note, to_store: boo
     return fitted
 
 
-def held_out_folds(labels: np.ndarray, seed: int) -> list[np.ndarray]:
-    if len(labels) >= SCARCE_BELOW:
-        return [stratified_split(labels, HELD_OUT_SHARE, seed, "folds")[0]]
-    return [np.sort(fold) for fold in np.array_split(stratified_order(labels, seed, "folds"), FOLDS)]
+def fit_in_folds(pool: FeatureSet, fit: Fit, seed: int) -> Folds:
+    are_many = len(pool) >= MANY_IMAGES or len(pool) * (pool.labels.max() + 1) >= MANY_LOGITS
+    folds = np.array_split(random_order(len(pool), seed, "folds"), FOLDS_OF_MANY if are_many else FOLDS)
+    return [(np.sort(fold), fit(pool.subset(np.setdiff1d(np.arange(len(pool)), fold)), ignore)) for fold in folds]
 
 
-def count_fits(labels: np.ndarray, refit: bool) -> int:
-    """How often `hold_contest` fits the candidates."""
-    folds = len(held_out_folds(labels, 0))
-    return folds + 1 if folds > 1 or refit else 1
+def out_of_fold(folds: Folds, compute: Callable[[Candidates, np.ndarray], np.ndarray]) -> np.ndarray:
+    """What `compute` gives for each fold's rows, in the pool's order."""
+    order = np.concatenate([rows for rows, _ in folds]).argsort()
+    return np.concatenate([compute(fitted, rows) for rows, fitted in folds])[order]
 
 
-def hold_contest(
-    pool: FeatureSet, fit: Callable[[FeatureSet, Note], Candidates], seed: int, note: Note, refit: bool = False
-) -> Contest:
-    """After cross-validation, or with `refit`, the candidates are fitted once more on the whole pool."""
-    folds = held_out_folds(pool.labels, seed)
-    refit = refit or len(folds) > 1
-    parts: dict[str, list[Outcomes]] = {}
-    fits = []
-    for fold in folds:
-        held_out = pool.subset(fold)
-        rest = pool.subset(np.setdiff1d(np.arange(len(pool)), fold))
-        fitted = fit(rest, ignore if refit else note)
-        fits.append((fold, fitted))
-        for name, candidate in fitted.items():
-            parts.setdefault(name, []).append(outcomes_of(candidate, held_out))
-    if refit:
-        fitted = fit(pool, note)
-    return Contest(fitted, {name: joined(of_folds, -1) for name, of_folds in parts.items()}, fits)
+def out_of_fold_nll(folds: Folds, name: str, pool: FeatureSet) -> np.ndarray:
+    return out_of_fold(folds, lambda fitted, rows: outcomes_of(fitted[name], pool.subset(rows)).nll)
+
+
+def _is_worth_a_temperature(with_one: np.ndarray, without: np.ndarray) -> bool:
+    """One number can hardly overfit, so it needs no proof unless its gain is a trifle."""
+    gain = Gain.of(with_one, over=without)
+    return gain.is_beyond_noise or gain.value > TRIFLE * without.mean()
+
+
+def hold_contest(pool: FeatureSet, fit: Fit, seed: int, note: Note) -> Contest:
+    """The first two candidates are plain: a classifier as it is, and with a temperature.
+
+    One of those wins, unless others beat it beyond noise. Then the best of these does.
+    """
+    folds = fit_in_folds(pool, fit, seed)
+    fitted = fit(pool, note)
+    nll = {name: out_of_fold_nll(folds, name, pool) for name in fitted}
+    unchanged, *others = nll
+    plain = others[0] if others and _is_worth_a_temperature(nll[others[0]], nll[unchanged]) else unchanged
+    standings = [Standing.of(name, nll[name], plain, nll[plain]) for name in nll]
+    return Contest(fitted, standings, best_challenger(standings) or plain, folds)

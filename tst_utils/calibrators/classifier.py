@@ -61,10 +61,19 @@ def _read_only(values: Array) -> Array:
     return np.broadcast_to(values, values.shape) if isinstance(values, np.ndarray) else values
 
 
-def inputs_for(needs: Collection[str], values: Array, base_logits: Classifier | None) -> Inputs:
+def features_in(values: Array, channels: tuple[int, ...]) -> Array:
+    """Without the statistics that follow them, where a backbone has taps with these `channels`."""
+    return values[:, : -2 * sum(channels)] if channels else values
+
+
+def inputs_for(
+    needs: Collection[str], values: Array, base_logits: Classifier | None, channels: tuple[int, ...]
+) -> Inputs:
+    features = features_in(values, channels)
     return Inputs(
-        logits=base_logits(values) if base_logits and "logits" in needs else None,
-        features=_read_only(values) if "features" in needs else None,
+        logits=base_logits(features) if base_logits and "logits" in needs else None,
+        features=_read_only(features) if "features" in needs else None,
+        statistics=_read_only(values[:, features.shape[1] :]) if "statistics" in needs else None,
     )
 
 
@@ -87,9 +96,11 @@ class CalibratedClassifier:
     """None if the calibrator needs no logits."""
     code: Mapping[str, str] = field(default_factory=dict)
     """By reference, the digest of each piece of the user's code in it, as that was when it ran."""
+    channels: tuple[int, ...] = ()
+    """Of the backbone's taps, whose statistics it takes after the features."""
 
     def __call__(self, values: Array) -> Array:
-        inputs = inputs_for(self.calibrator.needs, values, self.base_logits)
+        inputs = inputs_for(self.calibrator.needs, values, self.base_logits, self.channels)
         with blaming(self.kind):
             logits = self.calibrator.log_probabilities(inputs)
         if not isinstance(values, np.ndarray):

@@ -43,10 +43,15 @@ class Material:
     reference: Callable[[], np.ndarray] | None = None
     distorted: Callable[[], list[np.ndarray]] | None = None
     head: "HeadStack | None" = None
+    channels: tuple[int, ...] = ()
+    """Of the backbone's taps, if the data and its distorted views have their statistics."""
+    out_of_fold: Classifier | None = None
+    """Stands in for a classifier that has learnt from these very images. It takes all their rows at once."""
 
     @property
     def offers(self) -> set[str]:
-        further = {"reference": self.reference, "distorted": self.distorted, "head": self.head}
+        further: dict[str, object] = {"reference": self.reference, "distorted": self.distorted, "head": self.head}
+        further["statistics"] = self.channels or None
         return inputs_offered(self.classifier) | {need for need, given in further.items() if given is not None}
 
 
@@ -86,6 +91,10 @@ def calibrator_class(name: str) -> type[Calibrator]:
     return found
 
 
+def reads_layers(name: str) -> bool:
+    return "statistics" in calibrator_class(name).needs
+
+
 def check_offered(name: str, offers: set[str]) -> None:
     if lacking := [need for need in calibrator_class(name).needs if need not in offers]:
         raise TstError(f"The calibrator {name} needs `{lacking[0]}`, and here there is only: {some(sorted(offers))}.")
@@ -100,7 +109,7 @@ def fit_calibrator(name: str, material: Material, note: Note) -> CalibratedClass
     if not isinstance(calibrator, kind):
         raise TstError(f"`fit` of the calibrator {name} must return cls(...), not {type(calibrator).__name__}.")
     base_logits = material.classifier if "logits" in kind.needs else None
-    fitted = CalibratedClassifier(name, calibrator, base_logits, code_digests_of(name, calibrator))
+    fitted = CalibratedClassifier(name, calibrator, base_logits, code_digests_of(name, calibrator), material.channels)
     probe = fitted(material.data.values[:PROBE_IMAGES])
     if probe.shape[1] != material.classes:
         raise TstError(
@@ -112,7 +121,8 @@ def fit_calibrator(name: str, material: Material, note: Note) -> CalibratedClass
 
 
 def _fit_data(needs: set[str], material: Material, note: Note) -> FitData:
-    clean = inputs_for(needs, material.data.values, material.classifier)
+    classifier, channels = material.out_of_fold or material.classifier, material.channels
+    clean = inputs_for(needs, material.data.values, classifier, channels)
     views = material.distorted() if material.distorted and "distorted" in needs else []
     return FitData(
         clean.logits,
@@ -121,8 +131,10 @@ def _fit_data(needs: set[str], material: Material, note: Note) -> FitData:
         note,
         material.device,
         reference=material.reference() if material.reference and "reference" in needs else None,
-        distorted=[inputs_for(needs, view, material.classifier) for view in views],
+        distorted=[inputs_for(needs, view, classifier, channels) for view in views],
         head=material.head if "head" in needs else None,
+        channels=channels,
+        statistics=clean.statistics,
     )
 
 
@@ -134,5 +146,5 @@ def try_calibrator(name: str, features: int, classes: int) -> None:
     values = generator.standard_normal((len(labels), features), np.float32) + 2 * weight[labels]
     classifier = LastLayer(weight, np.zeros(classes, np.float32))
     material = Material(FeatureSet(values, labels), classes, classifier, "cpu", lambda: values, lambda: [values])
-    if "head" not in calibrator_class(name).needs:
+    if {"head", "statistics"}.isdisjoint(calibrator_class(name).needs):
         fit_calibrator(name, material, ignore)

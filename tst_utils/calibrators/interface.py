@@ -3,7 +3,7 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -14,7 +14,7 @@ from tst_utils.system.console import Note
 if TYPE_CHECKING:
     from tst_utils.models.heads.stack import HeadStack
 
-NEEDS = ("logits", "features", "reference", "distorted", "head")
+NEEDS = ("logits", "features", "statistics", "reference", "distorted", "head")
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Inputs:
     """(images, classes)"""
     features: Array
     """(images, D)"""
+    statistics: Array = field(default=None, kw_only=True)
+    """(images, 2 C): the means of C channels of early layers over the image, and then their mean squares."""
 
 
 @dataclass(frozen=True)
@@ -40,13 +42,15 @@ class FitData(Inputs):
     """Views of the same images, each under random distortions."""
     head: "HeadStack | None" = None
     """A trained head, with all its seeds."""
+    channels: tuple[int, ...] = ()
+    """How many of the C channels each layer has, from the earliest on."""
 
 
 class Calibrator(ABC):
     """Subclass it as a dataclass whose fields are numbers or arrays, and write `fit` and `log_probabilities`."""
 
     needs: ClassVar[Collection[str]] = ("logits",)
-    """Of logits, features, reference, distorted and head."""
+    """Of logits, features, statistics, reference, distorted and head."""
 
     @classmethod
     @abstractmethod

@@ -1,126 +1,159 @@
-"""A temperature that depends on the image, and rises as the image looks less like the training data."""
+"""A temperature that reads the early layers, and rises for an image whose statistics there are unusual."""
 
-from typing import Any, Self
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
 
-from tst_utils.calibrators.interface import FitData
-from tst_utils.calibrators.network import NetworkCalibrator, with_state
-from tst_utils.calibrators.temperature import best_temperature
-from tst_utils.decisions.neighbours import nearest_similarities, unit_length
-from tst_utils.metrics.array_ops import Array
-from tst_utils.models.devices import seeded_randomness
-from tst_utils.storage.digests import derive_seed
+from tst_utils.calibrators.interface import Calibrator, FitData, Inputs
+from tst_utils.calibrators.layer_distances import LayerDistances
+from tst_utils.calibrators.softening import CAPACITIES, Examples, Objective, Softening
+from tst_utils.data.distortions import kinds_in_view
+from tst_utils.errors import unknown_name
+from tst_utils.metrics.array_ops import Array, largest, namespace
+from tst_utils.metrics.paired import Gain
+from tst_utils.storage.formats import checked_field
 
-SIGNALS, HIDDEN = 9, 16
-PRINCIPAL_AXES, SHRINKAGE = 256, 0.01
-STEPS = 400
-CLEAN_PENALTY = 0.5  # Lower trades clean ECE for shift ECE; see docs/results.md.
+ALARM_FROM, ALARM_TO = 1.0, 4.0  # In standard deviations of the clean images' distances.
+FEWEST_IMAGES = 50
 
 
-class TemperatureNetwork(nn.Module):
-    bank: Tensor
-    centre: Tensor
-    whitening: Tensor
-    axes: Tensor
-    signal_mean: Tensor
-    signal_scale: Tensor
-
-    def __init__(self, reference: Tensor) -> None:
-        """`reference` holds features of training images."""
-        super().__init__()
-        self.register_buffer("bank", unit_length(reference))
-        count = min(PRINCIPAL_AXES, *reference.shape)
-        self.register_buffer("centre", reference.mean(0))
-        self.register_buffer("axes", reference.new_zeros(reference.shape[1], count))
-        self.register_buffer("whitening", reference.new_ones(count))
-        self.register_buffer("signal_mean", reference.new_zeros(SIGNALS))
-        self.register_buffer("signal_scale", reference.new_ones(SIGNALS))
-        with seeded_randomness(derive_seed("shift temperature"), torch.device("cpu")):
-            self.layers = nn.Sequential(nn.Linear(SIGNALS, HIDDEN), nn.Tanh(), nn.Linear(HIDDEN, 1))
-        self.to(reference.device).requires_grad_(False)
-
-    def signals(self, features: Tensor, logits: Tensor) -> Tensor:
-        centred = logits - logits.mean(1, keepdim=True)
-        top = torch.topk(torch.cat([centred, centred.amin(1, keepdim=True)], 1), 3).values  # Two classes give three.
-        similarities = nearest_similarities(features, self.bank)
-        offset = features - self.centre
-        lengths = [centred, features, offset @ self.axes * self.whitening, offset]
-        sizes = [(part.square().sum(1) + 1e-6).log() for part in lengths]
-        return torch.cat([top, torch.stack([*sizes, similarities[:, 0], similarities[:, -1]], 1)], 1)
-
-    def inverse_temperature(self, signals: Tensor) -> Tensor:
-        # Clamped, since the network knows nothing of values far beyond those that it was fitted on.
-        return self.layers(((signals - self.signal_mean) / self.signal_scale).clamp(-5, 5)).exp()
-
-    def forward(self, features: Tensor, logits: Tensor) -> Tensor:
-        return logits * self.inverse_temperature(self.signals(features, logits))
+def _logit_signals(logits: Array) -> Array:
+    xp = namespace(logits)
+    centred = logits - logits.mean(axis=1, keepdims=True)
+    return xp.concatenate([largest(centred, 2), xp.log((centred * centred).mean(axis=1, keepdims=True) + 1e-6)], axis=1)
 
 
-def _binned_gap(logits: Tensor, labels: Tensor) -> Tensor:
-    """A stand-in for the ECE that has a gradient, through the confidences. Bins are fixed for the step."""
-    confidence, predicted = logits.softmax(1).max(1)
-    bins = (confidence.detach() * 10).long().clamp_max(9)
-    return logits.new_zeros(10).index_add(0, bins, confidence - (predicted == labels).float()).abs().sum() / len(labels)
+@dataclass(frozen=True)
+class Scales:
+    """Bring the signals to fixed ranges, so that an image far from all others cannot take T to an extreme."""
 
-
-class ShiftTemperature(NetworkCalibrator[TemperatureNetwork]):
-    """p = softmax(logits * exp(MLP(signals))), so the predicted class never changes.
-
-    The nine signals are the three top centred logits; the log squared lengths of the centred logits, of the features,
-    and of their whitened and plain offset from the reference's centre; and the similarities to the nearest and the
-    tenth-nearest reference image.
-
-    The fit minimises the NLL on clean and distorted views of the same images, plus a penalty on the clean ECE.
-    """
-
-    needs = ("logits", "features", "reference", "distorted")
+    alarm_start: Array
+    alarm_span: Array
+    logit_mean: Array
+    logit_spread: Array
 
     @classmethod
-    @torch.no_grad()
+    def of(cls, distances: np.ndarray, logits: np.ndarray) -> Self:
+        spread, signals = distances.std(0) + 1e-6, _logit_signals(logits)
+        start, span = distances.mean(0) + ALARM_FROM * spread, (ALARM_TO - ALARM_FROM) * spread
+        return cls(start, span, signals.mean(0), signals.std(0) + 1e-6)
+
+    def alarms(self, distances: Array) -> Array:
+        """0 for most clean images, and 1 for very unusual ones."""
+        return ((distances - self.alarm_start) / self.alarm_span).clip(0, 1)
+
+    def logit_signals(self, logits: Array) -> Array:
+        return ((_logit_signals(logits) - self.logit_mean) / self.logit_spread).clip(-3, 3)
+
+
+class Evidence(NamedTuple):
+    """Against the plain temperature, in cross-validated NLL."""
+
+    clean_cost: float
+    clean_noise: float
+    distorted_gain: float
+
+
+@dataclass(frozen=True)
+class ShiftTemperature(Calibrator):
+    """p = softmax(logits / T), with a T for each image, so the predicted class never changes.
+
+    T rises with an alarm for each depth of `LayerDistances`. In the richest form, the two top logits and the logits'
+    spread scale that rise. The fit sees clean images and distorted views of them.
+    """
+
+    needs = ("logits", "statistics", "distorted")
+
+    distances: LayerDistances
+    scales: Scales
+    softening: Softening
+    capacity: str
+    evidence: Evidence | None = None
+    """None if there were too few images to cross-validate, and once it is stored."""
+
+    @classmethod
     def fit(cls, data: FitData) -> Self:
-        reference = torch.tensor(data.reference, device=data.device)
-        network = TemperatureNetwork(reference)
-        _set_whitening(network, reference)
-        views = [data, *data.distorted]
-        features = torch.tensor(np.concatenate([view.features for view in views]), device=data.device)
-        logits = torch.tensor(np.concatenate([view.logits for view in views]), device=data.device)
-        chunks = zip(features.split(1024), logits.split(1024), strict=True)
-        signals = torch.cat([network.signals(*chunk) for chunk in chunks])
-        network.signal_mean.copy_(signals.mean(0))
-        network.signal_scale.copy_(signals.std(0) + 1e-6)
-        last = network.layers[-1]
-        assert isinstance(last, nn.Linear)
-        last.weight.zero_()  # Start from the plain temperature.
-        last.bias.fill_(best_temperature(data.logits, data.labels)).log_().neg_()
-        _train(network, signals, logits, torch.tensor(data.labels, device=data.device))
-        return cls(network.requires_grad_(False))
+        views, images = [data, *data.distorted], len(data.labels)
+        kinds = [kinds_in_view(view, images) for view in range(len(data.distorted))]
+        # An image's fold is its first view's kind, so that a fold holds out images and a kind at once.
+        folds = np.tile(kinds[0], len(views))
+        statistics, logits = (np.concatenate([vars(view)[name] for view in views]) for name in ("statistics", "logits"))
+        is_clean = np.arange(len(logits)) < images
+        distances = _distances_out_of_fold(statistics, is_clean, folds, data.channels)
+        scales = Scales.of(distances[is_clean], data.logits)
+        labels = np.tile(data.labels, len(views))
+        examples = Examples(logits, labels, scales.alarms(distances), scales.logit_signals(logits), is_clean)
+        capacity, evidence = "plain", None
+        if images >= FEWEST_IMAGES:
+            capacity, evidence = _choose_capacity(examples, folds, np.concatenate([kinds[0], *kinds]))
+        if capacity == "plain":
+            reason = "the early layers did not help on unseen distortions" if evidence else f"it needs {FEWEST_IMAGES}"
+            data.note(f"The shift-aware temperature is a plain one: it was fitted on {images:,} images, and {reason}.")
+        softening = Objective(examples).best(capacity)
+        return cls(LayerDistances.of(data.statistics, data.channels), scales, softening, capacity, evidence)
+
+    def log_probabilities(self, inputs: Inputs) -> Array:
+        alarms = self.scales.alarms(self.distances(inputs.statistics))
+        signals = self.scales.logit_signals(inputs.logits) if self.capacity == "logit-aware" else None
+        return inputs.logits / namespace(alarms).exp(self.softening(alarms, signals))[:, None]
+
+    def state(self) -> dict[str, np.ndarray]:
+        return {
+            name: values
+            for part in (self.distances, self.scales, self.softening)
+            for name, values in vars(part).items()
+        }
+
+    def layout(self) -> dict[str, Any]:
+        return {"capacity": self.capacity}
 
     @classmethod
     def from_state(cls, state: dict[str, Array], layout: dict[str, Any]) -> Self:
-        return cls(with_state(TemperatureNetwork(torch.as_tensor(state["bank"])), state))
+        if (capacity := checked_field(layout, "capacity", str)) not in CAPACITIES:
+            raise unknown_name("capacity", capacity, CAPACITIES)
+        return cls(_part(LayerDistances, state), _part(Scales, state), _part(Softening, state), capacity)
+
+    def findings(self) -> dict[str, Any]:
+        return self.layout() | (self.evidence._asdict() if self.evidence else {})
 
 
-def _set_whitening(network: TemperatureNetwork, reference: Tensor) -> None:
-    _, spread, axes = torch.linalg.svd(reference - network.centre, full_matrices=False)
-    variance = spread[: len(network.whitening)].square() / len(reference)
-    network.axes.copy_(axes[: len(variance)].T)
-    network.whitening.copy_((variance + SHRINKAGE * variance.mean() + 1e-12).rsqrt())
+def knows_shift(calibrator: Calibrator) -> bool:
+    return isinstance(calibrator, ShiftTemperature) and calibrator.capacity != "plain"
 
 
-@torch.enable_grad()
-def _train(network: TemperatureNetwork, signals: Tensor, logits: Tensor, labels: Tensor) -> None:
-    """The rows are the clean images, and then each distorted view of them."""
-    optimizer = torch.optim.AdamW(network.layers.requires_grad_().parameters(), 0.02, weight_decay=0.01)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
-    all_labels = labels.repeat(len(logits) // len(labels))
-    for _ in range(STEPS):
-        scaled = logits * network.inverse_temperature(signals)
-        loss = F.cross_entropy(scaled, all_labels) + CLEAN_PENALTY * _binned_gap(scaled[: len(labels)], labels)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        schedule.step()
+def _part(kind: Any, state: dict[str, Array]) -> Any:
+    return kind(*(state[field.name] for field in fields(kind)))
+
+
+def _distances_out_of_fold(
+    statistics: np.ndarray, is_clean: np.ndarray, folds: np.ndarray, channels: tuple[int, ...]
+) -> np.ndarray:
+    """An image lies closer to a reference that holds it than a new image would."""
+    distances = np.empty((len(statistics), len(channels)), np.float32)
+    for fold in np.unique(folds):
+        reference = statistics[is_clean & (folds != fold)]
+        of_others = LayerDistances.of(reference if len(reference) else statistics[is_clean], channels)
+        distances[folds == fold] = of_others(statistics[folds == fold])
+    return distances
+
+
+def _choose_capacity(examples: Examples, folds: np.ndarray, kinds: np.ndarray) -> tuple[str, Evidence]:
+    """Each is judged on images, and on a kind of distortion, that its fit did not see."""
+    nll = {capacity: np.zeros(len(folds)) for capacity in CAPACITIES}
+    is_judged = folds == kinds
+    for fold in np.unique(folds):
+        objective, rows = Objective(examples.subset((folds != fold) & (kinds != fold))), is_judged & (folds == fold)
+        for capacity in CAPACITIES:
+            nll[capacity][rows] = examples.subset(rows).under(objective.best(capacity))[0]
+    # By fold, since noise here is how much the kinds of distortion disagree, and more images do not lessen that.
+    shares, judged_folds = examples.subset(is_judged).shares, np.unique(folds[is_judged], return_inverse=True)[1]
+    plain, linear, rich = (np.bincount(judged_folds, nll[capacity][is_judged] * shares) for capacity in CAPACITIES)
+    capacity = "log-linear" if linear.sum() < plain.sum() else "plain"
+    if Gain.of(rich, over=linear if capacity == "log-linear" else plain).is_beyond_noise:
+        capacity = "logit-aware"
+    clean, distorted = (
+        Gain.of(nll[capacity][rows], over=nll["plain"][rows])
+        for rows in (examples.is_clean, is_judged & ~examples.is_clean)
+    )
+    return capacity, Evidence(-clean.value, clean.noise, distorted.value)

@@ -1,5 +1,6 @@
 """Temperature scaling (Guo et al., 2017)."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +14,8 @@ from tst_utils.metrics.array_ops import Array, softmax
 from tst_utils.system.console import Note, ignore
 
 LOWEST, HIGHEST = 1e-4, 1e4
-BLOCK_VALUES = 1_000_000
+USUAL = 0.5, 4
+BLOCK_VALUES = 100_000
 
 
 def float64_blocks(logits: np.ndarray, labels: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -23,9 +25,21 @@ def float64_blocks(logits: np.ndarray, labels: np.ndarray) -> Iterator[tuple[np.
         yield logits[start : start + rows].astype(np.float64), labels[start : start + rows]
 
 
+def nll_and_residual(logits: np.ndarray, labels: np.ndarray) -> tuple[float, np.ndarray]:
+    """The summed NLL, and its gradient by the logits."""
+    at_truth = np.arange(len(labels)), labels
+    shifted = logits - logits.max(1, keepdims=True)
+    residual = np.exp(shifted)
+    sums = residual.sum(1)
+    residual /= sums[:, None]
+    residual[at_truth] -= 1
+    return float(np.log(sums).sum() - shifted[at_truth].sum()), residual
+
+
 def best_temperature(logits: np.ndarray, labels: np.ndarray, note: Note = ignore) -> float:
     """The one with the lowest NLL. The NLL is convex in 1/T, so this is the root of its slope."""
 
+    @functools.cache
     def slope(log_inverse: float) -> float:
         total = 0.0
         for block, truth in float64_blocks(logits, labels):
@@ -33,13 +47,15 @@ def best_temperature(logits: np.ndarray, labels: np.ndarray, note: Note = ignore
             total += float((softmax(above_true * math.exp(log_inverse)) * above_true).sum())
         return total
 
+    # Far from the root, exponentials underflow and are slow, so the usual range is tried first.
+    for lowest, highest in (USUAL, (LOWEST, HIGHEST)):
+        if slope(-math.log(highest)) < 0 < slope(-math.log(lowest)):
+            return math.exp(-brentq(slope, -math.log(highest), -math.log(lowest), xtol=1e-10))
     if slope(-math.log(LOWEST)) <= 0:
         note("The model makes no mistake on the images for the fit, so no temperature is best: 1 stays.")
         return 1.0
-    if slope(-math.log(HIGHEST)) >= 0:
-        note(f"The model does no better than chance, so the temperature is its limit, {HIGHEST:g}.")
-        return HIGHEST
-    return math.exp(-brentq(slope, -math.log(HIGHEST), -math.log(LOWEST), xtol=1e-10))
+    note(f"The model does no better than chance, so the temperature is its limit, {HIGHEST:g}.")
+    return HIGHEST
 
 
 @dataclass(frozen=True)

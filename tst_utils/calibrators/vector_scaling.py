@@ -7,8 +7,8 @@ import numpy as np
 from scipy.optimize import minimize
 
 from tst_utils.calibrators.interface import Calibrator, FitData, Inputs
-from tst_utils.calibrators.temperature import best_temperature, float64_blocks
-from tst_utils.metrics.array_ops import Array, log_softmax
+from tst_utils.calibrators.temperature import best_temperature, float64_blocks, nll_and_residual
+from tst_utils.metrics.array_ops import Array
 
 SCALE_SPREAD, BIAS_SPREAD = 0.2, 0.5
 
@@ -46,10 +46,7 @@ def objective(
     scale, bias = _scale_and_bias(parameters, temperature)
     total, gradient = float(parameters @ parameters / 2), parameters.copy()
     for block, truth in float64_blocks(logits, labels):
-        log_probs = log_softmax(block * scale + bias)
-        at_truth = np.arange(len(truth)), truth
-        residual = np.exp(log_probs)
-        residual[at_truth] -= 1
-        total -= log_probs[at_truth].sum()
+        nll, residual = nll_and_residual(block * scale + bias, truth)
+        total += nll
         gradient += np.concatenate([SCALE_SPREAD * scale * (residual * block).sum(0), BIAS_SPREAD * residual.sum(0)])
     return total, gradient

@@ -18,7 +18,7 @@ from tst_utils.registry import CALIBRATORS, Registry
 FOR_IMAGES = "is for a model with images, and does not go with --predictions"
 IMAGE_SETTINGS = (
     *("model", "data", "latent_dims", "members", "shift_aware", "shift", "ood", "keep_all_classes"),
-    *("skip_damaged", "precision"),
+    *("skip_damaged", "precision", "full_heads", "mirror"),
 )
 
 
@@ -46,12 +46,16 @@ class CalibrateConfig(ModelSettings, PixelSettings, PredictionSettings, DataSett
     """The Z of the TST and V-TST candidates. With no value, no head is tried."""
     members: int = 3
     """The seeds of a head that are averaged in its ensemble."""
+    full_heads: bool = False
+    """Train every head in full, also one that a short run shows to be out of reach."""
     shift_aware: bool = False
-    """Serve a temperature that depends on the image: better under shift, a little worse on clean images."""
+    """Serve a temperature that rises for images that look unusual to the early layers, as noisy or blurred ones do."""
+    mirror: bool = False
+    """Average each image's logits with its mirror image's, at twice the cost. Not where left and right matter."""
     shift: Literal["none", "synthetic"] = "none"
     """synthetic also reports on 35 corrupted copies of the test images."""
     ood: tuple[str, ...] = ("none",)
-    """Data sets or folders on which to report OOD detection."""
+    """Data sets or folders of OOD images. A third of them choose the served OOD score, and the rest test it."""
     keep_all_classes: bool = False
     """Keep all of the model's classes, even if the data has images of only half of them or fewer."""
     limit: int | None = None

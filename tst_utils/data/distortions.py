@@ -14,8 +14,9 @@ from PIL import Image, ImageOps
 from tst_utils.data.images import ImageSet
 from tst_utils.storage.digests import derive_seed, digest
 
-DISTORTIONS_VERSION = 1
+DISTORTIONS_VERSION = 2
 VIEWS = 4
+WEAKEST = 0.4  # Milder views look like clean images, and would only teach the fit to soften those.
 
 Rng = np.random.Generator
 
@@ -65,6 +66,11 @@ DISTORTIONS: tuple[Callable[[np.ndarray, float, Rng], np.ndarray], ...] = (
 )
 
 
+def kinds_in_view(view: int, images: int) -> np.ndarray:
+    """Each image's position in DISTORTIONS."""
+    return np.random.default_rng(derive_seed("kinds of distortion", view)).integers(len(DISTORTIONS), size=images)
+
+
 @dataclass(frozen=True, eq=False)
 class DistortedSet(ImageSet):
     """Each image under one distortion of random kind and strength."""
@@ -74,9 +80,10 @@ class DistortedSet(ImageSet):
 
     def read(self, start: int, stop: int) -> np.ndarray:
         images, seed = super().read(start, stop), derive_seed("distortion", self.view)
+        kinds = kinds_in_view(self.view, len(self))
         for position, image in enumerate(images, start):
             rng = np.random.default_rng([seed, position])
-            image[...] = DISTORTIONS[rng.integers(len(DISTORTIONS))](image, rng.random(), rng).round().clip(0, 255)
+            image[...] = DISTORTIONS[kinds[position]](image, rng.uniform(WEAKEST, 1), rng).round().clip(0, 255)
         return images
 
     @cached_property
@@ -84,8 +91,8 @@ class DistortedSet(ImageSet):
         return digest(DISTORTIONS_VERSION, self.clean_digest, "distorted", self.view)
 
 
-def distorted_views(clean: ImageSet) -> dict[str, ImageSet]:
+def distorted_views(clean: ImageSet, views: int) -> dict[str, ImageSet]:
     return {
         f"distorted view {n}": DistortedSet(clean.store, clean.rows, clean.labels, n, clean.digest)
-        for n in range(VIEWS)
+        for n in range(views)
     }

@@ -19,6 +19,11 @@ def stratified_order(labels: np.ndarray, *purpose: str | int) -> np.ndarray:
     return shuffled[position.argsort(kind="stable")]
 
 
+def random_order(count: int, *purpose: str | int) -> np.ndarray:
+    """For judging fits. Stratified parts share the sample's chance class shares, and reward a fit for learning them."""
+    return stratified_order(np.zeros(count, np.int64), *purpose)
+
+
 def stratified_sample(labels: np.ndarray, limit: int | None, seed: int) -> np.ndarray:
     if limit is None or limit >= len(labels):
         return np.arange(len(labels))

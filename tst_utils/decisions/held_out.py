@@ -39,6 +39,8 @@ class HeldOut:
     """The number of calibration images, these among them."""
     fingerprints: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
     """Of the pixels of all calibration images, sorted."""
+    knows_shift: bool = False
+    """Whether the calibrator lowers its confidence on shifted images."""
 
     @classmethod
     def of(cls, logits: np.ndarray, labels: np.ndarray, role: Role, pool: int) -> Self:

@@ -1,5 +1,8 @@
 """The nearest-neighbour OOD score (Sun et al., 2022): how near an image's features lie to a bank of reference ones."""
 
+from dataclasses import dataclass
+from typing import ClassVar
+
 from tst_utils.metrics.array_ops import Array, largest, namespace
 
 NEIGHBOURS = 10
@@ -19,3 +22,18 @@ def nearest_similarities(features: Array, bank: Array, skip: int = 0) -> Array:
 def familiarity(features: Array, bank: Array, skip: int = 0) -> Array:
     """The score: the similarity to the tenth-nearest."""
     return nearest_similarities(features, bank, skip)[:, -1]
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    name: ClassVar[str] = "knn"
+
+    bank: Array
+    """Reference features of length 1."""
+
+    @property
+    def width(self) -> int:
+        return self.bank.shape[1]
+
+    def __call__(self, features: Array) -> Array:
+        return familiarity(features, self.bank)

@@ -50,7 +50,7 @@ class Thresholds:
     ood_acceptance: float | None = None
     """None where there are no features to judge by."""
     ood_below: float | None = None
-    """Of the nearest-neighbour score."""
+    """Of the OOD score."""
     class_bias: ByClass = 0.0
     """Added to the calibrated logits, where the model was adjusted to other class shares."""
 

@@ -15,6 +15,7 @@ from tst_utils.data.images import ImageSet, Source
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.data.shift import BENCHMARKS, official_sets, synthetic_sets
 from tst_utils.data.splits import DataAccess, Part, Splits
+from tst_utils.decisions.ood_scores import OodScore
 from tst_utils.errors import NotAvailable, TstError, some
 from tst_utils.evaluation.rows import EvaluationFeatures
 from tst_utils.system.console import Note
@@ -98,10 +99,14 @@ class ExtraData:
         return {data: len(images) for data, images in self.with_splits(splits).items()}
 
     def features(
-        self, stored: Mapping[str, FeatureSet], bank: np.ndarray | None, tallied: Mapping[str, list[FeatureSet]]
+        self,
+        stored: Mapping[str, FeatureSet],
+        tallied: Mapping[str, list[FeatureSet]],
+        scores: Sequence[OodScore],
+        channels: tuple[int, ...],
     ) -> EvaluationFeatures:
         """`stored` has the features of `with_splits`. The shifted sets are tallied after `tallied`."""
         shifted = {data: [stored[data]] for data in self.shift}
         return EvaluationFeatures(
-            stored["test"], {**tallied, **shifted}, {data: stored[data] for data in self.ood}, bank
+            stored["test"], {**tallied, **shifted}, {data: stored[data] for data in self.ood}, scores, channels
         )

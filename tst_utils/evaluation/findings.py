@@ -12,7 +12,6 @@ from tst_utils.decisions.drift import PREDICTED_CLASSES, Change, change_in_class
 from tst_utils.decisions.held_out import FAMILIARITY, HeldOut
 from tst_utils.evaluation.audit import Audit, Figures
 from tst_utils.evaluation.survey import Survey
-from tst_utils.registry import SHIFT_TEMPERATURE
 
 
 @dataclass(frozen=True)
@@ -28,8 +27,8 @@ class Comparison:
         sample, predicted = survey.sample, np.bincount(held_out.outputs.predicted, minlength=held_out.classes)
         changes = changes_in_signals(held_out.signals, sample.signals)
         changes[PREDICTED_CLASSES] = change_in_classes(predicted, survey.predicted)
-        knows_shift = survey.model.method == SHIFT_TEMPERATURE
-        accuracy = estimated_accuracy(sample.probabilities, sample.signals.get(FAMILIARITY), held_out, knows_shift)
+        familiarity = sample.signals.get(FAMILIARITY)
+        accuracy = estimated_accuracy(sample.probabilities, familiarity, held_out, held_out.knows_shift)
         return cls(changes, accuracy, estimated_shares(sample.probabilities, held_out))
 
     @property

@@ -10,7 +10,7 @@ import numpy as np
 
 from tst_utils.calibrators.classifier import check_finite
 from tst_utils.data.feature_set import FeatureSet, chunk_rows
-from tst_utils.decisions.neighbours import familiarity
+from tst_utils.decisions.ood_scores import OodScore
 from tst_utils.evaluation.predictors import Predict
 from tst_utils.metrics.calibration_error import FullOutcomes, Tally
 from tst_utils.metrics.outcomes import ModelOutputs, Outcomes
@@ -73,13 +73,11 @@ class Passes:
             gaps = added if gaps is None else gaps + added
         return FullOutcomes(Outcomes(**columns.gathered(self.processes)), self._total(gaps), bins)
 
-    def ood_scores(self, name: str, features: FeatureSet, bank: np.ndarray | None) -> Scores:
+    def ood_scores(self, name: str, features: FeatureSet, of_features: Sequence[OodScore]) -> Scores:
         columns = _Columns(len(features))
         for start, chunk, predictions in self.predictions(name, features):
-            scores = predictions.ood_scores()
-            if bank is not None:
-                scores["knn"] = familiarity(chunk.values, bank)[None]
-            columns.put(start, scores)
+            scores = {score.name: score(chunk.values)[None] for score in of_features}
+            columns.put(start, predictions.ood_scores() | scores)
         return columns.gathered(self.processes)
 
     def _total(self, local: T | None) -> T:

@@ -21,6 +21,7 @@ class Predictor:
     mc_samples: int | None = None
     reestimated_bn: bool = False
     settings: dict[str, Any] = field(default_factory=dict)
+    reads_layers: bool = False
 
 
 def single_predictor(model: str, seed: int, classifier: Classifier, **others: Any) -> Predictor:

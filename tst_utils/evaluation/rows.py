@@ -4,12 +4,14 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from tst_utils.calibrators.classifier import features_in
 from tst_utils.config.stage_settings import DEFAULT_BINS, DEFAULT_RESAMPLES
 from tst_utils.data.feature_set import FeatureSet
+from tst_utils.decisions.ood_scores import OodScore
 from tst_utils.evaluation.passes import Passes, Scores
 from tst_utils.evaluation.predictors import Predictor
 from tst_utils.evaluation.results import Row
@@ -29,8 +31,21 @@ class EvaluationFeatures:
     tallied: dict[str, list[FeatureSet]] = field(default_factory=dict)
     """Other labelled data by its name in the results. Only its sums by bin are kept."""
     ood: dict[str, FeatureSet] = field(default_factory=dict)
-    bank: np.ndarray | None = None
-    """The reference features of the nearest-neighbour score, as they are served."""
+    ood_scores: Sequence[OodScore] = ()
+    """Those that read the features, as they are served."""
+    channels: tuple[int, ...] = ()
+    """Of the backbone's taps, if statistics follow the features."""
+
+    def read_by(self, predictor: Predictor) -> "EvaluationFeatures":
+        """Without the statistics, unless it takes them."""
+        if predictor.reads_layers:
+            return self
+        tallied = {data: list(map(self._features_alone, sets)) for data, sets in self.tallied.items()}
+        ood = {data: self._features_alone(images) for data, images in self.ood.items()}
+        return EvaluationFeatures(self._features_alone(self.test), tallied, ood, self.ood_scores)
+
+    def _features_alone(self, images: FeatureSet) -> FeatureSet:
+        return FeatureSet(features_in(images.values, self.channels), images.labels)
 
 
 def _join_scores(parts: Sequence[Scores], axis: int) -> Scores:
@@ -102,14 +117,12 @@ def score_row(
     processes: Processes = ALONE,
 ) -> tuple[Row, Resampled]:
     tested, tallies, scores = [], [], []
-    # Distance to the training features does not depend on what reads them, so only the base model's row has it.
-    bank = features.bank if predictor.model == BASE_MODEL else None
     detected = {"test": features.test, **features.ood} if features.ood else {}
     for predict in predictor.groups():
         passes = Passes(predict, processes)
         tested.append(passes.full_outcomes("test", features.test, bins))
         tallies.append({data: passes.tally(data, sets, bins) for data, sets in features.tallied.items()})
-        scores.append({data: passes.ood_scores(data, images, bank) for data, images in detected.items()})
+        scores.append({data: passes.ood_scores(data, images, features.ood_scores) for data, images in detected.items()})
 
     row = Row(predictor.model, predictor.mc_samples, predictor.seeds, predictor.settings)
     outcomes = joined([group.outcomes for group in tested], 0)
@@ -134,10 +147,13 @@ def score_all(
     processes: Processes = ALONE,
 ) -> list[Row]:
     """A row for each predictor, with paired differences from the base model and the temperature."""
-    scored = []
+    scored: list[tuple[Row, Resampled]] = []
     with progress("evaluating", len(predictors)) as bar:
         for predictor in predictors:
-            scored.append(score_row(predictor, features_for(predictor), bins, resamples, processes))
+            features = features_for(predictor)
+            if scored:  # Distance to the reference features does not depend on what reads them, so one row has it.
+                features = replace(features, ood_scores=())
+            scored.append(score_row(predictor, features, bins, resamples, processes))
             bar.advance()
     references = {row.model: resampled for row, resampled in scored if row.model in (BASE_MODEL, TEMPERATURE)}
     for row, resampled in scored:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from tst_utils.calibrators.classifier import LastLayer
-from tst_utils.calibrators.fitting import Material, calibrator_class, fit_calibrator
+from tst_utils.calibrators.fitting import Material, calibrator_class, fit_calibrator, reads_layers
 from tst_utils.config.names import format_seeds, parse_seeds, row_name
 from tst_utils.config.stage_settings import EvalConfig
 from tst_utils.errors import TstError, unknown_name
@@ -54,22 +54,23 @@ def reestimates_bn(head: HeadSeeds | None) -> bool:
     return head is not None and head.stored.config.reestimate_bn
 
 
-def material_of_run(workspace: Workspace, head: HeadSeeds | None = None) -> Material:
+def material_of_run(workspace: Workspace, head: HeadSeeds | None, calibrator: str) -> Material:
     """A run's calibrators are fitted on its validation set."""
-    store, sets = workspace.store(reestimates_bn(head)), workspace.splits.sets
+    store, sets = workspace.store(reestimates_bn(head), reads_layers(calibrator)), workspace.splits.sets
     return Material(
         store.of(sets["val"], "val"),
         len(workspace.run.classes),
         LastLayer.of(store.backbone.classifier),
         str(workspace.runtime.device),
-        reference=lambda: workspace.reference(reestimates_bn(head)),
+        reference=lambda: workspace.reference(reestimates_bn(head)).reference(),
         distorted=lambda: store.of_distorted(sets["val"]),
         head=head.load() if head else None,
+        channels=store.backbone.channels,
     )
 
 
 def _calibrator_predictor(workspace: Workspace, head: HeadSeeds | None, name: str, note: Note) -> Predictor:
-    fitted = fit_calibrator(name, material_of_run(workspace, head), note)
+    fitted = fit_calibrator(name, material_of_run(workspace, head, name), note)
     with blaming(name):
         findings = fitted.findings()
     return single_predictor(
@@ -78,6 +79,7 @@ def _calibrator_predictor(workspace: Workspace, head: HeadSeeds | None, name: st
         fitted,
         reestimated_bn=reestimates_bn(head),
         settings=findings,
+        reads_layers=reads_layers(name),
     )
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tst_utils.calibrators.classifier import Classifier, classifier_of
+from tst_utils.calibrators.classifier import Classifier, classifier_of, features_in
 from tst_utils.config.calibrate_settings import FeaturesConfig
 from tst_utils.config.model_settings import ModelSettings
 from tst_utils.config.names import locate_dataset, same_dataset
@@ -69,7 +69,8 @@ def write_features(config: FeaturesConfig, runtime: Runtime) -> dict[str, tuple[
     cache = subject.run.data_access(config).cache if subject.run else access.cache
     store = FeatureStore(subject.backbone, cache, runtime.precision(config.precision), runtime)
     features = store.of_all({split: images})[split].values
-    arrays = {"features": features, "paths": np.array([part.source.describe(row) for row in part.rows[rows]])}
+    paths = np.array([part.source.describe(row) for row in part.rows[rows]])
+    arrays = {"features": features_in(features, subject.backbone.channels), "paths": paths}
     if not subject.backbone.has_features:
         warn(f"{config.model} gives no features, so they are left out.")
         del arrays["features"]

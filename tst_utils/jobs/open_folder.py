@@ -1,24 +1,27 @@
 """Open a folder as a model to serve or export: a calibrated one, or a run with one of its rows."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from tst_utils.calibrators.fitting import fit_calibrator
+from tst_utils.calibrators.classifier import features_in
+from tst_utils.calibrators.fitting import fit_calibrator, reads_layers
+from tst_utils.calibrators.shift_temperature import knows_shift
 from tst_utils.config.job_settings import ServingOptions
 from tst_utils.config.names import holds_a_run, row_name, split_row_name
 from tst_utils.config.promise import DEFAULT_ERROR_RATE, Promise
 from tst_utils.config.stage_settings import EvalConfig
-from tst_utils.data.feature_set import in_chunks
+from tst_utils.data.feature_set import FeatureSet, in_chunks
 from tst_utils.decisions.guarantee import ThresholdSetter
 from tst_utils.decisions.held_out import HeldOut
 from tst_utils.errors import TstError, unknown_name
 from tst_utils.evaluation.run_models import material_of_run, needs_head, reestimates_bn, usable_heads
 from tst_utils.models.devices import default_device
 from tst_utils.registry import CALIBRATORS, ENSEMBLE, FIRST_SEED, TEMPERATURE
-from tst_utils.serving.assembly import OodReference, familiarities, with_images
+from tst_utils.serving.assembly import OodReference, feature_scores, with_images
 from tst_utils.serving.decider import Decider
 from tst_utils.serving.model_folder import Served, load_served
 from tst_utils.serving.pytorch import TorchNetwork
@@ -88,23 +91,24 @@ def serve_run(run: Run, options: ServingOptions, trust: Trust, runtime: Runtime,
     )
     head = next(iter(usable_heads(run, config, trust, warn)), None)
     workspace = Workspace(run, config, runtime, trust)
-    material = material_of_run(workspace, head)
-    assert material.reference is not None
+    material = material_of_run(workspace, head, calibrator)
     fitted = fit_calibrator(calibrator, material, warn)
     if device.type != runtime.device.type:
         fitted = fitted.rebuilt()
-    val, ood = material.data, OodReference.of(material.reference(), material.data.values)
+    val, [score] = material.data, feature_scores(workspace.reference(reestimates_bn(head)), with_mahalanobis=False)
+    ood = OodReference.of(score, FeatureSet(features_in(val.values, material.channels), val.labels))
     held_out = with_images(
         HeldOut.of(in_chunks(fitted, val.values), val.labels, "shared", len(val)),
-        familiarities(val.values, ood.bank),
+        ood.familiar,
         workspace.splits.sets["val"],
         np.arange(len(val)),
         workspace.geometry,
     )
+    held_out = replace(held_out, knows_shift=knows_shift(fitted.calibrator))
     setter = ThresholdSetter(options.promise(Promise(DEFAULT_ERROR_RATE)), held_out, run.classes, warn)
     network = TorchNetwork(
-        workspace.store(reestimates_bn(head)).backbone.to(device),
-        Decider(fitted, setter.applied_to(ood.thresholds), ood.bank),
+        workspace.store(reestimates_bn(head), reads_layers(calibrator)).backbone.to(device),
+        Decider(fitted, setter.applied_to(ood.thresholds), ood.score),
     )
     method = row if row == head_name else row_name(head_name, calibrator)
     return Served(network, run.classes, network.backbone.preprocessing, method, run.architecture, held_out)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from tst_utils.decisions.ood_scores import TITLES
 from tst_utils.evaluation.results import Evaluation, Row
 from tst_utils.metrics.bootstrap import Interval
 from tst_utils.metrics.definitions import METRICS, OOD_METRICS, TALLY_METRICS, TEST_METRICS, metric_named
@@ -10,7 +11,8 @@ from tst_utils.report.table import Cell, Number, Table
 
 FEW_IMAGES = 30
 REFERENCES = {BASE_MODEL: "the base model", TEMPERATURE: "temperature scaling"}
-OOD_SCORES = {"": "largest probability", "_entropy": "entropy", "_energy": "energy", "_knn": "nearest neighbours"}
+OOD_SCORES = {"": "largest probability", "_entropy": "entropy", "_energy": "energy"}
+OOD_SCORES |= {f"_{name}": title for name, title in TITLES.items()}
 
 Columns = Mapping[str, tuple[str, str]]
 
@@ -107,9 +109,7 @@ def detail_tables(evaluation: Evaluation) -> list[Table]:
                 for data, name in names.items()
                 for end, score in OOD_SCORES.items()
             }
-            note = (
-                "In-distribution is the positive class. Nearest neighbours read the features, which all models share."
-            )
+            note = "In-distribution is the positive class. The two distances read the features, which all models share."
             tables.append(
                 _by_model(f"ood-{metric.name}", f"OOD {metric.title} by set and score", evaluation, columns, [note])
             )

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tst_utils.calibrators.classifier import CalibratedClassifier
+from tst_utils.calibrators.classifier import CalibratedClassifier, features_in
 from tst_utils.data.prediction_arrays import calibrator_input
-from tst_utils.decisions.neighbours import familiarity
+from tst_utils.decisions.ood_scores import OodScore
 from tst_utils.decisions.thresholds import Cutoffs, Thresholds
 from tst_utils.metrics.array_ops import Array, namespace
 from tst_utils.metrics.outcomes import ModelOutputs, likeliest
@@ -68,13 +68,14 @@ def decision_of(abstain: Array, ood: Array) -> Array:
 class Decider:
     classifier: CalibratedClassifier
     thresholds: Thresholds
-    bank: Array = None
-    """Reference features of length 1, for the OOD verdict. None where only logits are given."""
+    ood: OodScore | None = None
+    """None where only logits are given."""
 
     def probe(self, width: int) -> np.ndarray:
-        """Input of the right shape: stored features, or else `width` made-up log-probabilities."""
-        if self.bank is not None:
-            return self.bank[:PROBE_IMAGES]
+        """Made-up input of the right shape: features, or else `width` log-probabilities."""
+        if self.ood is not None:
+            shape = PROBE_IMAGES, self.ood.width + 2 * sum(self.classifier.channels)
+            return np.random.default_rng(0).random(shape, np.float32) / np.float32(self.ood.width**0.5)
         return calibrator_input(3 * np.random.default_rng(0).standard_normal((PROBE_IMAGES, width)))
 
     def logits(self, values: np.ndarray) -> np.ndarray:
@@ -87,7 +88,7 @@ class Decider:
         cutoffs = cutoffs or self.thresholds.cutoffs(logits.shape[1])
         outputs = ModelOutputs(logits + cutoffs.class_bias)
         abstain = cutoffs.abstains(outputs)
-        score = None if self.bank is None else familiarity(values, self.bank)
+        score = None if self.ood is None else self.ood(features_in(values, self.classifier.channels))
         ood = None if score is None else cutoffs.is_ood(score)
         decision = decision_of(abstain, ood)
         return Verdicts(outputs.probabilities, abstain, score, ood, decision, cutoffs.shortlists(outputs))

@@ -16,6 +16,7 @@ from tst_utils.calibrators.classifier import (
     references_in,
 )
 from tst_utils.calibrators.fitting import calibrator_class
+from tst_utils.decisions.ood_scores import score_from_arrays
 from tst_utils.decisions.thresholds import Thresholds
 from tst_utils.errors import checking
 from tst_utils.serving.decider import Decider
@@ -61,8 +62,8 @@ def save_decider(decider: Decider, classes: int, folder: Path) -> dict[str, Any]
     arrays = prefixed("calibrator", fitted.state())
     if isinstance(fitted.base_logits, LastLayer | KeptLogits):
         arrays |= prefixed("classifier", vars(fitted.base_logits))
-    if decider.bank is not None:
-        arrays["ood/bank"] = decider.bank
+    if decider.ood is not None:
+        arrays |= prefixed("ood", vars(decider.ood))
     save_arrays(folder / ARRAYS, arrays, "numpy")
     calibrator = description(fitted.kind, fitted.calibrator)
     for key, reference in references_in(calibrator).items():
@@ -81,13 +82,14 @@ def load_decider(record: dict[str, Any], folder: Path, trust: Trust) -> Decider:
         with blaming(kind):
             calibrator = calibrator_class(kind).from_state(section("calibrator", arrays), layout)
         base_logits: Classifier | None = given_logits
-        bank = None
+        ood = None
         if "classifier/outputs" in arrays:
             base_logits = KeptLogits(arrays["classifier/outputs"])
         elif "predictions" not in record:
-            stored_layer, bank = section("classifier", arrays), arrays["ood/bank"]
+            stored_layer, ood = section("classifier", arrays), score_from_arrays(section("ood", arrays))
             base_logits = LastLayer(**stored_layer) if stored_layer else None
-        fitted = CalibratedClassifier(kind, calibrator, base_logits, code_digests_of(kind, calibrator))
-        decider = Decider(fitted, Thresholds.from_dict(record["thresholds"]), bank)
+        channels = tuple(tap["channels"] for tap in record.get("backbone", {}).get("taps", []))
+        fitted = CalibratedClassifier(kind, calibrator, base_logits, code_digests_of(kind, calibrator), channels)
+        decider = Decider(fitted, Thresholds.from_dict(record["thresholds"]), ood)
         check_class_count(record["classes"], fitted(_probe(decider, len(record["classes"]))).shape[1])
     return decider

@@ -21,7 +21,8 @@ def save_held_out(held_out: HeldOut | None, folder: Path) -> dict[str, Any]:
     arrays = {"logits": held_out.logits, "labels": held_out.labels, "fingerprints": held_out.fingerprints}
     arrays = {name: values.copy("C") for name, values in (arrays | prefixed("signal", held_out.signals)).items()}
     save_arrays(folder / HELD_OUT, arrays, "numpy")
-    return {"held_out": {"role": held_out.role, "pool": held_out.pool, "digest": arrays_digest(arrays)}}
+    facts = {"role": held_out.role, "pool": held_out.pool, "knows_shift": held_out.knows_shift}
+    return {"held_out": facts | {"digest": arrays_digest(arrays)}}
 
 
 def load_held_out(record: dict[str, Any], folder: Path) -> HeldOut | None:
@@ -31,6 +32,7 @@ def load_held_out(record: dict[str, Any], folder: Path) -> HeldOut | None:
     with checking(folder / MODEL_RECORD):
         stored = checked_field(record, "held_out", dict)
         role, pool = checked_field(stored, "role", str), checked_field(stored, "pool", int)
+        knows_shift = checked_field(stored, "knows_shift", bool)
         if role not in typing.get_args(Role):
             raise unknown_name("role", role, typing.get_args(Role))
         if checked_field(stored, "digest", str) != arrays_digest(arrays):
@@ -38,4 +40,5 @@ def load_held_out(record: dict[str, Any], folder: Path) -> HeldOut | None:
         if pool < len(arrays["labels"]):
             raise TstError(f"`pool` must be at least {len(arrays['labels'])}, the number of held-out images.")
         check_class_count(record["classes"], arrays["logits"].shape[1])
-    return HeldOut(arrays["logits"], arrays["labels"], section("signal", arrays), role, pool, arrays["fingerprints"])
+    signals = section("signal", arrays)
+    return HeldOut(arrays["logits"], arrays["labels"], signals, role, pool, arrays["fingerprints"], knows_shift)

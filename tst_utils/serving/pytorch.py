@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tst_utils.decisions.ood_scores import score_from_arrays
 from tst_utils.decisions.thresholds import Cutoffs, Thresholds
 from tst_utils.models.backbones.feature_extractor import Backbone
 from tst_utils.serving.decider import Decider, Verdicts
@@ -69,8 +70,8 @@ class Traceable(nn.Module):
         super().__init__()
         decider = network.decider
         self.backbone = network.backbone
-        bank = None if decider.bank is None else _as_tensor(decider.bank)
-        self.decider = Decider(decider.classifier.rebuilt(_as_tensor), decider.thresholds, bank)
+        ood = decider.ood and score_from_arrays({name: _as_tensor(part) for name, part in vars(decider.ood).items()})
+        self.decider = Decider(decider.classifier.rebuilt(_as_tensor), decider.thresholds, ood)
         # The exporter must know every module that runs.
         self.parts = nn.ModuleList(
             part for part in vars(self.decider.classifier.calibrator).values() if isinstance(part, nn.Module)

@@ -54,6 +54,10 @@ def _check_backbone(backbone: dict[str, Any]) -> None:
     Preprocessing.from_dict(checked_field(backbone, "preprocessing", dict))
     if checked_field(backbone, "architecture", str) != "onnx":
         checked_field(backbone, "outputs", int)
+    checked_field({"mirror": False} | backbone, "mirror", bool)
+    for tap in checked_field({"taps": []} | backbone, "taps", list):
+        for name in ("position", "channels"):
+            checked_field(checked_field({"taps": tap}, "taps", dict), name, int)
 
 
 def _check_predictions(form: dict[str, Any], classes: tuple[str, ...]) -> None:

@@ -40,23 +40,39 @@ def _shaped_output(source: str, target: Any) -> list[Any]:
     ]
 
 
+def _copy_of(inner: Any, number: int) -> tuple[str, Any]:
+    """The classifier's graph under a prefix of its own. A second, for mirror images, shares the first one's weights."""
+    import onnx
+
+    prefix = f"{PREFIX}{number}/"
+    graph = onnx.compose.add_prefix_graph(inner.graph, prefix)
+    if number:
+        for weight in inner.graph.initializer:
+            graph.node.insert(
+                0, onnx.helper.make_node("Identity", [f"{PREFIX}0/{weight.name}"], [prefix + weight.name])
+            )
+        del graph.initializer[:]
+    return prefix, graph
+
+
 def spliced(exported: Any, classifier: OnnxClassifier) -> Any:
     import onnx
 
     values = {value.name: value for value in [*exported.graph.value_info, *exported.graph.output]}
     model, inner = _in_one_opset(exported, onnx.load_from_string(classifier.content))
-    inner, graph = onnx.compose.add_prefix(inner, PREFIX), model.graph
-    place = [node.op_type for node in graph.node].index(PLACEHOLDER)
-    placeholder = graph.node[place]
-    nodes = [onnx.helper.make_node("Identity", placeholder.input, [PREFIX + classifier.input.name]), *inner.graph.node]
+    graph = model.graph
     used = {name for node in graph.node for name in node.input}
-    for name, target in zip(classifier.output_names, placeholder.output, strict=False):
-        if target in used:
-            nodes += _shaped_output(PREFIX + name, values[target])
-    graph.node.pop(place)
-    for node in reversed(nodes):
-        graph.node.insert(place, node)
-    graph.initializer.extend(inner.graph.initializer)
+    places = [place for place, node in enumerate(graph.node) if node.op_type == PLACEHOLDER]
+    for number, place in enumerate(reversed(places)):
+        placeholder, (prefix, copy) = graph.node[place], _copy_of(inner, number)
+        nodes = [onnx.helper.make_node("Identity", placeholder.input, [prefix + classifier.input.name]), *copy.node]
+        for name, target in zip(classifier.output_names, placeholder.output, strict=False):
+            if target in used:
+                nodes += _shaped_output(prefix + name, values[target])
+        graph.node.pop(place)
+        for node in reversed(nodes):
+            graph.node.insert(place, node)
+        graph.initializer.extend(copy.initializer)
     model.functions.extend(inner.functions)
     opsets = _opsets(inner) | _opsets(model)
     del model.opset_import[:]

@@ -104,5 +104,6 @@ MODEL_FORMAT = Format(
         Migration(migrations.model_1_to_2, migrations.model_arrays_1_to_2),
         Migration(migrations.model_2_to_3),
         Migration(migrations.model_3_to_4),
+        Migration(migrations.model_4_to_5),
     ),
 )

@@ -56,3 +56,15 @@ def model_2_to_3(record: Record) -> Record:
 def model_3_to_4(record: Record) -> Record:
     """Version 4 adds kinds of network, a value range and a background, which an earlier release must not pass over."""
     return record
+
+
+def model_4_to_5(record: Record) -> Record:
+    """Until version 5 the shift-aware temperature read the features. Version 5 also adds mirroring and an OOD score."""
+    if isinstance(record.get("held_out"), dict):
+        record = record | {
+            "held_out": record["held_out"] | {"knows_shift": record.get("method") == "shift-temperature"}
+        }
+    match record.get("calibrator"):
+        case {"kind": "shift-temperature"}:
+            return record | {"calibrator": {"kind": "feature-temperature"}}
+    return record

@@ -6,6 +6,7 @@ from typing import TypeVar
 from tst_utils.errors import TstError
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 
 class Processes:
@@ -41,6 +42,11 @@ class Processes:
                 raise result
             results.append(result)
         return results
+
+    def map(self, work: Callable[[Item], T], items: Sequence[Item]) -> list[T]:
+        """Each process works on its share, and all get every result, in order."""
+        shares = self.together(lambda: [work(item) for item in self.share(items)])
+        return [shares[position % self.world][position // self.world] for position in range(len(items))]
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Run `work` on the first process and give everyone its result."""

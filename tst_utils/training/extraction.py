@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tst_utils.data.distortions import distorted_views
+from tst_utils.data.distortions import VIEWS, distorted_views
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.images import ImageSet
 from tst_utils.data.transforms import ToInput, draw_augmentation
@@ -40,6 +40,9 @@ class FeatureStore:
         self._to_input = ToInput(backbone.preprocessing, runtime.device)
         self._model_key = digest(backbone.digest(), precision)
 
+    def with_backbone(self, backbone: Backbone) -> "FeatureStore":
+        return FeatureStore(backbone, self._folder.parent, self._precision, self.runtime)
+
     def _images(self, bounds: tuple[int, int]) -> int:
         most, least = bounds
         return max(least, min(most, most * 32 * 32 // math.prod(self.backbone.preprocessing.geometry.size)))
@@ -58,7 +61,8 @@ class FeatureStore:
         """Fail before the work, not hours into it, if the disk cannot hold these features."""
         sizes = [len(images) for images, view in wanted if not self._path(images, view).exists()]
         rows = sum(sizes) + max(sizes, default=0)  # A set's shards stay until they are joined.
-        require_disk(self._folder, 4 * rows * self.backbone.width, "Storing features")
+        columns = self.backbone.width + 2 * sum(self.backbone.channels)
+        require_disk(self._folder, 4 * rows * columns, "Storing features")
 
     def of(self, images: ImageSet, label: str, view: int | None = None) -> FeatureSet:
         """The features of the images as they are, or of their augmented `view`. All processes must call this."""
@@ -101,9 +105,9 @@ class FeatureStore:
                 bar.advance(len(images))
         return stored
 
-    def of_distorted(self, images: ImageSet) -> list[np.ndarray]:
+    def of_distorted(self, images: ImageSet, views: int = VIEWS) -> list[np.ndarray]:
         """The features of a few views of the images, each under random distortions."""
-        return [view.values for view in self.of_all(distorted_views(images)).values()]
+        return [view.values for view in self.of_all(distorted_views(images, views)).values()]
 
     def _input(self, pixels: np.ndarray, draws: Tensor | None) -> Tensor:
         device = self.runtime.device
@@ -157,4 +161,4 @@ class FeatureStore:
             self.runtime.on_main(estimate)
         fresh = copy.deepcopy(self.backbone)
         fresh.load_state_dict(load_tensors(file), strict=False)
-        return FeatureStore(fresh, self._folder.parent, self._precision, self.runtime)
+        return self.with_backbone(fresh)

@@ -8,6 +8,7 @@ from tst_utils.config.settings import flag
 from tst_utils.config.stage_settings import EvalConfig, HeadConfig
 from tst_utils.data.catalog import DATASETS
 from tst_utils.data.copies import find_copies
+from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.flaws import data_warnings
 from tst_utils.data.vocabulary import SPLITS
 from tst_utils.system.console import Notes
@@ -56,12 +57,13 @@ class Workspace:
             )
             self.splits = self.splits.without({"val": spare})
 
-    def store(self, reestimated_bn: bool = False) -> FeatureStore:
-        return self._reestimated if reestimated_bn else self._plain
+    def store(self, reestimated_bn: bool = False, with_taps: bool = False) -> FeatureStore:
+        store = self._reestimated if reestimated_bn else self._plain
+        return store.with_backbone(store.backbone.with_taps()) if with_taps else store
 
-    def reference(self, reestimated_bn: bool) -> np.ndarray:
-        """The features that the OOD score compares with, in the report and in a served model."""
-        return self.store(reestimated_bn).of(self.splits.sets["train"], "train").reference()
+    def reference(self, reestimated_bn: bool) -> FeatureSet:
+        """The features that the OOD scores compare with, in the report and in a served model."""
+        return self.store(reestimated_bn).of(self.splits.sets["train"], "train")
 
     @cached_property
     def _reestimated(self) -> FeatureStore:

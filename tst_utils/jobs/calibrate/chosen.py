@@ -1,6 +1,7 @@
 """From a contest to the calibrator that is served, and to its outputs on the images that set the thresholds."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -38,8 +39,7 @@ class Division:
         if len(self.aside):
             logits = in_chunks(chosen, pool.values[self.aside])
             return HeldOut.of(logits, pool.labels[self.aside], "set-aside", len(pool)), self.aside
-        rows, logits = contest.out_of_fold_logits(contest.winner, pool)
-        return HeldOut.of(logits, pool.labels[rows], "shared", len(pool)), rows
+        return HeldOut.of(contest.out_of_fold_logits(pool), pool.labels, "shared", len(pool)), self.fit
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,11 @@ class Choice:
     decider: Decider
     held_out: HeldOut
     contest: Contest
+    others: Candidates = field(default_factory=dict)
+    """Those that were fitted outside the contest."""
+    advice: Sequence[str] = ()
+    """On the shift-aware temperature."""
 
     @property
     def candidates(self) -> Candidates:
-        """The contest's, and any that was asked for without one."""
-        return self.contest.fitted | {self.name: self.decider.classifier}
+        return self.contest.fitted | self.others

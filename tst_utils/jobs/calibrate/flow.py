@@ -16,7 +16,6 @@ from tst_utils.jobs.calibrate import summary
 from tst_utils.jobs.calibrate.chosen import Choice
 from tst_utils.jobs.calibrate.earlier import earlier_origin, reason_to_redo
 from tst_utils.report.page import check_replaceable, evaluation_section, write_page
-from tst_utils.serving.decider import Decider
 from tst_utils.storage.files import remove, remove_partial_files, writing
 from tst_utils.storage.ownership import CALIBRATING_MARKER, MODEL_RECORD
 from tst_utils.system.console import Notes, say, warn
@@ -51,7 +50,7 @@ class Calibration(ABC):
         """Fit, choose and set the thresholds, without the test split."""
 
     @abstractmethod
-    def test_data(self, decider: Decider) -> tuple[EvaluationFeatures, dict[str, int]]:
+    def test_data(self) -> tuple[EvaluationFeatures, dict[str, int]]:
         """With the size of every set."""
 
     @abstractmethod
@@ -64,16 +63,20 @@ class Calibration(ABC):
     def environment(self) -> dict[str, Any]:
         return {}
 
+    def further_sentences(self, choice: Choice, evaluation: Evaluation) -> list[str]:
+        """On what only a model with images has."""
+        return []
+
     def run(self) -> Calibrated:
         choice = self.choose()
-        features, sizes = self.test_data(choice.decider)
+        features, sizes = self.test_data()
         predictors = [
-            single_predictor(name, 0, candidate, settings=candidate.findings())
+            single_predictor(name, 0, candidate, settings=candidate.findings(), reads_layers=bool(candidate.channels))
             for name, candidate in choice.candidates.items()
         ]
         evaluation = Evaluation(
             self.title,
-            score_all(predictors, lambda _: features, processes=self.processes),
+            score_all(predictors, features.read_by, processes=self.processes),
             sizes,
             DEFAULT_BINS,
             self.shift_kind,
@@ -81,8 +84,10 @@ class Calibration(ABC):
             {"calibrate": self.config.to_dict(), **self.environment(), "classes": list(self.classes)},
         )
         sentences = summary.choice_sentences(evaluation, choice.name, self.config.shift_aware, self.dropped_classes)
+        sentences += self.further_sentences(choice, evaluation)
         sentences += promise_sentences(choice.decider.thresholds, choice.held_out, self.classes)
-        sentences.append(summary.verdict_sentence(choice.decider, features.test))
+        served = next(predictor for predictor in predictors if predictor.model == choice.name)
+        sentences.append(summary.verdict_sentence(choice.decider, features.read_by(served).test))
         result = Calibrated(evaluation, sentences, summary.choice_table(choice).text())
         self.processes.on_main(lambda: self._write(choice, result))
         return result

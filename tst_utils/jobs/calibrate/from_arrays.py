@@ -42,7 +42,7 @@ def choose_for_logits(
         raise TstError("The labels are all of a single class. Calibration needs at least two.")
     summary.note_training_data(given_logits, pool, note)
     division = Division.of(len(pool), len(classes), config)
-    contest = hold_contest(pool.subset(division.fit), fit, config.split_seed, note, refit=True)
+    contest = hold_contest(pool.subset(division.fit), fit, config.split_seed, note)
     chosen = contest.fitted[contest.winner]
     held_out, rows = division.held_out(chosen, contest, pool)
     if held_out.role == "shared":  # Rounded predictions tie, and a fold's own fit would move each tie like a drift.

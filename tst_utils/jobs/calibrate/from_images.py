@@ -7,36 +7,45 @@ from typing import Any
 
 import torch
 
-from tst_utils.calibrators.choice import SCALINGS, Candidates, Contest, count_fits, fit_each, hold_contest
-from tst_utils.calibrators.classifier import CalibratedClassifier
-from tst_utils.calibrators.fitting import Material, check_offered, fit_calibrator, inputs_offered
+from tst_utils.calibrators.choice import SCALINGS, Candidates, Contest, fit_each, hold_contest
+from tst_utils.calibrators.classifier import CalibratedClassifier, outcomes_of
+from tst_utils.calibrators.fitting import Material, check_offered, inputs_offered
+from tst_utils.calibrators.shift_temperature import knows_shift
 from tst_utils.config.calibrate_settings import CalibrateConfig
 from tst_utils.config.names import DATASETS, locate_dataset
-from tst_utils.data.feature_set import FeatureSet
+from tst_utils.data.feature_set import FeatureSet, in_chunks
 from tst_utils.data.flaws import data_warnings
-from tst_utils.data.sampling import stratified_split
+from tst_utils.data.images import ImageSet
 from tst_utils.decisions.guarantee import ThresholdSetter
+from tst_utils.decisions.held_out import HeldOut
+from tst_utils.decisions.mahalanobis import MOST_FEATURES
+from tst_utils.decisions.ood_scores import OodScore
 from tst_utils.decisions.thresholds import Thresholds
 from tst_utils.errors import TstError
 from tst_utils.evaluation.extra_data import ExtraData
+from tst_utils.evaluation.results import Evaluation
 from tst_utils.evaluation.rows import EvaluationFeatures
 from tst_utils.jobs.calibrate import summary
 from tst_utils.jobs.calibrate.alignment import align
 from tst_utils.jobs.calibrate.chosen import Choice, Division
 from tst_utils.jobs.calibrate.eligible import ineligible_images
 from tst_utils.jobs.calibrate.flow import Calibrated, Calibration, calibrate_once
-from tst_utils.jobs.calibrate.head_candidates import HeadCandidates, head_configs
+from tst_utils.jobs.calibrate.head_candidates import HeadCandidates
 from tst_utils.jobs.calibrate.inputs import load_images
+from tst_utils.jobs.calibrate.one_pass import OnePass
+from tst_utils.jobs.calibrate.ood_choice import best_reference, divide_ood, ood_sentence
+from tst_utils.jobs.calibrate.race import with_heads
+from tst_utils.jobs.calibrate.shift_aware import ShiftFitter, advice, trial_size
 from tst_utils.jobs.subject import Subject
 from tst_utils.models.onnx_runtime import require_onnx
 from tst_utils.registry import SHIFT_TEMPERATURE
-from tst_utils.serving.assembly import OodReference, familiarities, with_images
+from tst_utils.serving.assembly import OodReference, feature_scores, with_images
 from tst_utils.serving.decider import Decider
 from tst_utils.serving.model_folder import Served, load_served, save_served
 from tst_utils.serving.onnx import check_exportable
 from tst_utils.serving.pytorch import TorchNetwork
 from tst_utils.storage.digests import digest
-from tst_utils.system.console import Note, progress
+from tst_utils.system.console import Note
 from tst_utils.training.extraction import FeatureStore
 from tst_utils.training.runtime import Runtime, explaining_out_of_memory
 
@@ -96,80 +105,130 @@ class ImageCalibration(Calibration):
         self.extra.add_shift("", splits, config.shift, ["all"], self.notes.warn)
         self.shift_kind = self.extra.shift_kind
         self.ood_digests = {name: images.digest for name, images in self.extra.ood.items()}
-        self.store = FeatureStore(backbone, access.cache, self.precision, runtime)
+        self.choosing_ood: dict[str, ImageSet] = {}
+        if self.has_features and backbone.width <= MOST_FEATURES:  # Else there is one score at most.
+            self.choosing_ood, self.extra.ood = divide_ood(self.extra.ood, config.split_seed)
+        self.one_pass = self._plan_pass(
+            FeatureStore(backbone.with_mirror(config.mirror), access.cache, self.precision, runtime)
+        )
+        if config.shift_aware and not self.one_pass.channels("val"):
+            raise TstError("--shift-aware reads convolutions or linear layers that run once, and this model has none.")
+
+    @property
+    def _reports_shift(self) -> bool:
+        """Whether the shift-aware temperature gets a row. If not, it gets a trial at most."""
+        return self.config.shift_aware or self.config.shift == "synthetic"
+
+    @property
+    def _trial_size(self) -> int:
+        return trial_size(len(self.division.fit), sum(map(len, self.sets.values())))
+
+    def _plan_pass(self, store: FeatureStore) -> OnePass:
+        with_statistics = ["val"] if self._trial_size else []
+        if self._reports_shift:
+            with_statistics = ["val", "test", *self.extra.ood, *self.extra.shift]
+        sets = self.extra.with_splits(self.sets) | self.choosing_ood
+        return OnePass(store, sets, with_statistics if self.has_features else [])
 
     def _check_requests(self) -> None:
         if self.config.shift_aware and not self.has_features:
             raise TstError("--shift-aware reads the model's features, and this model gives none.")
-        if self.config.shift_aware and self.classifier is None:
-            raise TstError("--shift-aware rescales the model's own classifier, and that is for other classes.")
         for name in self.config.calibrators:
             check_offered(name, inputs_offered(self.classifier))
 
+    @property
+    def pool(self) -> FeatureSet:
+        """The features of the calibration images."""
+        return self.one_pass.features("val")
+
+    @property
+    def _train(self) -> FeatureSet | None:
+        return self.one_pass.stored.get("train") or None
+
     @cached_property
-    def features(self) -> dict[str, FeatureSet]:
-        return self.store.of_all(self.extra.with_splits(self.sets))
+    def ood_scores(self) -> list[OodScore]:
+        if not self.has_features:
+            return []
+        reference = self._train or self.pool.subset(self.division.fit)
+        return feature_scores(reference, with_mahalanobis=bool(self.extra.ood))
 
     def choose(self) -> Choice:
         if self.subject.name is None:
             check_exportable(self.subject.backbone)  # It can only be stored as ONNX.
-        pool, train = self.features["val"], self.features.get("train")
         if self.classifier:
-            summary.note_training_data(self.classifier, pool, self.notes.warn)
-            summary.note_mismatch(self.classifier, pool, self.classes, self.notes.warn)
-        fit = pool.subset(self.division.fit)
-        contest = self._hold_contest(fit, train)
+            summary.note_training_data(self.classifier, self.pool, self.notes.warn)
+            summary.note_mismatch(self.classifier, self.pool, self.classes, self.notes.warn)
+        fit = self.pool.subset(self.division.fit)
+        material = Material(fit, len(self.classes), self.classifier, str(self.runtime.device))
+        heads = HeadCandidates(self.config, material, self._train, self.runtime)
+        contest = hold_contest(fit, partial(self._fit_cheap_candidates, heads), self.config.split_seed, self.notes.add)
+        for_shift = self._fit_shift_aware(material, contest)
+        if self.has_features and heads.two_stage:
+            contest = with_heads(contest, heads, self.notes.add, needs_folds=not len(self.division.aside))
+        others = {SHIFT_TEMPERATURE: for_shift} if for_shift and self._reports_shift else {}
         name = SHIFT_TEMPERATURE if self.config.shift_aware else contest.winner
-        chosen = self._fit_shift_aware(fit, train) if self.config.shift_aware else contest.fitted[name]
+        decider, held_out = self._with_thresholds((contest.fitted | others)[name], contest)
+        sentences = advice(for_shift.findings(), contest, self.config.shift_aware) if for_shift else []
+        return Choice(name, decider, held_out, contest, others, sentences)
 
-        held_out, rows = self.division.held_out(chosen, contest, pool)
-        thresholds, bank, scores = Thresholds(), None, None
+    def _fit_cheap_candidates(self, heads: HeadCandidates, data: FeatureSet, note: Note) -> Candidates:
+        plain, scalings = ({}, SCALINGS) if self.classifier else (heads.fit_linear(data, note), ())
+        names = [*scalings, *self.config.calibrators]
+        return plain | fit_each(names, replace(heads.pool, data=data), note, to_store=True)
+
+    def _fit_shift_aware(self, material: Material, contest: Contest) -> CalibratedClassifier | None:
+        if not self.one_pass.channels("val"):
+            return None
+        images = self.sets["val"].subset(self.division.fit)
+        values = self.one_pass.stored["val"].subset(self.division.fit)
+        fitter = ShiftFitter(self.one_pass.tapped, images, values, material, contest)
+        return fitter.in_full(self.notes.add) if self._reports_shift else fitter.briefly(self._trial_size)
+
+    def _with_thresholds(self, chosen: CalibratedClassifier, contest: Contest) -> tuple[Decider, HeldOut]:
+        values = self.one_pass.stored["val"] if chosen.channels else self.pool
+        held_out, rows = self.division.held_out(chosen, contest, values)
+        thresholds, score, familiarity = Thresholds(), None, None
         if self.has_features:
-            ood = OodReference.of((train or fit).reference(), fit.values if train else None)
-            thresholds, bank = ood.thresholds, ood.bank
-            scores = familiarities(pool.values[rows], bank, in_bank=not train and held_out.role == "shared")
-        held_out = with_images(held_out, scores, self.sets["val"], rows, self.subject.backbone.preprocessing.geometry)
+            ood = self._ood_reference()
+            thresholds, score = ood.thresholds, ood.score
+            familiarity = ood.familiar if held_out.role == "shared" else in_chunks(score, self.pool.values[rows])
+        geometry = self.subject.backbone.preprocessing.geometry
+        held_out = with_images(held_out, familiarity, self.sets["val"], rows, geometry)
+        held_out = replace(held_out, knows_shift=knows_shift(chosen.calibrator))
         setter = ThresholdSetter(
             self.config.promise(), held_out, self.classes, self.notes.warn, self.config.needs_guarantee
         )
-        return Choice(name, Decider(chosen, setter.applied_to(thresholds), bank), held_out, contest)
+        return Decider(chosen, setter.applied_to(thresholds), score), held_out
 
-    def _material(self, data: FeatureSet) -> Material:
-        return Material(data, len(self.classes), self.classifier, str(self.runtime.device))
+    def _ood_reference(self) -> OodReference:
+        fit, outside = self.pool.subset(self.division.fit), [self.one_pass.features(name) for name in self.choosing_ood]
+        scores = self.ood_scores if outside else self.ood_scores[:1]
+        return best_reference([OodReference.of(score, fit, self._train is None) for score in scores], outside)
 
-    def _hold_contest(self, pool: FeatureSet, train: FeatureSet | None) -> Contest:
-        latent_dims = self.config.latent_dims if self.has_features else ()
-        configs = head_configs(latent_dims, len(train or pool), with_linear=self.classifier is None)
-        refit = train is None  # Then the heads have these images alone to learn from.
-        with progress("fitting candidates", count_fits(pool.labels, refit) * len(self.runtime.share(configs))) as bar:
-            fit = partial(self._fit_candidates, HeadCandidates(self.config, configs, train, self.runtime, bar))
-            return hold_contest(pool, fit, self.config.split_seed, self.notes.add, refit)
+    def test_data(self) -> tuple[EvaluationFeatures, dict[str, int]]:
+        features = self.extra.features(self.one_pass.stored, {}, self.ood_scores, self.one_pass.channels("test"))
+        return features, self.extra.sizes(self.sets)
 
-    def _fit_candidates(self, heads: HeadCandidates, data: FeatureSet, note: Note) -> Candidates:
-        scalings = SCALINGS if self.classifier else ()
-        material = self._material(data)
-        return fit_each([*scalings, *self.config.calibrators], material, note, to_store=True) | heads.fit(
-            material, note
-        )
+    def further_sentences(self, choice: Choice, evaluation: Evaluation) -> list[str]:
+        sentences = [*choice.advice, *summary.race_sentences(choice.contest)]
+        if self.config.mirror:
+            sentences.append(self._mirror_sentence())
+        if choice.decider.ood and self.extra.ood:
+            sentences.append(ood_sentence(evaluation, choice.decider.ood, sum(map(len, self.choosing_ood.values()))))
+        return sentences
 
-    def _fit_shift_aware(self, fit: FeatureSet, train: FeatureSet | None) -> CalibratedClassifier:
-        """Without a train split, a third of the images is the reference."""
-        spare, rows = stratified_split(fit.labels, 0 if train else 1 / 3, "shift-aware")
-        material = replace(
-            self._material(fit.subset(rows)),
-            reference=(train or fit.subset(spare)).reference,
-            distorted=partial(self.store.of_distorted, self.sets["val"].subset(self.division.fit[rows])),
-        )
-        return fit_calibrator(SHIFT_TEMPERATURE, material, self.notes.add)
-
-    def test_data(self, decider: Decider) -> tuple[EvaluationFeatures, dict[str, int]]:
-        return self.extra.features(self.features, decider.bank, {}), self.extra.sizes(self.sets)
+    def _mirror_sentence(self) -> str:
+        if self.classifier is None:  # The new one has learnt from mirrored features, so there is no fair comparison.
+            return summary.MIRRORED
+        as_given = self.one_pass.plain.with_backbone(self.subject.backbone).of(self.sets["test"], "test, unmirrored")
+        both = self.one_pass.features("test"), as_given
+        return summary.mirror_sentence(*(outcomes_of(self.classifier, images) for images in both))
 
     def environment(self) -> dict[str, Any]:
         return {"precision": self.precision, **self.runtime.describe()}
 
     def save(self, choice: Choice, origin: dict[str, Any]) -> None:
-        backbone = self.subject.backbone
+        backbone = (self.one_pass.tapped if self.config.shift_aware else self.one_pass.plain).backbone
         network = TorchNetwork(backbone, choice.decider)
         served = Served(network, self.classes, backbone.preprocessing, choice.name, self.subject.name, choice.held_out)
         save_served(served, self.config.out, origin)

@@ -21,7 +21,6 @@ from tst_utils.jobs.calibrate import summary
 from tst_utils.jobs.calibrate.chosen import Choice
 from tst_utils.jobs.calibrate.flow import Calibrated, Calibration, calibrate_once
 from tst_utils.jobs.calibrate.from_arrays import as_examples, choose_for_logits, served_logits
-from tst_utils.serving.decider import Decider
 from tst_utils.serving.fitted_calibrator import ServedLogits
 from tst_utils.storage.digests import digest
 from tst_utils.system.console import say
@@ -64,7 +63,7 @@ class PredictionCalibration(Calibration):
         names = [*SCALINGS, *self.config.calibrators]
         return choose_for_logits(self.pool, self.classes, names, self.config, self.notes.warn, to_store=True)
 
-    def test_data(self, decider: Decider) -> tuple[EvaluationFeatures, dict[str, int]]:
+    def test_data(self) -> tuple[EvaluationFeatures, dict[str, int]]:
         return EvaluationFeatures(self.test), {"val": len(self.pool), "test": len(self.test)}
 
     def save(self, choice: Choice, origin: dict[str, Any]) -> None:

@@ -1,7 +1,11 @@
 """The heads that `tst calibrate` trains and tries."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+
+import numpy as np
 
 from tst_utils.calibrators.choice import Candidates
 from tst_utils.calibrators.fitting import Material, fit_calibrator
@@ -12,56 +16,90 @@ from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.sampling import stratified_split
 from tst_utils.models.heads.stack import HeadShape, HeadStack
 from tst_utils.registry import ENSEMBLE, FIRST_SEED
-from tst_utils.system.console import Note, Progress
+from tst_utils.system.console import Note
 from tst_utils.training.runtime import Runtime
 from tst_utils.training.stage2.head_loop import HeadTrainer
 
 STOPPING_SHARE = 0.2
 MOST_EPOCHS, PATIENCE = 100, 8
-
-
-def head_configs(latent_dims: tuple[int, ...], images: int, with_linear: bool) -> list[HeadConfig]:
-    """From the simplest on."""
-    batch = 256 if images >= 10_000 else min(64, max(4, images // 8))
-    # About the paper's progress in an epoch, whatever the size of the data.
-    lr = min(max(0.01 * batch / images, 1e-4), 1e-3)
-    common = HeadConfig(base=Path(), epochs=MOST_EPOCHS, patience=PATIENCE, batch_size=batch, lr=lr)
-    heads = [replace(common, method=method, latent_dim=z) for z in sorted(latent_dims) for method in ("tst", "vtst")]
-    return [replace(common, layers=1, lr=10 * lr), *heads] if with_linear else heads
+LEARNING_RATE = 1e-3  # Ten times the paper's, so that a few hundred steps show where a head is going.
+LOGIT_STEP = 1.0
 
 
 @dataclass(frozen=True)
 class HeadCandidates:
     config: CalibrateConfig
-    heads: list[HeadConfig]
+    pool: Material
+    """The images that fit and choose the calibrator."""
     train: FeatureSet | None
-    """Without it, heads train on most of the calibration images and stop on the rest."""
     runtime: Runtime
-    bar: Progress
 
-    def fit(self, material: Material, note: Note) -> Candidates:
-        """Each head's first seed, then each head's ensemble. The processes share the training."""
-        train, stopping = self.train, material.data
-        if train is None:
-            rows = stratified_split(stopping.labels, STOPPING_SHARE, self.config.split_seed, "stopping")
-            stopping, train = map(material.data.subset, rows)
-        local_heads = self.runtime.share(self.heads)
-        shares = self.runtime.together(
-            lambda: {head.label: self._train(head, train, stopping, material.classes) for head in local_heads}
-        )
-        stacks = {label: stack for share in shares for label, stack in share.items()}
-        offered = {head.label: replace(material, data=stopping, head=stacks[head.label]) for head in self.heads}
-        singles = {label: fit_calibrator(FIRST_SEED, trained, note) for label, trained in offered.items()}
-        ensembles = {
-            row_name(label, ENSEMBLE): fit_calibrator(ENSEMBLE, trained, note) for label, trained in offered.items()
-        }
-        return singles | ensembles
+    @cached_property
+    def _common(self) -> HeadConfig:
+        images = len(self.train or self.pool.data)
+        batch = 256 if images >= 10_000 else min(64, max(4, images // 8))
+        return HeadConfig(base=Path(), epochs=MOST_EPOCHS, patience=PATIENCE, batch_size=batch, lr=LEARNING_RATE)
 
-    def _train(self, head: HeadConfig, train: FeatureSet, stopping: FeatureSet, classes: int) -> HeadStack:
-        shape = HeadShape.of(head, train.values.shape[1], classes)
-        trainer = HeadTrainer(head, shape, range(self.config.members), [train], stopping, self.runtime)
-        while not trainer.finished:
-            trainer.advance()
-        trainer.stack.load_stacked(trainer.best)
-        self.bar.advance()
-        return trainer.stack.cpu()
+    @property
+    def two_stage(self) -> list[HeadConfig]:
+        sizes = sorted(self.config.latent_dims)
+        return [replace(self._common, method=method, latent_dim=z) for z in sizes for method in ("tst", "vtst")]
+
+    @cached_property
+    def linear(self) -> HeadConfig:
+        """A step of Adam moves a logit by up to the rate times the features' summed size, which backbones differ in."""
+        size = float(np.abs(self.pool.data.values).sum(1).mean())
+        return replace(self._common, layers=1, lr=LOGIT_STEP / max(size, 1e-6))
+
+    def divide(self, data: FeatureSet) -> tuple[FeatureSet, FeatureSet]:
+        """The images to train on, and those that pick the epoch. Without a train split, both come from `data`."""
+        return (self.train, data) if self.train else self._for_training_and_stopping(data)
+
+    def _for_training_and_stopping(self, data: FeatureSet) -> tuple[FeatureSet, FeatureSet]:
+        stopping, training = stratified_split(data.labels, STOPPING_SHARE, self.config.split_seed, "stopping")
+        return data.subset(training), data.subset(stopping)
+
+    def trainer(self, head: HeadConfig, seeds: int, train: FeatureSet, stopping: FeatureSet) -> HeadTrainer:
+        shape = HeadShape.of(head, train.values.shape[1], self.pool.classes)
+        return HeadTrainer(head, shape, range(seeds), [train], stopping, self.runtime)
+
+    def fit(self, heads: Sequence[HeadConfig], data: FeatureSet, note: Note) -> Candidates:
+        train, stopping = self.divide(data)
+        return self._candidates(self._trained(heads, train, stopping), stopping, note)
+
+    def fit_linear(self, data: FeatureSet, note: Note) -> Candidates:
+        """A new classifier. It is in every fold, so on a train split it learns once, and stops on a part of that."""
+        if self.train:
+            return self._candidates(self._linear_of_train, data, note)
+        train, stopping = self._for_training_and_stopping(data)
+        return self._candidates(self._trained_linear(train, stopping), stopping, note)
+
+    @cached_property
+    def _linear_of_train(self) -> dict[str, HeadStack]:
+        assert self.train is not None
+        return self._trained_linear(*self._for_training_and_stopping(self.train))
+
+    def _trained_linear(self, train: FeatureSet, stopping: FeatureSet) -> dict[str, HeadStack]:
+        """With the mean of its seeds' weights, so that every temperature on it gives the same classes."""
+        [(label, stack)] = self._trained([self.linear], train, stopping).items()
+        averaged = stack.first_seed()
+        averaged.load_stacked({name: seeds.mean(0, keepdim=True) for name, seeds in stack.stacked_weights().items()})
+        return {label: averaged}
+
+    def _trained(self, heads: Sequence[HeadConfig], train: FeatureSet, stopping: FeatureSet) -> dict[str, HeadStack]:
+        def train_in_full(head: HeadConfig) -> HeadStack:
+            trainer = self.trainer(head, self.config.members, train, stopping)
+            while not trainer.finished:
+                trainer.advance()
+            return trainer.best_stack()
+
+        return dict(zip((head.label for head in heads), self.runtime.map(train_in_full, heads), strict=True))
+
+    def _candidates(self, stacks: dict[str, HeadStack], data: FeatureSet, note: Note) -> Candidates:
+        """Each head's first seed, and its ensemble with a temperature from `data`."""
+        candidates = {}
+        for label, stack in stacks.items():
+            material = replace(self.pool, data=data, head=stack)
+            candidates[label] = fit_calibrator(FIRST_SEED, material, note)
+            candidates[row_name(label, ENSEMBLE)] = fit_calibrator(ENSEMBLE, material, note)
+        return candidates

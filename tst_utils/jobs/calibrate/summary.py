@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tst_utils.calibrators.choice import Contest
 from tst_utils.calibrators.classifier import Classifier, outcomes_of
 from tst_utils.data.class_order import guesses_contradict_order
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.errors import TstError, some
 from tst_utils.evaluation.results import Evaluation
 from tst_utils.jobs.calibrate.chosen import Choice
-from tst_utils.metrics.outcomes import likeliest
+from tst_utils.metrics.outcomes import Outcomes, likeliest
+from tst_utils.metrics.paired import Gain
 from tst_utils.registry import BASE_MODEL, TEMPERATURE
 from tst_utils.report.table import Cell, Number, Table
 from tst_utils.report.tabulation import REFERENCES
@@ -19,6 +21,7 @@ from tst_utils.system.console import Note
 
 FEWEST_IMAGES = 20
 NEARLY_PERFECT = 0.995
+MIRRORED = "Every row averages an image's logits with its mirror image's."
 
 
 def check_enough_to_calibrate(data: str, images: int) -> None:
@@ -55,17 +58,37 @@ def note_mismatch(classifier: Classifier, pool: FeatureSet, classes: Sequence[st
 
 
 def choice_table(choice: Choice) -> Table:
-    contest, chosen, folds = choice.contest, choice.name, len(choice.contest.folds)
+    contest, chosen = choice.contest, choice.name
     rows: list[list[Cell]] = []
     for standing in contest.standings:
-        figures = [Number(value, 4) for value in (standing.nll, standing.behind, standing.noise)]
-        rows.append([standing.name, "chosen" if standing.name == chosen else "", *figures])
-    how = f"by {folds}-fold cross-validation" if folds > 1 else "outside the fit"
-    notes = ["From the simplest down. The first whose distance behind the best is within noise (one-sided 95%) wins."]
+        fate = f"stopped: 1 seed, {standing.stopped_after} epochs" if standing.stopped_after else ""
+        figures = Number(standing.images, 0), Number(standing.nll, 4)
+        gain = Number(standing.gain.value, 4, signed=True), Number(standing.gain.noise, 4)
+        rows.append([standing.name, "chosen" if standing.name == chosen else fate, *figures, standing.rival, *gain])
+    notes = [
+        "To replace its rival, a candidate must gain more NLL than noise could (one-sided 95%). The best such wins.",
+        "A temperature alone needs no such proof, unless its gain is a trifle.",
+    ]
     if chosen not in contest.fitted:
         notes.append(f"None of these is served: {chosen} was asked for.")
-    header = ["Candidate", "Choice", "NLL", "Behind the best", "Noise"]
-    return Table("choice", f"The choice, on {contest.images:,} images {how}", header, rows, notes)
+    header = ["Candidate", "Choice", "Images", "NLL", "Rival", "Gain", "Noise"]
+    return Table("choice", "The choice, on calibration images outside each fit", header, rows, notes)
+
+
+def race_sentences(contest: Contest) -> list[str]:
+    if not (stopped := [standing for standing in contest.standings if standing.stopped_after]):
+        return []
+    names, rival = ", ".join(standing.name for standing in stopped), stopped[0].rival
+    return [f"Stopped early, with one seed, as out of reach of {rival}: {names}. --full-heads trains them in full."]
+
+
+def mirror_sentence(mirrored: Outcomes, as_given: Outcomes) -> str:
+    """Of the base model on the test images."""
+    before, after = (100 * outcomes.correct.mean() for outcomes in (as_given, mirrored))
+    sentence = f"{MIRRORED} That takes the base model's accuracy from {before:.2f} to {after:.2f}"
+    if len(mirrored.correct) > 1 and Gain.of(mirrored.correct, over=as_given.correct).is_beyond_noise:
+        return f"{sentence}, so left and right seem to matter here: drop --mirror."
+    return f"{sentence}."
 
 
 def choice_sentences(evaluation: Evaluation, chosen: str, on_request: bool, dropped_classes: int) -> list[str]:
@@ -75,9 +98,7 @@ def choice_sentences(evaluation: Evaluation, chosen: str, on_request: bool, drop
         opening = "Keep the model's own logits" if dropped_classes else "Change nothing"
         opening += ": no candidate beat the base model on images outside its fit by more than noise."
     else:
-        reason = (
-            "as asked" if on_request else "the simplest candidate within noise of the best, on images outside its fit"
-        )
+        reason = "as asked" if on_request else "which did best, allowing for noise, on images outside its fit"
         opening = f"The calibrated model uses {REFERENCES.get(chosen, chosen)}, {reason}."
     if dropped_classes:
         opening += f" The base model here is yours without its {dropped_classes} classes that the data lacks."
@@ -112,7 +133,7 @@ def verdict_sentence(decider: Decider, test: FeatureSet) -> str:
         listed += verdicts.shortlist.sum()
     sentence = f"Of the test images, it answers {answered / len(test):.1%}"
     sentence += f" and errs on {wrong / answered:.1%} of those." if answered else "."
-    if decider.bank is not None:
+    if decider.ood is not None:
         sentence += f" It rejects {rejected / len(test):.1%} as OOD."
     if decider.thresholds.promise.coverage:
         sentence += f" Shortlists of {listed / len(test):.2f} classes on average cover {covered / len(test):.1%}."

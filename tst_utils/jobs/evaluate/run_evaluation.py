@@ -2,7 +2,6 @@
 
 from tst_utils.calibrators.fitting import calibrator_class
 from tst_utils.config.stage_settings import EvalConfig
-from tst_utils.decisions.neighbours import unit_length
 from tst_utils.errors import TstError
 from tst_utils.evaluation.extra_data import ExtraData
 from tst_utils.evaluation.head_seeds import HeadSeeds
@@ -12,6 +11,7 @@ from tst_utils.evaluation.rows import EvaluationFeatures, score_all
 from tst_utils.evaluation.run_models import run_predictors, usable_heads
 from tst_utils.jobs.evaluate.saved_logits import save_predictions
 from tst_utils.registry import CALIBRATORS
+from tst_utils.serving.assembly import feature_scores
 from tst_utils.storage.ownership import REPORT_MARKER, check_made_by_report
 from tst_utils.system.console import Notes, warn
 from tst_utils.system.user_code import Trust
@@ -31,13 +31,13 @@ def _check_requests(run: Run, config: EvalConfig, heads: list[HeadSeeds]) -> Non
         warn(f"{run.predictions} is from an earlier evaluation. Pass --save-predictions to replace it.")
 
 
-def _features(workspace: Workspace, extra: ExtraData, reestimated_bn: bool) -> EvaluationFeatures:
-    stored = workspace.store(reestimated_bn).of_all(extra.with_splits(workspace.splits.sets))
+def _features(workspace: Workspace, extra: ExtraData, reestimated_bn: bool, with_taps: bool) -> EvaluationFeatures:
+    store = workspace.store(reestimated_bn, with_taps)
+    stored = store.of_all(extra.with_splits(workspace.splits.sets))
     # As in the paper, the train NLL is over the official training set, its validation part included.
     train = [stored["train"], stored["val"]] if workspace.splits.val_from_train else [stored["train"]]
-    return extra.features(
-        stored, unit_length(workspace.reference(reestimated_bn)), {"train": train, "val": [stored["val"]]}
-    )
+    scores = feature_scores(workspace.reference(reestimated_bn), with_mahalanobis=True) if extra.ood else []
+    return extra.features(stored, {"train": train, "val": [stored["val"]]}, scores, store.backbone.channels)
 
 
 def evaluate_run(run: Run, config: EvalConfig, runtime: Runtime, trust: Trust) -> Evaluation:
@@ -52,10 +52,11 @@ def evaluate_run(run: Run, config: EvalConfig, runtime: Runtime, trust: Trust) -
     extra.add_shift(run.config.dataset, workspace.splits, config.shift, config.corruptions, notes.warn)
     predictors = list(run_predictors(workspace, heads, config, notes.warn))
     kinds = sorted({predictor.reestimated_bn for predictor in predictors})
-    features = {reestimated_bn: _features(workspace, extra, reestimated_bn) for reestimated_bn in kinds}
+    with_taps = any(predictor.reads_layers for predictor in predictors)
+    features = {reestimated_bn: _features(workspace, extra, reestimated_bn, with_taps) for reestimated_bn in kinds}
 
     def features_for(predictor: Predictor) -> EvaluationFeatures:
-        return features[predictor.reestimated_bn]
+        return features[predictor.reestimated_bn].read_by(predictor)
 
     rows = score_all(predictors, features_for, config.bins, config.resamples, runtime)
     if config.save_predictions:

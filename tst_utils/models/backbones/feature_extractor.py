@@ -1,6 +1,8 @@
 """A classifier's network, with its preprocessing and the way to its features."""
 
+import copy
 import itertools
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -10,12 +12,18 @@ from torch import Tensor, nn
 from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.errors import TstError
 from tst_utils.models.backbones.probing import NO_HINTS, OutputHints, find_reading, hooked, pooled
+from tst_utils.models.backbones.taps import Tap, early_taps, possible_taps
 from tst_utils.storage.digests import digest
 from tst_utils.storage.safetensors_io import arrays_digest
 
 
 class Backbone(nn.Module):
     """Features are whatever the classifier reads. Where none is found, the logits stand in for them."""
+
+    mirror = False
+    """Whether `features` averages each image with its mirror image. The classifier is linear, so the logits follow."""
+    taps: tuple[Tap, ...] = ()
+    """`features` ends in the means of these layers' channels, and then their mean squares."""
 
     def __init__(
         self, network: nn.Module, preprocessing: Preprocessing, foreign: bool = False, hints: OutputHints = NO_HINTS
@@ -28,17 +36,51 @@ class Backbone(nn.Module):
         if self.reading.gray and max(len(set(preprocessing.mean)), len(set(preprocessing.std))) > 1:
             raise TstError("The model takes gray images, so it needs one number each for --mean and --std.")
 
+    def _probe(self) -> Tensor:
+        generator = torch.Generator().manual_seed(0)
+        return torch.randn(2, 3, *self.preprocessing.geometry.size, generator=generator).to(self.device)
+
     @torch.no_grad()
     def _examine(self, hints: OutputHints) -> None:
-        generator = torch.Generator().manual_seed(0)
-        probe = torch.randn(2, 3, *self.preprocessing.geometry.size, generator=generator).to(self.device)
+        probe = self._probe()
         self.reading = find_reading(self.network, probe, hints)
+        self._needs_contiguous = self.foreign
         self._behaviour = {"probe": self._features(probe)} if self.foreign else {}
+        if self.foreign:
+            self._needs_contiguous = not self._takes_channels_last()
+
+    def _takes_channels_last(self) -> bool:
+        """Convolutions are much faster on such tensors, but a `view` in a user's code may refuse them."""
+        try:
+            logits = self._logits(self._probe().contiguous(memory_format=torch.channels_last))
+        except Exception:
+            return False
+        return torch.allclose(logits, self(self._probe()), 1e-3, 1e-4)
 
     def digest(self) -> str:
         """Of all that the features depend on. Strides and activations are in the description, not in the weights."""
         weights = arrays_digest(self.state_dict() | self._behaviour)
-        return digest(weights, repr(self.network), self.preprocessing.to_dict())
+        options = [self.mirror, self.taps] if self.mirror or self.taps else []
+        return digest(weights, repr(self.network), self.preprocessing.to_dict(), *options)
+
+    def with_mirror(self, mirror: bool) -> "Backbone":
+        """It shares the network."""
+        twin = copy.copy(self)
+        twin.mirror = mirror
+        return twin
+
+    def with_taps(self, positions: Collection[int] | None = None) -> "Backbone":
+        """At these positions among the possible ones, or else at the usual depths. It shares the network."""
+        twin, possible = copy.copy(self), possible_taps(self.network, self, self._probe())
+        twin.taps = (
+            early_taps(possible) if positions is None else tuple(tap for tap in possible if tap.position in positions)
+        )
+        return twin
+
+    @property
+    def channels(self) -> tuple[int, ...]:
+        """Of each tap."""
+        return tuple(tap.channels for tap in self.taps)
 
     @property
     def device(self) -> torch.device:
@@ -81,17 +123,29 @@ class Backbone(nn.Module):
         return merged
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.reading.logits(self.reading.scores(self.network, pixels.contiguous() if self.foreign else pixels))
+        return self._logits(pixels.contiguous() if self.foreign else pixels)
+
+    def _logits(self, pixels: Tensor) -> Tensor:
+        return self.reading.logits(self.reading.scores(self.network, pixels))
 
     def features(self, pixels: Tensor) -> Tensor:
+        if self.mirror:
+            return (self._features(pixels.flip(3)) + self._features(pixels)) / 2
         return self._features(pixels)
 
     def _features(self, pixels: Tensor) -> Tensor:
         seen: list[Tensor] = []
-        layers = self.layers
-        with hooked(layers, lambda layer, inputs, _: seen.append(pooled(layer, inputs[0]))):
-            logits = self(pixels)
-        return torch.cat(seen[-len(layers) :], 1) if layers else logits
+        moments: list[tuple[Tensor, Tensor]] = []
+        layers, tapped = self.layers, {self.network.get_submodule(tap.layer): tap for tap in self.taps}
+        with (
+            hooked(layers, lambda layer, inputs, _: seen.append(pooled(layer, inputs[0]))),
+            hooked(list(tapped), lambda layer, inputs, _: moments.append(tapped[layer].moments(layer, inputs[0]))),
+        ):
+            logits = self._logits(pixels.contiguous() if self._needs_contiguous else pixels)
+        if not layers:
+            return logits
+        statistics = [means for means, _ in moments] + [squares for _, squares in moments]
+        return torch.cat(seen[-len(layers) :] + statistics, 1)
 
     @torch.no_grad()
     def largest_activation_bytes(self) -> int:

@@ -47,9 +47,15 @@ def save_backbone(backbone: Backbone, model: str, folder: Path) -> dict[str, Any
         "model_args": {} if backbone.foreign else getattr(network, "model_args", {}),
         "outputs": reading.columns,
         **({} if backbone.has_features else {"output_name": reading.output, "output_kind": reading.kind}),
+        **({"mirror": True} if backbone.mirror else {}),
+        **({"taps": _described_taps(backbone)} if backbone.taps else {}),
         "preprocessing": backbone.preprocessing.to_dict(),
         "digest": _stored_digest(folder, architecture),
     }
+
+
+def _described_taps(backbone: Backbone) -> list[dict[str, int]]:
+    return [{"position": tap.position, "channels": tap.channels} for tap in backbone.taps]
 
 
 def _stored_digest(folder: Path, architecture: str) -> str:
@@ -67,6 +73,15 @@ def has_its_weights(stored: dict[str, Any], folder: Path) -> bool:
 
 def load_backbone(stored: dict[str, Any], folder: Path, trusted_code: str | None = None) -> Backbone:
     """A user's network is built by `trusted_code` alone, whatever the record names."""
+    backbone = _load_network(stored, folder, trusted_code).with_mirror(stored.get("mirror", False))
+    if taps := stored.get("taps"):
+        backbone = backbone.with_taps([tap["position"] for tap in taps])
+        if _described_taps(backbone) != taps:
+            raise TstError(f"The record of {folder} has `taps` that its network lacks. Calibrate the model again.")
+    return backbone
+
+
+def _load_network(stored: dict[str, Any], folder: Path, trusted_code: str | None) -> Backbone:
     with checking(f"the record of {folder}"):
         architecture, preprocessing = stored["architecture"], Preprocessing.from_dict(stored["preprocessing"])
     if _stored_digest(folder, architecture) != stored["digest"]:

@@ -21,7 +21,7 @@ from tst_utils.config.stage_settings import HeadConfig
 from tst_utils.data.feature_set import FeatureSet, chunk_rows
 from tst_utils.errors import TstError
 from tst_utils.models.devices import to_device
-from tst_utils.models.heads.stack import HeadShape, seeded_generators
+from tst_utils.models.heads.stack import HeadShape, HeadStack, seeded_generators
 from tst_utils.models.losses import load_loss
 from tst_utils.storage.tensors import save_tensors
 from tst_utils.system.console import progress
@@ -63,6 +63,12 @@ class HeadTrainer:
     @property
     def finished(self) -> bool:
         return self.epoch >= self.config.epoch_count or not any(self.learning)
+
+    def best_stack(self) -> HeadStack:
+        """A copy on the CPU, with each seed's best weights so far."""
+        stack = self.stack.shape.build(self.seeds)
+        stack.load_stacked({name: tensor.cpu() for name, tensor in self.best.items()})
+        return stack
 
     def advance(self) -> tuple[Figures, Figures]:
         """Train for one epoch, validate, and keep each seed's weights if they are its best."""

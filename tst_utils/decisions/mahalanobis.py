@@ -1,0 +1,73 @@
+"""The normalised Mahalanobis OOD score (Müller and Hein, 2025), and the whitening behind any such distance."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+import numpy as np
+from scipy.linalg import cholesky, solve_triangular
+
+from tst_utils.decisions.neighbours import unit_length
+from tst_utils.metrics.array_ops import Array
+
+MOST_FEATURES = 4096  # Their covariance is a square.
+LEAST_SHRINKAGE = 0.01
+BLOCK_IMAGES = 4096
+
+
+def shrunk_covariance(centred: Iterable[np.ndarray]) -> np.ndarray:
+    """Of blocks of rows, pulled towards a multiple of the identity as far as Ledoit and Wolf (2004) advise."""
+    products, fourth_powers, count = np.zeros(()), 0.0, 0
+    for block in centred:
+        rows = block.astype(np.float64)
+        products = products + rows.T @ rows
+        fourth_powers += ((rows**2).sum(1) ** 2).sum()
+        count += len(rows)
+    sample = products / count
+    target = max(sample.diagonal().mean(), 1e-12) * np.eye(len(sample))
+    noise = (fourth_powers / count - (sample**2).sum()) / count
+    shrinkage = np.clip(noise / max(((sample - target) ** 2).sum(), 1e-30), LEAST_SHRINKAGE, 1)
+    return (1 - shrinkage) * sample + shrinkage * target
+
+
+def whitening_of(covariance: np.ndarray) -> np.ndarray:
+    """W, so that x W has unit covariance. Its entry i is the part of x's entry i that earlier ones leave open."""
+    return solve_triangular(cholesky(covariance), np.eye(len(covariance)))
+
+
+@dataclass(frozen=True)
+class Mahalanobis:
+    """1 / (1 + d^2 / D), where d is the distance of the D features, at length 1, to the nearest class's mean.
+
+    The classes share one covariance.
+    """
+
+    name: ClassVar[str] = "mahalanobis"
+
+    centre: Array
+    whitening: Array
+    class_means: Array
+    """Centred and whitened."""
+
+    @classmethod
+    def of(cls, features: np.ndarray, labels: np.ndarray) -> Self:
+        classes, positions = np.unique(labels, return_inverse=True)
+        blocks = [slice(start, start + BLOCK_IMAGES) for start in range(0, len(labels), BLOCK_IMAGES)]
+        means = np.zeros((len(classes), features.shape[1]))
+        for rows in blocks:
+            np.add.at(means, positions[rows], unit_length(features[rows]).astype(np.float64))
+        means /= np.bincount(positions)[:, None]
+        covariance = shrunk_covariance(unit_length(features[rows]) - means[positions[rows]] for rows in blocks)
+        centre, whitening = means.mean(0), whitening_of(covariance)
+        return cls(
+            *(np.ascontiguousarray(part, np.float32) for part in (centre, whitening, (means - centre) @ whitening))
+        )
+
+    @property
+    def width(self) -> int:
+        return len(self.centre)
+
+    def __call__(self, features: Array) -> Array:
+        whitened, means = (unit_length(features) - self.centre) @ self.whitening, self.class_means
+        nearest = means[((means * means).sum(axis=1) - 2 * whitened @ means.T).argmin(1)]
+        return 1 / (1 + ((whitened - nearest) ** 2).mean(axis=1))

@@ -1,0 +1,49 @@
+"""Choose the served OOD score on a part of the user's OOD images. The report has the rest."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tst_utils.data.feature_set import FeatureSet, in_chunks
+from tst_utils.data.images import ImageSet
+from tst_utils.decisions.ood_scores import TITLES, OodScore
+from tst_utils.evaluation.results import Evaluation
+from tst_utils.metrics.ood import auroc
+from tst_utils.serving.assembly import OodReference
+from tst_utils.storage.digests import derive_seed
+
+CHOOSING_SHARE, FEWEST_TO_DIVIDE = 1 / 3, 30
+
+
+def divide_ood(sets: Mapping[str, ImageSet], seed: int) -> tuple[dict[str, ImageSet], dict[str, ImageSet]]:
+    """The parts that choose, and the parts to report on. Copies of an image stay together."""
+    choosing, reported = {}, dict(sets)
+    for name, images in sets.items():
+        distinct = np.unique(images.fingerprints)
+        if len(distinct) >= FEWEST_TO_DIVIDE:
+            generator = np.random.default_rng(derive_seed("split", seed, "ood"))
+            chooses = np.isin(
+                images.fingerprints, generator.permutation(distinct)[: int(CHOOSING_SHARE * len(distinct))]
+            )
+            choosing[f"{name}, to choose"] = images.subset(np.flatnonzero(chooses))
+            reported[name] = images.subset(np.flatnonzero(~chooses))
+    return choosing, reported
+
+
+def best_reference(references: Sequence[OodReference], outside: Sequence[FeatureSet]) -> OodReference:
+    """By the mean AUROC over the sets. Without any, the first."""
+
+    def summed_auroc(reference: OodReference) -> float:
+        return sum(auroc(reference.familiar, in_chunks(reference.score, images.values)) for images in outside)
+
+    return max(references, key=summed_auroc)
+
+
+def ood_sentence(evaluation: Evaluation, served: OodScore, choosing_images: int) -> str:
+    row, reported = evaluation.rows[0], sum(evaluation.images[f"ood/{name}"] for name in evaluation.ood_sets)
+    how = f"chosen on {choosing_images:,} OOD images" if choosing_images else "the default"
+    area, accepted = (row.mean("ood", f"{metric}_{served.name}") for metric in ("auroc", "fpr95"))
+    return (
+        f"Its OOD score is by {TITLES[served.name]}, {how}. On {reported:,} {'other' if choosing_images else 'OOD'} "
+        f"images its AUROC is {area:.4f}, and its FPR95 {accepted:.3f}."
+    )
