@@ -7,7 +7,7 @@ OLDEST := .venv-oldest
 GPU_PYTHON := $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
 
 .PHONY: install demo test test-download test-gpu test-install test-notebook test-oldest gpu-check gpu-check-pretend
-.PHONY: lint format bench bench-busy bench-promises bench-tables growth fuzz
+.PHONY: lint format bench bench-busy bench-promises bench-tables bench-calibrate quality growth fuzz
 
 install: $(VENV)/.installed
 
@@ -78,6 +78,13 @@ bench-promises: install
 
 bench-tables: install
 	$(BIN)/python -m benchmarks.tables $(ARGS)
+
+bench-calibrate: install
+	$(BIN)/python -m benchmarks.calibration_cost $(ARGS)
+
+quality: install
+	$(BIN)/python -m pip install --quiet -e ".[quality]"
+	$(BIN)/python -m benchmarks.quality $(ARGS)
 
 growth: install
 	$(BIN)/python -m benchmarks.growth $(ARGS)

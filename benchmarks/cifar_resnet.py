@@ -2,13 +2,16 @@
 
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from tst_utils import Preprocessing
+from tst_utils.data.parquet import built_in_parquet
 
 PREPROCESSING = Preprocessing.of(32, mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225])
+CALIBRATION_ROWS = 5000
 
 
 class Block(nn.Module):
@@ -51,3 +54,17 @@ def trained_resnet(depth: int, data_dir: Path) -> CifarResNet:
     network = CifarResNet(depth)
     network.load_state_dict(load_file(data_dir / f"resnet{depth}-cifar10.safetensors"))
     return network.eval()
+
+
+def resnet20() -> CifarResNet:
+    """For `--model py:`."""
+    return CifarResNet(20)
+
+
+def write_unseen_splits(data_dir: Path, folder: Path) -> tuple[str, ...]:
+    """The ResNets learnt from all training images, so the test set's halves are val and test. Returns the classes."""
+    test = pq.read_table(next(data_dir.glob("cifar10/*/test-*.parquet")))
+    folder.mkdir()
+    pq.write_table(test[:CALIBRATION_ROWS], folder / "val.parquet")
+    pq.write_table(test[CALIBRATION_ROWS:], folder / "test.parquet")
+    return built_in_parquet([folder / "val.parquet"]).classes

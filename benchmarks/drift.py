@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 import tst_utils
-from benchmarks.cifar_resnet import PREPROCESSING, trained_resnet
+from benchmarks.cifar_resnet import PREPROCESSING, trained_resnet, write_unseen_splits
 from tst_utils.data.parquet import built_in_parquet
 from tst_utils.evaluation.findings import Comparison
 from tst_utils.evaluation.survey import UNLABELLED, Batch, Survey
@@ -21,9 +21,14 @@ from tst_utils.report.table import Cell, Number, Table
 from tst_utils.serving.decider import Verdicts
 from tst_utils.serving.model_folder import Served
 
-CALIBRATION_ROWS = 5000
 CLEAN_SIZES = (120, 2000)
-FIGURES = ("Drift caught", *(f"False alarms, {size:,}" for size in CLEAN_SIZES), "Error of the estimated accuracy")
+DIGITS = {
+    "Drift caught": 1,
+    **{f"False alarms, {size:,}": 1 for size in CLEAN_SIZES},
+    "Error of the estimated accuracy": 1,
+    "Clean ECE": 2,
+    "Shift ECE": 1,
+}
 
 
 @dataclass(frozen=True)
@@ -33,14 +38,17 @@ class Judged:
     model: Served
     pixels: np.ndarray
     verdicts: Verdicts
-    correct: np.ndarray
+    labels: np.ndarray
 
     @classmethod
     def of(cls, model: Served, file: Path) -> "Judged":
         source = built_in_parquet([file])
         pixels = np.concatenate([block.pixels for block in source.stream(model.preprocessing.geometry)])
         verdicts = model.verdicts(pixels)
-        return cls(model, pixels, verdicts, verdicts.probabilities.argmax(1) == source.labels)
+        return cls(model, pixels, verdicts, source.labels)
+
+    def accuracy(self, rows: np.ndarray) -> float:
+        return float(np.mean(self.verdicts.probabilities[rows].argmax(1) == self.labels[rows]))
 
     def check(self, rows: np.ndarray) -> Comparison:
         assert self.model.held_out is not None
@@ -60,8 +68,9 @@ def measure(model: Served, clean_file: Path, corrupted_file: Path, draws: int, s
     for size in CLEAN_SIZES:
         samples = (generator.choice(len(clean.pixels), size, replace=False) for _ in range(draws))
         outcomes.append([bool(clean.check(rows).drifted) for rows in samples])
-    outcomes.append([abs(corrupted.check(rows).estimated_accuracy - corrupted.correct[rows].mean()) for rows in kinds])
-    return [100 * float(np.mean(values)) for values in outcomes]
+    outcomes.append([abs(corrupted.check(rows).estimated_accuracy - corrupted.accuracy(rows)) for rows in kinds])
+    eces = [tst_utils.score(images.verdicts.probabilities, images.labels).ece for images in (clean, corrupted)]
+    return [*(100 * float(np.mean(values)) for values in outcomes), *eces]
 
 
 def main() -> None:
@@ -70,15 +79,11 @@ def main() -> None:
     parser.add_argument("--draws", type=int, default=400, help="clean sets of each size, over all the calibrations")
     parser.add_argument("--calibrations", type=int, default=4, help="each with its own --split-seed")
     options = parser.parse_args()
-    test = pq.read_table(next(options.data_dir.glob("cifar10/*/test-*.parquet")))
     corrupted, draws = options.data_dir / "cifar10-corrupted.parquet", max(1, options.draws // options.calibrations)
     rows: list[list[Cell]] = []
     with tempfile.TemporaryDirectory() as scratch:
         data = Path(scratch, "data")
-        data.mkdir()
-        pq.write_table(test[:CALIBRATION_ROWS], data / "val.parquet")
-        pq.write_table(test[CALIBRATION_ROWS:], data / "test.parquet")
-        classes = built_in_parquet([data / "val.parquet"]).classes
+        classes = write_unseen_splits(options.data_dir, data)
         for depth, shift_aware in ((20, False), (20, True), (56, False), (56, True)):
             figures = []
             for seed in range(options.calibrations):
@@ -91,14 +96,13 @@ def main() -> None:
                     latent_dims=[],
                     shift_aware=shift_aware,
                     split_seed=seed,
-                    cache_dir=Path(scratch, "cache"),
                 )
                 figures.append(measure(model._served, data / "test.parquet", corrupted, draws, seed))
-            spreads = zip(np.mean(figures, 0), np.min(figures, 0), np.max(figures, 0), strict=True)
+            spreads = zip(np.mean(figures, 0), np.min(figures, 0), np.max(figures, 0), DIGITS.values(), strict=True)
             name = f"ResNet-{depth}{', --shift-aware' if shift_aware else ''}"
-            rows.append([name, *(Number(mean, 1, interval=(low, high)) for mean, low, high in spreads)])
+            rows.append([name, *(Number(mean, digits, interval=(low, high)) for mean, low, high, digits in spreads)])
     title = f"In percent: the mean of {options.calibrations} calibrations, and their range"
-    print(Table("drift", title, ["Model", *FIGURES], rows).markdown())
+    print(Table("drift", title, ["Model", *DIGITS], rows).markdown())
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Time a whole command, start-up included, and watch its memory."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,8 @@ class Measured:
     peak_bytes: int
     """Of memory that is not file-mapped, sampled ten times a second. Forked workers, which share it, are left out."""
     output: str
+    cpu_seconds: float
+    """Of all its threads and workers."""
 
 
 def _peak_private_bytes(pid: int) -> int:
@@ -30,9 +33,14 @@ def _peak_private_bytes(pid: int) -> int:
     return peak
 
 
+def _cpu_seconds_of_children() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 def run_python(*words: object, status: int = 0) -> Measured:
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err, ThreadPoolExecutor(1) as watcher:
-        started = time.perf_counter()
+        started, cpu_before = time.perf_counter(), _cpu_seconds_of_children()
         process = subprocess.Popen([sys.executable, *map(str, words)], stdout=out, stderr=err)
         peak = watcher.submit(_peak_private_bytes, process.pid)
         returned = process.wait()
@@ -41,7 +49,7 @@ def run_python(*words: object, status: int = 0) -> Measured:
         err.seek(0)
         if returned != status:
             raise SystemExit(f"{words} ended with status {returned}:\n{err.read()}")
-        return Measured(seconds, peak.result(), out.read())
+        return Measured(seconds, peak.result(), out.read(), _cpu_seconds_of_children() - cpu_before)
 
 
 def run_tst(*words: object, status: int = 0) -> Measured:

@@ -1,0 +1,155 @@
+"""`make bench-calibrate ARGS="--data-dir DIR"`: what `tst calibrate` costs, and what --shift-aware adds to serving."""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import timm
+import torch
+from PIL import Image
+from torch import nn
+
+import tst_utils
+from benchmarks import cifar_resnet
+from benchmarks.cifar_resnet import PREPROCESSING, trained_resnet, write_unseen_splits
+from benchmarks.processes import run_tst
+from tst_utils.models.onnx_runtime import open_session
+from tst_utils.report.table import Cell, Number, Table
+from tst_utils.system.console import size_on_disk
+from tst_utils.training.tuning import tune_process
+
+FLOWERS_MODEL = "resnet18.a1_in1k"
+MANY_CLASSES, MANY_IMAGES, MANY_FEATURES = 1000, 50_000, 2048
+
+
+@torch.inference_mode()
+def bare_pass_seconds(network: nn.Module, side: int, images: int) -> float:
+    """CPU seconds of forward passes alone, scaled from a tenth of the images, in the fastest of a few batch sizes."""
+    network, rates = network.eval().to(memory_format=torch.channels_last), []
+    for pixels_a_batch in (128 * 32**2, 512 * 32**2, 1024 * 32**2):
+        batch = torch.randn(pixels_a_batch // side**2, 3, side, side).contiguous(memory_format=torch.channels_last)
+        network(batch)
+        count, started = images // 10 // len(batch), time.process_time()
+        for _ in range(count):
+            network(batch)
+        rates.append((time.process_time() - started) / (count * len(batch)))
+    return images * min(rates)
+
+
+def default_calibrations(data_dir: Path, scratch: Path, rounds: int) -> Table:
+    (scratch / "classes.txt").write_text("\n".join(write_unseen_splits(data_dir, scratch / "halves")))
+    resnet = "--model", f"py:{cifar_resnet.__file__}:resnet20", "--weights", data_dir / "resnet20-cifar10.safetensors"
+    reading = "--image-size", 32, "--mean", *PREPROCESSING.mean, "--std", *PREPROCESSING.std
+    cifar = *resnet, *reading, "--classes", scratch / "classes.txt", "--data", "cifar10", "--data-dir", data_dir
+    flowers = "--model", f"timm:{FLOWERS_MODEL}", "--data", data_dir / "flowers.zip"
+    cases = {
+        "ResNet-20, CIFAR-10": (cifar, partial(bare_pass_seconds, trained_resnet(20, data_dir), 32, 60_000)),
+        "ResNet-18, flowers": (flowers, partial(bare_pass_seconds, timm.create_model(FLOWERS_MODEL), 224, 1800)),
+    }
+    rows: list[list[Cell]] = []
+    for name, (words, bare_pass) in cases.items():
+        figures = []
+        for _ in range(rounds):
+            with tempfile.TemporaryDirectory() as folder:
+                run = run_tst("calibrate", *words, "--out", f"{folder}/out", "--cache-dir", f"{folder}/cache")
+            figures.append([bare := bare_pass(), 1.5 * bare + 15, run.cpu_seconds, run.seconds])
+        rows.append([name, *(Number(value, 0) for value in np.median(figures, 0))])
+    header = ["Case", "Bare pass", "Target", "tst calibrate", "On the clock"]
+    return Table("default", f"CPU seconds from an empty cache, medians of {rounds}", header, rows)
+
+
+def wide_network() -> nn.Module:
+    """With as many features and classes as an ImageNet model, and next to no cost."""
+    torch.manual_seed(0)
+    classifier = nn.Linear(MANY_FEATURES, MANY_CLASSES)
+    classifier.weight.data *= 40
+    return nn.Sequential(nn.Flatten(), nn.Linear(192, MANY_FEATURES), nn.ReLU(), classifier)
+
+
+@torch.no_grad()
+def many_classes(scratch: Path) -> Table:
+    random, network = np.random.default_rng(0), wide_network()
+    for start in range(0, MANY_IMAGES, 1000):
+        pixels = random.integers(0, 256, (1000, 8, 8, 3), np.uint8)
+        logits = network((torch.tensor(pixels).permute(0, 3, 1, 2) / 255 - 0.5) / 0.25).numpy()
+        for row, label in enumerate((logits / 2 + random.gumbel(size=logits.shape)).argmax(1)):
+            (scratch / f"many/{label}").mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels[row]).save(scratch / f"many/{label}/{start + row}.png")
+    (scratch / "numbers.txt").write_text("\n".join(map(str, range(MANY_CLASSES))))
+    model = "--model", f"py:{__file__}:wide_network", "--image-size", 8, "--mean", 0.5, "--std", 0.25
+    places = "--data", scratch / "many", "--out", scratch / "many.out", "--cache-dir", scratch / "cache"
+    run = run_tst("calibrate", *model, "--classes", scratch / "numbers.txt", *places)
+    cells: list[Cell] = [Number(run.seconds, 0), Number(run.cpu_seconds, 0), size_on_disk(run.peak_bytes)]
+    title = f"{MANY_CLASSES:,} classes, and {MANY_IMAGES:,} images of {MANY_FEATURES:,} features"
+    return Table("many", title, ["Seconds", "CPU seconds", "Peak memory"], [cells])
+
+
+def _extra_share(plain: Callable[[], object], aware: Callable[[], object], pause: float) -> Number:
+    """In turns. The pause lets one session's threads stop spinning before the other starts."""
+    ratios = []
+    for _ in range(15):
+        seconds = []
+        for serve in (plain, aware):
+            time.sleep(pause)
+            serve()
+            count, started = 0, time.perf_counter()
+            while time.perf_counter() - started < 0.1:
+                serve()
+                count += 1
+            seconds.append((time.perf_counter() - started) / count)
+        ratios.append(seconds[1] / seconds[0])
+    return Number(100 * (float(np.median(ratios)) - 1), 1)
+
+
+def serving_costs(data_dir: Path, scratch: Path) -> Table:
+    classes = write_unseen_splits(data_dir, scratch / "served")
+    cifar = {"data": scratch / "served", "classes": classes, "preprocessing": PREPROCESSING, "limit": 2000}
+    cases: dict[str, dict] = {
+        f"ResNet-{depth}": cifar | {"model": trained_resnet(depth, data_dir)} for depth in (20, 56)
+    }
+    cases["ResNet-18"] = {"model": f"timm:{FLOWERS_MODEL}", "data": data_dir / "flowers.zip", "limit": 200}
+    rows: list[list[Cell]] = []
+    for name, settings in cases.items():
+        sessions = []
+        for aware in (False, True):
+            out = scratch / f"{name}-{aware}"
+            model = tst_utils.calibrate(
+                out=out, shift_aware=aware, latent_dims=[], cache_dir=scratch / "cache", **settings
+            )
+            model.export_onnx(out.with_suffix(".onnx"))
+            sessions.append(open_session(out.with_suffix(".onnx").read_bytes()))
+        image = model.preprocess(Image.new("RGB", (256, 256), "teal"))
+        rows.append([name])
+        for count in (1, 32):
+            feed = {"pixels": np.stack([image] * count)}
+            plain, shift_aware = (partial(session.run, None, feed) for session in sessions)
+            rows[-1].append(_extra_share(plain, shift_aware, pause=0.1))
+    return Table(
+        "serving", "Time that --shift-aware adds in onnxruntime, in percent", ["Model", "1 image", "32 images"], rows
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data-dir", type=Path, required=True)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", choices=["default", "many", "serving"])
+    options = parser.parse_args()
+    tune_process()
+    with tempfile.TemporaryDirectory() as folder:
+        scratch, data_dir = Path(folder), options.data_dir.absolute()
+        parts = {
+            "default": partial(default_calibrations, data_dir, scratch, options.rounds),
+            "many": partial(many_classes, scratch),
+            "serving": partial(serving_costs, data_dir, scratch),
+        }
+        for name in [options.only] if options.only else parts:
+            print(parts[name]().markdown(), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`make quality`: every calibrator beside the others and probmetrics, on the same splits."""

@@ -1,0 +1,144 @@
+"""Every candidate of one `tst calibrate` job, on clean, corrupted and OOD images."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from benchmarks.cifar_resnet import PREPROCESSING, trained_resnet, write_unseen_splits
+from benchmarks.quality.reference import NAME, fit_probmetrics
+from tst_utils.calibrators.classifier import Classifier, features_in, outcomes_of
+from tst_utils.config.calibrate_settings import CalibrateConfig
+from tst_utils.config.shift_choices import SEVERITIES, SYNTHETIC
+from tst_utils.data.corruptions import CorruptedSet
+from tst_utils.data.feature_set import FeatureSet
+from tst_utils.data.images import ImageSet
+from tst_utils.data.parquet import built_in_parquet
+from tst_utils.decisions.ood_scores import TITLES
+from tst_utils.jobs.calibrate.from_images import ImageCalibration
+from tst_utils.jobs.subject import Subject
+from tst_utils.metrics.bootstrap import Resampled, resample
+from tst_utils.metrics.definitions import OOD_METRICS
+from tst_utils.metrics.outcomes import ModelOutputs, Outcomes
+from tst_utils.registry import SHIFT_TEMPERATURE, TEMPERATURE
+from tst_utils.report.table import Cell, Number, Table
+from tst_utils.training.runtime import Runtime
+
+FLOWERS = {"flowers-resnet18": ("timm:resnet18.a1_in1k", 224), "flowers-dinov2": ("hf:facebook/dinov2-small", 112)}
+CASES = ("resnet20", "resnet56", *FLOWERS)
+LATENT_DIM = 128
+LEFT_OUT = ("vector-scaling", "matrix-scaling-loose", "tst-l1")
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    data_dir: Path
+    scratch: Path
+
+    def job(self, **settings: object) -> ImageCalibration:
+        common = {"out": self.scratch / "out", "data_dir": self.data_dir}
+        runtime = Runtime()
+        if self.name in FLOWERS:
+            model, side = FLOWERS[self.name]
+            given = {"model": model, "image_size": side, "data": str(self.data_dir / "flowers.zip")}
+            config = CalibrateConfig.from_dict(common | given | settings)
+            return ImageCalibration(config, Subject.of(config, runtime), runtime)
+        folder = self.scratch / f"data-{len(list(self.scratch.glob('data-*')))}"
+        classes = write_unseen_splits(self.data_dir, folder)
+        if settings.get("latent_dims"):  # Only heads need the training images.
+            for file in self.data_dir.glob("cifar10/*/train-*.parquet"):
+                (folder / file.name).symlink_to(file)
+        config = CalibrateConfig.from_dict(common | {"model": self.name, "data": str(folder)} | settings)
+        network = trained_resnet(int(self.name.removeprefix("resnet")), self.data_dir)
+        return ImageCalibration(config, Subject.of(config, runtime, network, classes, PREPROCESSING), runtime)
+
+    def corrupted(self, job: ImageCalibration) -> dict[str, list[ImageSet]]:
+        """By kind. Of the flowers, each severity gets its own fifth of the test images."""
+        if self.name in FLOWERS:
+            test = job.sets["test"]
+            fifths = {level: test.subset(np.arange(level - 1, len(test), len(SEVERITIES))) for level in SEVERITIES}
+            return {kind: [CorruptedSet.of(part, kind, level) for level, part in fifths.items()] for kind in SYNTHETIC}
+        file = self.data_dir / "cifar10-corrupted.parquet"
+        source, kinds = built_in_parquet([file]), pq.read_table(file, columns=["corruption"])["corruption"].to_numpy()
+        pixels = np.concatenate([block.pixels for block in source.stream(PREPROCESSING.geometry)])
+        whole = ImageSet.whole(pixels, source.labels)
+        return {kind: [whole.subset(np.flatnonzero(kinds == kind))] for kind in np.unique(kinds)}
+
+    def tested(self, job: ImageCalibration) -> tuple[FeatureSet, FeatureSet]:
+        """The clean test images, and all the corrupted ones."""
+        parts = [job.one_pass.tapped.of(images, kind) for kind, sets in self.corrupted(job).items() for images in sets]
+        joined = FeatureSet(*(np.concatenate([vars(part)[name] for part in parts]) for name in ("values", "labels")))
+        return job.one_pass.tapped.of(job.sets["test"], "test"), joined
+
+
+def _resampled(candidate: Classifier, images: FeatureSet, channels: tuple[int, ...]) -> Resampled:
+    if not getattr(candidate, "channels", ()):
+        images = replace(images, values=features_in(images.values, channels))
+    outcomes = Outcomes(*(values[None] for values in vars(outcomes_of(candidate, images)).values()))
+    return resample(outcomes, 10, 2000)
+
+
+def _with_probmetrics(job: ImageCalibration) -> Classifier:
+    classifier, fit = job.classifier, job.pool.subset(job.division.fit)
+    assert classifier is not None
+    calibrated = fit_probmetrics(classifier(fit.values), fit.labels)
+    return lambda features: calibrated(classifier(features))
+
+
+def _row(name: str, clean: Resampled, shifted: Resampled, plain: Resampled) -> list[Cell]:
+    figures = [(clean.intervals()["ece"], 2), (clean.minus(plain)["nll"], 3), (shifted.intervals()["ece"], 1)]
+    ece, against, shift_ece = (
+        Number(value.value, digits, interval=(value.low, value.high)) for value, digits in figures
+    )
+    accuracy, nll, shift_nll = clean.figures["accuracy"][0], clean.figures["nll"][0], shifted.figures["nll"][0]
+    return [
+        name,
+        Number(accuracy, 1),
+        ece,
+        Number(nll, 3),
+        replace(against, signed=True),
+        shift_ece,
+        Number(shift_nll, 3),
+    ]
+
+
+def _ood_table(case: Case, job: ImageCalibration, plain: Classifier, served: str) -> Table:
+    sets = [job.one_pass.features(name).values for name in ("test", *job.extra.ood)]
+    scores = {"largest probability": [ModelOutputs(plain(values)).ood_scores()["msp"] for values in sets]}
+    scores |= {TITLES[score.name]: [score(values) for values in sets] for score in job.ood_scores}
+    rows: list[list[Cell]] = [
+        [name, *(Number(metric.function(*values), 3) for metric in OOD_METRICS)] for name, values in scores.items()
+    ]
+    title = f"{case.name} against {Path(job.config.ood[0]).name}. Chosen: {TITLES[served]}"
+    return Table("ood", title, ["Score", *(metric.title for metric in OOD_METRICS)], rows)
+
+
+def image_tables(name: str, data_dir: Path, scratch: Path) -> Iterator[Table]:
+    case, ood = Case(name, data_dir, scratch), "tiny-imagenet-10.zip" if name in FLOWERS else "cifar100"
+    ood = str(data_dir / ood) if name in FLOWERS else ood
+    job = case.job(shift_aware=True, full_heads=True, latent_dims=[LATENT_DIM], ood=ood)
+    choice = job.choose()
+    candidates: dict[str, Classifier] = {
+        row: fitted for row, fitted in choice.candidates.items() if row not in LEFT_OUT
+    }
+    if job.classifier:
+        candidates[NAME] = _with_probmetrics(job)
+    candidates[f"auto: {choice.contest.winner}"] = choice.candidates[choice.contest.winner]
+    candidates["--shift-aware"] = candidates.pop(SHIFT_TEMPERATURE)
+    sets, channels = case.tested(job), job.one_pass.tapped.backbone.channels
+    results = {row: [_resampled(fitted, images, channels) for images in sets] for row, fitted in candidates.items()}
+
+    mirrored = case.job(mirror=True, latent_dims=[])
+    fitted, channels = mirrored.choose().decider.classifier, mirrored.one_pass.tapped.backbone.channels
+    results["--mirror"] = [_resampled(fitted, images, channels) for images in case.tested(mirrored)]
+
+    plain = TEMPERATURE if job.classifier else "tst-l1+ensemble"
+    rows = [_row(row, clean, shifted, results[plain][0]) for row, (clean, shifted) in results.items()]
+    header = ["Method", "Accuracy", "ECE", "NLL", "NLL less a temperature's", "Shift ECE", "Shift NLL"]
+    capacity = choice.decider.classifier.findings()["capacity"]
+    yield Table(name, f"{name}, where the shift-aware temperature is {capacity}", header, rows)
+    assert choice.decider.ood is not None
+    yield _ood_table(case, job, candidates[plain], choice.decider.ood.name)
