@@ -9,6 +9,7 @@ from dataclasses import make_dataclass, replace
 import numpy as np
 import pytest
 from helpers import QUICK_EVALUATION, ROOT, TINY, contents, refusal, results, run_tst, same_tensors
+from safetensors.numpy import load_file, save_file
 
 import tst_utils
 from tst_utils.config.job_settings import StudyConfig
@@ -88,10 +89,20 @@ def test_a_stored_value_range_and_background_are_read_again(name):
     assert (geometry.value_range, geometry.background) == ((0, 4095), "black")
 
 
-def test_the_earlier_shift_aware_temperature_is_saved_anew_and_exported_with_its_answers(tmp_path):
-    run_tst("export", V2 / "model-shift", "--out", tmp_path / "new", "--onnx", tmp_path / "new.onnx")
+def test_the_earlier_shift_aware_temperature_is_saved_anew_with_its_answers(tmp_path):
+    run_tst("export", V2 / "model-shift", "--out", tmp_path / "new")
     old, new = (tst_utils.load(folder).predict(V1 / "image.png") for folder in (V2 / "model-shift", tmp_path / "new"))
     assert old == new
+
+
+def test_the_earlier_shift_aware_temperature_exports_to_onnx(tmp_path):
+    file = shutil.copytree(V2 / "model-shift", tmp_path / "model") / "calibrator.safetensors"
+    tensors = load_file(file)
+    # This toy's features all have one length, so that signal is rounding, which differs between processors.
+    tensors["calibrator/signal_scale"] = tensors["calibrator/signal_scale"].clip(0.01)
+    save_file(tensors, file)
+    run_tst("export", file.parent, "--onnx", tmp_path / "model.onnx")
+    assert (tmp_path / "model.onnx").exists()
 
 
 @pytest.mark.parametrize("method", ["temperature", "shift-temperature"])
