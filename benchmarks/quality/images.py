@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.cifar_resnet import PREPROCESSING, trained_resnet, write_unseen_splits
 from benchmarks.quality.reference import NAME, fit_probmetrics
-from tst_utils.calibrators.classifier import Classifier, features_in, outcomes_of
+from tst_utils.calibrators.classifier import Classifier, outcomes_of, without_statistics
 from tst_utils.config.calibrate_settings import CalibrateConfig
 from tst_utils.config.shift_choices import SEVERITIES, SYNTHETIC
 from tst_utils.data.corruptions import CorruptedSet
@@ -76,7 +76,7 @@ class Case:
 
 def _resampled(candidate: Classifier, images: FeatureSet, channels: tuple[int, ...]) -> Resampled:
     if not getattr(candidate, "channels", ()):
-        images = replace(images, values=features_in(images.values, channels))
+        images = without_statistics(images, channels)
     outcomes = Outcomes(*(values[None] for values in vars(outcomes_of(candidate, images)).values()))
     return resample(outcomes, 10, 2000)
 

@@ -1,5 +1,7 @@
 """What can be told without labels."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from helpers import overconfident_logits, random_images
@@ -75,7 +77,9 @@ def test_class_shares_are_recovered_and_the_adjusted_model_is_bayes_rule(bias):
 def test_the_accuracy_is_estimated_better_than_by_the_confidence():
     logits, labels = gaussian_classes(EQUAL, 4000, 1, spread=1.5)
     accuracy, probabilities = np.mean(logits.argmax(1) == labels), softmax(logits, 1)
-    thresholded, confidence = (estimated_accuracy(probabilities, None, HELD_OUT, knows) for knows in (False, True))
+    thresholded, confidence = (
+        estimated_accuracy(probabilities, None, replace(HELD_OUT, knows_shift=knows)) for knows in (False, True)
+    )
     assert confidence == probabilities.max(1).mean()
     assert abs(thresholded - accuracy) < abs(confidence - accuracy)
 
@@ -87,9 +91,9 @@ def test_on_the_held_out_images_the_estimate_is_their_accuracy_even_with_ties(co
     held_out = HeldOut.of(logits, labels, "set-aside", 1000)
     probabilities, familiarity = held_out.outputs.probabilities, np.linspace(0, 1, 500)
     with_images = held_out.with_signals({FAMILIARITY: familiarity})
-    assert estimated_accuracy(probabilities, None, held_out, False) == pytest.approx(held_out.correct.mean())
-    assert estimated_accuracy(probabilities, familiarity, with_images, False) == pytest.approx(held_out.correct.mean())
-    assert estimated_accuracy(probabilities, familiarity - 1, with_images, False) == 0
+    assert estimated_accuracy(probabilities, None, held_out) == pytest.approx(held_out.correct.mean())
+    assert estimated_accuracy(probabilities, familiarity, with_images) == pytest.approx(held_out.correct.mean())
+    assert estimated_accuracy(probabilities, familiarity - 1, with_images) == 0
 
 
 def test_each_measure_of_appearance_follows_its_own_change():

@@ -124,12 +124,8 @@ def test_an_onnx_file_gives_its_logits_whatever_its_input(given, weight, tmp_pat
 def test_a_saturated_sigmoid_with_a_fixed_batch_is_mirrored_calibrated_and_exported(given, weight, tmp_path):
     images = write_class_folders(tmp_path / "images", 15, CLASSES[:2])
     file = write_onnx(tmp_path / "m.onnx", 100 * (weight[1:2] - weight[:1]), "Sigmoid", batch=1)
-    options = {
-        "classes": CLASSES[:2],
-        "mean": 0.5,
-        "std": 0.5,
-        "mirror": True,
-    }  # Its graph is then in the export twice.
+    # With the mirror, its graph is in the export twice.
+    options = {"classes": CLASSES[:2], "mean": 0.5, "std": 0.5, "mirror": True}
     model, sandal = tst_utils.calibrate(file, images, tmp_path / "model", **options), min(images.glob("Sandal/*"))
     assert model.predict(sandal).label == "Sandal"
     assert model._served.network.backbone(torch.tensor(model.preprocess(sandal))[None])[0, 1] > 100

@@ -66,6 +66,10 @@ def features_in(values: Array, channels: tuple[int, ...]) -> Array:
     return values[:, : -2 * sum(channels)] if channels else values
 
 
+def without_statistics(images: FeatureSet, channels: tuple[int, ...]) -> FeatureSet:
+    return FeatureSet(features_in(images.values, channels), images.labels)
+
+
 def inputs_for(
     needs: Collection[str], values: Array, base_logits: Classifier | None, channels: tuple[int, ...]
 ) -> Inputs:

@@ -5,9 +5,7 @@ import numpy as np
 from tst_utils.decisions.held_out import FAMILIARITY, NEGATIVE_ENTROPY, HeldOut, output_signals
 
 
-def estimated_accuracy(
-    probabilities: np.ndarray, familiarity: np.ndarray | None, held_out: HeldOut, knows_shift: bool
-) -> float:
+def estimated_accuracy(probabilities: np.ndarray, familiarity: np.ndarray | None, held_out: HeldOut) -> float:
     """The share of new images that pass a test whose pass rate was the held-out accuracy (Garg et al., 2022).
 
     The test is a threshold on the negative entropy. A network can be sure of an image that is unlike its data, so the
@@ -15,7 +13,7 @@ def estimated_accuracy(
 
     A calibrator that `knows_shift` has lowered its confidence already, and a threshold would count that twice.
     """
-    if knows_shift:
+    if held_out.knows_shift:
         return float(probabilities.max(1).mean())
     old, new = held_out.signals[NEGATIVE_ENTROPY], output_signals(probabilities)[NEGATIVE_ENTROPY]
     if familiarity is not None:

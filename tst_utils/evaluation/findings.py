@@ -27,8 +27,7 @@ class Comparison:
         sample, predicted = survey.sample, np.bincount(held_out.outputs.predicted, minlength=held_out.classes)
         changes = changes_in_signals(held_out.signals, sample.signals)
         changes[PREDICTED_CLASSES] = change_in_classes(predicted, survey.predicted)
-        familiarity = sample.signals.get(FAMILIARITY)
-        accuracy = estimated_accuracy(sample.probabilities, familiarity, held_out, held_out.knows_shift)
+        accuracy = estimated_accuracy(sample.probabilities, sample.signals.get(FAMILIARITY), held_out)
         return cls(changes, accuracy, estimated_shares(sample.probabilities, held_out))
 
     @property

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tst_utils.calibrators.classifier import features_in
+from tst_utils.calibrators.classifier import without_statistics
 from tst_utils.config.stage_settings import DEFAULT_BINS, DEFAULT_RESAMPLES
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.decisions.ood_scores import OodScore
@@ -40,12 +40,10 @@ class EvaluationFeatures:
         """Without the statistics, unless it takes them."""
         if predictor.reads_layers:
             return self
-        tallied = {data: list(map(self._features_alone, sets)) for data, sets in self.tallied.items()}
-        ood = {data: self._features_alone(images) for data, images in self.ood.items()}
-        return EvaluationFeatures(self._features_alone(self.test), tallied, ood, self.ood_scores)
-
-    def _features_alone(self, images: FeatureSet) -> FeatureSet:
-        return FeatureSet(features_in(images.values, self.channels), images.labels)
+        alone = functools.partial(without_statistics, channels=self.channels)
+        tallied = {data: list(map(alone, sets)) for data, sets in self.tallied.items()}
+        ood = {data: alone(images) for data, images in self.ood.items()}
+        return EvaluationFeatures(alone(self.test), tallied, ood, self.ood_scores)
 
 
 def _join_scores(parts: Sequence[Scores], axis: int) -> Scores:

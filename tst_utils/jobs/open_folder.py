@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tst_utils.calibrators.classifier import features_in
+from tst_utils.calibrators.classifier import without_statistics
 from tst_utils.calibrators.fitting import fit_calibrator, reads_layers
 from tst_utils.calibrators.shift_temperature import knows_shift
 from tst_utils.config.job_settings import ServingOptions
 from tst_utils.config.names import holds_a_run, row_name, split_row_name
 from tst_utils.config.promise import DEFAULT_ERROR_RATE, Promise
 from tst_utils.config.stage_settings import EvalConfig
-from tst_utils.data.feature_set import FeatureSet, in_chunks
+from tst_utils.data.feature_set import in_chunks
 from tst_utils.decisions.guarantee import ThresholdSetter
 from tst_utils.decisions.held_out import HeldOut
 from tst_utils.errors import TstError, unknown_name
@@ -96,7 +96,7 @@ def serve_run(run: Run, options: ServingOptions, trust: Trust, runtime: Runtime,
     if device.type != runtime.device.type:
         fitted = fitted.rebuilt()
     val, [score] = material.data, feature_scores(workspace.reference(reestimates_bn(head)), with_mahalanobis=False)
-    ood = OodReference.of(score, FeatureSet(features_in(val.values, material.channels), val.labels))
+    ood = OodReference.of(score, without_statistics(val, material.channels))
     held_out = with_images(
         HeldOut.of(in_chunks(fitted, val.values), val.labels, "shared", len(val)),
         ood.familiar,

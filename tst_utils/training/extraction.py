@@ -43,6 +43,11 @@ class FeatureStore:
     def with_backbone(self, backbone: Backbone) -> "FeatureStore":
         return FeatureStore(backbone, self._folder.parent, self._precision, self.runtime)
 
+    @cached_property
+    def tapped(self) -> "FeatureStore":
+        """Of the same backbone, with the statistics of its early layers."""
+        return self.with_backbone(self.backbone.with_taps())
+
     def _images(self, bounds: tuple[int, int]) -> int:
         most, least = bounds
         return max(least, min(most, most * 32 * 32 // math.prod(self.backbone.preprocessing.geometry.size)))

@@ -59,7 +59,7 @@ class Workspace:
 
     def store(self, reestimated_bn: bool = False, with_taps: bool = False) -> FeatureStore:
         store = self._reestimated if reestimated_bn else self._plain
-        return store.with_backbone(store.backbone.with_taps()) if with_taps else store
+        return store.tapped if with_taps else store
 
     def reference(self, reestimated_bn: bool) -> FeatureSet:
         """The features that the OOD scores compare with, in the report and in a served model."""

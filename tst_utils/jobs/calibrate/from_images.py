@@ -191,6 +191,7 @@ class ImageCalibration(Calibration):
         if self.has_features:
             ood = self._ood_reference()
             thresholds, score = ood.thresholds, ood.score
+            # Shared images are few, so `familiar` has a score for every one of them.
             familiarity = ood.familiar if held_out.role == "shared" else in_chunks(score, self.pool.values[rows])
         geometry = self.subject.backbone.preprocessing.geometry
         held_out = with_images(held_out, familiarity, self.sets["val"], rows, geometry)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from functools import cached_property
 
-from tst_utils.calibrators.classifier import features_in
+from tst_utils.calibrators.classifier import without_statistics
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.images import ImageSet
 from tst_utils.training.extraction import FeatureStore
@@ -13,7 +13,7 @@ class OnePass:
     def __init__(self, store: FeatureStore, sets: Mapping[str, ImageSet], with_statistics: Collection[str]) -> None:
         """The sets `with_statistics` go through the backbone with its taps. Nothing runs until it is asked for."""
         self.plain = store
-        self.tapped = store.with_backbone(store.backbone.with_taps()) if with_statistics else store
+        self.tapped = store.tapped if with_statistics else store
         self._sets, self._with_statistics = sets, with_statistics
 
     @cached_property
@@ -27,5 +27,4 @@ class OnePass:
         return self.tapped.backbone.channels if name in self._with_statistics else ()
 
     def features(self, name: str) -> FeatureSet:
-        """Without any statistics."""
-        return FeatureSet(features_in(self.stored[name].values, self.channels(name)), self.stored[name].labels)
+        return without_statistics(self.stored[name], self.channels(name))
