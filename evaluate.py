@@ -1,11 +1,182 @@
-"""Evaluate a run and write its report. See `python evaluate.py --help`."""
+"""Evaluate a run: open it, fit the calibrators, score every model, and write the report into its folder.
+
+`accelerate launch evaluate.py --help` lists the settings.
+"""
+
+from tst_utils.cli import read_flags, run_script
+from tst_utils.config.stage_settings import EvalConfig
+from tst_utils.system.evaluate_library import import_evaluate
 
 if __name__ == "__main__":
-    from tst_utils.cli import run_script
-
-    run_script("evaluate")
+    settings = read_flags(EvalConfig)  # First, so that --help and a mistake need not wait for torch.
 elif __name__ == "evaluate":
-    # `import evaluate` found this script, but it means Hugging Face's library.
-    from tst_utils.system.evaluate_library import import_evaluate
+    import_evaluate()  # `import evaluate` found this script, but it means Hugging Face's library.
 
-    import_evaluate()
+from pathlib import Path
+
+from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard.summary import hparams
+
+from tst_utils.calibrators.fitting import calibrator_class
+from tst_utils.config.names import printable
+from tst_utils.errors import TstError
+from tst_utils.evaluation.extra_data import ExtraData
+from tst_utils.evaluation.head_seeds import HeadSeeds
+from tst_utils.evaluation.predictors import Predictor
+from tst_utils.evaluation.results import Evaluation, TrainingCurves, write_results
+from tst_utils.evaluation.rows import EvaluationFeatures, score_all
+from tst_utils.evaluation.run_models import run_predictors, usable_heads
+from tst_utils.evaluation.saved_logits import save_predictions
+from tst_utils.registry import BASE_MODEL, CALIBRATORS
+from tst_utils.report.content import Section
+from tst_utils.report.evaluation_page import run_page
+from tst_utils.report.figures import SHIFT_SHEETS
+from tst_utils.report.page import check_replaceable, write_page
+from tst_utils.report.tabulation import headline_tables
+from tst_utils.report.verdict import verdict
+from tst_utils.serving.assembly import feature_scores
+from tst_utils.storage.files import remove, remove_partial_files, writing
+from tst_utils.storage.ownership import REPORT_MARKER, check_made_by_report
+from tst_utils.system.console import Notes, descriptions_in, show, warn
+from tst_utils.system.user_code import Trust
+from tst_utils.training.features import Workspace
+from tst_utils.training.run import Run
+from tst_utils.training.runtime import Runtime
+from tst_utils.training.stored_head import head_events
+from tst_utils.training.tracking import read_curves
+
+
+def main(config: EvalConfig, runtime: Runtime) -> None:
+    with writing(config.run, runtime):
+        run = Run.open(config.run)
+        check_replaceable(run.folder)
+        evaluation = evaluate_run(run, config, runtime, config.trust)
+        runtime.on_main(lambda: write_report(run, evaluation))
+    places = f"Report: {run.folder / 'report.html'}\nDiagram: {run.folder / 'figures' / 'reliability.png'}"
+    show("\n".join(verdict(evaluation)), *(table.text() for table in headline_tables(evaluation)), places)
+    if config.save_predictions:
+        show(f"Predictions: {run.predictions}")
+
+
+def evaluate_run(run: Run, config: EvalConfig, runtime: Runtime, trust: Trust) -> Evaluation:
+    """The caller holds the run's lock, and decides where the result goes."""
+    # Open: the heads, the backbone, and the test, shifted and OOD images.
+    config, notes = config.with_located_code(), Notes()
+    heads = usable_heads(run, config, trust, notes.warn)
+    check_requests(run, config, heads)
+    workspace = Workspace(run, config, runtime, trust, for_testing=True)
+    notes.lines += workspace.notes.lines
+    extra = ExtraData(workspace.geometry, workspace.access)
+    extra.add_ood(run.config.dataset, config.ood, notes.warn)
+    extra.add_shift(run.config.dataset, workspace.splits, config.shift, config.corruptions, notes.warn)
+
+    # Fit: each calibrator on the validation set. The base model and the heads are taken as they are.
+    predictors = list(run_predictors(workspace, heads, config, notes.warn))
+
+    # Score: the backbone sees each image once, and every model reads those features.
+    kinds = sorted({predictor.reestimated_bn for predictor in predictors})
+    with_taps = any(predictor.reads_layers for predictor in predictors)
+    features = {
+        reestimated_bn: extract_features(workspace, extra, reestimated_bn, with_taps) for reestimated_bn in kinds
+    }
+
+    def features_for(predictor: Predictor) -> EvaluationFeatures:
+        return features[predictor.reestimated_bn].read_by(predictor)
+
+    rows = score_all(predictors, features_for, config.bins, config.resamples, runtime)
+    if config.save_predictions:
+        runtime.on_main(lambda: save_predictions(run.predictions, predictors, features_for, run.classes))
+
+    # What a reader must know of these figures.
+    rows[0].settings = run.config.to_dict() | {"selected_epochs": [run.result.selected_epoch]}
+    if run.config.limit:
+        notes.add(f"Every data set is cut to at most {run.config.limit:,} images by --limit.")
+    if run.config.init_weights:
+        notes.add("The base model starts from given weights, which may have been trained on these validation images.")
+    if run.config.init == "torch":
+        notes.add("The base model began from PyTorch's initial weights, and not from the paper's.")
+    circumstances = {
+        "training": run.environments,
+        "evaluation": {"precision": workspace.precision, **runtime.describe(), "resamples": config.resamples},
+        "classes": list(run.classes),
+    }
+    sizes = extra.sizes(workspace.splits.sets)
+    title, described = run.folder.absolute().name, descriptions_in(notes.lines)
+    return Evaluation(
+        title, rows, sizes, config.bins, extra.shift_kind, notes.lines, circumstances, descriptions=described
+    )
+
+
+def check_requests(run: Run, config: EvalConfig, heads: list[HeadSeeds]) -> None:
+    for name in config.calibrators:
+        calibrator_class(name)
+        if CALIBRATORS.label(name) in (head.stored.name for head in heads):
+            raise TstError(f"The calibrator {name} has the name of a head of {run.folder}. Rename one of them.")
+    if config.save_predictions:
+        check_made_by_report(run.predictions)
+    elif (run.predictions / REPORT_MARKER).exists():
+        warn(f"{run.predictions} is from an earlier evaluation. Pass --save-predictions to replace it.")
+
+
+def extract_features(
+    workspace: Workspace, extra: ExtraData, reestimated_bn: bool, with_taps: bool
+) -> EvaluationFeatures:
+    store = workspace.store(reestimated_bn, with_taps)
+    stored = store.of_all(extra.with_splits(workspace.splits.sets))
+    # As in the paper, the train NLL is over the official training set, its validation part included.
+    train = [stored["train"], stored["val"]] if workspace.splits.val_from_train else [stored["train"]]
+    scores = feature_scores(workspace.reference(reestimated_bn), with_mahalanobis=True) if extra.ood else []
+    return extra.features(stored, {"train": train, "val": [stored["val"]]}, scores, store.backbone.channels)
+
+
+def write_report(run: Run, evaluation: Evaluation) -> None:
+    remove_partial_files(run.folder)
+    page = run_page(evaluation, training_curves(run, evaluation))
+    write_results(run.folder, evaluation)
+    write_page(run.folder, page)
+    log_evaluation(run.events / "evaluation", evaluation, page.sections[0])
+
+
+def training_curves(run: Run, evaluation: Evaluation) -> list[TrainingCurves]:
+    """Of the base model and of each head whose events are still there."""
+    trained = {row.model: row for row in evaluation.rows if "selected_epochs" in row.settings}
+    found = []
+    for model, row in trained.items():
+        folders = [head_events(run, model, seed) for seed in row.seeds]
+        if model == BASE_MODEL:
+            folders = [run.events / "base"]
+        if any(of_seeds := [read_curves(folder) for folder in folders]):
+            found.append(TrainingCurves(model, of_seeds, row.settings["selected_epochs"]))
+    return found
+
+
+def log_evaluation(folder: Path, evaluation: Evaluation, section: Section) -> None:
+    """Replace the folder's events with this evaluation's figures, metrics and hyperparameters."""
+    remove(folder)
+    is_synthetic = evaluation.shift == "synthetic"
+    with SummaryWriter(str(folder), purge_step=0) as writer:
+        for sheet in section.all_sheets:
+            suffix = "-synthetic" if is_synthetic and sheet.name in SHIFT_SHEETS else ""
+            writer.add_image(f"diagrams/{sheet.name}{suffix}", sheet.pixels, 0, dataformats="HWC")
+    names = {"shift": "shift-synthetic"} if is_synthetic else {}
+    for row in evaluation.rows:
+        metrics = {
+            f"results/{names.get(data, data)}/{metric}": row.mean(data, metric)
+            for data, figures in row.figures.items()
+            for metric in figures
+            if "/" not in data and metric != "synthetic"
+        }
+        given = row.settings | {"row": row.model, "mc_samples": row.mc_samples or 0}
+        plain = {
+            name: value if isinstance(value, int | float) else printable(str(value)) for name, value in given.items()
+        }
+        with SummaryWriter(str(folder / row.label), purge_step=0) as writer:
+            # Not add_hparams: with the first of these three parts, TensorBoard lists one run's columns for all.
+            for part in hparams(plain, metrics)[1:]:
+                writer.file_writer.add_summary(part)
+            for tag, value in metrics.items():
+                writer.add_scalar(tag, value, 0)
+
+
+if __name__ == "__main__":
+    run_script(main, settings)

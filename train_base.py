@@ -1,6 +1,299 @@
-"""Stage 1: train a base classifier. See `python train_base.py --help`."""
+"""Stage 1: train a base classifier. `accelerate launch train_base.py --help` lists the settings.
 
-from tst_utils.cli import run_script
+Order, augmentation and dropout derive from the seed and the step, so a run that is resumed ends with the weights of an
+unbroken one. To try another loop, copy this file and edit `train_step` or `train`.
+"""
+
+from tst_utils.cli import read_flags, run_script
+from tst_utils.config.stage_settings import BaseConfig
 
 if __name__ == "__main__":
-    run_script("train-base")
+    settings = read_flags(BaseConfig)  # First, so that --help and a mistake need not wait for torch.
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from dataclasses import asdict
+from functools import partial
+
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from accelerate.utils import DistributedDataParallelKwargs, broadcast
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from tst_utils.data.batches import Batches
+from tst_utils.data.splits import DataAccess, fitted_classes
+from tst_utils.data.transforms import draw_augmentation
+from tst_utils.errors import TstError
+from tst_utils.models.backbones.building import new_backbone
+from tst_utils.models.backbones.feature_extractor import Backbone
+from tst_utils.models.devices import autocast, seed_generators
+from tst_utils.models.losses import Loss, load_loss
+from tst_utils.storage.digests import derive_seed
+from tst_utils.storage.files import writing
+from tst_utils.storage.tensors import Tensors, load_tensors, load_weights, snapshot
+from tst_utils.system.console import progress, say, show
+from tst_utils.system.stopping import StopRequest
+from tst_utils.training.base_run import begin_run, find_earlier_run, finish_run, is_already_trained, require_room
+from tst_utils.training.checkpoint import CheckpointSchedule, Selection, restore_checkpoint, save_checkpoint
+from tst_utils.training.compiling import GraphedStep, SpeedUps, choose_speed_ups
+from tst_utils.training.recipe import learning_rate, make_optimizer, say_expected_time
+from tst_utils.training.run import Run
+from tst_utils.training.runtime import Runtime, explaining_out_of_memory
+from tst_utils.training.tracking import Meter, tagged
+
+
+def main(config: BaseConfig, runtime: Runtime) -> None:
+    run = train_base(config, runtime)
+    result, figures = run.result, run.result.validation
+    show(
+        f"{run.folder}: kept epoch {result.selected_epoch} of {result.epochs}, with validation accuracy "
+        f"{figures['accuracy']:.2f}, ECE {figures['ece']:.2f} and NLL {figures['nll']:.4f}."
+    )
+
+
+def train_base(config: BaseConfig, runtime: Runtime) -> Run:
+    """Train into the run's folder, or go on with what is there."""
+    with writing(config.folder, runtime):
+        config, earlier = find_earlier_run(config, runtime)
+        if earlier and is_already_trained(earlier, config, runtime):
+            say(f"{config.folder} is already trained for {config.epoch_count} epochs.")
+            return earlier
+        with explaining_out_of_memory(f"Pass --grad-accum {2 * config.grad_accum}, which keeps the global batch."):
+            return train(config, earlier, runtime)
+
+
+def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
+    # Settings
+    recipe, precision, device = config.full_recipe, runtime.precision(config.precision), runtime.device
+    speed_ups = choose_speed_ups(runtime, graph_obstacle(config, runtime), True) if config.compile else SpeedUps()
+
+    # Data: the files and their classes. The images are decoded below, at the size that the model takes.
+    access = DataAccess.of(config, runtime)
+    parts = access.divide(config.dataset, access.sources(config.dataset))
+    classes = earlier.classes if earlier else fitted_classes(parts)
+    if len(classes) < 2:
+        raise TstError(f"{config.dataset} has a single class, '{classes[0]}'. A classifier needs at least two.")
+
+    # Model
+    loss_function = load_loss(config.loss, len(classes), device, config.label_smoothing)
+    torch.manual_seed(derive_seed(config.seed, "initial weights"))
+    backbone = new_backbone(config, classes, runtime).place(device)
+    if config.init_weights and not earlier:
+        load_weights(backbone.network, load_tensors(config.init_weights), config.init_weights)
+    require_room(config, earlier, backbone)
+
+    # Batches
+    files = access.digests(parts)
+    splits = access.load(config.dataset, parts, backbone.preprocessing.geometry, classes)
+    run = begin_run(config, earlier, splits, files, precision, runtime)
+    train_set, val_set = (
+        Batches(images, backbone.preprocessing, runtime.home_for(images.store.nbytes), device)
+        for images in (splits.sets["train"], splits.sets["val"])
+    )
+    steps = math.ceil(len(train_set) / recipe.batch_size)
+    say(
+        f"{config.model} on {config.dataset}: {len(train_set):,} training and {len(val_set):,} validation images, "
+        f"{precision} on {runtime.world} x {runtime.device_name}."
+    )
+
+    # Prepare
+    AcceleratorState._reset_state()  # It keeps one precision for a process's life, and a study trains many bases.
+    has_spare_parameters = config.pretrained or backbone.foreign  # Such as a mask token, which classifying never uses.
+    accelerator = Accelerator(
+        cpu=not runtime.on_gpu,
+        mixed_precision="no" if precision == "fp32" else precision,
+        log_with="tensorboard",
+        project_dir=run.events,
+        kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=has_spare_parameters)],
+    )
+    optimizer = make_optimizer(backbone, recipe, precision)
+    state = TrainingState(run, backbone, optimizer, accelerator, runtime, len(train_set))
+    if run.checkpoint.exists():
+        state.resume()
+        within = f" and {state.step} of the next one's {steps} steps" if state.step else ""
+        say(f"Going on from epoch {state.epoch}{within}.")
+    say_expected_time(config, backbone, len(train_set), len(val_set), state.epoch, precision, runtime)
+    # The container takes Accelerate's wrappers, which leaves the backbone itself plain.
+    model, optimizer = accelerator.prepare(nn.Sequential(backbone), optimizer)
+    if speed_ups.kernels:
+        model = torch.compile(model, dynamic=False)
+    step: Callable[..., tuple[Tensor, Tensor]]
+    step = partial(train_step, accelerator, model, optimizer, loss_function, config.grad_accum)
+    if speed_ups.graph:
+        step = GraphedStep(step, optimizer)
+    validation_figures = partial(validate, backbone, val_set, loss_function, config, precision, runtime)
+
+    if recipe.epochs == 0:  # The given weights are adopted as they are.
+        state.selection, state.best = Selection(validation=validation_figures()), snapshot(backbone.state_dict())
+        state.save()
+
+    with ExitStack() as stack:
+        # Events may run ahead of the checkpoint. After a kill those epochs are repeated, and the old events purged.
+        accelerator.init_trackers("base", init_kwargs={"tensorboard": {"purge_step": state.epoch + 1}})
+        for tracker in accelerator.trackers:
+            stack.callback(tracker.finish)
+        bar = stack.enter_context(progress("base", recipe.epochs * steps, state.epoch * steps + state.step))
+        stop = stack.enter_context(StopRequest())
+        checkpoints = CheckpointSchedule(state.save, config.checkpoint_minutes, stop, runtime)
+
+        # The loop. Nothing in a step reads a value back, so the host runs ahead of the device.
+        for epoch in range(state.epoch, recipe.epochs):
+            started, images_left = time.perf_counter(), len(train_set) - state.step * recipe.batch_size
+            shuffler = torch.Generator().manual_seed(derive_seed(config.seed, "order", epoch))
+            batches = torch.randperm(len(train_set), generator=shuffler).to(train_set.home).split(recipe.batch_size)
+            draws = None
+            if config.augmented:
+                draws = draw_augmentation(len(train_set), config.seed, epoch).to(train_set.home)
+            numbers = range(epoch * steps, (epoch + 1) * steps)
+            rates = torch.tensor([learning_rate(recipe, n / (recipe.epochs * steps)) for n in numbers], device=device)
+
+            model.train()
+            for batch in batches[state.step :]:
+                seed_generators(derive_seed(config.seed, "dropout", numbers[state.step], runtime.rank), runtime.on_gpu)
+                # Shares may be uneven, so each image counts by itself. A process with none must still join the
+                # gradient exchange: it runs the batch's first images at zero weight.
+                share = batch.tensor_split(runtime.world)[runtime.rank]
+                weight = runtime.world / len(batch) if len(share) else 0.0
+                pixels, labels = train_set.take(share if weight else batch[:2], draws)
+                logits, losses = step(pixels, labels, weight, rates[state.step])
+                if weight:
+                    state.meter.add(logits, labels, loss=losses)
+                state.step += 1
+                bar.advance()
+                if state.step < steps:
+                    checkpoints.after_step()
+            training = state.meter.means(runtime)
+            training["images_per_second"] = images_left / (time.perf_counter() - started)
+            training["learning_rate"] = rates[-1].item()
+
+            # Validation and checkpoint
+            validation = validation_figures()
+            state.end_epoch(training, validation)
+            runtime.on_main(partial(accelerator.log, tagged(training, validation), state.epoch))
+            checkpoints.after_epoch(state.epoch, is_last=state.epoch == recipe.epochs)
+            bar.report(
+                f"epoch {state.epoch}/{recipe.epochs}, loss {training['loss']:.4f}, val loss {validation['loss']:.4f}, "
+                f"accuracy {validation['accuracy']:.2f}, ECE {validation['ece']:.2f}"
+            )
+
+    backbone.load_state_dict(state.best)
+    return runtime.on_main(lambda: finish_run(run, backbone, state.selection))
+
+
+def train_step(
+    accelerator: Accelerator,
+    model: nn.Module,
+    optimizer: Optimizer,
+    loss_function: Loss,
+    grad_accum: int,
+    pixels: Tensor,
+    labels: Tensor,
+    weight: float,
+    lr: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """One update, from this process's share of a batch. Returns each image's logits and loss.
+
+    --compile may replay this as a CUDA graph, which skips the Python. So what changes between steps is a tensor.
+    """
+    pieces, all_logits, all_losses = min(grad_accum, len(labels)), [], []
+    for piece, (inputs, targets) in enumerate(
+        zip(pixels.tensor_split(pieces), labels.tensor_split(pieces), strict=True)
+    ):
+        with accelerator.no_sync(model) if piece < pieces - 1 else nullcontext():
+            logits = model(inputs)
+            losses = loss_function(logits, targets)
+            accelerator.backward(losses.sum() * weight)
+        all_logits.append(logits.detach())
+        all_losses.append(losses.detach())
+    for group in optimizer.param_groups:
+        group["lr"] = lr
+    optimizer.step()
+    optimizer.zero_grad()
+    return torch.cat(all_logits), torch.cat(all_losses)
+
+
+def graph_obstacle(config: BaseConfig, runtime: Runtime) -> str | None:
+    """What keeps a step from being replayed. Code from elsewhere may branch or count in Python."""
+    if runtime.world > 1:
+        return "several processes"
+    return "a network or a loss from elsewhere" if config.pretrained or config.code_digests() else None
+
+
+@torch.no_grad()
+def validate(
+    backbone: Backbone, val_set: Batches, loss_function: Loss, config: BaseConfig, precision: str, runtime: Runtime
+) -> dict[str, float]:
+    backbone.eval()
+    for buffer in backbone.buffers():
+        broadcast(buffer)  # Each process has its own BatchNorm statistics, and the first one's are stored.
+    meter = Meter(len(val_set))
+    size = math.ceil(config.full_recipe.batch_size / (runtime.world * config.grad_accum))
+    for batch in runtime.share(torch.arange(len(val_set), device=val_set.home).split(size)):
+        pixels, labels = val_set.take(batch)
+        with autocast(runtime.device, precision):
+            logits = backbone(pixels)
+        meter.add(logits, labels, loss=loss_function(logits, labels))
+    return meter.means(runtime)
+
+
+class TrainingState:
+    """All that a checkpoint holds: where the run stands, its weights, its optimizer and its best epoch so far."""
+
+    def __init__(
+        self,
+        run: Run,
+        backbone: Backbone,
+        optimizer: Optimizer,
+        accelerator: Accelerator,
+        runtime: Runtime,
+        images: int,
+    ) -> None:
+        self.run, self.backbone, self.optimizer, self.scaler = run, backbone, optimizer, accelerator.scaler
+        self.runtime, self.images = runtime, images
+        self.epoch, self.selection = 0, Selection()
+        self.best: Tensors = {}
+        self.step, self.meter = 0, Meter(images)  # Both of the epoch under way.
+
+    def end_epoch(self, training: dict[str, float], validation: dict[str, float]) -> None:
+        if not math.isfinite(training["loss"] + validation["loss"]):
+            raise self.divergence()
+        self.epoch, self.step, self.meter = self.epoch + 1, 0, Meter(self.images)
+        if self.selection.consider(self.run.config.select, self.epoch, validation):
+            self.best = snapshot(self.backbone.state_dict())
+
+    def divergence(self) -> TstError:
+        in_fp32 = ", or go on with --precision fp32" if self.scaler else ""
+        return TstError(
+            f"The loss is no longer finite in epoch {self.epoch + 1}; the last checkpoint is kept. "
+            f"Start again with a lower --lr{in_fp32}."
+        )
+
+    def save(self) -> None:
+        columns = self.meter.columns(self.runtime) if self.step else {}
+        self.runtime.on_main(lambda: self._write({name: torch.from_numpy(column) for name, column in columns.items()}))
+
+    def _write(self, meter: Tensors) -> None:
+        # Within an epoch nothing has looked at the loss yet, and a good checkpoint must not give way to a bad one.
+        tensors = [*meter.values(), *self.backbone.state_dict().values()]
+        if self.step and not all(tensor.isfinite().all() for tensor in tensors):
+            raise self.divergence()
+        scaler = self.scaler and self.scaler.state_dict()
+        info = {"epoch": self.epoch, "step": self.step, "selection": asdict(self.selection), "scaler": scaler}
+        save_checkpoint(self.run.checkpoint, self.backbone, {"best": self.best, "meter": meter}, self.optimizer, info)
+
+    def resume(self) -> None:
+        kept, info = restore_checkpoint(self.run.checkpoint, self.backbone, self.optimizer)
+        self.epoch, self.step = info["epoch"], info["step"]
+        self.best, self.selection = kept["best"], Selection(**info["selection"])
+        if self.step and self.runtime.is_main:
+            self.meter.extend({name: column.to(self.runtime.device) for name, column in kept["meter"].items()})
+        if self.scaler and info["scaler"]:
+            self.scaler.load_state_dict(info["scaler"])
+
+
+if __name__ == "__main__":
+    run_script(main, settings)

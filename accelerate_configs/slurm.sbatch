@@ -14,7 +14,8 @@ set -euo pipefail
 FIRST_NODE=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 export FIRST_NODE
 # srun does not inherit --cpus-per-task from sbatch. Single quotes: each node reads its own SLURM_NODEID.
-srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}" \
+# Without --kill-on-bad-exit, the other nodes would go on waiting for one that has died.
+srun --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}" \
     bash -c 'exec accelerate launch --config_file accelerate_configs/multi_node.yaml \
     --num_machines "$SLURM_NNODES" --num_processes "$((SLURM_NNODES * SLURM_GPUS_ON_NODE))" \
     --machine_rank "$SLURM_NODEID" --main_process_ip "$FIRST_NODE" "$@"' launch "$@"

@@ -10,6 +10,7 @@ import json
 import statistics
 import time
 from collections import OrderedDict
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchvision import transforms
 
 from tst_utils.config.stage_settings import Locations
@@ -28,8 +29,10 @@ from tst_utils.metrics.definitions import tally_figures
 from tst_utils.metrics.outcomes import ModelOutputs
 from tst_utils.models.backbones.architectures import SmallCnn
 from tst_utils.models.backbones.building import new_backbone
+from tst_utils.models.devices import convolutions_in
 from tst_utils.models.heads.stack import HeadShape
 from tst_utils.storage.digests import derive_seed
+from tst_utils.system.machine import own_cores
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import load_splits
 
@@ -79,7 +82,7 @@ class Images(Dataset):
 
 
 def train_epoch(
-    model: nn.Module, optimizer: torch.optim.Optimizer, loader: DataLoader, steps: int | None = None
+    model: nn.Module, optimizer: torch.optim.Optimizer, loader: Iterable[list[Tensor]], steps: int | None = None
 ) -> float:
     started = time.perf_counter()
     for step, (pixels, labels) in enumerate(loader, 1):
@@ -109,14 +112,17 @@ def transform(preprocessing: Preprocessing, training: bool) -> transforms.Compos
     )
 
 
-def training_rate(run: Run, batch: int, steps: int) -> float:
-    """Images a second in stage 1, over `steps` steps, after as many to warm up."""
+def training_rate(run: Run, stage: int, batch: int, steps: int) -> float:
+    """Images a second on a GPU, over `steps` steps, after as many to warm up."""
     train = load_splits(run, run.data_access(Locations())).sets["train"]
     images = Images(train, transform(run.load_backbone().preprocessing, training=True))
-    loader = DataLoader(images, batch, shuffle=True, num_workers=2, persistent_workers=True)
-    model = starting_model(run, 1)
-    optimizer = torch.optim.Adam(model.parameters(), 1e-4)
-    return steps * batch / min(train_epoch(model, optimizer, loader, steps) for _ in range(2))
+    order = RandomSampler(images, num_samples=2 * steps * batch)
+    batches = iter(DataLoader(images, batch, sampler=order, num_workers=min(own_cores(), 8)))
+    model = starting_model(run, stage)
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 1e-4)
+    with convolutions_in("tf32"):  # PyTorch's default, which our commands turn off.
+        train_epoch(model, optimizer, batches, steps)
+        return steps * batch / train_epoch(model, optimizer, batches, steps)
 
 
 def measure(folder: Path, stage: int, epochs: int) -> dict[str, object]:

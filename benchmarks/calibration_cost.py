@@ -20,7 +20,7 @@ from benchmarks.processes import run_tst
 from tst_utils.models.onnx_runtime import open_session
 from tst_utils.report.table import Cell, Number, Table
 from tst_utils.system.console import size_on_disk
-from tst_utils.training.tuning import tune_process
+from tst_utils.training.runtime import tune_process
 
 FLOWERS_MODEL = "resnet18.a1_in1k"
 MANY_CLASSES, MANY_IMAGES, MANY_FEATURES = 1000, 50_000, 2048

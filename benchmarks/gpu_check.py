@@ -18,10 +18,10 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from benchmarks import baseline
 from tst_utils.cli import run_command
 from tst_utils.config.stage_settings import BaseConfig, Locations
 from tst_utils.data.catalog import dataset_spec
+from tst_utils.models.devices import why_no_gpu
 from tst_utils.report.table import Cell, Table
 from tst_utils.system.console import duration, say, size_on_disk
 from tst_utils.training.run import Run
@@ -38,12 +38,11 @@ class Size:
     batch: int
     epochs: int
     limit: int
-    baseline_steps: int
 
 
 # The demo's 3,996 images make 16 steps an epoch. They have CIFAR-10's size, and its share of validation images.
-FULL = Size("wrn-28-10", batch=256, epochs=15, limit=4000, baseline_steps=8)
-SMALL = Size("wrn-10-1", batch=32, epochs=3, limit=64, baseline_steps=2)
+FULL = Size("wrn-28-10", batch=256, epochs=15, limit=4000)
+SMALL = Size("wrn-10-1", batch=32, epochs=3, limit=64)
 
 
 def tst(command: str, *words: object) -> str:
@@ -128,13 +127,10 @@ def on_one_gpu(size: Size, scratch: Path) -> list[list[Cell]]:
     tst("evaluate", *evaluation_flags(run))
     calibrate_and_predict(run, scratch)
     peak, trained = torch.cuda.max_memory_reserved(), Run.open(run)
-    say("== the plain baseline")
-    plain = baseline.training_rate(trained, size.batch, size.baseline_steps)
     torch.cuda.empty_cache()
     rate, hours = pace(run)
     return [
-        [f"{size.model} in fp16", f"{rate:,.0f} images a second, {rate / plain:.1f} times the baseline"],
-        ["Plain baseline: float32 and a DataLoader", f"{plain:,.0f} images a second"],
+        [f"{size.model} in fp16", f"{rate:,.0f} images a second"],
         [f"Validation accuracy after {size.epochs} epochs", f"{trained.result.validation['accuracy']:.1f}%"],
         ["Peak memory of all steps", f"{size_on_disk(peak)} of a T4's {size_on_disk(T4_BYTES)}"],
         ["The default run's stage 1 at this pace", f"{hours:.1f} hours"],
@@ -165,7 +161,7 @@ def main() -> None:
     parser.add_argument("--small", action="store_true", help="run every step at test size, for no useful figures")
     size = SMALL if parser.parse_args().small else FULL
     if not torch.cuda.is_available():
-        raise SystemExit("FAILED: there is no GPU that PyTorch can use, so nothing was checked.")
+        raise SystemExit(f"FAILED: there is no GPU that PyTorch can use, so nothing was checked. {why_no_gpu()}")
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(HF_HUB_OFFLINE="1", TST_CACHE_DIR=str(Path(scratch, "cache")))

@@ -23,15 +23,14 @@ from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.images import ArraySource, Source
 from tst_utils.evaluation.predictors import single_predictor
 from tst_utils.evaluation.rows import EvaluationFeatures, score_all
-from tst_utils.jobs.evaluate.publish import evaluate_and_publish
 from tst_utils.report.table import Cell, Table
+from tst_utils.scripts.evaluate import main as evaluate
+from tst_utils.scripts.train_base import train_base
+from tst_utils.scripts.train_head import train_head
 from tst_utils.storage.mapped_array import cached_array
 from tst_utils.system.console import say, size_on_disk
 from tst_utils.system.user_code import NO_TRUST
-from tst_utils.training.runtime import Runtime
-from tst_utils.training.stage1.train_base import train_base
-from tst_utils.training.stage2.train_head import train_head
-from tst_utils.training.tuning import tune_process
+from tst_utils.training.runtime import Runtime, tune_process
 
 RNG = np.random.default_rng(0)
 
@@ -54,7 +53,7 @@ def all_stages(scratch: Path, images: int = 5000, classes: int = 10, seeds: int 
         runtime,
     )
     train_head(HeadConfig(base=run, latent_dim=latent_dim, epochs=2, seeds=(f"0-{seeds - 1}",)), runtime, NO_TRUST)
-    evaluate_and_publish(EvalConfig(run=run), runtime)
+    evaluate(EvalConfig(run=run), runtime)
     return time.perf_counter() - started
 
 

@@ -16,11 +16,12 @@ from tst_utils.data.transforms import ToInput
 from tst_utils.models.backbones.feature_extractor import Backbone
 from tst_utils.models.devices import default_device, uses_gpu
 from tst_utils.models.heads.stack import HeadShape
-from tst_utils.training.extraction import FeatureStore
+from tst_utils.scripts.train_head import epochs
+from tst_utils.training.features import FeatureStore
+from tst_utils.training.head_trainer import HeadTrainer
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import load_splits
 from tst_utils.training.runtime import Runtime
-from tst_utils.training.stage2.head_loop import HeadTrainer
 
 
 def median_seconds(*works: Callable[[], object], repeats: int = 5) -> list[float]:
@@ -60,7 +61,7 @@ def stacked_head_rate(images: int = 20_480) -> float:
     )
     # The first layer needs no gradient for its input, so it has two products and the others three.
     per_image = 2 * (2 * 640 * 384 + 3 * (384 * 128 + 128 * 10))
-    return 10 * images * per_image / median_seconds(trainer.advance)[0]
+    return 10 * images * per_image / median_seconds(partial(next, epochs(trainer)))[0]
 
 
 def extraction_share(folder: Path) -> float:

@@ -30,7 +30,7 @@ def training_bytes(config: BaseConfig, classes: int) -> tuple[int, int]:
     """Activations, and weights with optimizer state."""
     backbone = new_backbone(config, tuple(map(str, range(classes)))).place(torch.device("cpu"))
     two, four = saved_bytes(backbone, 2), saved_bytes(backbone, 4)
-    return two + (four - two) * (config.batch - 2) // 2, 4 * sum(
+    return two + (four - two) * (config.full_recipe.batch_size - 2) // 2, 4 * sum(
         parameter.nbytes for parameter in backbone.parameters()
     )
 
@@ -38,4 +38,4 @@ def training_bytes(config: BaseConfig, classes: int) -> tuple[int, int]:
 if __name__ == "__main__":
     for settings, count in ((BaseConfig(), 10), (BaseConfig(model="vit-b16", dataset="tiny-imagenet"), 200)):
         activations, state = map(size_on_disk, training_bytes(settings, count))
-        print(f"{settings.model}, batch {settings.batch}: activations {activations}, state {state}")
+        print(f"{settings.model}, batch {settings.full_recipe.batch_size}: activations {activations}, state {state}")

@@ -27,10 +27,10 @@ STREAMED = (10_000, 100_000)
 PLAIN_LOOP = Path(__file__).with_name("plain_loop.py")
 
 
-def _made_up_photos(folder: Path) -> Path:
+def made_up_photos(folder: Path, count: int = PHOTOS) -> Path:
     """JPEG files of a usual size, with enough grain to take as long to decode as photos do."""
     random = np.random.default_rng(0)
-    for number in range(PHOTOS):
+    for number in range(count):
         blobs = Image.fromarray(random.integers(30, 226, (6, 8, 3), np.uint8)).resize((500, 375))
         path = folder / f"class-{number % CLASSES}/{number}.jpg"
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -98,7 +98,7 @@ def _small_model(scratch: Path, photos: Path) -> Path:
 
 
 def measure(scratch: Path, photos: Path | None) -> Iterator[list[Cell]]:
-    photos = shutil.copytree(photos, scratch / "photos") if photos else _made_up_photos(scratch / "photos")
+    photos = shutil.copytree(photos, scratch / "photos") if photos else made_up_photos(scratch / "photos")
     paths = image_files(photos)
     if len(paths) < PHOTOS:
         raise SystemExit(f"--photos needs at least {PHOTOS} images in class folders, and has {len(paths)}.")

@@ -14,9 +14,8 @@ from benchmarks.processes import Measured, run_python, run_tst
 from tst_utils.report.table import Cell, Table
 from tst_utils.storage.files import remove
 from tst_utils.system.console import say, size_on_disk
-from tst_utils.training.runtime import Runtime
+from tst_utils.training.runtime import Runtime, tune_process
 from tst_utils.training.tracking import read_curves
-from tst_utils.training.tuning import tune_process
 
 SEEDS, HEAD_EPOCHS, CNN_EPOCHS = 10, 40, 10
 HEAD = ("--latent-dim", LATENT_DIM, "--views", 8, "--epochs", HEAD_EPOCHS)

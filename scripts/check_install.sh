@@ -13,6 +13,7 @@ cd "$place"
 venv/bin/python -m pip install --quiet --no-compile "$source"
 export PATH="$place/venv/bin:$PATH" TST_CACHE_DIR="$place/cache" HF_HUB_OFFLINE=1 GLOO_SOCKET_IFNAME=lo
 python -c 'import evaluate; assert evaluate.Metric'
+test -z "$(find venv/lib/*/site-packages -maxdepth 1 -name evaluate.py -o -maxdepth 1 -name 'train_*.py')"
 
 for processes in 1 2; do
   tst=(tst)

@@ -6,6 +6,7 @@ import json
 import re
 import subprocess
 import sys
+import tempfile
 import threading
 import zlib
 from pathlib import Path
@@ -76,9 +77,9 @@ def mean_result(folder, model, data, metric, mc_samples=""):
 def workspace_of(run):
     from tst_utils.config.stage_settings import EvalConfig
     from tst_utils.system.user_code import Trust
+    from tst_utils.training.features import Workspace
     from tst_utils.training.run import Run
     from tst_utils.training.runtime import Runtime
-    from tst_utils.training.workspace import Workspace
 
     return Workspace(Run.open(run), EvalConfig(run=run), Runtime(), Trust(everything=True))
 
@@ -109,7 +110,11 @@ def tensorboard_steps(folder, tag="val/loss"):
     """The steps that TensorBoard's own reader shows."""
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    return [event.step for event in EventAccumulator(str(folder), {"scalars": 0}).Reload().Scalars(tag)]
+    with tempfile.TemporaryDirectory() as ordered:
+        # It reads files in order of name, which is that of time unless, as in a test, two begin within a second.
+        for number, file in enumerate(sorted(folder.iterdir(), key=lambda file: file.stat().st_mtime_ns)):
+            Path(ordered, f"events.out.tfevents.{number:03}").symlink_to(file)
+        return [event.step for event in EventAccumulator(ordered, {"scalars": 0}).Reload().Scalars(tag)]
 
 
 def random_images(count, side=32, seed=0):

@@ -1,8 +1,10 @@
 """Run with `make test-gpu` or `make gpu-check`, or on the pretend GPU. Every other test hides the GPU."""
 
 import json
+import math
 import os
 import signal
+import sys
 
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ from helpers import (
     finish,
     mean_result,
     random_images,
+    refusal,
     run_tst,
     same_tensors,
     start,
@@ -26,15 +29,20 @@ from helpers import (
 from PIL import Image
 
 import tst_utils
+from tst_utils.data.batches import Batches
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.data.transforms import ToInput
+from tst_utils.scripts import train_base, train_head
+from tst_utils.serving.decider import Decider
+from tst_utils.training import checkpoint
 from tst_utils.training.run import Run
 from tst_utils.training.runtime import Runtime
-from tst_utils.training.stage1 import pauses
-from tst_utils.training.stage1.base_loop import Trainer
+from tst_utils.training.tracking import Meter
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
+V1 = ROOT / "tests/stored/v1"
+IS_PRETEND = "pretend_gpu" in sys.modules
 BASE = (*TINY, "--model", "wrn-10-1", "--limit", 320, "--lr", 0.01, "--bn-momentum", 0.1, "--augment", "on")
 
 
@@ -70,39 +78,113 @@ def test_all_stages_run_and_resume_in_each_precision(tmp_path, precision):
 
 
 def test_fp16_training_stops_within_an_epoch_and_goes_on_with_its_loss_scale(tmp_path, monkeypatch):
-    step, scales = Trainer.step, []
+    step, scales = train_base.train_step, []
 
-    def watched(self, *arguments):
-        scales.append(self.accelerator.scaler.get_scale())
-        step(self, *arguments)
+    def watched(accelerator, *arguments):
+        scales.append(accelerator.scaler.get_scale())
+        outputs = step(accelerator, *arguments)
         if len(scales) == 4:
-            self.accelerator.scaler.update(128.0)
+            accelerator.scaler.update(128.0)
             os.kill(os.getpid(), signal.SIGTERM)
+        return outputs
 
-    monkeypatch.setattr(Trainer, "step", watched)
-    monkeypatch.setattr(pauses, "MOST_STEPS_APART", 1)
+    monkeypatch.setattr(train_base, "train_step", watched)
+    monkeypatch.setattr(checkpoint, "MOST_STEPS_APART", 1)
     words = "train-base", *BASE, "--precision", "fp16", "--epochs", 1, "--out", tmp_path
     assert call_tst(*words).returncode == 128 + signal.SIGTERM
     run_tst(*words)
     assert (len(scales), scales[4]) == (10, 128)
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.fixture
+def no_waits(monkeypatch):
+    """Makes a wait an error from the first call of `owner.name` until an epoch's figures are read."""
+
+    def watch(owner, name):
+        plain, columns, calls = getattr(owner, name), Meter.columns, []
+
+        def strict(*arguments):
+            calls.append(name)
+            if len(calls) > 2:  # The first steps allocate state.
+                torch.cuda.set_sync_debug_mode("error")
+            return plain(*arguments)
+
+        monkeypatch.setattr(owner, name, strict)
+        monkeypatch.setattr(Meter, "columns", lambda *own: torch.cuda.set_sync_debug_mode("default") or columns(*own))
+        return calls
+
+    yield watch
+    torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize(("precision", "recipe"), [("fp16", "paper"), ("fp16", "quick"), ("bf16", "paper")])
 @pytest.mark.parametrize("fits", [True, False])
-def test_a_step_never_waits_for_the_device(tmp_path, monkeypatch, precision, fits):
-    step, steps = Trainer.step, []
+def test_no_step_of_stage_1_waits_for_the_device(tmp_path, monkeypatch, no_waits, precision, recipe, fits):
+    batches = no_waits(Batches, "take")
+    monkeypatch.setattr(Runtime, "home_for", lambda self, _: self.device if fits else torch.device("cpu"))
+    flags = "--precision", precision, "--recipe", recipe, "--epochs", 1
+    log = run_tst("train-base", *BASE, *flags, "--out", tmp_path).stderr
+    assert (len(batches), "do not fit on the GPU" in log) == (20, not fits)
 
-    def strict(*arguments):
-        torch.cuda.set_sync_debug_mode("error" if len(steps) > 2 else "default")  # The first steps allocate state.
-        try:
-            steps.append(step(*arguments))
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Trainer, "step", strict)
-    monkeypatch.setattr(Runtime, "has_room_for", lambda *_: fits)
-    log = run_tst("train-base", *BASE, "--precision", precision, "--epochs", 1, "--out", tmp_path).stderr
-    assert (len(steps), "do not fit on the GPU" in log) == (10, not fits)
+@pytest.mark.parametrize("fits", [True, False])
+def test_no_step_of_stage_2_waits_for_the_device(run, monkeypatch, no_waits, fits):
+    steps = no_waits(train_head, "train_step")
+    monkeypatch.setattr(Runtime, "home_for", lambda self, _: self.device if fits else torch.device("cpu"))
+    run_tst("train-head", "--base", run, *QUICK_HEAD, "--method", "vtst", "--batch-size", 32)
+    assert len(steps) == 20
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    counted, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: counted.append(replay(self)))
+    return counted
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--precision", "fp32", "--optimizer", "sgd", "--schedule", "cosine", "--grad-accum", 2),
+        ("--precision", "fp16", "--lr", 1e-3),
+        ("--precision", "fp16", "--recipe", "quick"),
+    ],
+)
+def test_stage_1_as_a_cuda_graph_equals_its_plain_steps(tmp_path, replays, flags):
+    words = "train-base", *BASE, "--limit", 170, "--epochs", 2, "--select", "last", *flags
+    run_tst(*words, "--out", tmp_path / "plain")
+    log = run_tst(*words, "--compile", "--out", tmp_path / "graph").stderr
+    assert ("torch.compile" in log) == (torch.cuda.get_device_capability() >= (8, 0))
+    assert len(replays) == 7  # Of 10 full batches, 3 warm up.
+    plain, graph = (Run.open(tmp_path / name).result.validation["nll"] for name in ("plain", "graph"))
+    assert graph == pytest.approx(plain, rel=1e-6 if IS_PRETEND else 0.05)  # Real kernels round differently.
+
+
+@pytest.mark.parametrize("method", ["tst", "vtst"])
+def test_heads_as_a_cuda_graph_equal_their_plain_steps(run, replays, method):
+    words = "train-head", "--base", run, *QUICK_HEAD, "--method", method, "--batch-size", 32
+    run_tst(*words, "--name", "plain", "--epochs", 3)
+    for epochs in (2, 3):
+        run_tst(*words, "--name", "graph", "--compile", "--epochs", epochs)
+    assert len(replays) == 27 - 2 * 3
+    for seed in range(2):
+        same_tensors(run / f"heads/plain/seed-{seed}.safetensors", run / f"heads/graph/seed-{seed}.safetensors", 1e-5)
+
+
+def test_compiling_a_users_loss_for_a_gpu_without_triton_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (7, 5))
+    (idea := tmp_path / "idea.py").write_text(doc_blocks("docs/extending.md", "python")[0])
+    message = refusal("train-base", *BASE, "--loss", f"{idea}:brier", "--compile", "--out", tmp_path / "run")
+    assert "compute capability 8.0" in message
+
+
+def test_a_gpu_that_torch_has_no_kernels_for_is_refused_before_any_download(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "sm_120", "compute_120"])
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (6, 0))
+    for words in (("train-base", "--out", tmp_path / "run"), ("predict", V1 / "model-linear", V1 / "image.png")):
+        message = refusal(*words)
+        assert "capability is 6.0, and they start at 7.5" in message
+        assert "CUDA 12.6" in message
 
 
 @pytest.mark.parametrize("interpolation", [name.lower() for name in Image.Resampling.__members__])
@@ -127,6 +209,36 @@ def test_a_model_is_calibrated_and_served(stored_run, tmp_path, flags):
     assert json.loads(run_tst("check", model, images, "--json").stdout)["accuracy"] > 60
 
 
+def test_predict_fills_the_gpu_and_decides_once_a_batch(tmp_path, monkeypatch, backbone_passes):
+    images, decided, decide = write_class_folders(tmp_path / "images", 100), [], Decider.__call__
+    monkeypatch.setattr(Decider, "__call__", lambda self, values: decided.append(len(values)) or decide(self, values))
+    model = ROOT / "tests/stored/v2/model-scaling"
+    lines = run_tst("predict", model, images, "--json").stdout.splitlines()
+    batch = backbone_passes[0]
+    assert batch >= 128
+    assert decided == backbone_passes == [batch] * math.ceil(300 / batch)
+    alone = tst_utils.load(model)
+    for answer in map(json.loads, lines[::99]):
+        own = dict(vars(alone.predict(answer.pop("path"))))
+        # A matrix product's last bit may depend on a row's place in it.
+        assert own.pop("probabilities") == pytest.approx(answer.pop("probabilities"), abs=1e-6)
+        assert own.pop("ood_score") == pytest.approx(answer.pop("ood_score"), abs=1e-6)
+        assert (own["decision"], own["shortlist"]) == (answer["decision"], answer["shortlist"])
+
+
+@pytest.mark.usefixtures("onnx_copies")
+def test_a_model_is_served_in_the_half_precision_that_it_was_calibrated_in(stored_run, tmp_path, backbone_passes):
+    images, model, seen = write_class_folders(tmp_path / "images", 100), tmp_path / "model", set()
+    run_tst(
+        "calibrate", "--model", stored_run, "--data", images, "--latent-dims", "--precision", "fp16", "--out", model
+    )
+    backbone_passes.clear()
+    with torch.nn.modules.module.register_module_forward_hook(lambda _, __, output: seen.add(output.dtype)):
+        assert json.loads(run_tst("check", model, images, "--json").stdout)["accuracy"] > 60
+    assert torch.float16 in seen
+    assert len(backbone_passes) == math.ceil(300 / backbone_passes[0])
+
+
 def test_a_users_network_loss_and_head_run_on_the_device(tmp_path):
     idea, run = tmp_path / "idea.py", tmp_path / "run"
     idea.write_text(doc_blocks("docs/extending.md", "python")[0])
@@ -140,11 +252,8 @@ def test_a_users_network_loss_and_head_run_on_the_device(tmp_path):
 
 @pytest.mark.parametrize("name", ["model-linear", "model-head", "model-shift"])
 def test_stored_transformers_models_give_their_answers_on_the_device(name):
-    stored = ROOT / "tests/stored/v1"
-    expected = json.loads((stored / "answers.json").read_text())[name]["probabilities"]
-    assert tst_utils.load(stored / name).predict(stored / "image.png").probabilities == pytest.approx(
-        expected, abs=1e-4
-    )
+    expected = json.loads((V1 / "answers.json").read_text())[name]["probabilities"]
+    assert tst_utils.load(V1 / name).predict(V1 / "image.png").probabilities == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")

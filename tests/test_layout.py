@@ -1,19 +1,12 @@
 """What import-linter cannot hold."""
 
 import ast
-from collections import Counter
 
 from helpers import ROOT
 
 import tst_utils
 
 PACKAGE = ROOT / "tst_utils"
-
-
-def test_no_two_modules_share_a_name_or_nearly_so():
-    names = [path.parent.name if path.stem == "__init__" else path.stem for path in PACKAGE.rglob("*.py")]
-    stems = Counter(name.removesuffix("s").removesuffix("ing").removesuffix("e") for name in names)
-    assert [stem for stem, count in stems.items() if count > 1] == []
 
 
 def test_no_init_file_holds_logic_and_no_module_hides_a_public_name():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.quality.images import CASES, image_tables
 from benchmarks.quality.logits import logit_tables
-from tst_utils.training.tuning import tune_process
+from tst_utils.training.runtime import tune_process
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data-dir", type=Path, required=True)

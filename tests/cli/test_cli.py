@@ -1,6 +1,7 @@
 import os
 import pty
 import sys
+import termios
 
 import pytest
 from helpers import ROOT, TINY, finish, refusal, start
@@ -132,10 +133,11 @@ def test_import_evaluate_from_the_projects_root_gives_the_library():
 
 def test_a_terminal_gets_a_bar_with_the_time_left(tmp_path):
     reader, writer = pty.openpty()
+    termios.tcsetwinsize(writer, (24, 150))
     words = "train_base.py", *TINY, "--limit", 40, "--epochs", 2, "--out", tmp_path
-    process = start(sys.executable, *words, stderr=writer, env=os.environ | {"TERM": "xterm", "COLUMNS": "150"})
+    process = start(sys.executable, *words, stderr=writer)
     assert "kept epoch" in finish(process).stdout
     shown = os.read(reader, 65536).decode(errors="replace")
-    assert "━" in shown
-    assert "0:00:00" in shown
+    assert "base 100% |█" in shown
+    assert "<00:00, epoch 2/2" in shown
     assert " left" not in shown

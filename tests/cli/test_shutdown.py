@@ -7,12 +7,13 @@ from helpers import LAUNCH_TWO, finish, start
 
 SCRIPT = """
 import atexit, os, sys, time
-from tst_utils.cli import run_script
+from tst_utils.cli import main
 from tst_utils.cli.commands import COMMANDS
 from tst_utils.cli.startup import new_runtime
 {code}
 COMMANDS["cache"] = COMMANDS["cache"][0], command
-run_script("cache")
+sys.argv[1:] = ["cache"]
+main()
 """
 
 # Gloo's thread must free a tensor, and is kept waiting for the interpreter's lock until Python shuts down.

@@ -50,10 +50,10 @@ def test_resizing_on_the_device_and_of_files_equals_torchvision(interpolation, s
     torch.testing.assert_close(to_input(torch.tensor(np.asarray(image))[None])[0], expected, atol=one_level, rtol=0)
 
 
-@pytest.mark.parametrize("interpolation", ["lanczos", "hamming", "box"])
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "lanczos", "hamming", "box"])
 @pytest.mark.parametrize("resize", [24, 224])
-def test_the_filters_that_torch_lacks_equal_pillows(interpolation, resize):
-    image, geometry = random_images(1, 50)[0, :37], Geometry((21, 21), resize, interpolation)
+def test_every_filter_equals_pillows_where_sharp_edges_overshoot(interpolation, resize):
+    image, geometry = random_images(1, 50)[0, :37] // 128 * 255, Geometry((21, 21), resize, interpolation)
     ours = ToInput(Preprocessing(geometry, (0.0,) * 3, (1 / 255,) * 3), CPU)(torch.tensor(image)[None])[0]
     difference = np.abs(ours.permute(1, 2, 0).numpy() - geometry.apply(Image.fromarray(image)))
     assert difference.max() <= 2.01

@@ -12,7 +12,7 @@ from tst_utils.models.backbones import architectures, building, from_transformer
 from tst_utils.models.backbones.feature_extractor import Backbone
 from tst_utils.registry import BACKBONES
 from tst_utils.training.run import Run
-from tst_utils.training.stage2.stored_head import stored_heads
+from tst_utils.training.stored_head import stored_heads
 
 PLAIN = Preprocessing.of(8, [0] * 3, [1] * 3)
 
@@ -37,7 +37,9 @@ def test_networks_have_the_papers_sizes():
         assert model_size(name)[1] == pytest.approx(parameters(network), rel=0.02)
 
 
-def test_the_cnn_and_its_gradients_equal_the_papers_layers():
+@pytest.mark.parametrize("has_avx512", [False, True])
+def test_the_cnn_and_its_gradients_equal_the_papers_layers(monkeypatch, has_avx512):
+    monkeypatch.setattr(architectures, "HAS_AVX512", has_avx512)
     cnn, x = architectures.SmallCnn(10), torch.randn(4, 3, 32, 32)
     maps = F.max_pool2d(F.relu(cnn.conv2(F.max_pool2d(F.relu(cnn.conv1(x)), 2))), 2)
     fast, plain = cnn(x), cnn.fc3(F.relu(cnn.fc2(F.relu(cnn.fc1(maps.flatten(1))))))

@@ -11,8 +11,9 @@ from tst_utils.models.heads import stacked_linear
 from tst_utils.models.heads.stack import HeadShape, seeded_generators
 from tst_utils.models.heads.stacked_linear import StackedLinear
 from tst_utils.registry import HEADS
+from tst_utils.scripts.train_head import epochs
+from tst_utils.training.head_trainer import HeadTrainer
 from tst_utils.training.runtime import Runtime
-from tst_utils.training.stage2.head_loop import HeadTrainer
 
 CPU = torch.device("cpu")
 D, Z, CLASSES = 12, 5, 3
@@ -76,7 +77,7 @@ def test_stacked_training_equals_a_plain_module_trained_alone(settings):
         return (nll * (1 - (-nll).exp()) ** 3 if config.loss == "fl" else nll).mean()
 
     for epoch in range(3):
-        stacked.advance()
+        next(epochs(stacked))
         view = VIEWS[epoch % 2]
         [order], [noise] = (seeded_generators([7], CPU, purpose, epoch) for purpose in ("order", "noise"))
         for batch in torch.randperm(70, generator=order).split(16):
@@ -98,9 +99,9 @@ def test_a_seed_keeps_its_own_best_epoch_whichever_seeds_run_beside_it():
     together, alone = trainer(range(6), method="vtst", lr=0.1), trainer([4], method="vtst", lr=0.1)
     losses, weights = [], []
     for _ in range(8):
-        losses.append(together.advance()[1][4]["loss"])
+        losses.append(next(epochs(together))[1][4]["loss"])
         weights.append(of_seed(together.stack.state_dict(), 4))
-        alone.advance()
+        next(epochs(alone))
     assert len({selection.epoch for selection in together.selections}) > 1
     assert together.selections[4].epoch == alone.selections[0].epoch == np.argmin(losses) + 1
     torch.testing.assert_close(of_seed(together.best, 4), weights[np.argmin(losses)], atol=0, rtol=0)
@@ -110,8 +111,7 @@ def test_a_seed_keeps_its_own_best_epoch_whichever_seeds_run_beside_it():
 def test_patience_gives_a_seed_the_same_result_in_any_company():
     trainers = [trainer(seeds, lr=0.1, patience=2, epochs=50) for seeds in (range(6), *([seed] for seed in range(6)))]
     for own in trainers:
-        while not own.finished:
-            own.advance()
+        list(epochs(own))
     assert trainers[0].epoch < 50
     assert [own.epoch for own in trainers[0].selections] == [own.selections[0].epoch for own in trainers[1:]]
 
@@ -120,7 +120,7 @@ def test_patience_gives_a_seed_the_same_result_in_any_company():
 def test_every_head_learns_counts_its_parameters_and_answers_alike_alone_and_in_a_stack(method):
     training = trainer([0, 1], method=method)
     for _ in range(30):
-        training.advance()
+        next(epochs(training))
     assert min(selection.validation["accuracy"] for selection in training.selections) > 60  # Chance is 33.
     stack, x = training.stack, torch.from_numpy(VAL.values)
     assert sum(parameter.numel() for parameter in stack.parameters()) == 2 * stack.shape.parameters

@@ -3,15 +3,19 @@
 A mark on a tensor's storage says that it is on the GPU. Every torch call is checked and passes the mark on, so it is an
 error to mix devices, to hand a GPU tensor to NumPy, or to draw from the other device's generator. Below Python all is
 on the CPU, so autograd, autocast, the loss scaler and DDP over gloo run for real, and CUDA's kernels and NCCL do not.
+A CUDA graph records the operators below Python and repeats them on the same memory, as a real one does.
 """
 
 import os
+import threading
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import torch
 import torch.distributed
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 GPU = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
@@ -21,7 +25,7 @@ INDEXING = {"__getitem__", "__setitem__"}
 READS_A_VALUE = {"item", "tolist", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
 CPU_ONLY_MODES = {"lanczos"}
 
-state = SimpleNamespace(refuse_waits=False)
+state = SimpleNamespace(refuse_waits=False, capturing=False)
 
 
 def is_on_gpu(tensor):
@@ -123,15 +127,71 @@ class Generator(torch.Generator):
         return GPU if self.on_gpu else torch.device("cpu")
 
 
+class Graph(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operations, self.before = [], {}
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        for storage in (tensor.untyped_storage() for tensor in tensors_in(args, kwargs)):
+            if storage not in self.before:
+                self.before[storage] = storage.clone()
+        result = function(*args, **(kwargs or {}))
+        if tensors_in(result) or function._schema.is_mutable:
+            self.operations.append((function, args, kwargs or {}, result))
+        return result
+
+    def replay(self):
+        with torch._C.DisableTorchFunction(), torch.no_grad():
+            for function, args, kwargs, result in self.operations:
+                for kept, new in zip(tensors_in(result), tensors_in(function(*args, **kwargs)), strict=True):
+                    if kept.untyped_storage() is not new.untyped_storage():
+                        kept.copy_(new)
+
+
+@contextmanager
+def capture(graph, stream):
+    """A real capture runs nothing and may not wait, so what this one has changed is put back."""
+    refused, state.refuse_waits, state.capturing = state.refuse_waits, True, True
+    try:
+        with graph:
+            yield
+    finally:
+        state.refuse_waits, state.capturing = refused, False
+    with torch._C.DisableTorchFunction():
+        for storage, before in graph.before.items():
+            storage.copy_(before)
+
+
+def grouped_by_marked_device(tensors, with_indices=False):
+    groups = torch._C._group_tensors_by_device_and_dtype(tensors, with_indices)
+    return {(lists[0][0].device, dtype): (lists, indices) for (_, dtype), (lists, indices) in groups.items()}
+
+
+def in_every_thread(run):
+    def with_rules(self):
+        with CudasRules():
+            run(self)
+
+    return with_rules
+
+
+STREAM = SimpleNamespace(wait_stream=lambda _: None, is_capturing=lambda: state.capturing)
+CARD = SimpleNamespace(total_memory=MEMORY, major=7, minor=5, name="pretend T4", multi_processor_count=40)
 CUDA = {
+    "CUDAGraph": Graph,
+    "graph": capture,
+    "current_stream": lambda *_: STREAM,
+    "stream": nullcontext,
+    "get_arch_list": lambda: ["sm_75"],
     "is_available": lambda: True,
     "device_count": lambda: 2,
     "current_device": lambda: GPU.index,
     "get_device_name": lambda *_: "pretend T4",
     "get_device_capability": lambda *_: (7, 5),
-    "get_device_properties": lambda *_: SimpleNamespace(total_memory=MEMORY, major=7, minor=5, name="pretend T4"),
+    "get_device_properties": lambda *_: CARD,
     "is_bf16_supported": lambda including_emulation=True: including_emulation,
-    "is_current_stream_capturing": lambda: False,
+    "is_current_stream_capturing": lambda: state.capturing,
     "mem_get_info": lambda *_: (MEMORY, MEMORY),
     "max_memory_reserved": lambda *_: 0,
     "set_sync_debug_mode": lambda mode: setattr(state, "refuse_waits", mode == "error"),
@@ -156,7 +216,13 @@ def install():
         parallel(self, module, **options)
     )
     torch.Generator = Generator
-    torch.accelerator.current_stream = lambda *_: SimpleNamespace(is_capturing=lambda: False)
+    torch.accelerator.current_stream = lambda *_: STREAM
+    torch.accelerator.current_device_index = lambda: GPU.index
+    torch.accelerator.set_device_index = lambda _: None
+    torch.optim.Optimizer._group_tensors_by_device_and_dtype = staticmethod(grouped_by_marked_device)
+    torch.cuda.Stream.__new__ = lambda *_: STREAM
+    torch.compile = lambda model, **_: model  # Its tracer cannot see through these rules.
+    threading.Thread.run = in_every_thread(threading.Thread.run)
     for name, stand_in in CUDA.items():
         setattr(torch.cuda, name, stand_in)
     CudasRules().__enter__()

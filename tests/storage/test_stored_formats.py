@@ -149,8 +149,11 @@ def test_the_shipped_studies_keep_their_names(settings):
     for study, expected in json.loads((V1 / "study-names.json").read_text()).items():
         assert expected == {
             base.config.folder.name: {"evaluation": base.key, "heads": " ".join(head.label for head in base.heads)}
-            for base in plan.make_plan(StudyConfig(study=study)).bases
+            for base in plan.make_plan(StudyConfig(study=study, set=("base.init=torch",))).bases
         }
+        for base in plan.make_plan(StudyConfig(study=study)).bases:
+            has_new_weights = base.config.model in ("wrn-28-10", "resnet50")
+            assert (base.config.folder.name in expected) != has_new_weights
 
 
 @pytest.mark.parametrize("settings", ["with a new setting"], indirect=True)
@@ -178,3 +181,37 @@ def test_a_version_1_study_is_reported_and_extended_without_training_again(tmp_p
         "vtst-z2-epochs2, seeds 1",
     }
     assert len(list(out.glob("bases/*"))) == 1
+
+
+def test_a_study_never_takes_a_base_of_earlier_initial_weights_for_the_papers(tmp_path):
+    out = shutil.copytree(V2 / "study", tmp_path / "out")
+    study, before, [earlier] = ("study", V2 / "study.yaml", "--out", out), contents(out), out.glob("bases/*")
+    assert ": epoch" not in run_tst(*study, "--set", "base.init=torch").stderr
+    assert "tst-z2-epochs1" in (out / "report.html").read_text()
+
+    assert "--set base.init=torch" in run_tst(*study, "--dry-run").stderr
+    log = run_tst(*study).stderr
+    assert f"{earlier} began from PyTorch's initial weights" in log
+    assert "base: epoch 1/1" in log
+    assert sorted(Run.open(run).config.init for run in out.glob("bases/*")) == ["paper", "torch"]
+    assert before.items() <= contents(out).items()
+
+    adopting = run_tst(*study, "--base", earlier, "--out", tmp_path / "adopted")
+    assert "began from PyTorch's initial weights" in adopting.stderr
+    assert "and not from the paper" in (tmp_path / "adopted/report.html").read_text()
+
+
+def test_a_version_2_run_of_a_wrn_keeps_its_command_and_its_initial_weights(tmp_path):
+    run = shutil.copytree(next(V2.glob("study/bases/*")), tmp_path / "run")
+    base = "train-base", *TINY, "--model", "wrn-10-1", "--limit", 45, "--optimizer", "sgd", "--lr", 0.05, "--epochs", 1
+    assert "already trained" in run_tst(*base, "--out", run).stderr
+    assert "--init is torch there and paper here" in refusal(*base, "--init", "paper", "--out", run)
+    run_tst(*base, "--init", "torch", "--out", tmp_path / "again")
+    same_tensors(tmp_path / "again/model.safetensors", run / "model.safetensors", 1e-4)
+
+
+def test_a_version_3_run_gives_its_answer_again():
+    expected = json.loads((V3 / "answers-of-run.json").read_text())
+    run = Run.open(V3 / "run")
+    assert (run.config.recipe, run.config.init) == ("quick", "paper")
+    assert tst_utils.load(V3 / "run").predict(V1 / "image.png").probabilities == pytest.approx(expected, abs=1e-4)

@@ -1,13 +1,16 @@
 """Fitting the hardware: the launcher's files, emulated precision, and a machine that others use too."""
 
+import importlib
 import os
+import re
 import sys
 import threading
+from datetime import timedelta
 
 import psutil
 import pytest
 import torch
-from helpers import ROOT, finish, start
+from helpers import LAUNCH, ROOT, TINY, call_tst, finish, refusal, start
 
 from tst_utils.training import runtime, spinning
 
@@ -54,7 +57,11 @@ def test_the_multi_gpu_config_starts_a_process_for_each_gpu(monkeypatch):
 
 
 def test_the_slurm_example_uses_the_cores_and_gpus_that_were_granted(tmp_path):
-    programs = {"scontrol": "echo first; echo second", "srun": 'echo "$1"; shift; exec "$@"', "accelerate": 'echo "$@"'}
+    programs = {
+        "scontrol": "echo first; echo second",
+        "srun": 'echo $1 $2; shift 2; exec "$@"',
+        "accelerate": 'echo "$@"',
+    }
     for name, text in programs.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
         (tmp_path / name).chmod(0o755)
@@ -65,7 +72,7 @@ def test_the_slurm_example_uses_the_cores_and_gpus_that_were_granted(tmp_path):
     cores, launch = finish(
         start("bash", "accelerate_configs/slurm.sbatch", "train_base.py", env=variables)
     ).stdout.splitlines()
-    assert cores == "--cpus-per-task=12"
+    assert cores == "--kill-on-bad-exit=1 --cpus-per-task=12"
     assert launch.endswith("--num_machines 3 --num_processes 6 --machine_rank 1 --main_process_ip first train_base.py")
 
 
@@ -95,9 +102,72 @@ def test_the_users_own_wait_policy_is_respected(monkeypatch, setting):
     assert spinning.spin_only_when_alone.__wrapped__() == (setting is None)
 
 
-def test_without_a_gpu_the_gpu_check_says_so_and_fails(monkeypatch):
-    from benchmarks import gpu_check
+@pytest.mark.parametrize("name", ["gpu_check", "gpu_speed"])
+def test_without_a_gpu_its_check_and_its_benchmark_say_so_and_fail(monkeypatch, name):
+    monkeypatch.setattr(sys, "argv", [name])
+    with pytest.raises(SystemExit, match=r"no GPU.*hides every GPU"):
+        importlib.import_module(f"benchmarks.{name}").main()
 
-    monkeypatch.setattr(sys, "argv", ["gpu_check"])
-    with pytest.raises(SystemExit, match="no GPU"):
-        gpu_check.main()
+
+@pytest.mark.parametrize("config", ["multi_gpu", "single_t4"])
+def test_a_gpu_config_without_a_gpu_is_an_error_that_names_the_cause(tmp_path, config):
+    launch = (
+        *LAUNCH,
+        "--config_file",
+        f"accelerate_configs/{config}.yaml",
+        "--num_processes",
+        1 + (config == "multi_gpu"),
+    )
+    error = finish(start(*launch, "train_base.py", *TINY, "--precision", "fp32", "--out", tmp_path / "run"), 1).stderr
+    assert "config is for GPUs, and none can be used. CUDA_VISIBLE_DEVICES is ''" in error
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.fixture
+def driver(tmp_path, monkeypatch):
+    """A machine whose nvidia-smi gives this version, and whose GPU torch cannot use."""
+
+    def install(version, cuda):
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho {version}\n")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+        monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(torch.version, "cuda", cuda)
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("version", "cause"),
+    [
+        ("550.54.15", "needs driver 580, and the driver is 550. Install torch 2.14 or older"),
+        ("470.57", "needs driver 580, and the driver is 470. Update the driver"),
+        ("580.65", "does not start with driver 580"),
+    ],
+)
+def test_a_gpu_that_torch_cannot_start_is_named_before_any_download(tmp_path, driver, version, cause):
+    driver(version, "13.0")
+    assert cause in refusal("train-base", "--out", tmp_path / "run")
+
+
+def test_a_gpu_that_goes_unused_is_named(tmp_path, driver, monkeypatch):
+    words = "train-base", *TINY, "--limit", 20, "--epochs", 1, "--out", tmp_path / "run"
+    assert "runs on the CPU" not in call_tst(*words).stderr
+    driver("580.65", None)
+    assert "runs on the CPU. torch" in call_tst(*words).stderr
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert "runs on the CPU: only NVIDIA's" in call_tst(*words).stderr
+
+
+def test_the_wait_for_another_process_ends_well_before_the_slurm_job(monkeypatch):
+    waits, state = [], runtime.PartialState
+    monkeypatch.setattr(runtime, "PartialState", lambda **given: waits.append(given["timeout"]) or state(**given))
+    runtime.Runtime()
+    monkeypatch.setenv("TST_WAIT_MINUTES", "5")
+    runtime.Runtime()
+    hours = int(re.search(r"--time=(\d+):", (ROOT / "accelerate_configs/slurm.sbatch").read_text())[1])
+    assert waits[0] <= timedelta(hours=hours) / 4
+    assert waits[1] == timedelta(minutes=5)
+    monkeypatch.setenv("TST_WAIT_MINUTES", "soon")
+    assert "TST_WAIT_MINUTES" in refusal("train-base")

@@ -8,12 +8,11 @@ import torch
 from helpers import QUICK_HEAD, TINY, call_tst, refusal, run_tst, same_tensors, tensorboard_steps
 
 from tst_utils.models.backbones import architectures
+from tst_utils.scripts import train_base
 from tst_utils.system import stopping
 from tst_utils.training import checkpoint
-from tst_utils.training.checkpoint import CheckpointTimer, checkpoint_info
-from tst_utils.training.stage1 import pauses
-from tst_utils.training.stage1.base_loop import Trainer
-from tst_utils.training.stage2.head_loop import HeadTrainer
+from tst_utils.training.checkpoint import CheckpointSchedule, checkpoint_info
+from tst_utils.training.head_trainer import HeadTrainer
 from tst_utils.training.tracking import read_curves
 
 BASE = ("train-base", *TINY, "--limit", 100, "--augment", "on", "--schedule", "cosine", "--lr", 0.01, "--epochs", 5)
@@ -21,7 +20,7 @@ BASE = ("train-base", *TINY, "--limit", 100, "--augment", "on", "--schedule", "c
 
 @pytest.fixture(autouse=True)
 def agree_after_every_step(monkeypatch):
-    monkeypatch.setattr(pauses, "MOST_STEPS_APART", 1)
+    monkeypatch.setattr(checkpoint, "MOST_STEPS_APART", 1)
 
 
 @pytest.fixture
@@ -37,10 +36,10 @@ def saved(monkeypatch):
 def after_calls(monkeypatch, owner, name, counts, action):
     plain, calls = getattr(owner, name), []
 
-    def counted(self, *arguments):
-        calls.append(result := plain(self, *arguments))
+    def counted(*arguments):
+        calls.append(result := plain(*arguments))
         if len(calls) in counts:
-            action(self)
+            action(arguments)
         return result
 
     monkeypatch.setattr(owner, name, counted)
@@ -58,7 +57,7 @@ def test_checkpoints_go_by_elapsed_time(tmp_path, saved, monkeypatch):
     assert saved == [(epoch, 0) for epoch in range(1, 6)]
     saved.clear()
     minutes = []
-    after_calls(monkeypatch, Trainer, "step", range(99), minutes.append)
+    after_calls(monkeypatch, train_base, "train_step", range(99), minutes.append)
     monkeypatch.setattr(checkpoint, "time", type("Clock", (), {"monotonic": lambda: 60 * len(minutes)}))
     run_tst(*BASE, "--checkpoint-minutes", 5, "--out", tmp_path / "slow")
     assert saved == [(1, 0), (2, 1), (3, 2), (4, 3), (5, 0)]
@@ -73,7 +72,7 @@ def test_a_run_with_dropout_and_batch_norm_goes_on_exactly_from_any_step(tmp_pat
 
     monkeypatch.setattr(architectures, "SmallCnn", network)
     run_tst(*BASE, "--out", tmp_path / "unbroken")
-    after_calls(monkeypatch, Trainer, "step", (2, 3, 8, 13), terminate)
+    after_calls(monkeypatch, train_base, "train_step", (2, 3, 8, 13), terminate)
     for place in ((0, 2), (0, 3), (2, 0), (3, 1)):
         assert call_tst(*BASE, "--out", tmp_path / "broken").returncode == 128 + signal.SIGTERM
         info = checkpoint_info(tmp_path / "broken/checkpoint.safetensors")
@@ -88,21 +87,23 @@ def test_a_run_with_dropout_and_batch_norm_goes_on_exactly_from_any_step(tmp_pat
 
 
 def test_a_stop_within_the_first_epoch_leaves_the_folder_open_to_other_settings(tmp_path, monkeypatch):
-    after_calls(monkeypatch, Trainer, "step", (2,), terminate)
+    after_calls(monkeypatch, train_base, "train_step", (2,), terminate)
     call_tst(*BASE, "--out", tmp_path)
     assert "starts afresh" in run_tst(*BASE, "--model", "wrn-10-1", "--epochs", 1, "--out", tmp_path).stderr
 
 
 def test_weights_that_are_not_finite_never_replace_a_checkpoint(tmp_path, monkeypatch):
-    after_calls(monkeypatch, Trainer, "step", (6,), lambda self: self.backbone.classifier.bias.data.fill_(torch.nan))
-    monkeypatch.setattr(CheckpointTimer, "is_due", True)
+    after_calls(
+        monkeypatch, train_base, "train_step", (6,), lambda given: given[1][0].classifier.bias.data.fill_(torch.nan)
+    )
+    monkeypatch.setattr(CheckpointSchedule, "is_due", True)
     assert "no longer finite in epoch 2" in refusal(*BASE, "--out", tmp_path)
     assert checkpoint_info(tmp_path / "checkpoint.safetensors")["step"] == 1
 
 
 def test_a_head_saves_on_a_stop_signal_and_not_after_every_epoch(run, saved, monkeypatch):
     words = "train-head", "--base", run, *QUICK_HEAD, "--epochs", 6
-    after_calls(monkeypatch, HeadTrainer, "advance", (3,), terminate)
+    after_calls(monkeypatch, HeadTrainer, "end_epoch", (3,), terminate)
     assert call_tst(*words).returncode == 128 + signal.SIGTERM
     run_tst(*words)
     assert [epoch for epoch, _ in saved] == [1, 3, 6]

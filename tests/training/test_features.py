@@ -11,8 +11,7 @@ from tst_utils.data.images import ImageSet
 from tst_utils.data.transforms import ToInput, draw_augmentation
 from tst_utils.models.backbones.architectures import wide_resnet
 from tst_utils.models.backbones.feature_extractor import Backbone
-from tst_utils.training import extraction
-from tst_utils.training.extraction import FeatureStore
+from tst_utils.training.features import FeatureStore
 from tst_utils.training.runtime import Runtime
 
 IMAGES = ImageSet.whole(random_images(50), np.zeros(50))
@@ -28,7 +27,7 @@ def backbone(preprocessing=PREPROCESSING):
 
 @pytest.fixture(autouse=True)
 def small_shards(monkeypatch):
-    monkeypatch.setattr(extraction, "SHARD_IMAGES", (16, 16))
+    monkeypatch.setattr("tst_utils.training.features.SHARD_IMAGES", (16, 16))
 
 
 @pytest.mark.parametrize("view", [None, 3])

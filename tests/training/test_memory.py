@@ -15,8 +15,9 @@ from tst_utils.evaluation.head_seeds import sampled_logits
 from tst_utils.evaluation.passes import Passes
 from tst_utils.models.heads.stack import HeadShape
 from tst_utils.training.runtime import Runtime
-from tst_utils.training.stage2.head_loop import HeadTrainer
-from tst_utils.training.tuning import tune_process
+from tst_utils.scripts.train_head import epochs
+from tst_utils.training.head_trainer import HeadTrainer
+from tst_utils.training.runtime import tune_process
 
 tune_process()
 for images in (2048, 20_480):
@@ -24,7 +25,7 @@ for images in (2048, 20_480):
     shape, val = HeadShape("tst", 8, 1000, 8, 3), data.subset(np.arange(1))
     trainer = HeadTrainer(HeadConfig(base=""), shape, range(5), [data], val, Runtime())
     if sys.argv[1] == "training":
-        trainer.advance()
+        next(epochs(trainer))
     else:
         Passes(partial(sampled_logits, trainer.stack, None), Runtime()).full_outcomes("test", data, 10)
     print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) // 1024)

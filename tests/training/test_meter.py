@@ -5,7 +5,7 @@ from helpers import overconfident_logits
 from tst_utils.metrics.calibration_error import Tally
 from tst_utils.metrics.definitions import tally_figures
 from tst_utils.metrics.outcomes import ModelOutputs
-from tst_utils.training.meter import Meter
+from tst_utils.training.tracking import Meter
 
 
 def test_training_meter_equals_the_tally():

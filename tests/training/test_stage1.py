@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import numpy as np
@@ -11,14 +12,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tst_utils.config.stage_settings import BaseConfig, Locations
 from tst_utils.data.transforms import ToInput, draw_augmentation
 from tst_utils.models.backbones.building import new_backbone
+from tst_utils.scripts import train_base
 from tst_utils.storage.digests import derive_seed
 from tst_utils.storage.files import sole_writer
+from tst_utils.training.recipe import learning_rate
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import load_splits
 from tst_utils.training.runtime import choose_precision
-from tst_utils.training.stage1 import forecast
-from tst_utils.training.stage1.base_loop import Trainer
-from tst_utils.training.stage1.optimization import learning_rate
 from tst_utils.training.tracking import read_curves
 
 SMALL = (*TINY, "--limit", 70, "--augment", "on", "--select", "last")
@@ -95,7 +95,7 @@ def test_one_cycle_follows_torchs():
     optimizer = torch.optim.SGD([torch.zeros(1)], 1)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, 1000)
     for step in range(999):
-        ours = learning_rate(BaseConfig(schedule="one-cycle", lr=0.01), step / 1000)
+        ours = learning_rate(BaseConfig(schedule="one-cycle", lr=0.01).full_recipe, step / 1000)
         assert ours == pytest.approx(schedule.get_last_lr()[0], abs=6e-5)
         optimizer.step()
         schedule.step()
@@ -108,7 +108,7 @@ def test_gradient_accumulation_keeps_the_global_batch(tmp_path):
 
 
 def test_a_step_never_reads_a_value_back_from_the_device(tmp_path, monkeypatch):
-    operations, step = set(), Trainer.step
+    operations, step = set(), train_base.train_step
 
     class Record(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -117,9 +117,9 @@ def test_a_step_never_reads_a_value_back_from_the_device(tmp_path, monkeypatch):
 
     def recorded(*arguments):
         with Record():
-            step(*arguments)
+            return step(*arguments)
 
-    monkeypatch.setattr(Trainer, "step", recorded)
+    monkeypatch.setattr(train_base, "train_step", recorded)
     train(tmp_path, "--loss", "fla", "--model", "wrn-10-1", epochs=1)
     assert "convolution_backward" in operations
     assert not operations & {"_local_scalar_dense", "item", "nonzero", "masked_select", "equal", "is_nonzero"}
@@ -136,7 +136,7 @@ def test_the_best_epoch_is_kept(tmp_path, criterion, pick):
     same_tensors(tmp_path / "long/model.safetensors", tmp_path / "short/model.safetensors")
 
 
-@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+@pytest.mark.parametrize("optimizer", ["adam", "sgd", "muon"])
 def test_more_epochs_extend_a_run_exactly(tmp_path, optimizer):
     flags = "--model", "wrn-10-1", "--optimizer", optimizer
     train(tmp_path / "once", *flags, epochs=3)
@@ -246,15 +246,25 @@ def test_fp16_on_a_cpu_is_refused(tmp_path):
 
 
 def test_running_out_of_memory_names_the_flag(tmp_path, monkeypatch):
-    monkeypatch.setattr(Trainer, "step", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    monkeypatch.setattr(train_base, "train_step", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     assert "--grad-accum 2" in refusal("train-base", *SMALL, "--out", tmp_path)
 
 
-def test_a_long_run_on_a_cpu_says_so_before_its_first_step(tmp_path, monkeypatch):
-    monkeypatch.setattr(Trainer, "step", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
-    assert "tst demo" in call_tst("train-base", *SMALL, "--epochs", 10**7, "--out", tmp_path / "long").stderr
-    monkeypatch.setattr(forecast, "SHORT_FOR_CERTAIN", 0)
-    assert "tst demo" not in call_tst("train-base", *SMALL, "--epochs", 2, "--out", tmp_path / "short").stderr
+def test_the_first_lines_give_the_expected_time_and_name_the_quick_recipe(tmp_path, monkeypatch):
+    monkeypatch.setattr(train_base, "train_step", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    _, paper, quick, *_ = call_tst("train-base", *SMALL, "--out", tmp_path / "usual").stderr.splitlines()
+    assert re.fullmatch(r"The paper recipe: 600 epochs to go, in about [\d.]+ (s|min)\.", paper)
+    assert re.fullmatch(r"--recipe quick trains for \d+ epochs, in about [\d.]+ (s|min)\.", quick)
+    assert "tst demo" in call_tst("train-base", *SMALL, "--epochs", 10**8, "--out", tmp_path / "long").stderr
+    short = call_tst("train-base", *SMALL, "--epochs", 2, "--out", tmp_path / "short").stderr
+    assert ("tst demo" in short, "--recipe quick" in short) == (False, False)
+
+
+def test_timing_a_network_leaves_its_weights_and_statistics_alone(tmp_path, monkeypatch):
+    train(tmp_path / "timed", "--model", "wrn-10-1", epochs=1)
+    monkeypatch.setattr(train_base, "say_expected_time", lambda *_: None)
+    train(tmp_path / "untimed", "--model", "wrn-10-1", epochs=1)
+    same_tensors(tmp_path / "timed/model.safetensors", tmp_path / "untimed/model.safetensors")
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler on a CPU")
@@ -272,3 +282,21 @@ def test_a_run_may_go_on_in_fp32_and_records_both_precisions(tmp_path):
         assert "--precision is bf16 there" in refusal("train-base", *SMALL, *flags)
     train(tmp_path, "--precision", "fp32")
     assert [own["precision"] for own in Run.open(tmp_path).environments] == ["bf16", "fp32"]
+
+
+@pytest.mark.parametrize("model", ["wrn-16-4", "resnet50"])
+def test_a_new_run_starts_from_the_papers_initial_weights(model):
+    def spreads(**flags):
+        """Of each kernel, against the paper's."""
+        network = new_backbone(BaseConfig(model=model, **flags), tuple("abcdefghij")).network
+        kernels = [weight for weight in network.parameters() if weight.ndim == 4]
+        if model == "resnet50":  # Uniform within 1 / sqrt(inputs x area).
+            return network, [kernel.std().item() * (3 * kernel[0].numel()) ** 0.5 for kernel in kernels]
+        return network, [kernel.std().item() * (kernel[:, 0].numel() / 2) ** 0.5 for kernel in kernels]
+
+    torch.manual_seed(0)
+    network, ratios = spreads()
+    assert ratios == pytest.approx([1] * len(ratios), abs=0.1)
+    assert np.median(ratios) == pytest.approx(1, abs=0.01)
+    assert bool(network.fc.bias.any()) == (model == "resnet50")
+    assert np.median(spreads(init="torch")[1]) == pytest.approx(2.45 if model == "resnet50" else 0.41, rel=0.02)

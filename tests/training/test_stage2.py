@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 from helpers import (
@@ -17,7 +19,7 @@ from safetensors.torch import load_file
 from tst_utils.config.stage_settings import BaseConfig, HeadConfig
 from tst_utils.models.heads import stack
 from tst_utils.training.run import Run
-from tst_utils.training.stage2.stored_head import stored_heads
+from tst_utils.training.stored_head import stored_heads
 from tst_utils.training.tracking import read_curves
 
 
@@ -112,3 +114,10 @@ def test_reestimated_batch_norm_has_the_datas_statistics_and_leaves_the_base_alo
 def test_a_setting_that_the_head_does_not_have_is_refused(stored_run):
     assert "latent layer" in refusal("train-head", "--base", stored_run, "--method", "vtst", "--layers", 1)
     assert "V-TST only" in refusal("train-head", "--base", stored_run, "--train-samples", 5)
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler on a CPU")
+def test_compiled_heads_equal_eager_ones(run):
+    for name, flags in {"eager": [], "compiled": ["--compile"]}.items():
+        head(run, "--method", "vtst", "--batch-size", 100, "--name", name, *flags)
+    same_tensors(run / "heads/eager/seed-1.safetensors", run / "heads/compiled/seed-1.safetensors", 1e-4)

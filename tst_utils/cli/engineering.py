@@ -6,7 +6,6 @@ from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tst_utils.cli.printing import show, tab_separated
 from tst_utils.cli.startup import launched_processes, start_runtime, tune_torch
 from tst_utils.config.calibrate_settings import CalibrateConfig, FeaturesConfig
 from tst_utils.config.input_settings import PredictionSettings
@@ -20,7 +19,7 @@ from tst_utils.config.job_settings import (
 )
 from tst_utils.config.names import check_trained_model, locate_dataset, printable
 from tst_utils.errors import DriftFound
-from tst_utils.system.console import say, size_on_disk, speaks
+from tst_utils.system.console import say, show, size_on_disk, speaks, tab_separated
 
 if TYPE_CHECKING:
     from tst_utils.jobs.calibrate.flow import Calibrated

@@ -6,31 +6,33 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from tst_utils.cli.shutdown import skip_last_collection, skip_teardown
-from tst_utils.cli.startup import new_runtime
+from tst_utils.cli.startup import new_runtime, start_runtime
+from tst_utils.config.settings import Settings
 from tst_utils.errors import DriftFound, TstError, unknown_name
 from tst_utils.system.libraries import naming_missing_libraries
 from tst_utils.version import VERSION
+
+if TYPE_CHECKING:
+    from tst_utils.training.runtime import Runtime
+
+S = TypeVar("S", bound=Settings)
 
 
 def _stop(number: int, frame: object) -> NoReturn:
     raise KeyboardInterrupt(number)
 
 
-def run_command(name: str, words: Sequence[str], program: str) -> int:
-    """Run one command, and turn what a user can mend into a message and an exit status."""
-    from tst_utils.cli.commands import COMMANDS
-    from tst_utils.cli.parsing import parse
-
+def _status_of(work: Callable[[], object]) -> int:
+    """Do the work, and turn what a user can mend into a message and an exit status."""
     try:
-        if name not in COMMANDS:
-            raise unknown_name("command", name, COMMANDS)
-        settings, action = COMMANDS[name]
         with naming_missing_libraries():
-            action(parse(settings, words, program))
+            work()
     except KeyboardInterrupt as interrupt:
         print("Stopped. The same command goes on from the last finished step.", file=sys.stderr)
         return 128 + (interrupt.args[0] if interrupt.args else signal.SIGINT)
@@ -52,12 +54,26 @@ def run_command(name: str, words: Sequence[str], program: str) -> int:
     return 0
 
 
-def _exit_after(name: str, words: Sequence[str], program: str) -> NoReturn:
+def _command(name: str, words: Sequence[str], program: str) -> None:
+    from tst_utils.cli.commands import COMMANDS
+    from tst_utils.cli.parsing import parse
+
+    if name not in COMMANDS:
+        raise unknown_name("command", name, COMMANDS)
+    settings, action = COMMANDS[name]
+    action(parse(settings, words, program))
+
+
+def run_command(name: str, words: Sequence[str], program: str) -> int:
+    return _status_of(partial(_command, name, words, program))
+
+
+def _exit_after(work: Callable[[], object]) -> NoReturn:
     signal.signal(signal.SIGTERM, _stop)
     atexit.register(skip_last_collection)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A ± or a file's name must not fail in an ASCII locale.
-    status = run_command(name, words, program)
+    status = _status_of(work)
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         if status == 0:
@@ -67,8 +83,19 @@ def _exit_after(name: str, words: Sequence[str], program: str) -> NoReturn:
     sys.exit(status)
 
 
-def run_script(name: str) -> NoReturn:
-    _exit_after(name, sys.argv[1:], f"{name.replace('-', '_')}.py")
+def read_flags(settings: type[S]) -> S:
+    """A script's settings, from its command line. --help and a mistake end the process."""
+    from tst_utils.cli.parsing import parse
+
+    parsed: list[S] = []
+    if status := _status_of(lambda: parsed.append(parse(settings, sys.argv[1:], Path(sys.argv[0]).name))):
+        sys.exit(status)
+    return parsed[0]
+
+
+def run_script(script: Callable[[S, "Runtime"], None], settings: S) -> NoReturn:
+    """Run a script's `main` as `tst` runs a command."""
+    _exit_after(lambda: script(settings, start_runtime()))
 
 
 def main() -> None:
@@ -83,4 +110,4 @@ def main() -> None:
             print(f"  {command:<12}{(settings.__doc__ or '').splitlines()[0]}")
     else:
         name = name.replace("_", "-")
-        _exit_after(name, words, f"tst {name}")
+        _exit_after(partial(_command, name, words, f"tst {name}"))

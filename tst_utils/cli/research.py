@@ -1,25 +1,12 @@
 """The commands that train, evaluate and run studies. Imports wait until a command runs."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from tst_utils.cli.printing import show
 from tst_utils.cli.startup import start_runtime
 from tst_utils.config.job_settings import DemoConfig, StudyConfig
 from tst_utils.config.names import locate_dataset
 from tst_utils.config.stage_settings import BaseConfig, EvalConfig, HeadConfig
-from tst_utils.errors import some
-
-if TYPE_CHECKING:
-    from tst_utils.evaluation.results import Evaluation
-
-
-def _show_evaluation(evaluation: "Evaluation", folder: Path) -> None:
-    from tst_utils.report.tabulation import headline_tables
-    from tst_utils.report.verdict import verdict
-
-    places = f"Report: {folder / 'report.html'}\nDiagram: {folder / 'figures' / 'reliability.png'}"
-    show("\n".join(verdict(evaluation)), *(table.text() for table in headline_tables(evaluation)), places)
+from tst_utils.system.console import show
 
 
 def _check_run(folder: Path) -> None:
@@ -28,46 +15,31 @@ def _check_run(folder: Path) -> None:
     Run.open(folder)
 
 
-def _validation(figures: dict[str, float]) -> str:
-    return f"validation accuracy {figures['accuracy']:.2f}, ECE {figures['ece']:.2f} and NLL {figures['nll']:.4f}"
-
-
 def stage1(config: BaseConfig) -> None:
     locate_dataset(config.dataset)  # Here, as below, a wrong name need not wait for torch to load.
     config.with_located_code()
     runtime = start_runtime()
-    from tst_utils.training.stage1.train_base import train_base
+    from tst_utils.scripts.train_base import main
 
-    run = train_base(config, runtime)
-    result = run.result
-    show(f"{run.folder}: kept epoch {result.selected_epoch} of {result.epochs}, with {_validation(result.validation)}.")
+    main(config, runtime)
 
 
 def stage2(config: HeadConfig) -> None:
     config.with_located_code()
     _check_run(config.base)
     runtime = start_runtime()
-    from tst_utils.training.stage2.train_head import train_head
+    from tst_utils.scripts.train_head import main
 
-    head = train_head(config, runtime, config.trust)
-    kept = [info["selection"] for info in head.seed_info().values()]
-    means = {
-        name: sum(selection["validation"][name] for selection in kept) / len(kept)
-        for name in ("accuracy", "ece", "nll")
-    }
-    epochs = some([selection["epoch"] for selection in kept], 10)
-    show(f"{head.folder}: the seeds kept epochs {epochs}, with mean {_validation(means)}.")
+    main(config, runtime)
 
 
 def evaluate(config: EvalConfig) -> None:
     config.with_located_code()
     _check_run(config.run)
     runtime = start_runtime()
-    from tst_utils.jobs.evaluate.publish import evaluate_and_publish
+    from tst_utils.scripts.evaluate import main
 
-    _show_evaluation(evaluate_and_publish(config, runtime), config.run)
-    if config.save_predictions:
-        show(f"Predictions: {config.run / 'predictions'}")
+    main(config, runtime)
 
 
 def demo(config: DemoConfig) -> None:
@@ -75,7 +47,7 @@ def demo(config: DemoConfig) -> None:
     from tst_utils.cli.tour import ship
     from tst_utils.jobs.demo import run_demo
 
-    _show_evaluation(run_demo(config, runtime), config.out)
+    run_demo(config, runtime)
     ship(config, runtime)
 
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def tune_torch(repeatable: bool = False) -> None:
-    from tst_utils.training.tuning import tune_process
+    from tst_utils.training.runtime import tune_process
 
     tune_process(repeatable)
 

@@ -65,7 +65,7 @@ class CalibrateConfig(ModelSettings, PixelSettings, PredictionSettings, DataSett
     skip_damaged: bool = False
     """Leave out image files that cannot be read, instead of stopping."""
     precision: Precision = "fp32"
-    """Of the backbone's pass. The served model runs in fp32, so that is the default here too."""
+    """Of the backbone's pass, here and when it is served. A model in fp16 or bf16 has no ONNX copy."""
 
     def validate(self) -> None:
         super().validate()

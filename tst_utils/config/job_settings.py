@@ -100,10 +100,19 @@ class FitConfig(PromiseSettings):
 class ServingOptions(PromiseSettings, FolderSettings):
     head: str | None = None
     """For a run: base, temperature (the default), a calibrator, a head's NAME (its first seed) or NAME+ensemble."""
+    precision: Literal["fp32", "fp16", "bf16"] | None = None
+    """For a run: of the backbone's pass. Default: fp32. A calibrated model keeps that of `tst calibrate`."""
 
     def check_no_head(self, folder: Path) -> None:
         if self.head:
             raise TstError(f"--head applies to a run. {folder} is a calibrated model, with its own calibrator.")
+
+    def check_precision(self, folder: Path, own: str) -> None:
+        if self.precision not in (None, own):
+            raise TstError(
+                f"The thresholds of {folder} were proved in {own}, so it is served in that. Drop --precision, "
+                f"or run `tst calibrate --precision {self.precision}` with a new --out."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,6 +19,9 @@ DEFAULT_VIEWS = 8
 DEFAULT_BINS, MOST_BINS = 10, 1000
 DEFAULT_RESAMPLES = 1000
 
+Optimizer = Literal["adam", "sgd", "muon"]
+Schedule = Literal["constant", "cosine", "one-cycle", "linear"]
+
 
 def checked_bins(bins: object) -> int:
     count = coerce("bins", bins, int)
@@ -47,6 +50,26 @@ class FolderSettings(Locations):
         return Trust(self.trust_code, self.named_code())
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """How stage 1 trains. Each field is also a flag, which wins over it."""
+
+    epochs: int
+    batch_size: int
+    optimizer: Optimizer
+    lr: float
+    weight_decay: float
+    schedule: Schedule
+    bn_momentum: float
+
+
+RECIPES = {
+    "paper": Recipe(600, 256, "adam", lr=1e-4, weight_decay=0.0, schedule="constant", bn_momentum=0.01),
+    "quick": Recipe(20, 256, "muon", lr=0.2, weight_decay=0.02, schedule="linear", bn_momentum=0.1),
+}
+FINE_TUNING = replace(RECIPES["paper"], epochs=5, batch_size=64)
+
+
 @dataclass(frozen=True, kw_only=True)
 class BaseConfig(PixelSettings, DataSettings, FolderSettings):
     """Stage 1: train a base classifier. With no flags, the paper's WRN-28-10 on CIFAR-10."""
@@ -57,38 +80,42 @@ class BaseConfig(PixelSettings, DataSettings, FolderSettings):
     """cifar10, cifar100, svhn, tiny-imagenet, demo, a folder, a table of paths and labels, or a Hub id[:CONFIG]."""
     model: str = "wrn-28-10"
     """A built-in network, a pretrained one, or your function NAME(classes) that returns an nn.Module."""
+    recipe: Literal["paper", "quick"] = "paper"
+    """paper: 600 epochs of Adam. quick: 20 epochs of Muon on a schedule. The flags below win over it."""
     out: Path | None = None
-    """The run's folder. Default: runs/DATASET-MODEL-LOSS."""
+    """The run's folder. Default: runs/DATASET-MODEL-LOSS, with -quick for that recipe."""
     loss: str = "ce"
     """Cross-entropy, focal or adaptive focal loss, or your function NAME(logits, labels)."""
     epochs: int | None = None
-    """Default: 600, or 5 for a pretrained model. With --init-weights, 0 adopts the weights as they are."""
+    """Default: 600; quick: 20; a pretrained model: 5. With --init-weights, 0 adopts the weights as they are."""
     batch_size: int | None = None
     """Images a step, over all processes. Default: 256, or 64 for a pretrained model."""
-    lr: float = 1e-4
-    """The learning rate; with a schedule, its peak."""
+    lr: float | None = None
+    """The learning rate; with a schedule, its peak. Default: 1e-4; quick: 0.2."""
     seed: int = 1
     """Seeds the initial weights, the order and the augmentation."""
     limit: int | None = None
     """Use a seeded, stratified sample of at most this many images from each split."""
+    init: Literal["paper", "torch"] | None = None
+    """How the random weights of a WRN or resnet50 are drawn. Default: as in the paper, or as the run was begun."""
     init_weights: Path | None = None
     """Start from this .safetensors file. A missing or extra key is an error."""
     select: Criterion = "loss"
     """Keep the epoch that is best by this figure on the validation set."""
     precision: Precision = "auto"
     """auto: the launcher's choice, else bf16 on a GPU that has it, fp16 on other GPUs, and fp32 on a CPU."""
-    optimizer: Literal["adam", "sgd"] = "adam"
-    """SGD uses Nesterov momentum of 0.9."""
-    weight_decay: float = 0.0
-    """On weight matrices and kernels only. Decoupled with Adam."""
-    schedule: Literal["constant", "cosine", "one-cycle"] = "constant"
-    """one-cycle warms up over the first 30% of the steps, then follows the cosine."""
+    optimizer: Optimizer | None = None
+    """SGD and Muon use Nesterov momentum of 0.9. Default: adam; quick: muon."""
+    weight_decay: float | None = None
+    """On weight matrices and kernels only. Decoupled with Adam and Muon. Default: 0; quick: 0.02."""
+    schedule: Schedule | None = None
+    """one-cycle and linear warm up, then fall to 0 along a cosine or a line. Default: constant; quick: linear."""
     label_smoothing: float = 0.0
     """The share of each target that is spread over all classes."""
     augment: Literal["auto", "on", "off"] = "auto"
     """Pad, crop and flip. auto: on for CIFAR, off for other data."""
-    bn_momentum: float = 0.01
-    """BatchNorm momentum of a WRN. The paper's 0.01 lags in a short run: use 0.1 there."""
+    bn_momentum: float | None = None
+    """BatchNorm momentum of a WRN. Default: 0.01, which lags in a short run; quick: 0.1."""
     image_size: int | None = None
     """The side of the model's input. Default: the model's own, else the data set's, else 32."""
     split_seed: int = 0
@@ -98,7 +125,7 @@ class BaseConfig(PixelSettings, DataSettings, FolderSettings):
     grad_accum: int = 1
     """Run each batch in this many pieces, to need less memory. The global batch stays the same."""
     compile: bool = False
-    """Train through torch.compile."""
+    """Compile the network, and on one GPU replay each step as a CUDA graph."""
     checkpoint_minutes: float = 10.0
     """Save the state this often, and on a stop signal. 0 saves it after every epoch."""
 
@@ -113,6 +140,8 @@ class BaseConfig(PixelSettings, DataSettings, FolderSettings):
         self.between(0, 1, "bn_momentum")
         if self.label_smoothing and LOSSES.reference(self.loss):
             raise TstError("--label-smoothing applies to the built-in losses. Smooth the labels inside your own.")
+        if self.recipe == "quick" and self.pretrained:
+            raise TstError(f"--recipe quick trains from scratch, and would wreck the weights of {self.model}. Drop it.")
         if self.epochs == 0 and self.init_weights is None:
             raise TstError("--epochs 0 adopts trained weights, so it needs --init-weights FILE.")
 
@@ -126,14 +155,14 @@ class BaseConfig(PixelSettings, DataSettings, FolderSettings):
         return self.model == "vit-b16" or names.is_library_model(self.model)
 
     @property
-    def epoch_count(self) -> int:
-        if self.epochs is not None:
-            return self.epochs
-        return 5 if self.pretrained else 600
+    def full_recipe(self) -> Recipe:
+        """The named recipe, with the flags that were given in place of its values."""
+        recipe = FINE_TUNING if self.pretrained else RECIPES[self.recipe]
+        return replace(recipe, **{name: given for name in vars(recipe) if (given := getattr(self, name)) is not None})
 
     @property
-    def batch(self) -> int:
-        return self.batch_size or (64 if self.pretrained else 256)
+    def epoch_count(self) -> int:
+        return self.full_recipe.epochs
 
     @property
     def augmented(self) -> bool:
@@ -142,15 +171,16 @@ class BaseConfig(PixelSettings, DataSettings, FolderSettings):
     @property
     def folder(self) -> Path:
         model = Path(BACKBONES.label(self.model).replace(":", "/")).name
-        return self.out or Path("runs") / f"{Path(self.dataset).name}-{model}-{LOSSES.label(self.loss)}"
+        recipe = "" if self.recipe == "paper" else f"-{self.recipe}"
+        return self.out or Path("runs") / f"{Path(self.dataset).name}-{model}-{LOSSES.label(self.loss)}{recipe}"
 
     def resolved(self) -> "BaseConfig":
         """With every default that depends on another setting written out."""
         augment: Literal["on", "off"] = "on" if self.augmented else "off"
         images = self.images and names.locate_images(self.images, Path(self.dataset))
-        return replace(
-            self, epochs=self.epoch_count, batch_size=self.batch, augment=augment, out=self.folder, images=images
-        )
+        init_matters = self.init_weights is None and (self.model == "resnet50" or names.wrn_shape(self.model))
+        init = (self.init or "paper") if init_matters else None
+        return replace(self, **vars(self.full_recipe), init=init, augment=augment, out=self.folder, images=images)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,6 +223,8 @@ class HeadConfig(FolderSettings):
     """The head's name in the run. Default: from the settings, such as vtst-z128."""
     precision: Precision | None = None
     """Of the backbone's pass; the head itself is float32. Default: the run's setting, which may be auto."""
+    compile: bool = False
+    """On a GPU, replay each step as a CUDA graph. On a CPU, compile the head."""
     checkpoint_minutes: float = 10.0
     """Save the state at the first epoch's end after this long, and on a stop signal. 0 saves it after every epoch."""
 

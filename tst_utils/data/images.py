@@ -27,6 +27,15 @@ class Block(NamedTuple):
     remarks: dict[int, list[str]]
     """By position, what is odd about an image that can."""
 
+    @classmethod
+    def joined(cls, blocks: "list[Block]") -> "Block":
+        whole, start = cls(np.concatenate([block.pixels for block in blocks]), {}, {}), 0
+        for block in blocks:
+            whole.damaged.update({start + position: reason for position, reason in block.damaged.items()})
+            whole.remarks.update({start + position: kinds for position, kinds in block.remarks.items()})
+            start += len(block.pixels)
+        return whole
+
 
 def fingerprints_of(images: Iterable[np.ndarray]) -> np.ndarray:
     return np.fromiter((xxhash.xxh3_64_intdigest(np.ascontiguousarray(image).data) for image in images), np.uint64)

@@ -12,8 +12,8 @@ from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.storage.digests import derive_seed
 
 PADDING = 4
-# The filters that torch has on every device. Its antialias selects Pillow's kernels, also when enlarging.
-TORCH_MODES = {"nearest": "nearest-exact", "bilinear": "bilinear", "bicubic": "bicubic"}
+# torch's antialias selects Pillow's kernels, also when enlarging. Its bicubic keeps the overshoot of its first pass.
+TORCH_MODES = {"nearest": "nearest-exact", "bilinear": "bilinear"}
 
 
 def draw_augmentation(count: int, *purpose: str | int) -> Tensor:

@@ -11,7 +11,7 @@ from tst_utils.evaluation.predictors import Predict, Predictor
 from tst_utils.models.devices import to_device
 from tst_utils.models.heads.stack import HeadStack, head_class
 from tst_utils.system.user_code import Trust
-from tst_utils.training.stage2.stored_head import StoredHead
+from tst_utils.training.stored_head import StoredHead
 
 
 @torch.no_grad()

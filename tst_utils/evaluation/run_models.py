@@ -13,9 +13,9 @@ from tst_utils.evaluation.predictors import Predictor, single_predictor
 from tst_utils.registry import BASE_MODEL, CALIBRATORS, TEMPERATURE
 from tst_utils.system.console import Note
 from tst_utils.system.user_code import Trust, blaming
+from tst_utils.training.features import Workspace
 from tst_utils.training.run import Run
-from tst_utils.training.stage2.stored_head import StoredHead, stored_heads
-from tst_utils.training.workspace import Workspace
+from tst_utils.training.stored_head import StoredHead, stored_heads
 
 
 def _seeds_and_problem(run: Run, head: StoredHead, config: EvalConfig) -> tuple[list[int], str | None]:

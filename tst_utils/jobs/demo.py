@@ -10,21 +10,20 @@ from tst_utils.data.catalog import demo_source
 from tst_utils.data.corruptions import CorruptedSet
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.data.sampling import stratified_sample
-from tst_utils.evaluation.results import Evaluation
-from tst_utils.jobs.evaluate.publish import evaluate_and_publish
+from tst_utils.scripts.evaluate import main as evaluate
+from tst_utils.scripts.train_base import train_base
+from tst_utils.scripts.train_head import train_head
 from tst_utils.storage.cache import cache_root
 from tst_utils.storage.files import atomic_path
 from tst_utils.system.console import say
 from tst_utils.system.user_code import NO_TRUST
 from tst_utils.training.runtime import Runtime
-from tst_utils.training.stage1.train_base import train_base
-from tst_utils.training.stage2.train_head import train_head
 
 NEW_IMAGES = 900
 CORRUPTION = "noise", 3
 
 
-def run_demo(config: DemoConfig, runtime: Runtime) -> Evaluation:
+def run_demo(config: DemoConfig, runtime: Runtime) -> None:
     say("Step 1 of 6: train a small WRN until it overfits, as the paper's does in 600 epochs.")
     base = BaseConfig(
         dataset="demo",
@@ -46,7 +45,7 @@ def run_demo(config: DemoConfig, runtime: Runtime) -> Evaluation:
             HeadConfig(base=config.out, method=method, latent_dim=64, lr=3e-4, seeds=("0-4",)), runtime, NO_TRUST
         )
     say("Step 3 of 6: evaluate on clean images, on corrupted ones, and on a class that training never saw.")
-    return evaluate_and_publish(EvalConfig(run=config.out), runtime)
+    evaluate(EvalConfig(run=config.out), runtime)
 
 
 def write_new_images(config: DemoConfig) -> tuple[Path, Path]:

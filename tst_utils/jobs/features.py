@@ -22,7 +22,7 @@ from tst_utils.serving.pytorch import TorchNetwork
 from tst_utils.storage.npz_archive import write_npz
 from tst_utils.storage.ownership import MODEL_RECORD, RUN_SPLIT, check_not_anothers
 from tst_utils.system.console import warn
-from tst_utils.training.extraction import FeatureStore
+from tst_utils.training.features import FeatureStore
 from tst_utils.training.run_images import load_splits
 from tst_utils.training.runtime import Runtime
 

@@ -28,6 +28,11 @@ def _default_device() -> str:
     return str(default_device())
 
 
+def _as_asked(served: Served, place: Path, options: ServingOptions) -> Served:
+    options.check_precision(place, served.network.precision)
+    return with_promise(served, options, warn)
+
+
 def open_served(
     place: Path,
     options: ServingOptions,
@@ -42,10 +47,10 @@ def open_served(
         options.check_no_head(place)
         if device not in (None, "cpu"):
             note(f"{place} is an ONNX file, so it runs on the CPU.")
-        return with_promise(open_onnx_file(place, cores), options, warn)
+        return _as_asked(open_onnx_file(place, cores), place, options)
     if (place / MODEL_RECORD).exists():
         options.check_no_head(place)
-        return with_promise(open_model(place, str(device or _default_device()), trust, note, cores), options, warn)
+        return _as_asked(open_model(place, str(device or _default_device()), trust, note, cores), place, options)
     if not holds_a_run(place):
         reason = f"it has no {MODEL_RECORD} and no config.yaml" if place.exists() else "it does not exist"
         raise TstError(f"{place} is neither a calibrated model nor a run: {reason}.")

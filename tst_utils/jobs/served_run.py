@@ -26,10 +26,10 @@ from tst_utils.serving.served import Served
 from tst_utils.serving.turns import one_thread_after_a_fork
 from tst_utils.system.console import say, warn
 from tst_utils.system.user_code import Trust
+from tst_utils.training.features import Workspace
 from tst_utils.training.run import Run
 from tst_utils.training.runtime import Runtime
-from tst_utils.training.stage2.stored_head import stored_heads
-from tst_utils.training.workspace import Workspace
+from tst_utils.training.stored_head import stored_heads
 
 
 def _head_and_calibrator(run: Run, row: str) -> tuple[str | None, str]:
@@ -61,7 +61,7 @@ def serve_run(folder: Path, options: ServingOptions, trust: Trust, runtime: Runt
         heads=(head_name,) if head_name else (),
         data_dir=options.data_dir,
         cache_dir=options.cache_dir,
-        precision="fp32",
+        precision=options.precision or "fp32",
     )
     head = next(iter(usable_heads(run, config, trust, warn)), None)
     workspace = Workspace(run, config, runtime, trust)
@@ -83,6 +83,7 @@ def serve_run(folder: Path, options: ServingOptions, trust: Trust, runtime: Runt
     network = TorchNetwork(
         workspace.store(reestimates_bn(head), reads_layers(calibrator)).backbone.to(device),
         Decider(fitted, setter.applied_to(ood.thresholds), ood.score),
+        workspace.precision,
     )
     method = row if row == head_name else row_name(head_name, calibrator)
     return Served(network, run.classes, network.backbone.preprocessing, method, run.architecture, held_out)

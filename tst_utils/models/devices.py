@@ -1,5 +1,7 @@
 """The device that a model runs on, its rounding and its random numbers."""
 
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,11 +11,61 @@ from torch import Tensor
 
 from tst_utils.errors import TstError
 from tst_utils.storage.tensors import read_only_tensor
+from tst_utils.system.console import say
 from tst_utils.system.launcher import launcher_choices
+from tst_utils.system.machine import nvidia_driver
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+CPU = torch.device("cpu")
+FIRST_DRIVERS = {"12": 525, "13": 580}  # By CUDA's major version.
+OLDER_BUILD = "Install torch 2.14 or older and its torchvision, built for CUDA 12.6: pytorch.org has the command."
+ON_THE_CPU = "To use the CPU, set CUDA_VISIBLE_DEVICES= and leave out any GPU config."
 
 
 def uses_gpu() -> bool:
     return torch.cuda.is_available() and not launcher_choices().cpu
+
+
+def why_no_gpu() -> str:
+    """The cause and its remedy, where `torch.cuda.is_available()` is false."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
+        return f"CUDA_VISIBLE_DEVICES is '{visible}', which hides every GPU."
+    if (driver := nvidia_driver()) is None:
+        return "No NVIDIA driver answers on this machine: see `nvidia-smi`."
+    if (cuda := torch.version.cuda) is None:
+        return f"torch {torch.__version__} is built without CUDA. pytorch.org has a build with it."
+    if driver < (needed := FIRST_DRIVERS.get(cuda.partition(".")[0], 0)):
+        remedy = OLDER_BUILD if driver >= FIRST_DRIVERS["12"] else "Update the driver."
+        return f"This torch is built for CUDA {cuda}, which needs driver {needed}, and the driver is {driver}. {remedy}"
+    return f"CUDA {cuda} does not start with driver {driver}: see `nvidia-smi` and CUDA_VISIBLE_DEVICES."
+
+
+def check_kernels(device: torch.device) -> None:
+    """torch calls a GPU available even if it has no code for it, as its CUDA 13 builds have none for a P100 or V100."""
+    built = [int(found[1]) for name in torch.cuda.get_arch_list() if (found := re.match(r"sm_(\d+)", name))]
+    major, minor = torch.cuda.get_device_capability(device)
+    if built and 10 * major + minor < min(built):
+        raise TstError(
+            f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}: its compute "
+            f"capability is {major}.{minor}, and they start at {min(built) / 10}. {OLDER_BUILD} {ON_THE_CPU}"
+        )
+
+
+def check_cpu_is_meant() -> None:
+    """For work that is about to run on the CPU: refuse if a GPU was wanted, and name one that goes unused."""
+    if launcher_choices().cpu:
+        return
+    if launcher_choices().gpu:
+        raise TstError(
+            f"The launcher's config is for GPUs, and none can be used. {why_no_gpu()} "
+            "For the CPU, launch with accelerate_configs/cpu.yaml."
+        )
+    if torch.backends.mps.is_available():
+        say("This runs on the CPU: only NVIDIA's GPUs are supported, and not Apple's.")
+    elif os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and nvidia_driver():
+        if torch.version.cuda:
+            raise TstError(f"This machine's GPU cannot be used. {why_no_gpu()} {ON_THE_CPU}")
+        say(f"This runs on the CPU. {why_no_gpu()}")
 
 
 def default_device() -> torch.device:
@@ -21,20 +73,29 @@ def default_device() -> torch.device:
 
 
 def checked_device(name: str) -> torch.device:
-    if name.startswith("cuda") and not torch.cuda.is_available():
-        raise TstError(f"The device is {name}, and PyTorch finds no GPU. Leave the device out, or give cpu.")
+    if name.startswith("cuda"):
+        if not torch.cuda.is_available():
+            raise TstError(f"The device is {name}, and PyTorch finds no GPU. {why_no_gpu()} Or give cpu.")
+        check_kernels(torch.device(name))
     return torch.device(name)
 
 
 @contextmanager
-def without_tf32() -> Iterator[None]:
-    """cuDNN rounds float32 to 10 bits by default. The calling program's own choice is put back afterwards."""
+def convolutions_in(precision: str) -> Iterator[None]:
+    """`ieee`, or cuDNN's default `tf32`, which rounds to 10 bits. The calling program's choice is put back."""
     convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    before, convolutions.fp32_precision = convolutions.fp32_precision, precision
     try:
         yield
     finally:
         convolutions.fp32_precision = before
+
+
+@contextmanager
+def autocast(device: torch.device, precision: str) -> Iterator[None]:
+    reduced = precision != "fp32"
+    with convolutions_in("ieee"), torch.autocast(device.type, DTYPES[precision] if reduced else None, reduced):
+        yield
 
 
 @contextmanager

@@ -57,6 +57,9 @@ class Verdicts(NamedTuple):
         abstain, decision = bool(self.abstain[row]), DECISIONS[self.decision[row]]
         return Prediction(label, by_class[label], abstain, ood, ood_score, by_class, shortlist, decision)
 
+    def first(self, count: int) -> "Verdicts":
+        return Verdicts(*(None if field is None else field[:count] for field in self))
+
     @classmethod
     def joined(cls, parts: Iterable["Verdicts"]) -> "Verdicts":
         return cls(*(None if field[0] is None else np.concatenate(field) for field in zip(*parts, strict=True)))

@@ -64,6 +64,8 @@ class ServedLogits:
     @classmethod
     def open_with(cls, folder: Path, options: ServingOptions) -> Self:
         options.check_no_head(folder)
+        if options.precision:
+            raise TstError(f"--precision is that of a backbone, and {folder} takes predictions. Drop it.")
         return with_promise(cls.open(folder, options.trust), options, warn)
 
     def read(self, path: Path, settings: Settings, with_labels: bool = False) -> GivenPredictions:

@@ -43,6 +43,8 @@ def with_cutoffs(content: bytes, cutoffs: Cutoffs) -> bytes:
 
 
 class OnnxNetwork:
+    precision = "fp32"
+
     def __init__(
         self,
         content: bytes,

@@ -1,45 +1,55 @@
-"""A PyTorch backbone with its decider: pixels in, verdicts out."""
+"""A PyTorch backbone with its decider: images in, verdicts out."""
 
 import copy
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tst_utils.data.images import BLOCK_IMAGES
+from tst_utils.data.transforms import ToInput
 from tst_utils.decisions.ood_scores import score_from_arrays
 from tst_utils.decisions.thresholds import Cutoffs, Thresholds
+from tst_utils.errors import TstError
 from tst_utils.models.backbones.feature_extractor import Backbone
 from tst_utils.models.backbones.saving import load_backbone, save_backbone
-from tst_utils.models.devices import checked_device, without_tf32
+from tst_utils.models.devices import autocast, checked_device, to_device
 from tst_utils.serving.decider import Decider, Verdicts, filled_to
 from tst_utils.serving.decider_files import load_decider, save_decider
-from tst_utils.serving.turns import one_thread_after_a_fork, taking_turns
+from tst_utils.serving.turns import DECIDER, one_thread_after_a_fork, taking_turns
 from tst_utils.system.user_code import Trust
 
-GPU_BATCH_PIXELS = 16 * 224 * 224
+# For each of a GPU's multiprocessors: a T4 has 40, and an H100 132.
+FILLING_PIXELS, MOST_FILLING_IMAGES = 224 * 224, 8
+ACTIVATION_SHARE = 1 / 16  # Of the GPU's memory, for a batch's largest tensor.
 
 
 @dataclass(frozen=True)
 class TorchNetwork:
     backbone: Backbone
     decider: Decider
-    threads: ClassVar[int] = 0
+    precision: str = "fp32"
+    """Of the backbone's pass: that in which the thresholds were proved."""
 
     @classmethod
     def load(cls, record: dict[str, Any], folder: Path, device: str, trust: Trust) -> Self:
         one_thread_after_a_fork()
         decider = load_decider(record, folder, trust)
-        return cls(load_backbone(record["backbone"], folder).to(checked_device(device)), decider)
+        stored = record["backbone"]
+        return cls(
+            load_backbone(stored, folder).place(checked_device(device)), decider, stored.get("precision", "fp32")
+        )
 
     def save(self, model: str, classes: int, folder: Path) -> dict[str, Any]:
         """Returns its part of the record. `model` is the backbone's --model name."""
-        return {"backbone": save_backbone(self.backbone, model, folder)} | save_decider(self.decider, classes, folder)
+        precision = {} if self.precision == "fp32" else {"precision": self.precision}
+        return {"backbone": save_backbone(self.backbone, model, folder) | precision} | save_decider(
+            self.decider, classes, folder
+        )
 
     @property
     def device(self) -> torch.device:
@@ -47,9 +57,26 @@ class TorchNetwork:
 
     @cached_property
     def batch(self) -> int:
-        """A GPU's is always full: its size picks the kernels, and so the rounding."""
-        fitting = GPU_BATCH_PIXELS // math.prod(self.backbone.preprocessing.geometry.size)
-        return 1 if self.device.type == "cpu" else min(max(1, fitting), BLOCK_IMAGES)
+        """A power of two that fills the GPU. It is always full: its size picks the kernels, and so the rounding."""
+        if self.device.type == "cpu":
+            return 1
+        card, pixels = (
+            torch.cuda.get_device_properties(self.device),
+            math.prod(self.backbone.preprocessing.geometry.size),
+        )
+        filling = card.multi_processor_count * min(FILLING_PIXELS / pixels, MOST_FILLING_IMAGES)
+        with taking_turns():
+            fitting = ACTIVATION_SHARE * card.total_memory / self.backbone.largest_activation_bytes()
+        return 2 ** int(math.log2(max(1, min(filling, fitting))))
+
+    @property
+    def threads(self) -> int:
+        """While a GPU runs one batch, the host decides for the last."""
+        return 0 if self.device.type == "cpu" else 2
+
+    @cached_property
+    def _to_input(self) -> ToInput:
+        return ToInput(self.backbone.preprocessing, self.device)
 
     @property
     def thresholds(self) -> Thresholds:
@@ -62,22 +89,31 @@ class TorchNetwork:
     def with_thresholds(self, thresholds: Thresholds) -> "TorchNetwork":
         return replace(self, decider=replace(self.decider, thresholds=thresholds))
 
-    def __call__(self, pixels: np.ndarray) -> Verdicts:
-        with taking_turns(), without_tf32(), torch.inference_mode():
-            batch = torch.from_numpy(filled_to(self.batch, pixels)).to(self.device)
-            features = self.backbone.features(batch.contiguous(memory_format=torch.channels_last)).cpu().numpy()
-            return Verdicts.joined([self.decider(row[None]) for row in features[: len(pixels)]])
+    def __call__(self, images: np.ndarray) -> Verdicts:
+        """For uint8 of (count, height, width, 3), which travel to a GPU at a quarter of the size of its input."""
+        batch = filled_to(self.batch, images)
+        try:
+            with taking_turns(), torch.inference_mode():
+                pixels = self._to_input(to_device(batch, self.device))
+                with autocast(self.device, self.precision):
+                    features = self.backbone.features(pixels).float().cpu().numpy()
+        except torch.OutOfMemoryError as error:
+            raise TstError("Out of memory on the GPU. Free it of other jobs, or pass --device cpu.") from error
+        if self.precision != "fp32" and not np.isfinite(features).all():
+            raise TstError(f"An image's features are not finite in {self.precision}. Calibrate with --precision fp32.")
+        with taking_turns(DECIDER):
+            return self.decider(features).first(len(images))
 
     def on_cpu(self) -> "TorchNetwork":
-        return TorchNetwork(
-            plain_copy(self.backbone), replace(self.decider, classifier=self.decider.classifier.rebuilt())
-        )
+        decider = replace(self.decider, classifier=self.decider.classifier.rebuilt())
+        return replace(self, backbone=plain_copy(self.backbone), decider=decider)
 
     def is_like(self, other: "TorchNetwork") -> bool:
         """The same weights, thresholds and probabilities, up to rounding."""
         ours, theirs, probe = self.decider, other.decider, self.decider.probe(self.backbone.width)
         return (
             self.backbone.digest() == other.backbone.digest()
+            and self.precision == other.precision
             and self.thresholds.promise == other.thresholds.promise
             and np.allclose(np.concatenate(self.cutoffs), np.concatenate(other.cutoffs), atol=1e-4)
             and np.allclose(ours(probe).probabilities, theirs(probe).probabilities, atol=1e-4)

@@ -25,6 +25,7 @@ THRESHOLD_RANGES = {
 }
 RATES = ("error_rate", "confidence", "coverage")
 BY_CLASS = ("abstain_below", "shortlist_from", "class_bias")
+PRECISIONS = ("fp32", "fp16", "bf16")
 SWITCHES = ("per_class", "guaranteed")
 
 
@@ -54,6 +55,8 @@ def _check_backbone(backbone: dict[str, Any]) -> None:
     Preprocessing.from_dict(checked_field(backbone, "preprocessing", dict))
     if checked_field(backbone, "architecture", str) != "onnx":
         checked_field(backbone, "outputs", int)
+    if (precision := backbone.get("precision", "fp32")) not in PRECISIONS:
+        raise unknown_name("`precision`", str(precision), PRECISIONS)
     checked_field({"mirror": False} | backbone, "mirror", bool)
     for tap in checked_field({"taps": []} | backbone, "taps", list):
         for name in ("position", "channels"):

@@ -44,10 +44,10 @@ class Served:
 
     def batch_verdicts(self, images: np.ndarray) -> Verdicts:
         """For at most `network.batch` uint8 images of (height, width, 3)."""
-        return self.network(self.preprocessing.normalised(images))
+        return self.network(self.preprocessing.normalised(images) if isinstance(self.network, OnnxNetwork) else images)
 
     def verdicts(self, images: np.ndarray) -> Verdicts:
-        """For any number. No image's verdict depends on the others."""
+        """For any number. No image's verdict depends on the others, beyond a GPU batch's rounding."""
         step = self.network.batch
         batches = (images[start : start + step] for start in range(0, len(images), step))
         return Verdicts.joined(map_in_threads(self.batch_verdicts, batches, self.network.threads))

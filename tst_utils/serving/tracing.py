@@ -95,12 +95,17 @@ def _graph_of(network: TorchNetwork) -> bytes:
 
 def _differences(exported: OnnxNetwork, network: TorchNetwork, images: np.ndarray) -> dict[str, float]:
     pixels = network.backbone.preprocessing.normalised(images)
-    ours, theirs = exported(pixels)._asdict(), network(pixels)._asdict()
+    ours, theirs = exported(pixels)._asdict(), network(images)._asdict()
     return {name: float(np.abs(ours[name] - theirs[name]).max()) for name in TOLERANCES if theirs[name] is not None}
 
 
 def traced(network: TorchNetwork, images: np.ndarray | None = None) -> OnnxNetwork:
     """It is compared with PyTorch on made-up images, and on any real `images`."""
+    if network.precision != "fp32":
+        raise TstError(
+            f"Its thresholds were proved in {network.precision}, and an ONNX model runs in fp32. "
+            "For one, calibrate with --precision fp32."
+        )
     batches = [_probe_images(network.backbone.preprocessing, count) for count in (1, 5)]
     batches += [] if images is None else [images]
     try:

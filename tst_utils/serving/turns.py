@@ -4,17 +4,17 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 # Threads take turns: features are caught by a hook on the shared network, and cuDNN's settings are global.
-_ONE_AT_A_TIME = threading.RLock()
+NETWORK = threading.RLock()
+DECIDER = threading.RLock()  # A user's calibrator need not be safe in threads.
 _FIRST_PROCESS = os.getpid()
 
 if hasattr(os, "register_at_fork"):
     # A fork takes its turn too. Else the child would inherit a lock, and a hook, of a thread that it does not have.
-    os.register_at_fork(
-        before=_ONE_AT_A_TIME.acquire, after_in_parent=_ONE_AT_A_TIME.release, after_in_child=_ONE_AT_A_TIME.release
-    )
+    for lock in (NETWORK, DECIDER):
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 def one_thread_after_a_fork() -> None:
@@ -24,7 +24,7 @@ def one_thread_after_a_fork() -> None:
 
 
 @contextmanager
-def taking_turns() -> Iterator[None]:
-    with _ONE_AT_A_TIME:
+def taking_turns(at: AbstractContextManager[bool] = NETWORK) -> Iterator[None]:
+    with at:
         one_thread_after_a_fork()
         yield

@@ -18,6 +18,14 @@ def run_1_to_2(record: Record) -> Record:
     return record | {"settings": record["settings"] | {"as_is": True}}
 
 
+def run_2_to_3(record: Record) -> Record:
+    """Until version 3, a WRN and the ResNet-50 started from the weights that torch and torchvision give them."""
+    match record.get("settings"):
+        case {"model": str(model), "init_weights": None} if model.startswith("wrn-") or model == "resnet50":
+            return record | {"settings": record["settings"] | {"init": "torch"}}
+    return record
+
+
 def model_1_to_2(record: Record) -> Record:
     """Version 1 folded a scaling into the classifier, so that is a classifier whose logits stay unchanged."""
     match record.get("calibrator"):

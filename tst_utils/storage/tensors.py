@@ -22,6 +22,11 @@ def read_only_tensor(array: np.ndarray) -> Tensor:
         return torch.from_numpy(array)
 
 
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """To the device, without waiting for it: only a copy from pinned memory joins its queue."""
+    return tensor if tensor.device.type == device.type else tensor.pin_memory().to(device, non_blocking=True)
+
+
 def snapshot(tensors: Mapping[str, Tensor]) -> Tensors:
     """Contiguous copies on the CPU: safetensors refuses channels-last and shared memory."""
     return {

@@ -1,6 +1,7 @@
-"""Messages and progress, on standard error and from the first process only."""
+"""Results on standard output, and messages and progress on standard error, from the first process only."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -8,8 +9,9 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
-    import rich.progress
+    from tqdm import tqdm
 
+BREAKS = re.compile(r"[\x00-\x1f\x85\u2028\u2029]")
 QUIET_SECONDS = 30  # In a log, work that has no lines of its own reports this often.
 
 T = TypeVar("T")
@@ -21,8 +23,24 @@ def speaks() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def say(message: str) -> None:
+def show(*paragraphs: str) -> None:
     if speaks():
+        print("\n\n".join(paragraph for paragraph in paragraphs if paragraph), flush=True)
+
+
+def tab_separated(*cells: str) -> str:
+    """One line, whatever the cells hold: a tab or a line break in one is written as Python would, such as `\\t`."""
+    return "\t".join(BREAKS.sub(lambda found: repr(found[0])[1:-1], cell) for cell in cells)
+
+
+def say(message: str) -> None:
+    if not speaks():
+        return
+    if sys.stderr.isatty():
+        from tqdm import tqdm
+
+        tqdm.write(message, sys.stderr)  # Above any bar.
+    else:
         print(message, file=sys.stderr, flush=True)
 
 
@@ -74,23 +92,21 @@ def size_on_disk(count: float) -> str:
 class Progress:
     """A bar with the time left on a terminal; plain lines in a log."""
 
-    def __init__(self, label: str, total: int, done: int, bar: "rich.progress.Progress | None") -> None:
+    def __init__(self, label: str, total: int, done: int, bar: "tqdm | None") -> None:
         self._label, self._total, self._done, self._bar = label, total, done, bar
         self._done_at_start = done
         self._started = self._last_line = time.monotonic()
-        if bar:
-            self._task = bar.add_task(label, total=total, completed=done, status="")
 
     def advance(self, amount: int = 1) -> None:
         self._done += amount
-        if self._bar:
-            self._bar.advance(self._task, amount)
+        if self._bar is not None:
+            self._bar.update(amount)
         elif time.monotonic() - self._last_line > QUIET_SECONDS:
             self.report(f"{self._done / self._total:.0%}")
 
     def report(self, status: str) -> None:
-        if self._bar:
-            self._bar.update(self._task, status=status)
+        if self._bar is not None:
+            self._bar.set_postfix_str(status)
             return
         self._last_line = time.monotonic()
         pace = (self._last_line - self._started) / max(self._done - self._done_at_start, 1)
@@ -102,21 +118,10 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Progress]:
     if not (speaks() and sys.stderr.isatty()):
         yield Progress(label, total, done, None)
         return
-    import rich.console
-    import rich.progress
+    from tqdm import tqdm
 
-    with rich.progress.Progress(
-        rich.progress.TextColumn("{task.description}", markup=False),
-        rich.progress.BarColumn(bar_width=20),
-        rich.progress.TaskProgressColumn(),
-        rich.progress.TimeRemainingColumn(),
-        rich.progress.TextColumn("{task.fields[status]}", markup=False),
-        console=rich.console.Console(stderr=True),
-        redirect_stdout=False,
-        refresh_per_second=2,
-        speed_estimate_period=600,
-        transient=True,
-    ) as bar:
+    layout = "{desc} {percentage:3.0f}% |{bar:20}| {elapsed}<{remaining}{postfix}"
+    with tqdm(desc=label, total=total, initial=done, leave=False, smoothing=0, bar_format=layout) as bar:
         yield Progress(label, total, done, bar)
 
 

@@ -2,7 +2,9 @@
 
 import os
 import platform
+import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -32,6 +34,15 @@ def may_have_gpu() -> bool:
         return True
     has_driver = any(Path(file).exists() for file in GPU_DEVICE_FILES) or shutil.which("nvidia-smi") is not None
     return has_driver and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and is_installed("torch")
+
+
+def nvidia_driver() -> int | None:
+    """The major version of the driver, if it has a GPU."""
+    if not (program := shutil.which("nvidia-smi")):
+        return None
+    answer = subprocess.run([program, "--query-gpu=driver_version", "--format=csv,noheader"], capture_output=True)
+    version = re.match(rb"\d+", answer.stdout)
+    return int(version[0]) if version else None
 
 
 def _processor_fact(*names: str) -> str | None:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,13 @@ from tst_utils.metrics.definitions import METRICS
 from tst_utils.storage.formats import CHECKPOINT_FORMAT
 from tst_utils.storage.safetensors_io import load_info, prefixed, section
 from tst_utils.storage.tensors import Tensors, load_tensors, load_weights, save_tensors, snapshot
+from tst_utils.system.processes import ALONE, Processes
+from tst_utils.system.stopping import StopRequest
 
 STORED_BYTES_A_PARAMETER = 5 * 4  # The weights, and a checkpoint with the latest, the best and Adam's two moments.
+# Agreeing on a checkpoint makes processes wait for each other, so they do it only this often.
+AGREEMENT_SECONDS = 0.5
+MOST_STEPS_APART = 50
 
 
 @dataclass
@@ -37,21 +43,44 @@ class Selection:
         return True
 
 
-class CheckpointTimer:
-    def __init__(self, minutes: float) -> None:
-        self.minutes = minutes
-        self.restart()
+class CheckpointSchedule:
+    """Calls `save` when a checkpoint is due, and on a stop signal, which it then raises.
 
-    def restart(self) -> None:
-        self._started = time.monotonic()
+    All of the `processes` save at the same step.
+    """
+
+    def __init__(
+        self, save: Callable[[], None], minutes: float, stop: StopRequest, processes: Processes = ALONE
+    ) -> None:
+        self._save, self._minutes, self._stop, self._processes = save, minutes, stop, processes
+        self._saved_at = self._agreed_at = time.monotonic()
+        self._steps, self._steps_apart = 0, 1
 
     @property
     def is_due(self) -> bool:
-        return time.monotonic() - self._started >= 60 * self.minutes
+        return time.monotonic() - self._saved_at >= 60 * self._minutes
 
-    def is_due_after(self, epoch: int, is_last: bool) -> bool:
+    def after_step(self) -> None:
+        self._steps += 1
+        if self._steps < self._steps_apart:
+            return
+        seconds_a_step = (time.monotonic() - self._agreed_at) / self._steps
+        wanted = min(max(int(AGREEMENT_SECONDS / max(seconds_a_step, 1e-6)), 1), MOST_STEPS_APART)
+        self._steps_apart = min(self._processes.gather(wanted))
+        self._steps, self._agreed_at = 0, time.monotonic()
+        self._agree(self._minutes > 0 and self.is_due)
+
+    def after_epoch(self, epoch: int, is_last: bool) -> None:
         """The first epoch is saved too, so that a disk which cannot take a checkpoint shows early."""
-        return epoch == 1 or is_last or self.is_due
+        self._agree(epoch == 1 or is_last or self.is_due)
+
+    def _agree(self, is_due: bool) -> None:
+        votes, signals = zip(*self._processes.gather((is_due, self._stop.number)), strict=True)
+        if any(votes) or any(signals):
+            self._save()
+            self._saved_at = time.monotonic()
+        if any(signals):
+            raise KeyboardInterrupt(max(signals))
 
 
 def save_checkpoint(

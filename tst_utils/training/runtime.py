@@ -1,7 +1,9 @@
 """The device, the precision and the other processes. One process is the case of a world of one."""
 
+import ctypes
 import os
 import platform
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -9,21 +11,23 @@ from importlib import metadata
 from typing import Any, TypeVar
 
 import torch
-from accelerate import Accelerator, PartialState
-from accelerate.state import AcceleratorState
-from accelerate.utils import DistributedDataParallelKwargs, gather_object
+from accelerate import PartialState
+from accelerate.utils import gather_object
 
 from tst_utils.errors import TstError
-from tst_utils.models.devices import uses_gpu, without_tf32
+from tst_utils.models.devices import CPU, DTYPES, check_cpu_is_meant, check_kernels, uses_gpu
 from tst_utils.system.console import warn
 from tst_utils.system.launcher import launcher_choices
-from tst_utils.system.machine import processor_lacks_bf16, processor_name
+from tst_utils.system.machine import own_cores, processor_lacks_bf16, processor_name
 from tst_utils.system.processes import Processes
+from tst_utils.training.spinning import spin_only_when_alone
 from tst_utils.version import VERSION
 
 T = TypeVar("T")
 
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+# Processes wait long for each other when one downloads, or trains a seed more than the rest. But the wait for a
+# process that hangs must end well before a cluster's job does.
+WAIT_MINUTES = 120
 LIBRARIES = ("torch", "torchvision", "accelerate", "datasets", "transformers", "numpy", "pillow")
 
 
@@ -31,9 +35,12 @@ class Runtime(Processes):
     """A command makes one, and passes it to all that it calls."""
 
     def __init__(self) -> None:
-        # Processes wait long for each other when one downloads, or trains a seed more than the rest.
-        self._state = PartialState(cpu=not uses_gpu(), timeout=timedelta(hours=24))
+        if not uses_gpu():
+            check_cpu_is_meant()
+        self._state = PartialState(cpu=not uses_gpu(), timeout=_longest_wait())
         self.device: torch.device = self._state.device
+        if self.on_gpu:
+            check_kernels(self.device)
         self.rank: int = self._state.process_index
         self.world: int = self._state.num_processes
         expected = int(os.environ.get("WORLD_SIZE") or launcher_choices().processes or 1)
@@ -60,25 +67,9 @@ class Runtime(Processes):
             warn(f"bf16 is only emulated on this {self.device_name}, which is slow. --precision {faster} is faster.")
         return chosen
 
-    @contextmanager
-    def autocast(self, precision: str) -> Iterator[None]:
-        reduced = precision != "fp32"
-        with without_tf32(), torch.autocast(self.device.type, DTYPES[precision] if reduced else None, reduced):
-            yield
-
-    def accelerator(self, precision: str, unused_parameters: bool) -> Accelerator:
-        # Accelerate fixes one precision for the life of a process, and a study trains many bases in one.
-        AcceleratorState._reset_state()
-        parallel = DistributedDataParallelKwargs(find_unused_parameters=unused_parameters)
-        return Accelerator(
-            cpu=not self.on_gpu,
-            mixed_precision="no" if precision == "fp32" else precision,
-            kwargs_handlers=[parallel],
-        )
-
-    def has_room_for(self, size: int) -> bool:
-        """Whether data of this many bytes may live on the device and leave room to compute."""
-        return not self.on_gpu or size < torch.cuda.mem_get_info(self.device)[0] // 4
+    def home_for(self, size: int) -> torch.device:
+        """Where data of this many bytes should live: on the device, if that leaves room to compute."""
+        return self.device if self.on_gpu and size < torch.cuda.mem_get_info(self.device)[0] // 4 else CPU
 
     def gather(self, value: T) -> list[T]:
         return gather_object([value])
@@ -92,6 +83,13 @@ class Runtime(Processes):
             "versions": {"tst": VERSION, "python": platform.python_version()}
             | {name: metadata.version(name) for name in LIBRARIES},
         }
+
+
+def _longest_wait() -> timedelta:
+    minutes = os.environ.get("TST_WAIT_MINUTES", str(WAIT_MINUTES))
+    if not (minutes.isdecimal() and 0 < int(minutes) < 10**6):
+        raise TstError(f"TST_WAIT_MINUTES must be a whole number from 1 to 999999, not '{minutes}'.")
+    return timedelta(minutes=int(minutes))
 
 
 def choose_precision(requested: str, launched: str | None, gpu: bool, native_bf16: bool) -> str:
@@ -114,3 +112,19 @@ def explaining_out_of_memory(remedy: str) -> Iterator[None]:
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
             raise TstError(f"Out of memory. {remedy}") from error
         raise
+
+
+def tune_process(repeatable: bool = False) -> None:
+    """Process-wide speed settings, for the command line only: a library must not impose them."""
+    if not launcher_choices().threads:
+        torch.set_num_threads(own_cores())
+    spin_only_when_alone()
+    torch.backends.cudnn.benchmark = not repeatable  # Timing picks the algorithm, and so the rounding.
+    with warnings.catch_warnings(action="ignore"):  # torch 2.9 calls this flag outdated, yet its exporter reads it.
+        torch.backends.cudnn.allow_tf32 = False  # fp32 means fp32.
+    if platform.libc_ver()[0] == "glibc":
+        # By default glibc hands every large tensor back to the kernel, and the next step faults it in again.
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 128 << 20)
+        libc.mallopt(trim_threshold, 512 << 20)

@@ -1,77 +1,87 @@
-"""TensorBoard event files: writing them, and reading curves back."""
+"""An epoch's figures: collecting them on the device, and their way to TensorBoard and back."""
 
-import time
-import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
+import torch
+from torch import Tensor
 
-from tst_utils.config.names import printable
+from tst_utils.config.stage_settings import DEFAULT_BINS
+from tst_utils.metrics.calibration_error import Tally, accuracy, expected_error
+from tst_utils.metrics.outcomes import Outcomes
+from tst_utils.models.losses import log_probabilities, of_true_class
+from tst_utils.system.processes import ALONE, Processes
 
 Curves = dict[str, dict[int, float]]
 
 
-class EventLog:
-    """Writes at once, unlike SummaryWriter's thread: a logged epoch survives a kill, and a full disk raises here."""
+class Meter:
+    """Collects each image's figures over an epoch, so that no step waits for the device."""
 
-    def __init__(self, records: RecordWriter) -> None:
-        self._records = records
+    def __init__(self, images: int) -> None:
+        """`images` counts those of all processes."""
+        self._images, self._added = images, 0
+        # Allocated once: a small tensor kept from every step splits the heap, and memory grows by a step's logits.
+        self._columns: dict[str, Tensor] = {}
 
-    def event(self, **fields: Any) -> None:
-        self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
-        self._records.flush()
+    @torch.no_grad()
+    def add(self, logits: Tensor, labels: Tensor, **others: Tensor) -> None:
+        """`logits` are (..., images, classes), and each of `others` is (..., images)."""
+        log_probs = log_probabilities(logits)
+        top, predicted = log_probs.max(-1)
+        self.extend({"top": top, "accuracy": predicted == labels, "nll": -of_true_class(log_probs, labels), **others})
 
-    def scalars(self, values: Mapping[str, float], step: int) -> None:
-        summary = Summary(value=[Summary.Value(tag=tag, simple_value=float(value)) for tag, value in values.items()])
-        self.event(step=step, summary=summary)
+    def extend(self, columns: dict[str, Tensor]) -> None:
+        top = columns["top"]
+        start, self._added = self._added, self._added + top.shape[-1]
+        for name, values in columns.items():
+            if name not in self._columns:
+                self._columns[name] = top.new_empty(*top.shape[:-1], self._images)
+            self._columns[name][..., start : self._added] = values
 
-    def epoch(self, epoch: int, training: Mapping[str, float], validation: Mapping[str, float]) -> None:
-        parts = {"train": training, "val": validation}
-        self.scalars({f"{part}/{name}": value for part in parts for name, value in parts[part].items()}, epoch)
+    def columns(self, processes: Processes = ALONE) -> dict[str, np.ndarray]:
+        """All that the processes have added so far."""
+        added = {name: column[..., : self._added].cpu().numpy() for name, column in self._columns.items()}
+        shares = [share for share in processes.gather(added) if share]
+        return {name: np.concatenate([share[name] for share in shares], -1) for name in shares[0]}
 
-    def image(self, tag: str, pixels: np.ndarray) -> None:
-        from torch.utils.tensorboard.summary import image
+    def figures(self, processes: Processes = ALONE) -> dict[str, np.ndarray]:
+        """Means over the images that all processes added, and their ECE."""
+        columns = {name: column.astype(np.float64) for name, column in self.columns(processes).items()}
+        confidence = np.nan_to_num(np.exp(columns.pop("top")))
+        if confidence.shape[-1] != self._images:
+            raise RuntimeError(f"Counted {confidence.shape[-1]} images of {self._images}")
+        outcomes = Outcomes(confidence, columns["accuracy"], columns["nll"], brier=np.zeros_like(confidence))
+        tally = Tally.of(outcomes, DEFAULT_BINS)
+        means = {name: column.mean(-1) for name, column in columns.items()}
+        return means | {"accuracy": accuracy(tally), "ece": expected_error(tally)}
 
-        self.event(summary=image(tag, pixels, dataformats="HWC"))
+    def means(self, processes: Processes = ALONE) -> dict[str, float]:
+        """The figures of a single model."""
+        return {name: float(value) for name, value in self.figures(processes).items()}
 
-    def hyperparameters(self, settings: Mapping[str, Any], metrics: Mapping[str, float]) -> None:
-        from torch.utils.tensorboard.summary import hparams
-
-        plain = {
-            name: value if isinstance(value, int | float) else printable(str(value)) for name, value in settings.items()
-        }
-        _, start, end = hparams(plain, dict(metrics))  # Without the first part, TensorBoard lists every run's columns.
-        self.event(summary=start)
-        self.event(summary=end)
-        self.scalars(metrics, 0)
+    def means_by_seed(self) -> list[dict[str, float]]:
+        """The figures of each seed in a stack."""
+        figures = self.figures()
+        return [dict(zip(figures, map(float, values), strict=True)) for values in zip(*figures.values(), strict=True)]
 
 
-@contextmanager
-def event_log(folder: Path, first_step: int = 0) -> Iterator[EventLog]:
-    """Open a new event file. Readers drop what earlier files hold from `first_step` on."""
-    folder.mkdir(parents=True, exist_ok=True)
-    # TensorBoard reads a folder's files in order of name.
-    with (folder / f"events.out.tfevents.{time.time():.6f}.{uuid.uuid4().hex[:8]}").open("xb") as stream:
-        log = EventLog(RecordWriter(stream))
-        log.event(file_version="brain.Event:2")
-        log.event(step=first_step, session_log=SessionLog(status=SessionLog.START))
-        yield log
+def tagged(training: Mapping[str, float], validation: Mapping[str, float]) -> dict[str, float]:
+    """An epoch's figures by their tags in TensorBoard."""
+    parts = {"train": training, "val": validation}
+    return {f"{part}/{name}": value for part in parts for name, value in parts[part].items()}
 
 
 def read_curves(folder: Path) -> Curves:
     """Every scalar by tag and step, with the last value of a repeated step. Empty if the events are gone."""
     from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
+    files = folder.glob("events.out.tfevents.*")
+    events = [event for file in files for event in LegacyEventFileLoader(str(file)).Load()]
     curves: Curves = {}
-    for file in sorted(folder.glob("events.out.tfevents.*")):
-        for event in LegacyEventFileLoader(str(file)).Load():
-            for value in event.summary.value:
-                if value.HasField("simple_value"):
-                    curves.setdefault(value.tag, {})[event.step] = value.simple_value
+    for event in sorted(events, key=lambda event: event.wall_time):
+        for value in event.summary.value:
+            if value.HasField("simple_value"):
+                curves.setdefault(value.tag, {})[event.step] = value.simple_value
     return curves

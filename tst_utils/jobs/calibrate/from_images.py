@@ -37,6 +37,7 @@ from tst_utils.jobs.calibrate.ood_choice import best_reference, divide_ood
 from tst_utils.jobs.calibrate.race import with_heads
 from tst_utils.jobs.calibrate.shift_aware import ShiftFitter, advice, trial_size
 from tst_utils.jobs.subject import Subject
+from tst_utils.models.backbones.from_onnx import OnnxClassifier
 from tst_utils.registry import SHIFT_TEMPERATURE
 from tst_utils.serving.assembly import OodReference, feature_scores, with_images
 from tst_utils.serving.decider import Decider
@@ -48,7 +49,7 @@ from tst_utils.serving.tracing import EXPORT_LIBRARIES, check_exportable
 from tst_utils.storage.digests import digest
 from tst_utils.system.console import Note, ignore
 from tst_utils.system.libraries import require
-from tst_utils.training.extraction import FeatureStore
+from tst_utils.training.features import FeatureStore
 from tst_utils.training.runtime import Runtime, explaining_out_of_memory
 
 EXPORT_CHECK_IMAGES = 8
@@ -79,6 +80,9 @@ class ImageCalibration(Calibration):
         if not self.has_features:
             self.notes.warn(LOGITS_ALONE)
         self.precision = runtime.precision(config.precision)
+        if self.precision != "fp32" and (subject.name is None or isinstance(subject.backbone.network, OnnxClassifier)):
+            self.notes.warn(f"This model is served as ONNX, so it is calibrated in fp32 and not in {self.precision}.")
+            self.precision = "fp32"
         backbone, data = subject.backbone.place(runtime.device), locate_dataset(config.data)
         splits, access = load_images(subject, config, self.notes, runtime)
         self.classifier, splits = align(subject, splits, config.keep_all_classes, self.notes)
@@ -233,7 +237,7 @@ class ImageCalibration(Calibration):
 
     def save(self, choice: Choice, origin: dict[str, Any]) -> None:
         backbone = (self.one_pass.tapped if self.config.shift_aware else self.one_pass.plain).backbone
-        network = TorchNetwork(backbone, choice.decider)
+        network = TorchNetwork(backbone, choice.decider, self.precision)
         served = Served(network, self.classes, backbone.preprocessing, choice.name, self.subject.name, choice.held_out)
         write_model(served, self.config.out, origin, self.sets["val"].read(0, EXPORT_CHECK_IMAGES))
 

@@ -16,9 +16,10 @@ from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.sampling import stratified_split
 from tst_utils.models.heads.stack import HeadShape, HeadStack
 from tst_utils.registry import ENSEMBLE, FIRST_SEED
+from tst_utils.scripts.train_head import epochs
 from tst_utils.system.console import Note
+from tst_utils.training.head_trainer import HeadTrainer
 from tst_utils.training.runtime import Runtime
-from tst_utils.training.stage2.head_loop import HeadTrainer
 
 STOPPING_SHARE = 0.2
 MOST_EPOCHS, PATIENCE = 100, 8
@@ -89,8 +90,8 @@ class HeadCandidates:
     def _trained(self, heads: Sequence[HeadConfig], train: FeatureSet, stopping: FeatureSet) -> dict[str, HeadStack]:
         def train_in_full(head: HeadConfig) -> HeadStack:
             trainer = self.trainer(head, self.config.members, train, stopping)
-            while not trainer.finished:
-                trainer.advance()
+            for _ in epochs(trainer):
+                pass
             return trainer.best_stack()
 
         return dict(zip((head.label for head in heads), self.runtime.map(train_in_full, heads), strict=True))

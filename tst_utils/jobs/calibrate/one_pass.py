@@ -6,7 +6,7 @@ from functools import cached_property
 from tst_utils.calibrators.classifier import without_statistics
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.images import ImageSet
-from tst_utils.training.extraction import FeatureStore
+from tst_utils.training.features import FeatureStore
 
 
 class OnePass:

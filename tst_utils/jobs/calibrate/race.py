@@ -14,6 +14,7 @@ from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.sampling import random_order
 from tst_utils.jobs.calibrate.head_candidates import HeadCandidates
 from tst_utils.registry import ENSEMBLE
+from tst_utils.scripts.train_head import epochs as head_epochs
 from tst_utils.system.console import Note, ignore, progress
 
 JUDGING_SHARE = 1 / 3  # Twice that with a train split, since the rest then only picks the epoch.
@@ -44,10 +45,11 @@ def _run_laps(heads: HeadCandidates, data: FeatureSet, jury: Jury, head: HeadCon
     """One seed, until it is ahead or out of reach. Each lap doubles its epochs."""
     train, stopping = heads.divide(data)
     trainer = heads.trainer(head, 1, train, stopping)
+    loop = head_epochs(trainer)
     epochs, earlier_nll = math.ceil(FIRST_LAP_STEPS * head.batch / len(train)), math.inf
     while True:
         while not trainer.finished and trainer.epoch < epochs:
-            trainer.advance()
+            next(loop)
         material = replace(heads.pool, data=stopping, head=trainer.best_stack())
         standing = jury.judge(head.label, fit_calibrator(ENSEMBLE, material, ignore))
         if not is_within_reach(standing, 0 if trainer.finished else earlier_nll - standing.nll):

@@ -18,7 +18,7 @@ from tst_utils.data.sampling import stratified_sample
 from tst_utils.models.heads.deterministic import TstHead
 from tst_utils.registry import SHIFT_TEMPERATURE
 from tst_utils.system.console import Note, ignore
-from tst_utils.training.extraction import FeatureStore
+from tst_utils.training.features import FeatureStore
 
 MOST_IMAGES = 5000  # The fit has a handful of parameters, and each image costs a pass for each view.
 TRIAL_SHARE, FEWEST_IN_A_TRIAL, MOST_IN_A_TRIAL = 1 / 8, 200, 2500

@@ -1,6 +1,7 @@
 """Images for a model to be checked on. They stream past it, and none is cached."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from tst_utils.data.class_matching import outputs_of_classes
 from tst_utils.data.data_folder import has_metadata
 from tst_utils.data.decoding import decode_blocks
 from tst_utils.data.image_files import each_image, is_image, loose_images
-from tst_utils.data.images import Block, Source
+from tst_utils.data.images import BLOCK_IMAGES, Block, Source
 from tst_utils.data.pixels import each_encoded
 from tst_utils.data.prediction_arrays import written_labels
 from tst_utils.data.remarks import Remarks, report_damaged
@@ -39,7 +40,8 @@ def _batches(
     model: Served, blocks: Iterable[Block], entries: Iterable[NameAndLabel], skip_damaged: bool, notes: Notes
 ) -> Iterator[Batch]:
     entries, problems, remarks, answered = iter(entries), [], Remarks(), False
-    for block in blocks:
+    blocks, at_once = iter(blocks), math.ceil(model.network.batch / BLOCK_IMAGES)  # A GPU's batch may take several.
+    for block in map(Block.joined, iter(lambda: list(itertools.islice(blocks, at_once)), [])):
         of_block = list(itertools.islice(entries, len(block.pixels)))
         problems += [f"{of_block[position][0]}: {reason}" for position, reason in block.damaged.items()]
         for position, kinds in block.remarks.items():

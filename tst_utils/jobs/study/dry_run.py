@@ -14,7 +14,7 @@ from tst_utils.report.table import Cell, Table
 from tst_utils.system.console import size_on_disk
 from tst_utils.training.checkpoint import STORED_BYTES_A_PARAMETER, checkpoint_info
 from tst_utils.training.run import Run
-from tst_utils.training.stage2.stored_head import StoredHead, head_folder
+from tst_utils.training.stored_head import StoredHead, head_folder
 
 # Features and parameters.
 MODEL_SIZES = {

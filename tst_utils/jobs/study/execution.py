@@ -9,7 +9,6 @@ from tst_utils.config.shift_choices import shift_kind
 from tst_utils.data.shift import official_sets
 from tst_utils.data.splits import fitted_classes
 from tst_utils.evaluation.extra_data import shifted_outputs
-from tst_utils.jobs.evaluate.run_evaluation import evaluate_run
 from tst_utils.jobs.study.finished import access_for, evaluation_inputs, is_evaluated
 from tst_utils.jobs.study.plan import Plan, PlannedBase
 from tst_utils.jobs.study.study_page import write_study_report
@@ -17,14 +16,16 @@ from tst_utils.models.backbones.building import new_backbone
 from tst_utils.models.heads.stack import head_class
 from tst_utils.models.losses import load_loss
 from tst_utils.report.page import check_own_page, check_replaceable
+from tst_utils.scripts.evaluate import evaluate_run
+from tst_utils.scripts.train_base import train_base
+from tst_utils.scripts.train_head import train_head
 from tst_utils.storage.files import atomic_path, writing
 from tst_utils.storage.ownership import RUN_SPLIT, STUDY, check_owner
 from tst_utils.system.console import ignore, say
+from tst_utils.training.head_trainer import try_head
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import TRAINED_ON
 from tst_utils.training.runtime import Runtime
-from tst_utils.training.stage1.train_base import train_base
-from tst_utils.training.stage2.train_head import train_head, try_head
 
 
 def run_study(plan: Plan, runtime: Runtime) -> list[str]:

@@ -16,9 +16,9 @@ from tst_utils.storage.cache import files_digest
 from tst_utils.storage.digests import digest
 from tst_utils.system.console import warn
 from tst_utils.system.processes import Processes
+from tst_utils.training.base_run import started_from_other_files
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import check_unchanged
-from tst_utils.training.stage1.continuation import started_from_other_files
 
 
 def access_for(base: PlannedBase, processes: Processes) -> DataAccess:

@@ -26,13 +26,16 @@ EVALUATION_SETTINGS = (
     *("shift", "corruptions", "ood", "mc_samples", "bins", "calibrators", "heads", "seeds", "resamples", "precision"),
 )
 # These change no result.
-UNNAMED = ("data_dir", "cache_dir", "out", "base", "run", "checkpoint_minutes", "trust_code")
+UNNAMED = ("data_dir", "cache_dir", "out", "base", "run", "checkpoint_minutes", "trust_code", "compile")
+# What a later setting was in effect before it existed, where that is not its default.
+EARLIER_VALUES = {"init": "torch"}
 
 
 def _later_settings(config: Settings, listed: Collection[str]) -> list[str]:
-    """Those that are not listed, and depart from their default."""
+    """Those that are not listed, and depart from their default and their earlier value."""
     fields = (field for field in dataclasses.fields(config) if field.name not in (*listed, *UNNAMED))
-    return [field.name for field in fields if getattr(config, field.name) != field.default]
+    usual = {field.name: (field.default, EARLIER_VALUES.get(field.name, field.default)) for field in fields}
+    return [name for name, values in usual.items() if getattr(config, name) not in values]
 
 
 def _named_values(config: Settings, listed: Collection[str]) -> dict[str, Any]:

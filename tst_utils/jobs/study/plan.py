@@ -12,6 +12,7 @@ from tst_utils.errors import TstError, unknown_name
 from tst_utils.jobs.study.identifiers import base_digest, evaluation_key, head_name
 from tst_utils.jobs.study.spec import BaseSpec, StudySpec, Values, load_study, study_settings
 from tst_utils.storage.yaml_text import parse_yaml
+from tst_utils.system.console import warn
 from tst_utils.system.user_code import Trust
 from tst_utils.training.run import FREE_SETTINGS, Run
 
@@ -85,8 +86,25 @@ def _base_config(spec: BaseSpec, config: StudyConfig, adopted: Path | None) -> B
         base = BaseConfig(**values, **places)
         base = replace(base, dataset=locate_dataset(base.dataset)).resolved().with_located_code()
         identity = base_digest(base)
-    # The folder follows from the settings alone, so studies that ask for the same base find each other's.
-    return replace(base, out=config.out / "bases" / f"{replace(base, out=None).folder.name}-{identity[:8]}")
+    return replace(base, out=_base_folder(base, identity, config.out))
+
+
+def _base_folder(base: BaseConfig, identity: str, out: Path) -> Path:
+    """It follows from the settings alone, so studies that ask for the same base find each other's."""
+    return out / "bases" / f"{replace(base, out=None).folder.name}-{identity[:8]}"
+
+
+def _name_other_initial_weights(base: PlannedBase, out: Path) -> None:
+    """Earlier releases began a WRN and the ResNet-50 from other weights than the paper's."""
+    if base.adopted_run and base.config.init == "torch":
+        warn(f"{base.adopted_run} began from PyTorch's initial weights, and the paper's {base.config.model} did not.")
+    if base.adopted_run or base.config.init != "paper" or base.config.folder.exists():
+        return
+    if (earlier := _base_folder(base.config, base_digest(replace(base.config, init="torch")), out)).exists():
+        warn(
+            f"{earlier} began from PyTorch's initial weights, so {base.name} is trained anew from the paper's. "
+            "To go on with that folder and its results, pass --set base.init=torch."
+        )
 
 
 def _head_config(values: Values, base: BaseConfig, most_epochs: int | None = None) -> HeadConfig:
@@ -144,6 +162,7 @@ def make_plan(config: StudyConfig) -> Plan:
         f"{flag(name)} {' '.join(value) if isinstance(value, tuple) else value}"
         for name, value in _given(config, *OVERRIDES).items()
     ]
-    return Plan(
-        study, config.out, [_plan_base(base, config, adopted.get(base.name)) for base in study.bases], overrides
-    )
+    bases = [_plan_base(base, config, adopted.get(base.name)) for base in study.bases]
+    for base in bases:
+        _name_other_initial_weights(base, config.out)
+    return Plan(study, config.out, bases, overrides)

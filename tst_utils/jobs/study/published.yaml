@@ -65,6 +65,9 @@ tables:
       - ["EfficientNet-B5 TST", cifar10/efficientnet-b5/ce/1, tst-z128, null, ["77.10 ± 0.04", "7.20 ± 0.225", "43.68 ± 8.575", "16.54 ± 0.30", "25.43 ± 0.47", "0.689 ± 0.001", "0.909 ± 0.001"]]
       - ["Temp. EfficientNet-B5", cifar10/efficientnet-b5/ce/1, temperature-truncated, null, ["76.48", "0.76", "6.05", "8.95", "12.80", "0.681", "0.920"]]
       - ["EfficientNet-B5", cifar10/efficientnet-b5/ce/1, base, null, ["76.48", "8.21", "80.68", "18.58", "28.35", "0.678", "0.917"]]
+    note: >-
+      The paper's EfficientNet is a variant of its own, with 33.3M parameters and 640 features. Ours is torchvision's,
+      with 28.4M and 2,048, so those rows compare different networks.
   6:
     title: Depth of the head
     columns: [test/accuracy, test/ece, test/mce, train/nll, test/nll]

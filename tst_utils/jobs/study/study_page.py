@@ -1,7 +1,6 @@
 """A study's report: its findings, then the paper's tables, then each base."""
 
 from tst_utils.evaluation.results import Evaluation, Result
-from tst_utils.jobs.evaluate.publish import log_evaluation, training_curves
 from tst_utils.jobs.study.comparison import (
     Findings,
     agreement_sentence,
@@ -17,6 +16,7 @@ from tst_utils.report.evaluation_page import METRICS_KEY, evaluation_section, ru
 from tst_utils.report.page import write_page
 from tst_utils.report.table import Table
 from tst_utils.report.verdict import clean_sentences, featured, finding, verdict
+from tst_utils.scripts.evaluate import log_evaluation, training_curves
 from tst_utils.storage.files import write_atomically, write_csv
 from tst_utils.training.run import Run
 

@@ -69,8 +69,10 @@ def new_backbone(config: BaseConfig, classes: tuple[str, ...], processes: Proces
     side = config.image_size or FIXED_SIDES.get(config.model, spec.side)
     if side != FIXED_SIDES.get(config.model, side):
         raise TstError(f"{config.model} takes images of {FIXED_SIDES[config.model]} pixels only. Drop --image-size.")
-    build = partial(build_network, config.model, len(classes), config.bn_momentum)
+    build = partial(build_network, config.model, len(classes), config.full_recipe.bn_momentum)
     network = _fetching(build, processes) if config.pretrained else build()
+    if config.resolved().init == "paper":
+        architectures.initialise_as_published(config.model, network)
     preprocessing = Preprocessing(Geometry((side, side)), spec.mean, spec.std).with_pixels(config)
     backbone = Backbone(network, preprocessing, foreign=bool(BACKBONES.reference(config.model)))
     backbone.check_trainable()

@@ -75,6 +75,10 @@ class Objective:
     logged: dict[str, Tensor] = field(default_factory=dict)
     """More values of (seeds, images), for TensorBoard."""
 
+    def detached(self) -> "Objective":
+        logged = {name: values.detach() for name, values in self.logged.items()}
+        return Objective(self.loss.detach(), self.logits.detach(), logged)
+
 
 class HeadStack(nn.Module, ABC):
     """A head writes `forward` and `count_parameters`. One that samples also gives its noise and its own objective."""
@@ -100,8 +104,12 @@ class HeadStack(nn.Module, ABC):
             if getattr(config, name) != getattr(HeadConfig, name):
                 raise TstError(f"{flag(name)} applies to V-TST only: add --method vtst.")
 
+    def draw_noise(self, generators: Sequence[torch.Generator], samples: int, images: int) -> Tensor | None:
+        """For `objective`, from each seed's own generator. It is drawn apart, so that the step can be replayed."""
+        return None
+
     def objective(
-        self, features: Tensor, labels: Tensor, loss: Loss, config: HeadConfig, noise: Sequence[torch.Generator]
+        self, features: Tensor, labels: Tensor, loss: Loss, config: HeadConfig, noise: Tensor | None
     ) -> Objective:
         logits = self(features)
         return Objective(loss(logits, labels), logits)

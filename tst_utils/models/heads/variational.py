@@ -64,10 +64,11 @@ class VariationalHead(HeadStack):
         return log_total - math.log(samples) + self.classifier(mean).logsumexp(-1, keepdim=True)
 
     def objective(
-        self, features: Tensor, labels: Tensor, loss: Loss, config: HeadConfig, noise: Sequence[torch.Generator]
+        self, features: Tensor, labels: Tensor, loss: Loss, config: HeadConfig, noise: Tensor | None
     ) -> Objective:
+        assert noise is not None, "V-TST needs noise"
         mean, log_variance = self._encode(features)
-        logits = self._classify(mean, log_variance, self._draw(noise, config.train_samples, mean.shape[1]))
+        logits = self._classify(mean, log_variance, noise)
         data_loss = loss(logits, labels.unsqueeze(1)).mean(1)
         kl = kl_per_dimension(mean, log_variance)
         prediction = logits[:, 0] if config.train_samples == 1 else average_softmax(logits.detach(), 1)
@@ -81,11 +82,11 @@ class VariationalHead(HeadStack):
     def fresh_noise(self, samples: int, images: int, purpose: str) -> Iterator[Tensor]:
         generators = seeded_generators(self.seeds, self.device, "prediction", purpose)
         for _ in range(samples):
-            yield self._draw(generators, 1, images)
+            yield self.draw_noise(generators, 1, images)
 
     def fixed_noise(self) -> Tensor:
         """In opposite pairs, which cancel most of the sampling error."""
-        half = self._draw(seeded_generators(self.seeds, torch.device("cpu"), "fixed"), FIXED_SAMPLES // 2, 1)
+        half = self.draw_noise(seeded_generators(self.seeds, torch.device("cpu"), "fixed"), FIXED_SAMPLES // 2, 1)
         return torch.cat([half, -half], 1)
 
     def _encode(self, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,7 +95,7 @@ class VariationalHead(HeadStack):
         log_variance = F.logsigmoid(self.variance(features))
         return self.mean(features), log_variance
 
-    def _draw(self, generators: Sequence[torch.Generator], samples: int, images: int) -> Tensor:
+    def draw_noise(self, generators: Sequence[torch.Generator], samples: int, images: int) -> Tensor:
         noise = torch.empty(len(generators), samples, images, self.shape.latent_dim, device=generators[0].device)
         for of_seed, generator in zip(noise, generators, strict=True):
             of_seed.normal_(generator=generator)

@@ -10,21 +10,30 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tst_utils.config.settings import flag
+from tst_utils.config.stage_settings import EvalConfig, HeadConfig
+from tst_utils.data.catalog import DATASETS
+from tst_utils.data.copies import find_copies
 from tst_utils.data.distortions import VIEWS, distorted_views
 from tst_utils.data.feature_set import FeatureSet
+from tst_utils.data.flaws import data_warnings
 from tst_utils.data.images import ImageSet
 from tst_utils.data.transforms import ToInput, draw_augmentation
+from tst_utils.data.vocabulary import SPLITS
 from tst_utils.errors import TstError
 from tst_utils.models.backbones.feature_extractor import Backbone
-from tst_utils.models.devices import to_device
+from tst_utils.models.devices import autocast, to_device
 from tst_utils.storage.digests import derive_seed, digest
 from tst_utils.storage.files import require_disk
 from tst_utils.storage.mapped_array import cached_array, read_array, write_array
 from tst_utils.storage.tensors import load_tensors, save_tensors
-from tst_utils.system.console import progress
+from tst_utils.system.console import Notes, progress
+from tst_utils.system.user_code import Trust
+from tst_utils.training.run import Run
+from tst_utils.training.run_images import load_splits, recorded_training_images
 from tst_utils.training.runtime import Runtime, explaining_out_of_memory
 
-FEATURES_VERSION = 1
+FEATURES_VERSION = 2
 CPU_BATCH_BYTES = 32 << 20  # Of the largest activation: a CPU is fastest while that fits its last cache.
 # The count for images of 32x32, and the least for larger ones.
 BATCH_IMAGES = (1024, 64)
@@ -126,7 +135,7 @@ class FeatureStore:
             stop = min(start + self._batch_images, span.stop)
             try:
                 pixels = self._input(images.read(start, stop), None if draws is None else draws[start:stop])
-                with torch.inference_mode(), self.runtime.autocast(self._precision):
+                with torch.inference_mode(), autocast(self.runtime.device, self._precision):
                     features = self.backbone.features(pixels).float().cpu().numpy()
             except torch.OutOfMemoryError as error:
                 if stop - start == 1:
@@ -158,8 +167,9 @@ class FeatureStore:
             order = np.random.default_rng(derive_seed("batch norm")).permutation(len(train))
             for batch in np.array_split(order, math.ceil(len(train) / self._images(BN_BATCH_IMAGES))):
                 draws = draw_augmentation(len(batch), "batch norm", int(batch[0])) if augmented else None
-                with self.runtime.autocast(self._precision):
-                    backbone(self._input(train.subset(batch).read(0, len(batch)), draws))
+                pixels = self._input(train.subset(batch).read(0, len(batch)), draws)
+                with autocast(self.runtime.device, self._precision):
+                    backbone(pixels)
             save_tensors(file, buffers)
 
         with explaining_out_of_memory("Free the device of other jobs, or drop --reestimate-bn."):
@@ -167,3 +177,57 @@ class FeatureStore:
         fresh = copy.deepcopy(self.backbone)
         fresh.load_state_dict(load_tensors(file), strict=False)
         return self.with_backbone(fresh)
+
+
+class Workspace:
+    """A finished run, opened for a later stage: its splits and their features."""
+
+    def __init__(
+        self, run: Run, config: HeadConfig | EvalConfig, runtime: Runtime, trust: Trust, for_testing: bool = False
+    ) -> None:
+        """Only what is `for_testing` needs the test split to be the run's own."""
+        self.run, self.runtime = run, runtime
+        self.backbone = run.load_backbone(trust)
+        self.access = run.data_access(config, runtime)
+        self.precision = runtime.precision(config.precision or run.config.precision)
+        self.geometry = self.backbone.preprocessing.geometry
+        self.notes = Notes()
+        for name, code in run.stored_code.items():
+            if code.is_edited:
+                self.notes.warn(
+                    f"The code of {flag(name)}, {code.reference}, has changed since {run.folder} was trained. "
+                    "The base model is still that of the earlier code: train a new run to see the change."
+                )
+        self.splits = load_splits(run, self.access, self.notes.warn, SPLITS if for_testing else ("train", "val"))
+        if run.config.dataset not in DATASETS:
+            self.notes.lines += data_warnings(self.splits)
+        # Built-in data keeps the published splits, and a run without the record keeps the answers that it always gave.
+        may_leak = run.config.dataset not in DATASETS or run.config.init_weights
+        if may_leak and (trained_on := recorded_training_images(run.folder)) is not None:
+            self._leave_out_copies(trained_on)
+        self._plain = FeatureStore(self.backbone, self.access.cache, self.precision, runtime)
+
+    def _leave_out_copies(self, trained_on: np.ndarray) -> None:
+        """Calibrators are fitted on the validation set, so it must hold no training image, and none twice."""
+        spare = np.isin(self.splits.sets["val"].fingerprints, trained_on)
+        spare |= find_copies(self.splits, ["train", "val"]).spare["val"]
+        if spare.all():
+            self.notes.warn("Every validation image is also a training image, so no calibration here can be trusted.")
+        elif spare.any():
+            self.notes.warn(
+                f"{spare.sum():,} validation images are copies of training images or of each other, and are left out."
+            )
+            self.splits = self.splits.without({"val": spare})
+
+    def store(self, reestimated_bn: bool = False, with_taps: bool = False) -> FeatureStore:
+        store = self._reestimated if reestimated_bn else self._plain
+        return store.tapped if with_taps else store
+
+    def reference(self, reestimated_bn: bool) -> FeatureSet:
+        """The features that the OOD scores compare with, in the report and in a served model."""
+        return self.store(reestimated_bn).of(self.splits.sets["train"], "train")
+
+    @cached_property
+    def _reestimated(self) -> FeatureStore:
+        train, file = self.splits.sets["train"], self.run.batch_norm_statistics
+        return self._plain.with_fresh_batch_norm(train, self.run.config.augmented, file)

@@ -1,5 +1,6 @@
 """A head's folder: its settings, one file of weights a seed, and the checkpoints of groups of seeds."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -11,15 +12,28 @@ import torch
 from tst_utils.config.stage_settings import HeadConfig
 from tst_utils.errors import TstError, reading
 from tst_utils.models.heads.stack import HeadShape, HeadStack
+from tst_utils.storage.files import numbered
 from tst_utils.storage.formats import HEAD_FORMAT
 from tst_utils.storage.safetensors_io import load_info
 from tst_utils.storage.stored_code import StoredCode, stored_code
 from tst_utils.storage.tensors import load_tensors
+from tst_utils.system.console import warn
 from tst_utils.system.user_code import Trust
+from tst_utils.training.checkpoint import checkpoint_info
 from tst_utils.training.run import Run
 
 HEAD_RECORD = "config.yaml"
-FREE_SETTINGS = ("base", "data_dir", "cache_dir", "precision", "seeds", "epochs", "name", "checkpoint_minutes")
+FREE_SETTINGS = (
+    "base",
+    "data_dir",
+    "cache_dir",
+    "precision",
+    "seeds",
+    "epochs",
+    "name",
+    "compile",
+    "checkpoint_minutes",
+)
 
 
 @dataclass(frozen=True)
@@ -88,6 +102,15 @@ class StoredHead:
         config, info = asked or self.config, self.seed_info()
         return [seed for seed in config.seed_list if info.get(seed, {}).get("epochs") != config.epochs]
 
+    def groups_to_train(self, most_seeds: int, processes: int) -> list[tuple[int, ...]]:
+        """The unfinished seeds, in groups that train as one model. Seeds that share a checkpoint stay together."""
+        left = set(self.unfinished())
+        begun = [tuple(checkpoint_info(file)["seeds"]) for file in sorted(self.checkpoints.glob("*.safetensors"))]
+        new = sorted(left.difference(*begun))
+        size = min(most_seeds, max(1, math.ceil(len(new) / processes)))
+        going_on = [seeds for seeds in begun if left & set(seeds)]
+        return going_on + [tuple(new[start : start + size]) for start in range(0, len(new), size)]
+
     def load(self, seeds: Sequence[int], trust: Trust) -> HeadStack:
         stack = self.shape(trust).build(seeds)
         of_seeds = [load_tensors(self.seed_file(seed)) for seed in seeds]
@@ -119,3 +142,36 @@ def stored_heads(run: Run) -> dict[str, StoredHead]:
         elif any(folder.glob("*.safetensors")):
             raise TstError(f"{folder} has weights but no config.yaml. Restore that file, or move the folder away.")
     return heads
+
+
+def _put_aside(run: Run, head: StoredHead, cause: str) -> None:
+    aside = next(
+        place for place in numbered(run.folder / "outdated-heads" / head.base_digest / head.name) if not place.exists()
+    )
+    aside.parent.mkdir(parents=True, exist_ok=True)
+    head.folder.rename(aside)
+    if (events := head_events(run, head.name, 0).parent).exists():
+        events.rename(aside / "tensorboard")
+    warn(f"{head.name} is trained again: {cause}. The old head is now in {aside}.")
+
+
+def head_to_continue(run: Run, config: HeadConfig) -> StoredHead | None:
+    """The head of this name, or None if there is nothing to keep. Other settings than its own are an error."""
+    folder = head_folder(run.folder, config.label)
+    if (head := StoredHead.find(folder)) is None:
+        return None
+    checkpoints = [checkpoint_info(file) for file in head.checkpoints.glob("*.safetensors")]
+    if not (checkpoints or head.seed_info()):
+        return None  # It failed in its first epoch: the settings that mend it are welcome.
+    differences = config.differences(head.config, FREE_SETTINGS)
+    if differences and head.base_digest == run.weights_digest:
+        raise TstError(f"{folder} has other settings: {'; '.join(differences)}. Use those, or another --name.")
+    if cause := head.why_outdated(run, config):
+        _put_aside(run, head, cause)
+        return None
+    done = max([info["epoch"] for info in checkpoints] + [info["epochs"] for info in head.seed_info().values()])
+    if config.epoch_count < done:
+        raise TstError(
+            f"{folder} has already trained for {done} epochs. Pass --epochs {done} or more, or another --name."
+        )
+    return head

@@ -1,1 +1,0 @@
-"""`evaluate.py`: every model of a run, with its report."""

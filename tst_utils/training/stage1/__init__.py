@@ -1,1 +1,0 @@
-"""Stage 1: a base classifier, trained on images."""

@@ -1,1 +1,0 @@
-"""Stage 2: heads, trained on stored features."""
