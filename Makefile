@@ -5,13 +5,14 @@ PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 OLDEST := .venv-oldest
 # Without a venv of ours, the machine's own packages, as on Colab.
 GPU_PYTHON := $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
+PRETEND_GPU := PYTHONPATH=$(CURDIR)/tests/pretend_gpu GLOO_SOCKET_IFNAME=lo $(BIN)/python
 
 .PHONY: install demo test test-download test-gpu test-install test-notebook test-oldest gpu-check gpu-check-pretend
-.PHONY: lint format bench bench-serving bench-busy bench-promises bench-tables bench-calibrate quality growth fuzz
+.PHONY: lint format bench bench-gpu bench-gpu-pretend bench-serving bench-busy bench-promises bench-tables bench-calibrate quality growth fuzz
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml requirements.txt
+$(VENV)/.installed: pyproject.toml setup.py requirements.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -e ".[dev]"
 	touch $@
@@ -55,7 +56,7 @@ gpu-check:
 	$(GPU_PYTHON) -m benchmarks.gpu_check
 
 gpu-check-pretend: install
-	PYTHONPATH=$(CURDIR)/tests/pretend_gpu GLOO_SOCKET_IFNAME=lo $(BIN)/python -m benchmarks.gpu_check --small
+	$(PRETEND_GPU) -m benchmarks.gpu_check --small
 
 lint: install
 	$(BIN)/ruff check .
@@ -69,6 +70,12 @@ format: install
 
 bench: install
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu_speed
+
+bench-gpu-pretend: install
+	$(PRETEND_GPU) -m benchmarks.gpu_speed --small
 
 bench-serving: install
 	$(BIN)/python -m benchmarks.serving $(ARGS)
