@@ -2,6 +2,10 @@
 
 Order, augmentation and dropout derive from the seed and the step, so a run that is resumed ends with the weights of an
 unbroken one. To try another loop, copy this file and edit `train_step` or `train`.
+
+Three things differ from the usual Accelerate script. The images stay on the device, so there is no DataLoader.
+Gradients accumulate over the pieces of one batch, and not over batches. And a checkpoint is one atomic file without
+pickles, which `save_state` does not give. `runtime` is Accelerate's PartialState, with ways to share work.
 """
 
 from tst_utils.cli import read_flags, run_script
@@ -39,7 +43,7 @@ from tst_utils.system.console import progress, say, show
 from tst_utils.system.stopping import StopRequest
 from tst_utils.training.base_run import begin_run, find_earlier_run, finish_run, is_already_trained, require_room
 from tst_utils.training.checkpoint import CheckpointSchedule, Selection, restore_checkpoint, save_checkpoint
-from tst_utils.training.compiling import GraphedStep, SpeedUps, choose_speed_ups
+from tst_utils.training.compiling import GraphedStep, SpeedUps, choose_speed_ups, compiled
 from tst_utils.training.recipe import learning_rate, make_optimizer, say_expected_time
 from tst_utils.training.run import Run
 from tst_utils.training.runtime import Runtime, explaining_out_of_memory
@@ -62,14 +66,18 @@ def train_base(config: BaseConfig, runtime: Runtime) -> Run:
         if earlier and is_already_trained(earlier, config, runtime):
             say(f"{config.folder} is already trained for {config.epoch_count} epochs.")
             return earlier
-        with explaining_out_of_memory(f"Pass --grad-accum {2 * config.grad_accum}, which keeps the global batch."):
+        remedy = f"Pass --grad-accum {2 * config.grad_accum}, which keeps the global batch."
+        with explaining_out_of_memory(f"{remedy} Or drop --compile." if config.compile else remedy):
             return train(config, earlier, runtime)
 
 
 def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
     # Settings
-    recipe, precision, device = config.full_recipe, runtime.precision(config.precision), runtime.device
-    speed_ups = choose_speed_ups(runtime, graph_obstacle(config, runtime), True) if config.compile else SpeedUps()
+    recipe, precision = config.full_recipe, runtime.precision(config.precision)
+    device, on_gpu = runtime.device, runtime.on_gpu
+    speed_ups = (
+        choose_speed_ups(runtime, graph_obstacle(config, runtime), wants_both=True) if config.compile else SpeedUps()
+    )
 
     # Data: the files and their classes. The images are decoded below, at the size that the model takes.
     access = DataAccess.of(config, runtime)
@@ -104,7 +112,7 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
     AcceleratorState._reset_state()  # It keeps one precision for a process's life, and a study trains many bases.
     has_spare_parameters = config.pretrained or backbone.foreign  # Such as a mask token, which classifying never uses.
     accelerator = Accelerator(
-        cpu=not runtime.on_gpu,
+        cpu=not on_gpu,
         mixed_precision="no" if precision == "fp32" else precision,
         log_with="tensorboard",
         project_dir=run.events,
@@ -120,11 +128,11 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
     # The container takes Accelerate's wrappers, which leaves the backbone itself plain.
     model, optimizer = accelerator.prepare(nn.Sequential(backbone), optimizer)
     if speed_ups.kernels:
-        model = torch.compile(model, dynamic=False)
-    step: Callable[..., tuple[Tensor, Tensor]]
-    step = partial(train_step, accelerator, model, optimizer, loss_function, config.grad_accum)
+        model = compiled(model)
+    update: Callable[..., tuple[Tensor, Tensor]]
+    update = partial(train_step, accelerator, model, optimizer, loss_function, config.grad_accum)
     if speed_ups.graph:
-        step = GraphedStep(step, optimizer)
+        update = GraphedStep(update, optimizer)
     validation_figures = partial(validate, backbone, val_set, loss_function, config, precision, runtime)
 
     if recipe.epochs == 0:  # The given weights are adopted as they are.
@@ -148,19 +156,20 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
             draws = None
             if config.augmented:
                 draws = draw_augmentation(len(train_set), config.seed, epoch).to(train_set.home)
-            numbers = range(epoch * steps, (epoch + 1) * steps)
-            rates = torch.tensor([learning_rate(recipe, n / (recipe.epochs * steps)) for n in numbers], device=device)
+            first_step, all_steps = epoch * steps, recipe.epochs * steps
+            rates = [learning_rate(recipe, (first_step + step) / all_steps) for step in range(steps)]
+            device_rates = torch.tensor(rates, device=device)
 
             model.train()
             for batch in batches[state.step :]:
-                seed_generators(derive_seed(config.seed, "dropout", numbers[state.step], runtime.rank), runtime.on_gpu)
-                # Shares may be uneven, so each image counts by itself. A process with none must still join the
-                # gradient exchange: it runs the batch's first images at zero weight.
+                seed_generators(derive_seed(config.seed, "dropout", first_step + state.step, runtime.rank), on_gpu)
+                # Shares may be uneven, so losses are summed and then weighted; `world` undoes the averaging over
+                # processes. One with no image must still join that exchange: it runs the first ones at zero weight.
                 share = batch.tensor_split(runtime.world)[runtime.rank]
                 weight = runtime.world / len(batch) if len(share) else 0.0
-                pixels, labels = train_set.take(share if weight else batch[:2], draws)
-                logits, losses = step(pixels, labels, weight, rates[state.step])
-                if weight:
+                pixels, labels = train_set.take(share if len(share) else batch[:2], draws)
+                logits, losses = update(pixels, labels, weight, device_rates[state.step])
+                if len(share):
                     state.meter.add(logits, labels, loss=losses)
                 state.step += 1
                 bar.advance()
@@ -168,7 +177,7 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
                     checkpoints.after_step()
             training = state.meter.means(runtime)
             training["images_per_second"] = images_left / (time.perf_counter() - started)
-            training["learning_rate"] = rates[-1].item()
+            training["learning_rate"] = rates[-1]
 
             # Validation and checkpoint
             validation = validation_figures()
@@ -197,7 +206,8 @@ def train_step(
 ) -> tuple[Tensor, Tensor]:
     """One update, from this process's share of a batch. Returns each image's logits and loss.
 
-    --compile may replay this as a CUDA graph, which skips the Python. So what changes between steps is a tensor.
+    --compile may replay this as a CUDA graph, which skips the Python. So what changes between steps must be a tensor:
+    a number that Python or NumPy draws here would be drawn once.
     """
     pieces, all_logits, all_losses = min(grad_accum, len(labels)), [], []
     for piece, (inputs, targets) in enumerate(

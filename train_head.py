@@ -4,6 +4,7 @@ A group of seeds trains as one model, and processes share out the groups, so the
 seed's order and noise derive from that seed and the epoch, the loss is a sum over seeds, and Adam works element by
 element. So a seed learns the same whichever seeds run beside it.
 
+`train` has the set-up and `epochs` the loop. `HeadTrainer` holds the model, its optimizer and the best weights.
 To try another loop, copy this file and edit `train_step` or `train_epoch`.
 """
 
@@ -36,7 +37,7 @@ from tst_utils.system.console import progress, say, show, warn
 from tst_utils.system.stopping import StopRequest
 from tst_utils.system.user_code import Trust
 from tst_utils.training.checkpoint import STORED_BYTES_A_PARAMETER, CheckpointSchedule
-from tst_utils.training.compiling import GraphedStep, SpeedUps, choose_speed_ups
+from tst_utils.training.compiling import GraphedStep, SpeedUps, choose_speed_ups, compiled
 from tst_utils.training.features import Workspace
 from tst_utils.training.head_trainer import Figures, HeadTrainer, try_head
 from tst_utils.training.run import Run
@@ -151,7 +152,7 @@ def train_group(trainer: HeadTrainer, speed_ups: SpeedUps, head: StoredHead, run
 
 def epochs(trainer: HeadTrainer, speed_ups: SpeedUps = NO_SPEED_UPS) -> Iterator[tuple[Figures, Figures]]:
     """The loop, which `tst calibrate` runs too. It yields each epoch's training and validation figures."""
-    objective = torch.compile(trainer.stack.objective, dynamic=False) if speed_ups.kernels else trainer.stack.objective
+    objective = compiled(trainer.stack.objective) if speed_ups.kernels else trainer.stack.objective
     step: Callable[..., Objective] = partial(train_step, trainer, objective)
     if speed_ups.graph:
         step = GraphedStep(step, trainer.optimizer)
@@ -183,7 +184,8 @@ def train_step(
 ) -> Objective:
     """One update of every seed.
 
-    --compile may replay this as a CUDA graph, which skips the Python. So what changes between steps is a tensor.
+    --compile may replay this as a CUDA graph, which skips the Python. So what changes between steps must be a tensor:
+    a number that Python or NumPy draws here would be drawn once.
     """
     result = objective(features, labels, trainer.loss, trainer.config, noise)
     result.loss.mean(-1).sum().backward()

@@ -46,7 +46,7 @@ from tst_utils.serving.pytorch import TorchNetwork
 from tst_utils.serving.served import Served
 from tst_utils.system.console import duration, ignore, say
 from tst_utils.system.machine import own_cores
-from tst_utils.training.compiling import SpeedUps, has_compiler
+from tst_utils.training.compiling import SpeedUps, compiled, has_compiler
 from tst_utils.training.head_trainer import HeadTrainer
 from tst_utils.training.run import Run
 from tst_utils.training.runtime import Runtime, tune_process
@@ -99,14 +99,16 @@ class Benchmark:
 
     def row(self, what: str, precision: str, operations_an_image: float, *rates: float) -> list[Cell]:
         """`rates` are those of the published loop, the plain compiled one, and then ours."""
-        published, compiled, *ours = rates
-        shown = [f"{rate:,.0f} ({rate / published:.1f}x, {rate / compiled:.2f}x)" for rate in ours]
+        published, plain, *ours = rates
+        shown = [f"{rate:,.0f} ({rate / published:.1f}x, {rate / plain:.2f}x)" for rate in ours]
         share = max(ours) * operations_an_image / self.product_rates[precision]
-        return [f"{what}, {precision}", f"{published:,.0f}", f"{compiled:,.0f}", *[*shown, ""][:2], f"{share:.0%}"]
+        row = [f"{what}, {precision}", f"{published:,.0f}", f"{plain:,.0f}", *[*shown, ""][:2], f"{share:.0%}"]
+        say(" | ".join(row))  # At once, so that a later failure does not lose it.
+        return [*row]
 
     def compiled(self, model: nn.Module) -> Callable[..., Any]:
-        torch.compiler.reset()
-        return torch.compile(model, backend="inductor" if has_compiler(self.runtime) else "cudagraphs")
+        """As far as the GPU allows: without Triton, the model stays as it is."""
+        return compiled(model) if has_compiler(self.runtime) else model
 
     def plain_compiled_rate(self, model: nn.Module, inputs: Tensor, precision: str, steps: int) -> float:
         """What a careful user would write. One batch lies ready on the GPU, which favours it."""
@@ -128,7 +130,6 @@ class Benchmark:
     def our_base_rate(self, model: str, folder: Path, *flags: str) -> float:
         """Without the first epoch, in which cuDNN tunes and the network is compiled."""
         data = "--dataset", "demo", "--limit", self.size.batch * self.size.steps, "--augment", "on"
-        torch.compiler.reset()
         tst(
             "train-base",
             "--model",
@@ -153,8 +154,8 @@ class Benchmark:
         network = baseline.starting_model(run, 1).to(memory_format=torch.channels_last)
         pixels = torch.randn(self.size.batch, 32, 32, 3, device=self.device).permute(0, 3, 1, 2)
         work = operations(lambda: network(pixels[:2]).sum().backward()) / 2
-        compiled = self.plain_compiled_rate(network, pixels, self.half, self.size.steps)
-        return self.row(f"Stage 1, {model}", self.half, work, published, compiled, ours, ours_compiled)
+        plain_rate = self.plain_compiled_rate(network, pixels, self.half, self.size.steps)
+        return self.row(f"Stage 1, {model}", self.half, work, published, plain_rate, ours, ours_compiled)
 
     def stage_two(self) -> tuple[list[Cell], str]:
         """An image counts once for each seed. Ours is timed whole: with validation, events and checkpoints."""
@@ -180,14 +181,15 @@ class Benchmark:
         features = torch.randn(size.batch, width, device=self.device)
         work = operations(lambda: plain(features).sum().backward()) / size.batch
         published = baseline.training_rate(run, 2, size.batch, size.steps)
-        compiled = self.plain_compiled_rate(plain, features, "fp32", size.head_images // size.batch)
+        plain_rate = self.plain_compiled_rate(plain, features, "fp32", size.head_images // size.batch)
         ours = [SEEDS * size.head_epochs * size.head_images / seconds["tst", graph] for graph in (False, True)]
         times = "; ".join(
             f"{method} {seconds[method, False]:.1f} s, or {seconds[method, True]:.1f} s with --compile"
             for method in ("tst", "vtst")
         )
         sentence = f"{SEEDS} seeds of a head for {size.head_epochs} epochs, once the features are stored: {times}."
-        return self.row("Stage 2, TST", "fp32", work, published, compiled, *ours), sentence
+        say(sentence)
+        return self.row("Stage 2, TST", "fp32", work, published, plain_rate, *ours), sentence
 
     def prediction(self) -> Iterator[list[Cell]]:
         """A DataLoader loop stands in the published loop's place. It makes no decisions, and ours does."""
@@ -233,10 +235,8 @@ def main() -> None:
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(HF_HUB_OFFLINE="1", TST_CACHE_DIR=str(Path(scratch, "cache")))
-        benchmark, rows = Benchmark(size, Path(scratch)), []
-        for model in size.models:
-            rows.append(benchmark.stage_one(model))
-            say(" | ".join(map(str, rows[-1])))
+        benchmark = Benchmark(size, Path(scratch))
+        rows = [benchmark.stage_one(model) for model in size.models]
         of_heads, head_times = benchmark.stage_two()
         rows += [of_heads, *benchmark.prediction()]
     peaks = ", ".join(f"{rate / 1e12:.1f} TFLOP/s in {name}" for name, rate in benchmark.product_rates.items())
@@ -246,6 +246,8 @@ def main() -> None:
         f"The share is that of our faster figure, in a large matrix product's rate: {peaks}.",
         f"The benchmark took {duration(time.monotonic() - started)}. {json.dumps(benchmark.runtime.describe())}",
     ]
+    if not has_compiler(benchmark.runtime):
+        notes.append("Triton does not support this GPU, so the plain loop is not compiled.")
     if size is SMALL:
         notes.append("It ran at test size, so these figures say nothing of real runs.")
     header = ["What", "Published loop", "Plain compiled", "Ours", "Ours with --compile", "Share"]

@@ -7,7 +7,7 @@ import tst_utils
 from tst_utils.cli.commands import COMMANDS
 from tst_utils.cli.parsing import parse
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 ABBREVIATIONS = {"ECE": "expected calibration error", "NLL": "negative log likelihood", "OOD": "out of distribution"}
 
 

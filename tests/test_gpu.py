@@ -171,11 +171,11 @@ def test_heads_as_a_cuda_graph_equal_their_plain_steps(run, replays, method):
         same_tensors(run / f"heads/plain/seed-{seed}.safetensors", run / f"heads/graph/seed-{seed}.safetensors", 1e-5)
 
 
-def test_compiling_a_users_loss_for_a_gpu_without_triton_is_refused(tmp_path, monkeypatch):
+def test_compiling_a_users_loss_for_a_gpu_without_triton_says_that_it_cannot(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (7, 5))
     (idea := tmp_path / "idea.py").write_text(doc_blocks("docs/extending.md", "python")[0])
-    message = refusal("train-base", *BASE, "--loss", f"{idea}:brier", "--compile", "--out", tmp_path / "run")
-    assert "compute capability 8.0" in message
+    flags = "--loss", f"{idea}:brier", "--compile", "--limit", 32, "--epochs", 1, "--out", tmp_path / "run"
+    assert "needs compute capability 8.0" in run_tst("train-base", *BASE, *flags).stderr
 
 
 def test_a_gpu_that_torch_has_no_kernels_for_is_refused_before_any_download(tmp_path, monkeypatch):
@@ -185,6 +185,7 @@ def test_a_gpu_that_torch_has_no_kernels_for_is_refused_before_any_download(tmp_
         message = refusal(*words)
         assert "capability is 6.0, and they start at 7.5" in message
         assert "CUDA 12.6" in message
+    assert run_tst("predict", V1 / "run", V1 / "image.png", "--device", "cpu").stdout
 
 
 @pytest.mark.parametrize("interpolation", [name.lower() for name in Image.Resampling.__members__])

@@ -15,21 +15,22 @@ pytestmark = pytest.mark.notebook
 
 TEST_SIZE = """
 SOURCE = {source!r}
-NAME = "my run"
+RECIPE = {recipe!r}
+NAME = "my run " + RECIPE
 BASE_FLAGS += " --dataset demo --model wrn-10-1 --limit 64 --epochs {epochs}"
 HEAD_FLAGS += " --seeds 0-1 --epochs 2"
 EVALUATION_FLAGS += " --corruptions noise --resamples 100"
 """
 
 
-def execute(place, epochs, last="report"):
+def execute(place, epochs, last="report", recipe="paper"):
     """What each cell shows."""
     import nbclient
     import nbformat
 
     notebook = nbformat.read(ROOT / "notebooks/train_on_a_t4.ipynb", 4)
     names = [cell.id for cell in notebook.cells]
-    notebook.cells[names.index("settings")].source += TEST_SIZE.format(source=str(ROOT), epochs=epochs)
+    notebook.cells[names.index("settings")].source += TEST_SIZE.format(source=str(ROOT), epochs=epochs, recipe=recipe)
     del notebook.cells[names.index(last) + 1 :]
     nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": place}}).execute()
     return {cell.id: json.dumps(cell.outputs) for cell in notebook.cells if cell.cell_type == "code"}
@@ -46,6 +47,7 @@ def test_the_notebook_runs_to_its_report_upgrades_nothing_and_resumes(tmp_path, 
     try:
         shown = execute(tmp_path, epochs=1)
         resumed = execute(tmp_path, epochs=2, last="base")
+        quick = execute(tmp_path, epochs=1, last="base", recipe="quick")
     finally:
         for server in tmp_path.glob(".tensorboard-info/*.info"):
             with contextlib.suppress(ProcessLookupError):
@@ -54,4 +56,5 @@ def test_the_notebook_runs_to_its_report_upgrades_nothing_and_resumes(tmp_path, 
     assert "vtst-z128, m=10" in shown["evaluation"]
     assert "Reliability under synthetic shift" in shown["report"]
     assert "Going on from epoch 1" in resumed["base"]
+    assert "--recipe quick: about" in quick["base"]
     assert installed() == before

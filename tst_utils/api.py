@@ -23,10 +23,10 @@ if TYPE_CHECKING:
     from tst_utils.training.runtime import Runtime
 
 
-def _new_runtime() -> "Runtime":
+def _new_runtime(cpu: bool = False) -> "Runtime":
     from tst_utils.training.runtime import Runtime
 
-    return Runtime()
+    return Runtime(cpu)
 
 
 @naming_missing_libraries()
@@ -79,7 +79,9 @@ def load(
     from tst_utils.serving.calibrated_model import CalibratedModel
 
     options = ServingOptions(head=head, error_rate=error_rate, trust_code=trust_code)
-    return CalibratedModel(open_served(Path(folder), options, options.trust, _new_runtime, device))
+    return CalibratedModel(
+        open_served(Path(folder), options, options.trust, partial(_new_runtime, device == "cpu"), device)
+    )
 
 
 @naming_missing_libraries()

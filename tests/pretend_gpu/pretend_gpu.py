@@ -221,7 +221,6 @@ def install():
     torch.accelerator.set_device_index = lambda _: None
     torch.optim.Optimizer._group_tensors_by_device_and_dtype = staticmethod(grouped_by_marked_device)
     torch.cuda.Stream.__new__ = lambda *_: STREAM
-    torch.compile = lambda model, **_: model  # Its tracer cannot see through these rules.
     threading.Thread.run = in_every_thread(threading.Thread.run)
     for name, stand_in in CUDA.items():
         setattr(torch.cuda, name, stand_in)

@@ -10,7 +10,7 @@ from datetime import timedelta
 import psutil
 import pytest
 import torch
-from helpers import LAUNCH, ROOT, TINY, call_tst, finish, refusal, start
+from helpers import LAUNCH, ROOT, TINY, call_tst, finish, refusal, run_tst, start
 
 from tst_utils.training import runtime, spinning
 
@@ -149,6 +149,9 @@ def driver(tmp_path, monkeypatch):
 def test_a_gpu_that_torch_cannot_start_is_named_before_any_download(tmp_path, driver, version, cause):
     driver(version, "13.0")
     assert cause in refusal("train-base", "--out", tmp_path / "run")
+    stored = ROOT / "tests/stored/v1"
+    assert cause in run_tst("predict", stored / "model-onnx", stored / "image.png").stderr
+    assert cause not in run_tst("predict", stored / "run", stored / "image.png", "--device", "cpu").stderr
 
 
 def test_a_gpu_that_goes_unused_is_named(tmp_path, driver, monkeypatch):

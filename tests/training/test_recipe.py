@@ -19,6 +19,8 @@ def test_the_quick_recipe_keeps_plain_cross_entropy_and_gives_way_to_flags():
     assert (config.optimizer, config.epochs, config.lr) == ("muon", 20, 0.5)
     assert config.folder != BaseConfig().folder
     assert "from scratch" in refusal("train-base", "--recipe", "quick", "--model", "vit-b16")
+    for flags in (("--recipe", "quick", "--optimizer", "adam"), ("--optimizer", "muon")):
+        assert "Give --lr and --weight-decay" in refusal("train-base", *flags)
 
 
 def test_the_linear_schedule_rises_for_a_tenth_and_falls_to_zero():

@@ -138,7 +138,7 @@ def test_the_best_epoch_is_kept(tmp_path, criterion, pick):
 
 @pytest.mark.parametrize("optimizer", ["adam", "sgd", "muon"])
 def test_more_epochs_extend_a_run_exactly(tmp_path, optimizer):
-    flags = "--model", "wrn-10-1", "--optimizer", optimizer
+    flags = "--model", "wrn-10-1", "--optimizer", optimizer, "--lr", 0.01, "--weight-decay", 0.01
     train(tmp_path / "once", *flags, epochs=3)
     train(tmp_path / "twice", *flags, epochs=1)
     assert "Going on from epoch 1" in train(tmp_path / "twice", *flags, epochs=3).stderr
@@ -253,7 +253,7 @@ def test_running_out_of_memory_names_the_flag(tmp_path, monkeypatch):
 def test_the_first_lines_give_the_expected_time_and_name_the_quick_recipe(tmp_path, monkeypatch):
     monkeypatch.setattr(train_base, "train_step", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     _, paper, quick, *_ = call_tst("train-base", *SMALL, "--out", tmp_path / "usual").stderr.splitlines()
-    assert re.fullmatch(r"The paper recipe: 600 epochs to go, in about [\d.]+ (s|min)\.", paper)
+    assert re.fullmatch(r"--recipe paper: about [\d.]+ (s|min) until epoch 600\.", paper)
     assert re.fullmatch(r"--recipe quick trains for \d+ epochs, in about [\d.]+ (s|min)\.", quick)
     assert "tst demo" in call_tst("train-base", *SMALL, "--epochs", 10**8, "--out", tmp_path / "long").stderr
     short = call_tst("train-base", *SMALL, "--epochs", 2, "--out", tmp_path / "short").stderr

@@ -82,7 +82,7 @@ def _open_images_model(config: PredictConfig | CheckConfig, options: ServingOpti
     from tst_utils.jobs.open_folder import open_served
     from tst_utils.serving.onnx import OnnxNetwork
 
-    start = partial(start_runtime, repeatable=True)
+    start = partial(start_runtime, repeatable=True, cpu=config.device == "cpu")
     served = open_served(config.folder, options, config.trust, start, config.device, cores=1)
     if not isinstance(served.network, OnnxNetwork):
         tune_torch(repeatable=True)

@@ -15,15 +15,15 @@ def tune_torch(repeatable: bool = False) -> None:
     tune_process(repeatable)
 
 
-def new_runtime() -> "Runtime":
+def new_runtime(cpu: bool = False) -> "Runtime":
     from tst_utils.training.runtime import Runtime
 
-    return Runtime()
+    return Runtime(cpu)
 
 
-def start_runtime(repeatable: bool = False) -> "Runtime":
+def start_runtime(repeatable: bool = False, cpu: bool = False) -> "Runtime":
     tune_torch(repeatable)
-    return new_runtime()
+    return new_runtime(cpu)
 
 
 def launched_processes() -> Processes:

@@ -142,6 +142,12 @@ class BaseConfig(PixelSettings, DataSettings, FolderSettings):
             raise TstError("--label-smoothing applies to the built-in losses. Smooth the labels inside your own.")
         if self.recipe == "quick" and self.pretrained:
             raise TstError(f"--recipe quick trains from scratch, and would wreck the weights of {self.model}. Drop it.")
+        changes_muon = self.optimizer is not None and (self.optimizer == "muon") != (self.recipe == "quick")
+        if changes_muon and None in (self.lr, self.weight_decay):
+            raise TstError(
+                f"The {self.recipe} recipe's rate and decay do not suit --optimizer {self.optimizer}. "
+                "Give --lr and --weight-decay too."
+            )
         if self.epochs == 0 and self.init_weights is None:
             raise TstError("--epochs 0 adopts trained weights, so it needs --init-weights FILE.")
 

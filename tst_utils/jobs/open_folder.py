@@ -23,8 +23,10 @@ if TYPE_CHECKING:
 def _default_device() -> str:
     if not may_have_gpu():
         return "cpu"
-    from tst_utils.models.devices import default_device
+    from tst_utils.models.devices import default_device, has_unusable_gpu, why_no_gpu
 
+    if has_unusable_gpu():
+        say(f"This runs on the CPU. {why_no_gpu()}")
     return str(default_device())
 
 

@@ -40,6 +40,11 @@ def why_no_gpu() -> str:
     return f"CUDA {cuda} does not start with driver {driver}: see `nvidia-smi` and CUDA_VISIBLE_DEVICES."
 
 
+def has_unusable_gpu() -> bool:
+    is_hidden = launcher_choices().cpu or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not (is_hidden or torch.cuda.is_available()) and nvidia_driver() is not None
+
+
 def check_kernels(device: torch.device) -> None:
     """torch calls a GPU available even if it has no code for it, as its CUDA 13 builds have none for a P100 or V100."""
     built = [int(found[1]) for name in torch.cuda.get_arch_list() if (found := re.match(r"sm_(\d+)", name))]
@@ -62,7 +67,7 @@ def check_cpu_is_meant() -> None:
         )
     if torch.backends.mps.is_available():
         say("This runs on the CPU: only NVIDIA's GPUs are supported, and not Apple's.")
-    elif os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and nvidia_driver():
+    elif has_unusable_gpu():
         if torch.version.cuda:
             raise TstError(f"This machine's GPU cannot be used. {why_no_gpu()} {ON_THE_CPU}")
         say(f"This runs on the CPU. {why_no_gpu()}")

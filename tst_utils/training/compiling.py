@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tst_utils.errors import TstError
-from tst_utils.system.console import say
+from tst_utils.system.console import say, warn
 from tst_utils.training.runtime import Runtime
 
 TRITON_FROM = (8, 0)  # The compute capability that its documents ask for. A T4 has 7.5.
@@ -28,13 +27,19 @@ def choose_speed_ups(runtime: Runtime, no_graph_for: str | None, wants_both: boo
     """Those that this device allows. `no_graph_for` names what a graph could not replay, if there is such a thing."""
     graph = runtime.on_gpu and not no_graph_for
     kernels = has_compiler(runtime) and (wants_both or not graph)
-    if not (kernels or graph):
-        raise TstError(
-            f"--compile can do nothing here. Triton, its compiler, needs a GPU of compute capability 8.0, which the "
-            f"{runtime.device_name} lacks, and a CUDA graph does not go with {no_graph_for}. Drop --compile."
+    if kernels or graph:
+        say(f"--compile uses {' and '.join(['torch.compile'] * kernels + ['a CUDA graph'] * graph)}.")
+    else:
+        warn(
+            f"--compile changes nothing here. Triton, its compiler, needs compute capability 8.0, which the "
+            f"{runtime.device_name} lacks, and a CUDA graph does not go with {no_graph_for}."
         )
-    say(f"--compile uses {' and '.join(['torch.compile'] * kernels + ['a CUDA graph'] * graph)}.")
     return SpeedUps(kernels, graph)
+
+
+def compiled(function: Callable[..., Any]) -> Any:
+    torch.compiler.reset()  # After eight versions of a function it stops compiling, and a study trains more models.
+    return torch.compile(function, dynamic=False)
 
 
 class GraphedStep:

@@ -126,15 +126,18 @@ def say_expected_time(
     precision: str,
     runtime: Runtime,
 ) -> None:
-    """Of the epochs after the first `done`, from a timed trial that leaves the backbone's weights as they were."""
+    """Of the epochs after the first `done`, from a timed trial that leaves the backbone's weights as they were.
+
+    All processes must call this, since a network's layers may exchange statistics.
+    """
     recipe = config.full_recipe
-    if not runtime.is_main or done >= recipe.epochs:
+    if done >= recipe.epochs:
         return
     piece = math.ceil(min(recipe.batch_size, images) / (runtime.world * config.grad_accum))
     passes = (images + validation_images / 3) / runtime.world  # A forward pass is a third of the work.
     epoch_seconds = passes * _seconds_an_image(backbone, piece, precision, runtime)
     total = (recipe.epochs - done) * epoch_seconds
-    say(f"The {config.recipe} recipe: {recipe.epochs - done} epochs to go, in about {duration(total)}.")
+    say(f"--recipe {config.recipe}: about {duration(total)} until epoch {recipe.epochs}.")
     if recipe.epochs > (quick := RECIPES["quick"].epochs) and config.recipe == "paper" and not config.pretrained:
         say(f"--recipe quick trains for {quick} epochs, in about {duration(quick * epoch_seconds)}.")
     if total > LONG_SECONDS and not runtime.on_gpu:

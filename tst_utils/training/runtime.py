@@ -32,13 +32,14 @@ LIBRARIES = ("torch", "torchvision", "accelerate", "datasets", "transformers", "
 
 
 class Runtime(Processes):
-    """A command makes one, and passes it to all that it calls."""
+    """Accelerate's PartialState, with the ways to share work. A command makes one, and passes it on."""
 
-    def __init__(self) -> None:
-        if not uses_gpu():
+    def __init__(self, cpu: bool = False) -> None:
+        """`cpu` passes over any GPU, for a user who named the CPU."""
+        if not (cpu or uses_gpu()):
             check_cpu_is_meant()
         self._state = PartialState(cpu=not uses_gpu(), timeout=_longest_wait())
-        self.device: torch.device = self._state.device
+        self.device: torch.device = CPU if cpu else self._state.device
         if self.on_gpu:
             check_kernels(self.device)
         self.rank: int = self._state.process_index
