@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from helpers import ROOT
 
+from tst_utils.training.run import Run
+
 pytestmark = pytest.mark.notebook
 
 TEST_SIZE = """
@@ -47,7 +49,7 @@ def test_the_notebook_runs_to_its_report_upgrades_nothing_and_resumes(tmp_path, 
     try:
         shown = execute(tmp_path, epochs=1)
         resumed = execute(tmp_path, epochs=2, last="base")
-        quick = execute(tmp_path, epochs=1, last="base", recipe="quick")
+        execute(tmp_path, epochs=1, last="base", recipe="quick")
     finally:
         for server in tmp_path.glob(".tensorboard-info/*.info"):
             with contextlib.suppress(ProcessLookupError):
@@ -56,5 +58,6 @@ def test_the_notebook_runs_to_its_report_upgrades_nothing_and_resumes(tmp_path, 
     assert "vtst-z128, m=10" in shown["evaluation"]
     assert "Reliability under synthetic shift" in shown["report"]
     assert "Going on from epoch 1" in resumed["base"]
-    assert "--recipe quick: about" in quick["base"]
+    (quick,) = tmp_path.rglob("my run quick")
+    assert Run.open(quick).config.recipe == "quick"
     assert installed() == before

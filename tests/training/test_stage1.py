@@ -253,10 +253,10 @@ def test_running_out_of_memory_names_the_flag(tmp_path, monkeypatch):
 def test_the_first_lines_give_the_expected_time_and_name_the_quick_recipe(tmp_path, monkeypatch):
     monkeypatch.setattr(train_base, "train_step", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     _, paper, quick, *_ = call_tst("train-base", *SMALL, "--out", tmp_path / "usual").stderr.splitlines()
-    assert re.fullmatch(r"--recipe paper: about [\d.]+ (s|min) until epoch 600\.", paper)
+    assert re.fullmatch(r"Expect about [\d.]+ (s|min) until epoch 600\.", paper)
     assert re.fullmatch(r"--recipe quick trains for \d+ epochs, in about [\d.]+ (s|min)\.", quick)
     assert "tst demo" in call_tst("train-base", *SMALL, "--epochs", 10**8, "--out", tmp_path / "long").stderr
-    short = call_tst("train-base", *SMALL, "--epochs", 2, "--out", tmp_path / "short").stderr
+    short = call_tst("train-base", *SMALL, "--epochs", 30, "--out", tmp_path / "short").stderr
     assert ("tst demo" in short, "--recipe quick" in short) == (False, False)
 
 

@@ -137,8 +137,9 @@ def say_expected_time(
     passes = (images + validation_images / 3) / runtime.world  # A forward pass is a third of the work.
     epoch_seconds = passes * _seconds_an_image(backbone, piece, precision, runtime)
     total = (recipe.epochs - done) * epoch_seconds
-    say(f"--recipe {config.recipe}: about {duration(total)} until epoch {recipe.epochs}.")
-    if recipe.epochs > (quick := RECIPES["quick"].epochs) and config.recipe == "paper" and not config.pretrained:
+    say(f"Expect about {duration(total)} until epoch {recipe.epochs}.")
+    if config.recipe == "paper" and recipe.epochs == RECIPES["paper"].epochs and not config.pretrained:
+        quick = RECIPES["quick"].epochs
         say(f"--recipe quick trains for {quick} epochs, in about {duration(quick * epoch_seconds)}.")
     if total > LONG_SECONDS and not runtime.on_gpu:
         say("No GPU is in use. `tst demo` shows the method in minutes, and --model and --limit shrink this run.")
