@@ -9,13 +9,13 @@ from torch import Tensor, nn
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def pooled_convolution(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def pooled_convolution(x: Tensor, weight: Tensor) -> Tensor:
     """A convolution and a 2x2 max-pool, with the four places of a pool as channels of one convolution of stride 2.
 
     Eight channels fill half of an AVX-512 register. This takes 15% off the CNN's step there, and gains nothing on AVX2.
     """
     shifted = torch.cat([F.pad(weight, (left, 1 - left, top, 1 - top)) for top in (0, 1) for left in (0, 1)])
-    maps = F.conv2d(x, shifted, bias.repeat(4), stride=2).permute(0, 2, 3, 1)
+    maps = F.conv2d(x, shifted, stride=2).permute(0, 2, 3, 1)
     return F.max_pool2d(maps.unflatten(3, (4, -1)).flatten(2, 3).permute(0, 3, 1, 2), (1, 4))
 
 
@@ -30,15 +30,17 @@ class SmallCnn(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         assert self.conv1.bias is not None
+        assert self.conv2.bias is not None
         # Two channels of zeros make six into eight, which fill a vector register: pooling six runs scalar code.
         first, bias = F.pad(self.conv1.weight, (0, 0, 0, 0, 0, 0, 0, 2)), F.pad(self.conv1.bias, (0, 2))
         second = F.pad(self.conv2.weight, (0, 0, 0, 0, 0, 2))
-        # ReLU and max-pooling commute, and pooling first leaves a quarter of the values.
+        # The bias and ReLU commute with max-pooling, and pooling first leaves a quarter of the values.
         if HAS_AVX512 and x.is_cpu and not torch.compiler.is_compiling():
-            x = pooled_convolution(x, first, bias).relu()
+            x = pooled_convolution(x, first)
         else:
-            x = F.max_pool2d(F.conv2d(x, first, bias), 2).relu()
-        x = F.max_pool2d(F.conv2d(x, second, self.conv2.bias), 2).relu()
+            x = F.max_pool2d(F.conv2d(x, first), 2)
+        x = x.add_(bias[:, None, None]).relu_()
+        x = F.max_pool2d(F.conv2d(x, second), 2).add_(self.conv2.bias[:, None, None]).relu_()
         return self.fc3(self.fc2(self.fc1(x.flatten(1)).relu()).relu())
 
 
