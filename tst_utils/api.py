@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tst_utils.config.calibrate_settings import CalibrateConfig
 from tst_utils.config.job_settings import CheckConfig, FitConfig, ServingOptions
 from tst_utils.config.names import PredictionKind
+from tst_utils.config.promise import ErrorRate
 from tst_utils.config.stage_settings import DEFAULT_BINS, checked_bins
 from tst_utils.data.prediction_arrays import from_python
 from tst_utils.errors import TstError
@@ -67,7 +68,7 @@ def load(
     folder: str | Path,
     *,
     head: str | None = None,
-    error_rate: float | None = None,
+    error_rate: ErrorRate | None = None,
     device: str | None = None,
     trust_code: bool = False,
 ) -> "CalibratedModel":
@@ -90,7 +91,7 @@ def fit(
     labels: Any,
     *,
     method: str = "auto",
-    error_rate: float | None = None,
+    error_rate: ErrorRate | None = None,
     confidence: float | None = None,
     coverage: float | None = None,
     per_class: bool = False,
@@ -152,7 +153,7 @@ def check(
         raise TstError(f"Expected a calibrated model, a fitted calibrator or a path, not {type(model).__name__}.")
     findings = check_model(model._served, config, None if is_place else data, labels)
     if config.reweight:
-        write_reweighted(findings, config.reweight)
+        write_reweighted(findings, config)
     return findings.to_dict()
 
 

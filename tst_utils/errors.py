@@ -14,8 +14,18 @@ class NotAvailable(TstError):
     """Data or weights are neither on disk nor reachable."""
 
 
-class DriftFound(Exception):
-    """Ends `tst check --fail-on-drift`, with an exit status of its own."""
+class Finding(Exception):
+    """Ends a command that did its work and said what it found, with an exit status that a script can act on."""
+
+    status: int
+
+
+class CheckFailed(Finding):
+    status = 3
+
+
+class AnswersNothing(Finding):
+    status = 4
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> TstError:

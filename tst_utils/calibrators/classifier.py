@@ -67,7 +67,7 @@ def features_in(values: Array, channels: tuple[int, ...]) -> Array:
 
 
 def without_statistics(images: FeatureSet, channels: tuple[int, ...]) -> FeatureSet:
-    return FeatureSet(features_in(images.values, channels), images.labels)
+    return replace(images, values=features_in(images.values, channels))
 
 
 def inputs_for(

@@ -18,7 +18,7 @@ from tst_utils.config.job_settings import (
     ServingOptions,
 )
 from tst_utils.config.names import check_trained_model, locate_dataset, printable
-from tst_utils.errors import DriftFound
+from tst_utils.errors import AnswersNothing, CheckFailed
 from tst_utils.system.console import say, show, size_on_disk, speaks, tab_separated
 
 if TYPE_CHECKING:
@@ -60,6 +60,8 @@ def calibrate(config: CalibrateConfig) -> None:
         *tables,
         f"Model: {config.out}\nReport: {config.out / 'report.html'}",
     )
+    if result.answers_nothing:
+        raise AnswersNothing
 
 
 def _print_answers(answers: "Answered", as_json: bool) -> None:
@@ -130,16 +132,16 @@ def check(config: CheckConfig) -> None:
     from tst_utils.report.check_report import check_sentences, check_tables
 
     findings = check_model(model, config)
-    figures = findings.to_dict()
+    adjusted = write_reweighted(findings, config) if config.reweight else None
     if config.json:
-        show(json.dumps(figures))
+        show(json.dumps(findings.to_dict()))
     else:
         tables = (table.head(PRINTED_ROWS).text() for table in check_tables(findings))
         show("\n".join(check_sentences(findings)), *tables, f"Report: {config.out}/report.html" if config.out else "")
-    if config.reweight:
-        write_reweighted(findings, config.reweight)
-    if config.fail_on_drift and figures["drift"]:
-        raise DriftFound
+    if config.fail_on_drift and findings.fails:
+        raise CheckFailed
+    if adjusted and adjusted.thresholds.answers_nothing:
+        raise AnswersNothing
 
 
 def features(config: FeaturesConfig) -> None:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar
 from tst_utils.cli.shutdown import skip_last_collection, skip_teardown
 from tst_utils.cli.startup import new_runtime, start_runtime
 from tst_utils.config.settings import Settings
-from tst_utils.errors import DriftFound, TstError, unknown_name
+from tst_utils.errors import Finding, TstError, unknown_name
 from tst_utils.system.libraries import naming_missing_libraries
 from tst_utils.version import VERSION
 
@@ -39,8 +39,8 @@ def _status_of(work: Callable[[], object]) -> int:
     except TstError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    except DriftFound:
-        return 3
+    except Finding as finding:
+        return finding.status
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # The reader left, as `head` does.
         return 128 + signal.SIGPIPE

@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import tyro
 
+from tst_utils.config.promise import ErrorRate
 from tst_utils.config.settings import Settings, flag
 from tst_utils.errors import TstError, unknown_name
 
@@ -65,7 +66,7 @@ def _command_line(settings: type[Settings], defaults: dict[str, Any]) -> Any:
         hint = hints[field.name]
         if field.name in settings.POSITIONAL:
             hint = Annotated[hint, tyro.conf.Positional, tyro.conf.arg(metavar=_metavar(field.name, hint))]
-        if hint == bool | None:  # A pair of flags, either of which may be absent.
+        if hint in (bool | None, ErrorRate | None):  # None only stands for a flag that is absent.
             hint = Annotated[hint, tyro.conf.DisallowNone]
         if registry := settings.REGISTRIES.get(field.name):
             hint = Annotated[hint, tyro.conf.arg(metavar=f"{{{','.join(registry.choices)}}}")]

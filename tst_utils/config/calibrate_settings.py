@@ -9,7 +9,7 @@ from tst_utils.config import limits, names
 from tst_utils.config.input_settings import LABEL_FLAGS, DataSettings, PixelSettings, PredictionSettings
 from tst_utils.config.model_settings import ModelSettings
 from tst_utils.config.names import Precision
-from tst_utils.config.promise import DEFAULT_ERROR_RATE, PromiseSettings
+from tst_utils.config.promise import DEFAULT_ERROR_RATE, ErrorRate, PromiseSettings
 from tst_utils.config.settings import flag
 from tst_utils.config.stage_settings import FolderSettings
 from tst_utils.errors import TstError
@@ -38,8 +38,8 @@ class CalibrateConfig(ModelSettings, PixelSettings, PredictionSettings, DataSett
     """A new folder for the calibrated model and its report."""
     calibrators: tuple[str, ...] = ()
     """More candidates, which come after the built-in scalings."""
-    error_rate: float = DEFAULT_ERROR_RATE
-    """At most this share of the answers may be wrong."""
+    error_rate: ErrorRate = DEFAULT_ERROR_RATE
+    """At most this share of the answers may be wrong. none asks for no promise, and answers all that is not OOD."""
     per_class: bool = False
     """Promise the error rate and the coverage for every class."""
     latent_dims: tuple[int, ...] = (32, 64, 128)

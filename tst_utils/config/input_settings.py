@@ -9,7 +9,7 @@ from tst_utils.config.names import PredictionKind
 from tst_utils.config.settings import Settings, flag
 from tst_utils.errors import TstError
 
-LABEL_FLAGS = ("label_column", "skip_unlabelled", "encoding")
+LABEL_FLAGS = ("label_column", "group_column", "skip_unlabelled", "encoding")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +39,7 @@ class TableSettings(InputSettings):
     @property
     def named_columns(self) -> list[str]:
         """The columns that flags name. A line that has one of them is a table's header."""
-        names = [getattr(self, name, None) for name in ("label_column", "path_column", "split_column")]
+        names = [getattr(self, name, None) for name in ("label_column", "group_column", "path_column", "split_column")]
         return [*filter(None, names), *getattr(self, "score_columns", ())]
 
 
@@ -59,6 +59,8 @@ class ScoreSettings(TableSettings):
 class LabelSettings(TableSettings):
     label_column: str | None = None
     """The column or the array with the true classes."""
+    group_column: str | None = None
+    """The column or the array that says which images belong together, as a patient's do. none passes over it."""
     skip_unlabelled: bool = False
     """Leave out rows without a label, instead of stopping."""
 

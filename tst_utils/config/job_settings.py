@@ -8,7 +8,7 @@ from typing import ClassVar, Literal
 from tst_utils.config import names
 from tst_utils.config.input_settings import DataSettings, PredictionSettings, ScoreSettings
 from tst_utils.config.names import Precision
-from tst_utils.config.promise import PromiseSettings
+from tst_utils.config.promise import ErrorRate, PromiseSettings
 from tst_utils.config.settings import Settings, flag
 from tst_utils.config.stage_settings import DEFAULT_BINS, FolderSettings, checked_bins
 from tst_utils.errors import TstError, unknown_name
@@ -135,6 +135,8 @@ class PredictConfig(DeviceSettings, ScoreSettings, ServingOptions):
     """Print one JSON object a line."""
     csv: Path | None = None
     """Write a table with a row for each image to this file."""
+    overwrite: bool = False
+    """Replace a file that this command did not write. An input is never replaced."""
     skip_damaged: bool = False
     """End with status 0 even if some images cannot be read."""
 
@@ -160,6 +162,8 @@ class ExportConfig(ServingOptions):
     """Write this ONNX file, with a dynamic batch size, and check it in onnxruntime."""
     out: Path | None = None
     """Write a calibrated model's folder, which needs neither the run nor its data."""
+    overwrite: bool = False
+    """Replace a file that this command did not write. An input is never replaced."""
 
     def validate(self) -> None:
         super().validate()
@@ -187,14 +191,21 @@ class CheckConfig(DeviceSettings, PredictionSettings, DataSettings, FolderSettin
     """Print one JSON object."""
     out: Path | None = None
     """Write a page to this folder, with the most unusual images."""
+    overwrite: bool = False
+    """Replace a file that this command did not write. An input is never replaced."""
     fail_on_drift: bool = False
-    """End with exit status 3 if the images drifted."""
+    """End with exit status 3 if the images drifted, or their labels show that the promise is broken."""
     reweight: Path | None = None
     """Write a model that is adjusted to the new class shares to this folder."""
+    error_rate: ErrorRate | None = None
+    """Of the model that --reweight writes. none asks for no promise. Default: the model's own."""
     skip_damaged: bool = False
     """Leave out image files that cannot be read, instead of stopping."""
 
     def validate(self) -> None:
+        PromiseSettings(error_rate=self.error_rate)
+        if self.error_rate and not self.reweight:
+            raise TstError("--error-rate is for the model that --reweight writes. A check tests the model's own rate.")
         for name in ("out", "reweight"):
             if (place := getattr(self, name)) and place.exists() and not place.is_dir():
                 raise TstError(f"{flag(name)} takes a folder, and {place} is a file.")

@@ -131,7 +131,8 @@ def coerce(name: str, value: Any, hint: Any) -> Any:
         value = value.tolist()
     origin, options = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
-        return None if value is None else coerce(name, value, options[0])
+        words = [word for option in options[1:] for word in typing.get_args(option)]  # Such as `none` for a number.
+        return value if value is None or value in words else coerce(name, value, options[0])
     if origin is Literal:
         if isinstance(value, bool):  # YAML reads a bare on or off as a truth value.
             value = "on" if value else "off"

@@ -20,12 +20,18 @@ class FeatureSet:
     values: np.ndarray
     """(images, D), often memory-mapped. For another framework's predictions, the logits themselves."""
     labels: np.ndarray
+    groups: np.ndarray | None = None
+    """Images with the same number are not independent. None where all are."""
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def subset(self, rows: np.ndarray | slice) -> "FeatureSet":
-        return FeatureSet(self.values[rows], self.labels[rows])
+        return FeatureSet(self.values[rows], self.labels[rows], None if self.groups is None else self.groups[rows])
+
+    @property
+    def grouping(self) -> np.ndarray:
+        return np.arange(len(self)) if self.groups is None else self.groups
 
     def chunks(self) -> Iterator["FeatureSet"]:
         return map(self.subset, chunk_rows(len(self)))

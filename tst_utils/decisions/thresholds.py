@@ -54,6 +54,10 @@ class Thresholds:
     class_bias: ByClass = 0.0
     """Added to the calibrated logits, where the model was adjusted to other class shares."""
 
+    @property
+    def answers_nothing(self) -> bool:
+        return bool(np.min(self.abstain_below) >= NEVER)
+
     def cutoffs(self, classes: int) -> Cutoffs:
         return Cutoffs(
             np.full(classes, self.class_bias, np.float32),

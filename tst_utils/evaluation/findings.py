@@ -71,6 +71,10 @@ class Findings:
         """The signals whose drift the new class shares do not explain."""
         return drifted(changes_in_signals(held_out.resampled(self.class_shares).signals, self.survey.sample.signals))
 
+    @property
+    def fails(self) -> bool:
+        return bool(self.to_dict()["drift"])
+
     def to_dict(self) -> dict[str, Any]:
         """Rates are in percent."""
         survey, thresholds = self.survey, self.survey.model.thresholds

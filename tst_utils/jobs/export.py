@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tst_utils.config.job_settings import ExportConfig
+from tst_utils.config.names import holds_a_run
 from tst_utils.decisions.held_out import FAMILIARITY
 from tst_utils.decisions.statements import promise_sentences
-from tst_utils.errors import TstError
+from tst_utils.errors import AnswersNothing, TstError
 from tst_utils.jobs.open_folder import open_served
 from tst_utils.serving.calibrated_model import CalibratedModel
 from tst_utils.serving.decider import ANSWER, decision_of
@@ -37,15 +38,23 @@ def _export_folder(model: Shipped, config: ExportConfig) -> Iterator[str]:
     if config.out:
         model.save(config.out)
         yield f"Wrote {config.out}."
-    if config.changes_promise:
+
+
+def _promise_made(model: Shipped, config: ExportConfig) -> Iterator[str]:
+    """Where the thresholds are new, as a run's always are."""
+    if config.changes_promise or holds_a_run(config.folder):
         yield from _new_promise(model)
+        if model.thresholds.answers_nothing:
+            raise AnswersNothing
 
 
 def export_calibrator(config: ExportConfig) -> Iterator[str]:
     """Of predictions."""
     if config.onnx:
         raise TstError(f"{config.folder} was calibrated from predictions, so it has no network for --onnx.")
-    yield from _export_folder(ServedLogits.open_with(config.folder, config), config)
+    model = ServedLogits.open_with(config.folder, config)
+    yield from _export_folder(model, config)
+    yield from _promise_made(model, config)
 
 
 def export_model(config: ExportConfig, start_runtime: Callable[[], "Runtime"]) -> Iterator[str]:
@@ -59,3 +68,4 @@ def export_model(config: ExportConfig, start_runtime: Callable[[], "Runtime"]) -
         if isinstance(model.network, OnnxNetwork) and not model.network.has_all_outputs:
             warn(f"{config.folder} was stored as ONNX without the outputs `decision` and `shortlist`. {RECALIBRATE}")
         yield line
+    yield from _promise_made(model, config)

@@ -88,7 +88,7 @@ def check_model_record(record: dict[str, Any]) -> None:
     else:
         backbone = checked_field(record, "backbone", dict)
         without_features = ("ood_acceptance", "ood_below") if backbone.get("features") is False else ()
-        _check_thresholds(thresholds, len(classes), optional=("coverage", *without_features))
+        _check_thresholds(thresholds, len(classes), optional=("error_rate", "coverage", *without_features))
         _check_backbone(backbone)
         if "onnx" in record:
             _check_onnx(checked_field(record, "onnx", dict))

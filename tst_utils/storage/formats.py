@@ -108,5 +108,6 @@ MODEL_FORMAT = Format(
         Migration(migrations.model_2_to_3),
         Migration(migrations.model_3_to_4),
         Migration(migrations.model_4_to_5),
+        Migration(migrations.model_5_to_6),
     ),
 )

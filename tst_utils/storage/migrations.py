@@ -76,3 +76,15 @@ def model_4_to_5(record: Record) -> Record:
         case {"kind": "shift-temperature"}:
             return record | {"calibrator": {"kind": "feature-temperature"}}
     return record
+
+
+def model_5_to_6(record: Record) -> Record:
+    """Version 6 adds how predictions are read and the channels' order, which an earlier release must not pass over.
+
+    Until then, a model that answered nothing could count as guaranteed.
+    """
+    match record:
+        case {"thresholds": {"abstain_below": below} as thresholds}:
+            if all(value == 2 for value in (below if isinstance(below, list) else [below])):
+                return record | {"thresholds": thresholds | {"guaranteed": False}}
+    return record

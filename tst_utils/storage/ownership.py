@@ -40,7 +40,7 @@ def owner_of(folder: Path) -> str | None:
     return STUDY_REPORT if parent.name == "reports" and (parent.parent / "evaluations").is_dir() else SCORE
 
 
-def check_owner(folder: Path, kind: str) -> None:
+def check_owner(folder: Path, kind: str, overwrite: bool = False) -> None:
     if (owner := owner_of(folder)) not in (None, kind):
         raise TstError(f"{folder} holds {owner}, and {kind} would write over it. Choose another --out.")
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from tst_utils.config.calibrate_settings import CalibrateConfig
 from tst_utils.config.stage_settings import DEFAULT_BINS
+from tst_utils.decisions.thresholds import Thresholds
 from tst_utils.errors import TstError
 from tst_utils.evaluation.predictors import single_predictor
 from tst_utils.evaluation.results import Evaluation, write_results
@@ -20,6 +21,7 @@ from tst_utils.jobs.calibrate.calibration_page import calibration_page
 from tst_utils.jobs.calibrate.chosen import Choice
 from tst_utils.jobs.calibrate.earlier import earlier_origin, reason_to_redo
 from tst_utils.report.page import check_replaceable, write_page
+from tst_utils.serving.model_record import read_model_record
 from tst_utils.storage.files import remove, remove_partial_files, writing
 from tst_utils.storage.ownership import CALIBRATING_MARKER, MODEL_RECORD
 from tst_utils.system.console import Notes, descriptions_in, say, warn
@@ -32,6 +34,7 @@ class Calibrated:
     sentences: list[str]
     choice: str
     """The table behind the choice, as text."""
+    answers_nothing: bool
 
 
 class Calibration(ABC):
@@ -93,7 +96,8 @@ class Calibration(ABC):
         served = features.read_by(next(predictor for predictor in predictors if predictor.model == choice.name))
         tryout = Tryout.of(choice.decider, served, self.classes, self.test_image)
         account = Account(evaluation, choice, tryout, self.classes, self.circumstances(choice))
-        result = Calibrated(evaluation, account.sentences, summary.choice_table(choice).text())
+        table = summary.choice_table(choice).text()
+        result = Calibrated(evaluation, account.sentences, table, choice.decider.thresholds.answers_nothing)
         self.processes.on_main(lambda: self._write(account, result))
         return result
 
@@ -136,4 +140,6 @@ def calibrate_once(config: CalibrateConfig, processes: Processes, prepare: Calla
             warn(f"{config.out} was made with the images that are now left out. Calibrate with another --out.")
         else:
             say(f"{config.out} is already calibrated from the same input.")
-        return Calibrated(Evaluation.load(config.out / "evaluation.json"), earlier["summary"], earlier["choice"])
+        thresholds = Thresholds.from_dict(read_model_record(config.out)["thresholds"])
+        evaluation = Evaluation.load(config.out / "evaluation.json")
+        return Calibrated(evaluation, earlier["summary"], earlier["choice"], thresholds.answers_nothing)

@@ -89,7 +89,7 @@ def _check_requests(model: Shipped, config: CheckConfig) -> None:
     if config.out:
         from tst_utils.report.page import check_replaceable
 
-        check_owner(config.out, CHECK)
+        check_owner(config.out, CHECK, config.overwrite)
         check_replaceable(config.out)
 
 
@@ -101,8 +101,9 @@ def _write_report(folder: Path, title: str, findings: Findings) -> None:
         write_check_page(folder, printable(title), findings)
 
 
-def write_reweighted(findings: Findings, folder: Path) -> None:
-    model = findings.survey.model
+def write_reweighted(findings: Findings, config: CheckConfig) -> Shipped:
+    model, folder = findings.survey.model, config.reweight
+    assert folder is not None
     adjusted = reweighted(model, smoothed_shares(findings.class_shares * findings.survey.images), warn)
     if findings.comparison and PREDICTED_CLASSES not in findings.comparison.drifted:
         warn("The predicted classes' shares have not drifted, so reweighting may only add noise.")
@@ -118,3 +119,4 @@ def write_reweighted(findings: Findings, folder: Path) -> None:
             f"It carries no guarantee. Its thresholds are estimates from the {len(adjusted.held_out or ()):,} held-out "
             "images that fit those shares."
         )
+    return adjusted

@@ -1,0 +1,61 @@
+"""Images that are not independent of each other: those of one patient or video, and copies of one photo.
+
+A grouping is an integer for each image. Images with the same integer are one group.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import scipy  # Its parts load on first use, which serving never makes.
+
+from tst_utils.errors import unknown_name
+from tst_utils.storage.digests import derive_seed
+
+USUAL_NAME = re.compile(r"(patient|subject|participant|person|video|group|lesion|slide)(id|uid|no|number|name)?")
+NO_GROUPS = "none"
+
+
+def group_columns(columns: Sequence[str], asked_for: str | None) -> list[str]:
+    """The column that --group-column names, or else all that have a usual name."""
+    if asked_for is None:
+        return [name for name in columns if USUAL_NAME.fullmatch(re.sub(r"[\W_]", "", name.lower()))]
+    if asked_for in columns:
+        return [asked_for]
+    if asked_for == NO_GROUPS:
+        return []
+    raise unknown_name("--group-column", asked_for, columns)
+
+
+def grouping_of(ids: Iterable[object]) -> np.ndarray:
+    """By equal ids. An image whose id is missing or blank is a group of its own."""
+    first: dict[str, int] = {}
+    texts = ("" if value is None or value != value else str(value).strip() for value in ids)
+    return np.array([first.setdefault(text, row) if text else row for row, text in enumerate(texts)], np.int64)
+
+
+def merged(*groupings: np.ndarray) -> np.ndarray:
+    """Images are together if a chain of the groupings links them."""
+    count = len(groupings[0])
+    firsts = []
+    for groups in groupings:
+        _, first, position = np.unique(groups, return_index=True, return_inverse=True)
+        firsts.append(first[position])
+    return linked(count, np.tile(np.arange(count), len(groupings)), np.concatenate(firsts))
+
+
+def linked(count: int, rows: np.ndarray, partners: np.ndarray) -> np.ndarray:
+    """The grouping of `count` images in which each of the `rows` is with its partner."""
+    links = scipy.sparse.coo_array((np.ones(len(rows), bool), (rows, partners)), (count, count))
+    return scipy.sparse.csgraph.connected_components(links, directed=False)[1].astype(np.int64)
+
+
+def one_of_each(groups: np.ndarray, seed: int = 0) -> np.ndarray:
+    """The sorted rows of a random image of each group. The draw sees no label and no output."""
+    order = np.random.PCG64(derive_seed("split", seed, "one of each")).random_raw(len(groups)).argsort(kind="stable")
+    return np.sort(order[np.unique(groups[order], return_index=True)[1]])
+
+
+def rows_with(groups: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """The sorted rows of all images in the groups of these `rows`. Dividing one image of each divides the groups."""
+    return np.flatnonzero(np.isin(groups, groups[rows]))
