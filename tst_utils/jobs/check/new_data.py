@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from tst_utils.evaluation.survey import Batch
 
 
@@ -15,3 +17,5 @@ class NewData:
     """Nothing is computed until this is read."""
     is_rounded: bool = False
     """Of probabilities, where many were saved as 0."""
+    groups: np.ndarray | None = None
+    """An integer for each row. Rows with the same one are not independent, and count as one image."""
