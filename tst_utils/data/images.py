@@ -50,6 +50,8 @@ class ImageSet:
     labels: np.ndarray
     remarks: Mapping[int, list[str]] = field(default_factory=dict, kw_only=True)
     """By row of the store."""
+    groups: np.ndarray | None = field(default=None, kw_only=True)
+    """Images with the same number are not independent. None where all are."""
 
     @classmethod
     def whole(cls, store: np.ndarray, labels: np.ndarray) -> Self:
@@ -70,7 +72,8 @@ class ImageSet:
             yield block
 
     def subset(self, positions: np.ndarray) -> Self:
-        return replace(self, rows=self.rows[positions], labels=self.labels[positions])
+        groups = None if self.groups is None else self.groups[positions]
+        return replace(self, rows=self.rows[positions], labels=self.labels[positions], groups=groups)
 
     @cached_property
     def fingerprints(self) -> np.ndarray:
@@ -94,6 +97,8 @@ class Source(ABC):
     """How the user's data was read, for a report."""
     shown_as = ("", "")
     """The start of its files' paths, and what a message has in its place."""
+    groups: np.ndarray | None = None
+    """A number for each row's patient, video or the like, which means the same in all splits of the data."""
 
     def __init__(self, name: str, labels: np.ndarray, classes: tuple[str, ...]) -> None:
         if not len(labels):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tst_utils.data.groups import one_of_each
 from tst_utils.storage.digests import derive_seed
 
 TEST_FRACTION = 0.2
@@ -30,8 +31,13 @@ def stratified_sample(labels: np.ndarray, limit: int | None, seed: int) -> np.nd
     return np.sort(stratified_order(labels, seed, "limit")[:limit])
 
 
-def stratified_split(labels: np.ndarray, fraction: float, *purpose: str | int) -> tuple[np.ndarray, np.ndarray]:
-    """The sorted rows of that fraction, and those of the rest."""
-    order = stratified_order(labels, *purpose)
-    cut = round(len(order) * fraction)
-    return np.sort(order[:cut]), np.sort(order[cut:])
+def stratified_split(
+    labels: np.ndarray, fraction: float, *purpose: str | int, groups: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted rows of that fraction of the groups, and those of the rest. By default each row is a group."""
+    groups = np.arange(len(labels)) if groups is None else groups
+    # Not the draw that proofs make, whose labels would then be balanced between the sides.
+    members = one_of_each(groups, derive_seed("stratify", *purpose))
+    order = members[stratified_order(labels[members], *purpose)]
+    taken = np.isin(groups, groups[order[: round(len(order) * fraction)]])
+    return np.flatnonzero(taken), np.flatnonzero(~taken)

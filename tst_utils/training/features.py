@@ -84,7 +84,7 @@ class FeatureStore:
         stored = read_array(path)
         if all(runtime.gather(stored is not None)):
             assert stored is not None
-            return FeatureSet(stored, images.labels)
+            return FeatureSet(stored, images.labels, images.groups)
 
         draws = None if view is None else draw_augmentation(len(images), "view", view)
         size = min(self._images(SHARD_IMAGES), math.ceil(len(images) / runtime.world))
@@ -108,7 +108,7 @@ class FeatureStore:
         values = cached_array(path, len(images), joined)
         for file in self._folder.glob(f"{path.stem}.*.shard"):
             file.unlink(missing_ok=True)
-        return FeatureSet(values, images.labels)
+        return FeatureSet(values, images.labels, images.groups)
 
     def of_all(self, sets: Mapping[str, ImageSet]) -> dict[str, FeatureSet]:
         self.require_room([(images, None) for images in sets.values()])
