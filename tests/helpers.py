@@ -23,6 +23,7 @@ TINY = ("--dataset", "demo", "--model", "cnn", "--batch-size", 32)
 QUICK_HEAD = ("--latent-dim", 8, "--seeds", "0-1", "--epochs", 2, "--lr", 3e-3)
 QUICK_EVALUATION = ("--shift", "none", "--ood", "none", "--resamples", 100)
 NO_HEADS = ("--latent-dims",)
+NO_PROMISE = ("--error-rate", "none")
 LAUNCH = (sys.executable, "-m", "accelerate.commands.launch")
 LAUNCH_TWO = (*LAUNCH, "--config_file", "accelerate_configs/cpu_2proc.yaml")
 
@@ -34,9 +35,9 @@ def call_tst(command, *words):
     return subprocess.CompletedProcess(words, status, out.getvalue(), err.getvalue())
 
 
-def run_tst(command, *words):
+def run_tst(command, *words, status=0):
     result = call_tst(command, *words)
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == status, result.stderr
     return result
 
 

@@ -105,7 +105,7 @@ def fit(
     positions of columns, or names among `classes` or a DataFrame's columns.
 
     With `error_rate` or `coverage`, half of the rows are set aside to prove them. `confidence` is 0.95 by default. If
-    it is given, too few rows are an error, and otherwise a warning.
+    the rate cannot be proved, the calibrator answers nothing, and its `guaranteed` is false.
     """
     from tst_utils.jobs.calibrate.from_arrays import fit_predictions
 

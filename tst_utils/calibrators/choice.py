@@ -1,7 +1,7 @@
 """Choose among candidates on images that their fit did not see."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from tst_utils.calibrators.classifier import CalibratedClassifier, outcomes_of
 from tst_utils.calibrators.fitting import Material, fit_calibrator
 from tst_utils.config.names import row_name
 from tst_utils.data.feature_set import FeatureSet, in_chunks
+from tst_utils.data.groups import mean_of_each, one_of_each, rows_with
 from tst_utils.data.sampling import random_order
 from tst_utils.metrics.paired import Gain
 from tst_utils.registry import BASE_MODEL, TEMPERATURE
@@ -58,12 +59,18 @@ class Contest:
     standings: list[Standing]
     winner: str
     folds: Folds
+    of_heads: list[Standing] = field(default_factory=list)
+    """The best of the `standings` and then the heads, all on the fewer images that no head learnt from."""
+
+    @property
+    def by_name(self) -> dict[str, Standing]:
+        return {standing.name: standing for standing in [*self.of_heads, *self.standings]}
 
     @property
     def gain_over_plain(self) -> float:
         """The winner's, over the plain candidate."""
-        gains, name, total = {standing.name: standing for standing in self.standings}, self.winner, 0.0
-        while (standing := gains[name]).rival != name:
+        name, total = self.winner, 0.0
+        while (standing := self.by_name[name]).rival != name:
             name, total = standing.rival, total + standing.gain.value
         return total
 
@@ -82,8 +89,10 @@ def fit_each(names: Iterable[str], material: Material, note: Note, to_store: boo
 
 def fit_in_folds(pool: FeatureSet, fit: Fit, seed: int) -> Folds:
     are_many = len(pool) >= MANY_IMAGES or len(pool) * (pool.labels.max() + 1) >= MANY_LOGITS
-    folds = np.array_split(random_order(len(pool), seed, "folds"), FOLDS_OF_MANY if are_many else FOLDS)
-    return [(np.sort(fold), fit(pool.subset(np.setdiff1d(np.arange(len(pool)), fold)), ignore)) for fold in folds]
+    single = one_of_each(pool.grouping, seed)
+    parts = np.array_split(single[random_order(len(single), seed, "folds")], FOLDS_OF_MANY if are_many else FOLDS)
+    folds = [rows_with(pool.grouping, part) for part in parts]
+    return [(fold, fit(pool.subset(np.setdiff1d(np.arange(len(pool)), fold)), ignore)) for fold in folds]
 
 
 def out_of_fold(folds: Folds, compute: Callable[[Candidates, np.ndarray], np.ndarray]) -> np.ndarray:
@@ -109,7 +118,7 @@ def hold_contest(pool: FeatureSet, fit: Fit, seed: int, note: Note) -> Contest:
     """
     folds = fit_in_folds(pool, fit, seed)
     fitted = fit(pool, note)
-    nll = {name: out_of_fold_nll(folds, name, pool) for name in fitted}
+    nll = {name: mean_of_each(pool.grouping, out_of_fold_nll(folds, name, pool)) for name in fitted}
     unchanged, *others = nll
     plain = others[0] if others and _is_worth_a_temperature(nll[others[0]], nll[unchanged]) else unchanged
     standings = [Standing.of(name, nll[name], plain, nll[plain]) for name in nll]

@@ -1,15 +1,15 @@
 """Structured matrix scaling (Berta et al., 2025)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Self
 
 import numpy as np
 from scipy.optimize import minimize
 
 from tst_utils.calibrators.interface import Calibrator, FitData, Inputs
-from tst_utils.calibrators.temperature import best_temperature, float64_blocks, nll_and_residual
+from tst_utils.calibrators.temperature import best_temperature, float64_blocks, nll_and_residual, without_unseen
 from tst_utils.data.feature_set import in_chunks
-from tst_utils.metrics.array_ops import Array, namespace, softmax
+from tst_utils.metrics.array_ops import Array, log_sum_exp, namespace, softmax
 
 MOST_CLASSES_FOR_A_MATRIX = 128  # The penalty holds a larger one at 0 anyway, off its diagonal.
 
@@ -20,6 +20,8 @@ class MatrixScaling(Calibrator):
 
     With n images and k classes, the floor is 1 / (n k). The fit minimises the summed NLL, plus k times the squares of
     b and of W's diagonal, plus k (k - 1) times the squares of the rest of W.
+
+    A class without examples keeps its probability under T, and the map divides the rest.
     """
 
     strength: ClassVar[float] = 1.0
@@ -30,16 +32,24 @@ class MatrixScaling(Calibrator):
     weight: Array
     """W, or with many classes its diagonal."""
     bias: Array
+    unseen: Array = field(default_factory=lambda: np.zeros(0))
+    """A bias that bars the classes without examples. Empty where there are none."""
 
     @classmethod
     def fit(cls, data: FitData) -> Self:
         temperature, floor = best_temperature(data.logits, data.labels), 1 / data.logits.size
         smoothed = in_chunks(lambda logits: _smoothed(logits, temperature, floor), data.logits)
         problem = Problem(smoothed, data.labels, cls.strength)
-        return cls(np.array(temperature), np.array(floor), *problem.weight_and_bias(problem.solve()))
+        unseen = problem.unseen if problem.unseen.any() else np.zeros(0)
+        return cls(np.array(temperature), np.array(floor), *problem.weight_and_bias(problem.solve()), unseen)
 
     def log_probabilities(self, inputs: Inputs) -> Array:
-        return _mapped(_smoothed(inputs.logits, self.temperature, self.floor), self.weight, self.bias)
+        smoothed = _smoothed(inputs.logits, self.temperature, self.floor)
+        mapped = _mapped(smoothed, self.weight, self.bias)
+        if not len(self.unseen):
+            return mapped
+        excess = log_sum_exp(mapped + self.unseen) - log_sum_exp(smoothed + self.unseen)
+        return namespace(mapped).where(self.unseen < 0, smoothed, mapped - excess[:, None])
 
 
 class LooseMatrixScaling(MatrixScaling):
@@ -62,6 +72,7 @@ class Problem:
     def __init__(self, smoothed: np.ndarray, labels: np.ndarray, strength: float) -> None:
         self.smoothed, self.labels = smoothed, labels
         self.classes = classes = smoothed.shape[1]
+        self.unseen = without_unseen(labels, classes)
         self.is_full = classes <= MOST_CLASSES_FOR_A_MATRIX
         of_weight = np.where(np.eye(classes), 1, classes - 1).ravel() if self.is_full else np.ones(classes)
         self.penalty = strength * classes * np.concatenate([of_weight, np.ones(classes)])
@@ -73,6 +84,7 @@ class Problem:
     def objective(self, parameters: np.ndarray) -> tuple[float, np.ndarray]:
         """Its value and its gradient."""
         weight, bias = self.weight_and_bias(parameters)
+        bias = bias + self.unseen
         total, gradient = float(self.penalty @ parameters**2), 2 * self.penalty * parameters
         for block, truth in float64_blocks(self.smoothed, self.labels):
             nll, residual = nll_and_residual(_mapped(block, weight, bias), truth)

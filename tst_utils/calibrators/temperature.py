@@ -25,6 +25,11 @@ def float64_blocks(logits: np.ndarray, labels: np.ndarray) -> Iterator[tuple[np.
         yield logits[start : start + rows].astype(np.float64), labels[start : start + rows]
 
 
+def without_unseen(labels: np.ndarray, classes: int) -> np.ndarray:
+    """A bias that takes the classes without examples out of a fit, which would learn never to name them."""
+    return np.where(np.bincount(labels, minlength=classes), 0, -np.inf)
+
+
 def nll_and_residual(logits: np.ndarray, labels: np.ndarray) -> tuple[float, np.ndarray]:
     """The summed NLL, and its gradient by the logits."""
     at_truth = np.arange(len(labels)), labels

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.optimize import minimize
 
 from tst_utils.calibrators.interface import Calibrator, FitData, Inputs
-from tst_utils.calibrators.temperature import best_temperature, float64_blocks, nll_and_residual
+from tst_utils.calibrators.temperature import best_temperature, float64_blocks, nll_and_residual, without_unseen
 from tst_utils.metrics.array_ops import Array
 
 SCALE_SPREAD, BIAS_SPREAD = 0.2, 0.5
@@ -17,7 +17,8 @@ SCALE_SPREAD, BIAS_SPREAD = 0.2, 0.5
 class VectorScaling(Calibrator):
     """p = softmax(scale * logits + bias), where scale = exp(0.2 u) / T and bias = 0.5 v, with a u and a v a class.
 
-    T is the plain temperature. The fit minimises the summed NLL plus (|u|^2 + |v|^2) / 2.
+    T is the plain temperature. The fit minimises the summed NLL plus (|u|^2 + |v|^2) / 2. A class without examples
+    keeps u = v = 0.
     """
 
     scale: Array
@@ -44,6 +45,7 @@ def objective(
 ) -> tuple[float, np.ndarray]:
     """Its value and its gradient."""
     scale, bias = _scale_and_bias(parameters, temperature)
+    bias = bias + without_unseen(labels, len(bias))
     total, gradient = float(parameters @ parameters / 2), parameters.copy()
     for block, truth in float64_blocks(logits, labels):
         nll, residual = nll_and_residual(block * scale + bias, truth)

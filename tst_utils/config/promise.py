@@ -34,7 +34,7 @@ class PromiseSettings(Settings):
     error_rate: ErrorRate | None = None
     """At most this share of the answers may be wrong. none asks for no promise. Default: the folder's own, or 0.05."""
     confidence: float | None = None
-    """How surely the error rate holds. Default: 0.95. If you give it, too few images are an error, not a warning."""
+    """How surely the error rate holds. Default: 0.95."""
     coverage: float | None = None
     """Give each image a shortlist of classes that holds the true one at this rate, such as 0.95."""
     per_class: bool | None = None
@@ -49,10 +49,6 @@ class PromiseSettings(Settings):
     @property
     def changes_promise(self) -> bool:
         return any(value is not None for value in (self.error_rate, self.confidence, self.coverage, self.per_class))
-
-    @property
-    def needs_guarantee(self) -> bool:
-        return self.confidence is not None
 
     def promise(self, earlier: Promise = NO_PROMISE) -> Promise:
         """What is not given stays as in `earlier`."""

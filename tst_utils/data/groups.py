@@ -59,3 +59,8 @@ def one_of_each(groups: np.ndarray, seed: int = 0) -> np.ndarray:
 def rows_with(groups: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """The sorted rows of all images in the groups of these `rows`. Dividing one image of each divides the groups."""
     return np.flatnonzero(np.isin(groups, groups[rows]))
+
+
+def mean_of_each(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
+    position = np.unique(groups, return_inverse=True)[1]
+    return np.bincount(position, values) / np.bincount(position)

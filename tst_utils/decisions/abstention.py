@@ -1,4 +1,4 @@
-"""The confidence below which to abstain: proved by Learn then Test (Angelopoulos et al., 2021), or estimated."""
+"""The confidence below which to abstain: proved by Learn then Test (Angelopoulos et al., 2021)."""
 
 import math
 from dataclasses import dataclass
@@ -45,14 +45,6 @@ class Ladder:
     @property
     def images(self) -> int:
         return int(self.answered.max(initial=0))
-
-    def estimated(self, error_rate: float) -> float:
-        """The lowest threshold with (errors + 1) / (answered + 1) <= error_rate. New images often err more.
-
-        The added error keeps a short lucky streak from passing for a low rate.
-        """
-        allowed = np.flatnonzero((self.errors + 1) / (self.answered + 1) <= error_rate)
-        return float(self.thresholds[allowed[-1]]) if len(allowed) else NEVER
 
     def _first_steps(self, error_rate: float, risk: float) -> np.ndarray:
         return np.searchsorted(self.answered, _starts(self.images, error_rate, risk))

@@ -7,7 +7,6 @@ import numpy as np
 from tst_utils.config.promise import Promise
 from tst_utils.decisions.abstention import images_to_prove
 from tst_utils.decisions.statements import percent
-from tst_utils.errors import TstError
 from tst_utils.storage.digests import derive_seed
 
 ALWAYS_DIVIDED = 118  # From here on, half is set aside even if it cannot prove this rate. It may prove a later one.
@@ -23,26 +22,16 @@ def usable_share(rejects: bool) -> float:
     return FAMILIAR_SHARE if rejects else 1.0
 
 
-def too_few(promise: Promise, classes: int, pool: int, usable: float) -> str:
+def too_few(promise: Promise, classes: int, pool: int, usable: float, of_a_run: bool = False) -> str:
+    """`usable` is the share of the `pool` that counts in a proof."""
     assert promise.error_rate is not None
-    needed = math.ceil(2 * images_to_prove(promise.error_rate, risk_of(promise, classes)) / usable)
+    needed = math.ceil(round(images_to_prove(promise.error_rate, risk_of(promise, classes)) / usable, 6))
     goal = f"an error rate of {percent(promise.error_rate)} at {percent(promise.confidence)} confidence"
+    images = f"{needed:,} independent {'test images' if of_a_run else 'calibration images beside any test images'}"
     if promise.per_class:
-        return f"To promise {goal}, each class needs {needed:,} calibration images, and none has so many."
-    return (
-        f"To promise {goal} takes {needed:,} calibration images beside any test images, and there are {pool:,}. "
-        f"Give at least {math.ceil(10 * needed / pool) / 10:,.1f} times as many."
-    )
-
-
-def no_guarantee(reason: str) -> TstError:
-    return TstError(f"{reason} Without --confidence, the error rate is estimated instead.")
-
-
-def check_enough_to_prove(promise: Promise, pool: int, classes: int, rejects: bool) -> None:
-    """As far as the count alone tells, so before any long work."""
-    if promise.error_rate and pool // 2 < images_to_prove(promise.error_rate, risk_of(promise, classes)):
-        raise no_guarantee(too_few(promise, classes, pool, usable_share(rejects)))
+        return f"To promise {goal}, each class needs {images}, and none has so many."
+    times = math.ceil(10 * needed / pool) / 10
+    return f"To promise {goal} takes {images}, and there are {pool:,}. Give at least {times:,.1f} times as many."
 
 
 def divide_pool(promise: Promise, pool: int, seed: int, always: bool = False) -> tuple[np.ndarray, np.ndarray]:

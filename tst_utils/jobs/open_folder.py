@@ -56,11 +56,6 @@ def open_served(
     if not holds_a_run(place):
         reason = f"it has no {MODEL_RECORD} and no config.yaml" if place.exists() else "it does not exist"
         raise TstError(f"{place} is neither a calibrated model nor a run: {reason}.")
-    if options.needs_guarantee:
-        raise TstError(
-            f"A run's validation images also fit its calibrator, so they prove no error rate. For --confidence, run "
-            f"`tst calibrate --model {place} --data DATA --out NEW`."
-        )
     require("Serving a run", "torch")
     from tst_utils.jobs.served_run import serve_run
 

@@ -13,6 +13,7 @@ from tst_utils.config.names import row_name, split_row_name
 from tst_utils.config.promise import DEFAULT_ERROR_RATE, Promise
 from tst_utils.config.stage_settings import EvalConfig
 from tst_utils.data.feature_set import in_chunks
+from tst_utils.data.groups import one_of_each
 from tst_utils.decisions.guarantee import ThresholdSetter
 from tst_utils.decisions.held_out import HeldOut
 from tst_utils.errors import unknown_name
@@ -49,7 +50,7 @@ def _head_and_calibrator(run: Run, row: str) -> tuple[str | None, str]:
 
 
 def serve_run(folder: Path, options: ServingOptions, trust: Trust, runtime: Runtime, place: str) -> Served:
-    """The thresholds come from the validation set, so this needs the run's data."""
+    """Its validation images fit the calibrator. Its test images picked nothing, so they prove the promise."""
     one_thread_after_a_fork()
     run, device = Run.open(folder), checked_device(place)
     row = options.head or TEMPERATURE
@@ -64,24 +65,25 @@ def serve_run(folder: Path, options: ServingOptions, trust: Trust, runtime: Runt
         precision=options.precision or "fp32",
     )
     head = next(iter(usable_heads(run, config, trust, warn)), None)
-    workspace = Workspace(run, config, runtime, trust)
+    workspace = Workspace(run, config, runtime, trust, for_testing=True)
     material = material_of_run(workspace, head, calibrator)
     fitted = fit_calibrator(calibrator, material, warn)
     if device.type != runtime.device.type:
         fitted = fitted.rebuilt()
     val, [score] = material.data, feature_scores(workspace.reference(reestimates_bn(head)), with_mahalanobis=False)
     ood = OodReference.of(score, without_statistics(val, material.channels))
-    held_out = with_images(
-        HeldOut.of(in_chunks(fitted, val.values), val.labels, "shared", len(val)),
-        ood.familiar,
-        workspace.splits.sets["val"],
-        np.arange(len(val)),
-        workspace.geometry,
-    )
-    held_out = replace(held_out, knows_shift=knows_shift(fitted.calibrator))
+    store, images = workspace.store(reestimates_bn(head), reads_layers(calibrator)), workspace.splits.sets["test"]
+    test = store.of(images, "test")
+    rows = one_of_each(test.grouping)
+    test = test.subset(rows)
+    held_out = HeldOut.of(in_chunks(fitted, test.values), test.labels, "set-aside", len(test))
+    scores = in_chunks(ood.score, without_statistics(test, material.channels).values)
+    held_out = with_images(held_out, scores, images, rows, workspace.geometry)
+    seen = np.union1d(held_out.fingerprints, workspace.splits.sets["val"].fingerprints)
+    held_out = replace(held_out, fingerprints=seen, knows_shift=knows_shift(fitted.calibrator))
     setter = ThresholdSetter(options.promise(Promise(DEFAULT_ERROR_RATE)), held_out, run.classes, warn)
     network = TorchNetwork(
-        workspace.store(reestimates_bn(head), reads_layers(calibrator)).backbone.to(device),
+        store.backbone.to(device),
         Decider(fitted, setter.applied_to(ood.thresholds), ood.score),
         workspace.precision,
     )

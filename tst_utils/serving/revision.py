@@ -21,7 +21,7 @@ def with_promise(model: S, settings: PromiseSettings, note: Note) -> S:
         return model
     held_out = held_out_for("a change of thresholds", model)
     promise = settings.promise(model.thresholds.promise)
-    setter = ThresholdSetter(promise, held_out, model.classes, note, settings.needs_guarantee)
+    setter = ThresholdSetter(promise, held_out, model.classes, note)
     return model.revised(setter.applied_to(model.thresholds), held_out)
 
 

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from tst_utils.decisions.ood_scores import TITLES
-from tst_utils.decisions.statements import percent, promise_sentences
+from tst_utils.decisions.statements import percent, promise_sentences, unseen_sentences
 from tst_utils.evaluation.results import Evaluation, Row
 from tst_utils.evaluation.tryout import Tryout
 from tst_utils.jobs.calibrate.chosen import Choice
@@ -58,9 +58,10 @@ class Account:
     def answers(self) -> dict[str, list[str]]:
         """What a reader wants first, under headings."""
         promise = promise_sentences(self.choice.decider.thresholds, self.choice.held_out, self.classes)
+        unseen = unseen_sentences(self.choice.held_out, self.classes)
         return {
             "What was chosen, and why": [self._decision(), self._effect()],
-            "What is promised": promise or ["Nothing is promised."],
+            "What is promised": (promise or ["Nothing is promised."]) + unseen,
             "How much gets answered": self._answered(),
         }
 
@@ -85,7 +86,7 @@ class Account:
         return sentence
 
     def _reason(self) -> str:
-        standings = {standing.name: standing for standing in self.choice.contest.standings}
+        standings = self.choice.contest.by_name
         if self.choice.name not in standings:
             return ", as asked"
         chosen, first = standings[self.choice.name], self.choice.contest.standings[0]

@@ -6,7 +6,7 @@ from tst_utils.decisions.ood_scores import TITLES
 from tst_utils.decisions.statements import threshold_text
 from tst_utils.decisions.thresholds import NEVER, ByClass
 from tst_utils.jobs.calibrate.account import Account
-from tst_utils.jobs.calibrate.summary import choice_table
+from tst_utils.jobs.calibrate.summary import choice_tables
 from tst_utils.metrics.definitions import OOD_METRICS
 from tst_utils.report.content import Page, Topic
 from tst_utils.report.diagrams import before_and_after, error_chart
@@ -94,7 +94,7 @@ def calibration_page(account: Account) -> Page:
         topics.append(Topic("More on the choice", sentences))
     section = evaluation_section(account.evaluation, topics)
     section.tables = [table.marking(choice.name, "chosen") for table in section.tables]
-    section.tables.insert(0, choice_table(choice).marking(choice.name, ""))  # It has a column that says so.
+    section.tables[:0] = [table.marking(choice.name, "") for table in choice_tables(choice)]  # A column says so.
     page = evaluation_page(account.evaluation, account.answers, section, account.row)
     page.facts = _facts(account)
     return page

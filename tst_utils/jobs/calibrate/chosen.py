@@ -11,8 +11,9 @@ from tst_utils.calibrators.classifier import CalibratedClassifier
 from tst_utils.config.calibrate_settings import CalibrateConfig
 from tst_utils.config.job_settings import FitConfig
 from tst_utils.data.feature_set import FeatureSet, in_chunks
+from tst_utils.data.groups import one_of_each, rows_with
 from tst_utils.decisions.held_out import HeldOut
-from tst_utils.decisions.sample_size import check_enough_to_prove, divide_pool
+from tst_utils.decisions.sample_size import divide_pool
 from tst_utils.serving.decider import Decider
 
 
@@ -23,23 +24,25 @@ class Division:
     fit: np.ndarray
     """These fit and choose the calibrator, and set the OOD threshold."""
     aside: np.ndarray
-    """These only set the thresholds of the promise. Empty where there is nothing that they could prove."""
+    """These only set the thresholds of the promise: one image of each group. Empty where they could prove nothing."""
+    groups: int
+    """The number of independent images in both."""
 
     @classmethod
-    def of(cls, images: int, classes: int, config: FitConfig | CalibrateConfig, rejects: bool = False) -> Self:
-        """A model that `rejects` OOD images has fewer left to prove its promise."""
-        if config.needs_guarantee:
-            check_enough_to_prove(config.promise(), images, classes, rejects)
+    def of(cls, groups: np.ndarray, config: FitConfig | CalibrateConfig) -> Self:
         # The shift-aware temperature is in no contest, whose folds could stand in for images that are set aside.
         always = isinstance(config, CalibrateConfig) and config.shift_aware
-        return cls(*divide_pool(config.promise(), images, config.split_seed, always))
+        single = one_of_each(groups, config.split_seed)
+        fit, aside = divide_pool(config.promise(), len(single), config.split_seed, always)
+        return cls(rows_with(groups, single[fit]), single[aside], len(single))
 
     def held_out(self, chosen: CalibratedClassifier, contest: Contest, pool: FeatureSet) -> tuple[HeldOut, np.ndarray]:
-        """With their rows. Where none were set aside, the contest's own folds stand in."""
+        """With their rows. Where none were set aside, the contest's own folds stand in for a check's reference."""
         if len(self.aside):
             logits = in_chunks(chosen, pool.values[self.aside])
-            return HeldOut.of(logits, pool.labels[self.aside], "set-aside", len(pool)), self.aside
-        return HeldOut.of(contest.out_of_fold_logits(pool), pool.labels, "shared", len(pool)), self.fit
+            return HeldOut.of(logits, pool.labels[self.aside], "set-aside", self.groups), self.aside
+        rows = one_of_each(pool.grouping)
+        return HeldOut.of(contest.out_of_fold_logits(pool)[rows], pool.labels[rows], "shared", self.groups), rows
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,7 @@ class Calibration(ABC):
     inputs_digest: str
     ood_digests: Mapping[str, str] = {}
     left_out = 0
-    """Images that were not eligible."""
+    """Images that were not eligible, or that another of their group stands for."""
     shift_kind: str | None = None
 
     def __init__(self, config: CalibrateConfig, processes: Processes) -> None:
@@ -96,8 +97,9 @@ class Calibration(ABC):
         served = features.read_by(next(predictor for predictor in predictors if predictor.model == choice.name))
         tryout = Tryout.of(choice.decider, served, self.classes, self.test_image)
         account = Account(evaluation, choice, tryout, self.classes, self.circumstances(choice))
-        table = summary.choice_table(choice).text()
-        result = Calibrated(evaluation, account.sentences, table, choice.decider.thresholds.answers_nothing)
+        result = Calibrated(
+            evaluation, account.sentences, summary.choice_text(choice), choice.decider.thresholds.answers_nothing
+        )
         self.processes.on_main(lambda: self._write(account, result))
         return result
 
@@ -137,9 +139,22 @@ def calibrate_once(config: CalibrateConfig, processes: Processes, prepare: Calla
             say(f"{config.out} is calibrated again. {reason}")
             return job.run()
         if job.left_out > earlier.get("left_out", 0):
-            warn(f"{config.out} was made with the images that are now left out. Calibrate with another --out.")
-        else:
-            say(f"{config.out} is already calibrated from the same input.")
-        thresholds = Thresholds.from_dict(read_model_record(config.out)["thresholds"])
-        evaluation = Evaluation.load(config.out / "evaluation.json")
-        return Calibrated(evaluation, earlier["summary"], earlier["choice"], thresholds.answers_nothing)
+            raise TstError(
+                f"{config.out} was calibrated on images that are not independent, or that the model was trained on, "
+                "so its promise does not hold. Calibrate with another --out."
+            )
+        return _repeated(config.out, earlier, job.notes)
+
+
+def _repeated(out: Path, origin: dict[str, Any], notes: Notes) -> Calibrated:
+    """What the first call said and returned."""
+    say(f"{out} is already calibrated from the same input.")
+    evaluation = Evaluation.load(out / "evaluation.json")
+    for line in evaluation.notes:
+        if line not in (*notes.lines, *evaluation.descriptions):
+            warn(line)
+    thresholds = Thresholds.from_dict(read_model_record(out)["thresholds"])
+    unproved = bool(thresholds.promise.error_rate) and not thresholds.guaranteed
+    if unproved and not thresholds.answers_nothing:
+        warn("It still answers by a threshold that an earlier release estimated. For a proof, use another --out.")
+    return Calibrated(evaluation, origin["summary"], origin["choice"], unproved)

@@ -13,6 +13,7 @@ from tst_utils.data.feature_set import FeatureSet, in_chunks
 from tst_utils.data.prediction_arrays import GivenPredictions, LabelledLogits, calibrator_input, labelled_logits
 from tst_utils.decisions.guarantee import ThresholdSetter
 from tst_utils.decisions.held_out import output_signals
+from tst_utils.decisions.statements import unseen_sentences
 from tst_utils.decisions.thresholds import Thresholds
 from tst_utils.errors import TstError
 from tst_utils.jobs.calibrate import fitness, summary
@@ -41,19 +42,19 @@ def choose_for_logits(
     if len(np.unique(pool.labels)) < 2:
         raise TstError("The labels are all of a single class. Calibration needs at least two.")
     fitness.note_training_data(given_logits, pool, note)
-    division = Division.of(len(pool), len(classes), config)
+    division = Division.of(pool.grouping, config)
     contest = hold_contest(pool.subset(division.fit), fit, config.split_seed, note)
     chosen = contest.fitted[contest.winner]
     held_out, rows = division.held_out(chosen, contest, pool)
     if held_out.role == "shared":  # Rounded predictions tie, and a fold's own fit would move each tie like a drift.
         served = ModelOutputs(in_chunks(chosen, pool.values[rows])).probabilities
         held_out = held_out.with_signals(output_signals(served))
-    setter = ThresholdSetter(config.promise(), held_out, classes, note, config.needs_guarantee)
+    setter = ThresholdSetter(config.promise(), held_out, classes, note)
     return Choice(contest.winner, Decider(chosen, setter.applied_to(Thresholds())), held_out, contest)
 
 
 def served_logits(choice: Choice, predictions: LabelledLogits) -> ServedLogits:
-    table = summary.choice_table(choice).text()
+    table = summary.choice_text(choice)
     return ServedLogits(choice.decider, choice.name, predictions.classes, predictions.form, table, choice.held_out)
 
 
@@ -63,4 +64,6 @@ def fit_predictions(given: GivenPredictions, config: FitConfig) -> FittedCalibra
     fitness.check_enough_to_calibrate("The input", len(pool))
     names = SCALINGS if config.method == "auto" else [config.with_located_code().method]
     choice = choose_for_logits(pool, predictions.classes, names, config, warn, to_store=False)
+    for sentence in unseen_sentences(choice.held_out, predictions.classes):
+        warn(sentence)
     return FittedCalibrator(served_logits(choice, predictions))

@@ -103,7 +103,8 @@ class ImageCalibration(Calibration):
         if data not in DATASETS:
             self.notes.lines += data_warnings(splits)
         self.classes, self.sets, self.test_part = splits.classes, splits.sets, splits.parts["test"]
-        self.division = Division.of(len(self.sets["val"]), len(self.classes), config, rejects=self.has_features)
+        val = self.sets["val"]
+        self.division = Division.of(np.arange(len(val)) if val.groups is None else val.groups, config)
 
         self.extra = ExtraData(backbone.preprocessing.geometry, access)
         self.extra.add_ood(data, config.ood, self.notes.warn)
@@ -168,7 +169,9 @@ class ImageCalibration(Calibration):
         heads = HeadCandidates(self.config, material, self._train, self.runtime)
         contest = hold_contest(fit, partial(self._fit_cheap_candidates, heads), self.config.split_seed, self.notes.add)
         for_shift = self._fit_shift_aware(material, contest)
-        if self.has_features and heads.two_stage:
+        # A head would learn never to name a class that it has no example of.
+        knows_all = len(np.unique((self._train or fit).labels)) == len(self.classes) or not self.classifier
+        if self.has_features and heads.two_stage and knows_all:
             contest = with_heads(contest, heads, self.notes.add, needs_folds=not len(self.division.aside))
         others = {SHIFT_TEMPERATURE: for_shift} if for_shift and self._reports_shift else {}
         name = SHIFT_TEMPERATURE if self.config.shift_aware else contest.winner
@@ -201,9 +204,7 @@ class ImageCalibration(Calibration):
         geometry = self.subject.backbone.preprocessing.geometry
         held_out = with_images(held_out, familiarity, self.sets["val"], rows, geometry)
         held_out = replace(held_out, knows_shift=knows_shift(chosen.calibrator))
-        setter = ThresholdSetter(
-            self.config.promise(), held_out, self.classes, self.notes.warn, self.config.needs_guarantee
-        )
+        setter = ThresholdSetter(self.config.promise(), held_out, self.classes, self.notes.warn)
         return Decider(chosen, setter.applied_to(thresholds), score), held_out
 
     def _ood_reference(self) -> OodReference:

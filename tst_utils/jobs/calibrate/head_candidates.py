@@ -57,7 +57,8 @@ class HeadCandidates:
         return (self.train, data) if self.train else self._for_training_and_stopping(data)
 
     def _for_training_and_stopping(self, data: FeatureSet) -> tuple[FeatureSet, FeatureSet]:
-        stopping, training = stratified_split(data.labels, STOPPING_SHARE, self.config.split_seed, "stopping")
+        seed = self.config.split_seed
+        stopping, training = stratified_split(data.labels, STOPPING_SHARE, seed, "stopping", groups=data.groups)
         return data.subset(training), data.subset(stopping)
 
     def trainer(self, head: HeadConfig, seeds: int, train: FeatureSet, stopping: FeatureSet) -> HeadTrainer:

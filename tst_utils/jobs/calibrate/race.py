@@ -11,6 +11,7 @@ from tst_utils.calibrators.classifier import Classifier, outcomes_of
 from tst_utils.calibrators.fitting import fit_calibrator
 from tst_utils.config.stage_settings import HeadConfig
 from tst_utils.data.feature_set import FeatureSet
+from tst_utils.data.groups import one_of_each, rows_with
 from tst_utils.data.sampling import random_order
 from tst_utils.jobs.calibrate.head_candidates import HeadCandidates
 from tst_utils.registry import ENSEMBLE
@@ -62,8 +63,10 @@ def _run_laps(heads: HeadCandidates, data: FeatureSet, jury: Jury, head: HeadCon
 def with_heads(contest: Contest, heads: HeadCandidates, note: Note, needs_folds: bool) -> Contest:
     """A head wins if it beats the contest's winner beyond noise. Only then may it need `folds` of its own."""
     config, pool = heads.config, heads.pool.data
-    count = round(len(pool) * JUDGING_SHARE * (2 if heads.train else 1))
-    judging, others = map(np.sort, np.split(random_order(len(pool), config.split_seed, "jury"), [count]))
+    single = one_of_each(pool.grouping, config.split_seed)
+    count = round(len(single) * JUDGING_SHARE * (2 if heads.train else 1))
+    judging, others = np.split(single[random_order(len(single), config.split_seed, "jury")], [count])
+    judging, others = np.sort(judging), rows_with(pool.grouping, others)
     jury = Jury(pool.subset(judging), contest.winner, out_of_fold_nll(contest.folds, contest.winner, pool)[judging])
     data, finalists, stopped = pool.subset(others), heads.two_stage, []
     with progress("racing heads", 2) as bar:
@@ -75,11 +78,12 @@ def with_heads(contest: Contest, heads: HeadCandidates, note: Note, needs_folds:
         fitted = heads.fit(finalists, data, ignore)
         bar.advance()
     standings = [jury.judge(name, candidate) for name, candidate in fitted.items()]
-    contest = replace(contest, fitted=contest.fitted | fitted, standings=[*contest.standings, *standings, *stopped])
+    leader = Standing.of(jury.rival, jury.rivals_nll, jury.rival, jury.rivals_nll)
+    contest = replace(contest, fitted=contest.fitted | fitted, of_heads=[leader, *standings, *stopped])
     if (winner := best_challenger(standings)) is None:
         return contest
     refit = partial(heads.fit, [head for head in finalists if head.label == winner.partition("+")[0]])
     folds = fit_in_folds(pool, refit, config.split_seed) if needs_folds else contest.folds
     # Without a train split, the judging images are a third of all that it could learn from.
     refitted = {} if heads.train else refit(pool, note)
-    return Contest(contest.fitted | refitted, contest.standings, winner, folds)
+    return replace(contest, fitted=contest.fitted | refitted, winner=winner, folds=folds)

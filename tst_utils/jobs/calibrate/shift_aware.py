@@ -13,6 +13,7 @@ from tst_utils.calibrators.ensemble import Ensemble
 from tst_utils.calibrators.fitting import Material, fit_calibrator
 from tst_utils.data.distortions import VIEWS
 from tst_utils.data.feature_set import FeatureSet
+from tst_utils.data.groups import one_of_each
 from tst_utils.data.images import ImageSet
 from tst_utils.data.sampling import stratified_sample
 from tst_utils.models.heads.deterministic import TstHead
@@ -63,7 +64,8 @@ class ShiftFitter:
         return self._fit(images, 1, ignore)
 
     def _fit(self, images: int, views: int, note: Note) -> CalibratedClassifier:
-        rows = stratified_sample(self.values.labels, images, 0)
+        single = one_of_each(self.values.grouping)  # Its folds know nothing of groups.
+        rows = single[stratified_sample(self.values.labels[single], images, 0)]
         material = replace(
             self.material,
             data=self.values.subset(rows),
