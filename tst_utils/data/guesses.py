@@ -22,6 +22,7 @@ class Guesses:
     confidence: np.ndarray
     correct: np.ndarray
     notes: list[str]
+    groups: np.ndarray | None
 
 
 def is_confidence(score: Column, guess: Column | None, classes: int, source: str) -> bool:

@@ -12,6 +12,8 @@ from tst_utils.config.settings import coerce
 from tst_utils.data.class_columns import column_order, match_labels, numbered_classes, numbers_of_columns
 from tst_utils.data.columns import NUMBER
 from tst_utils.data.feature_set import chunk_rows
+from tst_utils.data.groups import grouping_of
+from tst_utils.data.prediction_groups import grouping_by_values
 from tst_utils.data.truth import IGNORED, hot_positions
 from tst_utils.data.vocabulary import distinct_names
 from tst_utils.errors import TstError
@@ -35,6 +37,8 @@ class GivenPredictions:
     images: Sequence[str] | None = None
     description: str = ""
     """How a file was read."""
+    groups: np.ndarray | None = None
+    """As ids and groups state them. None where nothing does, so that `groups_of` goes by the values."""
 
     def image(self, row: int) -> str:
         return self.images[row] if self.images else self.row(row)
@@ -85,6 +89,22 @@ class LabelledLogits:
     notes: list[str]
     row: Callable[[int], str]
     """Where a row stands in what was given."""
+    groups: np.ndarray | None
+    """Rows with the same number are not independent. None where all are."""
+
+
+def groups_of(given: GivenPredictions) -> np.ndarray | None:
+    """None where all rows are independent."""
+    groups = grouping_by_values(checked_values(given)) if given.groups is None else given.groups
+    return groups if len(np.unique(groups)) < len(groups) else None
+
+
+def groups_note(groups: np.ndarray) -> str:
+    count = len(np.unique(groups))
+    return Description(
+        f"The {len(groups):,} rows count as {count:,} independent image{'s' * (count != 1)}, "
+        "since the others share a group, an id or all their values with one of those."
+    )
 
 
 def calibrator_input(logits: np.ndarray) -> np.ndarray:
@@ -142,6 +162,7 @@ def from_python(
     kind: PredictionKind = "auto",
     classes: Sequence[str] | None = None,
     by_position: bool = False,
+    groups: Any = None,
 ) -> GivenPredictions:
     """With `by_position`, a number as a label is a column's position, unless the columns are named 0, 1, 2..."""
     values, kind = as_array(predictions, "predictions"), coerce("kind", kind, PredictionKind)
@@ -153,16 +174,21 @@ def from_python(
             raise TstError(f"The predictions have {max(2, columns)} classes, and `classes` has {len(names)} names.")
         if headers and columns > 1:
             values = values[:, column_order(headers, names)]
+    if groups is not None:
+        ids = np.asarray(groups.tolist() if hasattr(groups, "tolist") else groups, dtype=object)
+        if ids.shape not in (values.shape[:1], (*values.shape[:1], 1)):
+            raise TstError(f"Expected `groups` with an id for each row of {values.shape}, not of {ids.shape}.")
+        groups = grouping_of(ids.ravel())
     if labels is None:
-        return GivenPredictions(values, None, kind, names)
+        return GivenPredictions(values, None, kind, names, groups=groups)
     texts = _text_labels(labels)
     are_numbers = texts is None or all(NUMBER.fullmatch(label) for label in set(texts))
     if are_numbers and (names is None or (by_position and not numbers_of_columns(names))):
-        return GivenPredictions(values, as_array(labels, "labels"), kind)
+        return GivenPredictions(values, as_array(labels, "labels"), kind, groups=groups)
     if names is None:
         raise TstError("Labels that are names need the columns' names: pass a DataFrame, or `classes` to `fit`.")
     matched = match_labels(names, written_labels(labels), "The input", GivenPredictions.row)
-    return GivenPredictions(values, matched.labels, kind, matched.classes)
+    return GivenPredictions(values, matched.labels, kind, matched.classes, groups=groups)
 
 
 def checked_values(given: GivenPredictions) -> np.ndarray:
@@ -211,7 +237,7 @@ def _without_ignored_rows(given: GivenPredictions) -> tuple[GivenPredictions, in
     if len(kept) == given.labels.size:
         return given, 0
     rest = replace(given, values=given.values[kept], labels=given.labels[kept], row=lambda row: given.row(kept[row]))
-    return rest, given.labels.size - len(kept)
+    return replace(rest, groups=None if given.groups is None else given.groups[kept]), given.labels.size - len(kept)
 
 
 def labelled_logits(given: GivenPredictions) -> LabelledLogits:
@@ -223,6 +249,8 @@ def labelled_logits(given: GivenPredictions) -> LabelledLogits:
     notes: list[str] = [Description(f"{given.description} The predictions were read as {taken_for}.".lstrip())]
     if ignored:
         notes.append(ignored_rows_note(ignored))
+    if (groups := groups_of(given)) is not None:
+        notes.append(groups_note(groups))
     if values.shape[1] == 1:
         notes.append(Description(f"The single column was read as one of two classes: class {classes[1]}."))
     elif zeros := int((values[np.arange(len(labels)), labels] == (-np.inf if taken_for == "logits" else 0)).sum()):
@@ -230,7 +258,7 @@ def labelled_logits(given: GivenPredictions) -> LabelledLogits:
             f"The true class has probability 0 in {zeros} of the rows. The NLL counts that as {PROBABILITY_FLOOR:g}."
         )
     form = PredictionForm("logits" if taken_for == "logits" else "probs", values.shape[1])
-    return LabelledLogits(logits, labels, classes, taken_for, form, notes, given.row)
+    return LabelledLogits(logits, labels, classes, taken_for, form, notes, given.row, groups)
 
 
 def are_surely_probabilities(values: np.ndarray) -> bool:

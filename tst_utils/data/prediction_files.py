@@ -19,7 +19,7 @@ from tst_utils.data.class_columns import (
 from tst_utils.data.class_order import contradicts_order, guesses_contradict_order
 from tst_utils.data.columns import Column, names_of
 from tst_utils.data.guesses import Guesses, confidence_of, guessed_keys, is_confidence, of_two_classes
-from tst_utils.data.prediction_arrays import GivenPredictions, ignored_rows_note
+from tst_utils.data.prediction_arrays import GivenPredictions, groups_note, groups_of, ignored_rows_note
 from tst_utils.data.prediction_table import PredictionTable, Scores
 from tst_utils.data.reading_checks import (
     check_kind,
@@ -47,12 +47,13 @@ def read_predictions(path: Path, settings: PredictionSettings) -> GivenPredictio
     scores = file.scores(taken, set(written) - marks)
     _check_lengths(scores, truth)
     written = _without_marks(file, truth, written, marks, scores.values.shape[1])
+    groups, grouped_by = file.groups([*taken, *scores.columns], np.array(written))
     if len(scores.columns) == scores.values.shape[1] == 1 and settings.positive_class is None:
         [score], keys = scores.columns, {class_key(label) for label in set(written) if label}
         if class_in_header(score.name, keys) is None and is_confidence(score, file.guess, len(keys), str(path)):
-            return _from_guesses(file, truth, score, written)
+            return _from_guesses(file, truth, score, written, groups)
     check_kind(str(path), scores)
-    matched, description = _match(file, scores, written, truth), _description(file, truth, taken, scores)
+    matched, description = _match(file, scores, written, truth), _description(file, truth, taken, scores, grouped_by)
     if np.array_equal(top_classes(scores.values), matched.labels):
         check_not_the_guess(file, truth, scores.columns)
     if truth.numbers is not None and not settings.score_columns:
@@ -63,7 +64,9 @@ def read_predictions(path: Path, settings: PredictionSettings) -> GivenPredictio
     elif contradicts_order(scores.values, matched.labels):
         lacks_an_end = not np.isin([0, len(matched.classes) - 1], matched.labels).all()
         tell_of_order(str(path), lacks_an_end and not settings.class_names)
-    return GivenPredictions(scores.values, matched.labels, scores.kind, matched.classes, truth.place, None, description)
+    return GivenPredictions(
+        scores.values, matched.labels, scores.kind, matched.classes, truth.place, None, description, groups
+    )
 
 
 def _labels(file: PredictionTable, truth: Column) -> tuple[list[str], set[str]]:
@@ -97,10 +100,14 @@ def _check_lengths(scores: Scores, truth: Column) -> None:
         )
 
 
-def _description(file: PredictionTable, truth: Column | None, taken: Collection[Column], scores: Scores) -> str:
-    used = {*taken, *scores.columns, file.images}
+def _description(
+    file: PredictionTable, truth: Column | None, taken: Collection[Column], scores: Scores, grouped_by: list[Column]
+) -> str:
+    used = {*taken, *grouped_by, *scores.columns, file.images}
     parts = f"the true classes are in {truth.name}, and " if truth is not None else ""
     text = f"{file.table.name}: {parts}the predictions {'are ' if truth is None else ''}in {names_of(scores.columns)}."
+    if repeating := [column for column in grouped_by if len(set(column.texts)) < len(column)]:
+        text += f" Rows with the same {names_of(repeating)} belong together."
     unused = [column for column in file.table.columns if column not in used]
     return text + (f" Not taken for a class: {names_of(unused)}." if unused else "")
 
@@ -125,7 +132,7 @@ def _match(file: PredictionTable, scores: Scores, written: list[str], truth: Col
 
 
 def _from_guesses(
-    file: PredictionTable, truth: Column, score: Column, written: list[str]
+    file: PredictionTable, truth: Column, score: Column, written: list[str], groups: np.ndarray | None
 ) -> GivenPredictions | Guesses:
     assert file.guess is not None
     confidence, guesses = confidence_of(score), np.array(guessed_keys(file.guess, written))
@@ -143,12 +150,14 @@ def _from_guesses(
     if len(keys) == 2 and confidence.min() >= 0.5:
         positions = np.where(labels == "", IGNORED, labels == keys[1]).astype(np.float64)
         values, classes = of_two_classes(confidence, guesses == keys[1]), tuple(spelling[key] for key in keys)
-        return GivenPredictions(values, positions, "probs", classes, score.place, None, description)
+        return GivenPredictions(values, positions, "probs", classes, score.place, None, description, groups)
     kept = labels != ""
     description += " Without the other classes' probabilities, there is no NLL and no Brier score."
     notes: list[str] = [Description(description)]
     notes += [] if kept.all() else [ignored_rows_note(int(np.sum(~kept)))]
-    return Guesses(confidence[kept], (guesses == labels)[kept], notes)
+    groups = groups_of(GivenPredictions(confidence[kept], groups=None if groups is None else groups[kept]))
+    notes += [] if groups is None else [groups_note(groups)]
+    return Guesses(confidence[kept], (guesses == labels)[kept], notes, groups)
 
 
 def read_new(path: Path, classes: Sequence[str], settings: PredictionSettings, with_labels: bool) -> GivenPredictions:
@@ -165,11 +174,14 @@ def read_new(path: Path, classes: Sequence[str], settings: PredictionSettings, w
     if file.table.blank_lines and images is None:  # With one column, that is how a missing value is saved.
         warn(f"{path} has no prediction in line {some(file.table.blank_lines)}, so there are fewer answers than lines.")
     labels = None if truth is None else _new_labels(file, truth, scores, classes)
-    names, description = tuple(headers) if headers else None, _description(file, truth, taken, scores)
+    groups, grouped_by = file.groups(
+        [*taken, *scores.columns], top_classes(scores.values) if labels is None else labels
+    )
+    names, description = tuple(headers) if headers else None, _description(file, truth, taken, scores, grouped_by)
     if names is None and len(scores.columns) > 1:
         description += " No header names them, so they count as the calibrator's classes in their order."
     place = scores.columns[0].place
-    return GivenPredictions(scores.values, labels, scores.kind, names, place, images, description)
+    return GivenPredictions(scores.values, labels, scores.kind, names, place, images, description, groups)
 
 
 def _check_new_single_column(file: PredictionTable, score: Column, classes: Sequence[str]) -> None:

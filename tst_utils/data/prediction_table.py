@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,9 @@ from tst_utils.config.names import PredictionKind
 from tst_utils.data.array_files import ARRAY_SUFFIXES
 from tst_utils.data.class_columns import class_key, named_families
 from tst_utils.data.columns import Column, Table, names_of
+from tst_utils.data.groups import group_columns, grouping_of, merged
 from tst_utils.data.prediction_arrays import SURELY_PROBABILITIES, are_surely_probabilities
+from tst_utils.data.prediction_groups import grouping_by_id
 from tst_utils.data.score_columns import find_scores
 from tst_utils.data.table_files import read_table
 from tst_utils.data.truth import from_one_hot, labels_in, truth_columns
@@ -21,6 +24,7 @@ from tst_utils.data.vocabulary import (
     GUESS_COLUMNS,
     ID_COLUMNS,
     LOGIT_WORDS,
+    NO_LABEL,
     PATH_COLUMNS,
     PROBABILITY_WORDS,
     TRUTH_COLUMNS,
@@ -31,6 +35,7 @@ from tst_utils.errors import TstError
 from tst_utils.system.console import warn
 
 CLASS_LISTS = ("classes", "classes_", "class_names", "label_names", "target_names", "categories")
+IMAGE_IDS = (*PATH_COLUMNS, *ID_COLUMNS, "img_path", "sample_id", "uid", "uuid", "url", "image_url")
 ONE_HOT_HEADER = re.compile(r"(?:label|true|y_true|target|truth|gt|actual|y|is)[_.]?((?<=[_.]).+|\d+)")
 
 
@@ -76,7 +81,7 @@ class PredictionTable:
     def truth(self) -> tuple[Column | None, list[Column]]:
         """The column of true classes, and all columns that it takes up."""
         if self.settings.labels:
-            return self._truth_in(self.settings.labels), []
+            return self._labels_file[0], []
         columns = self.table.columns
         chosen = self.table.chosen(self.settings.label_column, "--label-column") if self.settings.label_column else []
         named = [] if len(chosen) > 1 else truth_columns(self.table, self.settings)
@@ -90,24 +95,67 @@ class PredictionTable:
         # As `numpy.savez(file, logits, labels)` and `numpy.savetxt` leave them.
         unnamed = not self.table.has_header or all(column.key.startswith("arr_") for column in columns)
         whole = [column for column in columns if column.is_whole and not column.is_matrix]
+        whole = [column for column in whole if column.name != self.settings.group_column]
         return (whole[0], whole) if unnamed and len(whole) == 1 < len(columns) else (None, [])
 
-    def _truth_in(self, path: Path) -> Column:
+    @cached_property
+    def _labels_file(self) -> tuple[Column, list[Column]]:
+        """The true classes in --labels, and its other columns, in the order of the predictions."""
+        path = self.settings.labels
+        assert path is not None
         other = read_table(path, self.settings, header_optional=True)
         truth = other.columns[0] if len(other.columns) == 1 else None
-        truth = truth or PredictionTable(other, replace(self.settings, labels=None), None).truth()[0]
+        taken = other.columns
+        if truth is None:
+            truth, taken = PredictionTable(other, replace(self.settings, labels=None), None).truth()
         if truth is None and len(marks := [column for column in other.columns if column.is_yes_or_no]) > 1:
-            truth = from_one_hot(marks, [column.name for column in marks])
+            truth, taken = from_one_hot(marks, [column.name for column in marks]), marks
         if truth is None:
             raise TstError(f"{path} has the columns {names_of(other.columns)}. Choose one with --label-column.")
-        return _joined(truth, other, self.table)
+        rest = [column for column in other.columns if column not in taken]
+        if (rows := _joined(truth, other, self.table)) is None:
+            return truth, rest
+        rest = [_in_order(column, column.texts, rows) for column in rest if len(column) == len(rows)]
+        return _in_order(truth, labels_in(truth), rows), rest
+
+    def _beside(self, taken: Collection[Column]) -> list[Column]:
+        columns = [*self.table.columns, *(self._labels_file[1] if self.settings.labels else [])]
+        return [column for column in columns if column not in taken]
+
+    def _group_columns(self, taken: Collection[Column], classes: Collection[str]) -> list[Column]:
+        columns, asked_for = self._beside(taken), self.settings.group_column
+        if asked_for is not None:
+            names = group_columns([column.name for column in columns], asked_for)
+            return [column for column in columns if column.name in names]
+        # A class may be called person, too.
+        usual = [c for c in columns if group_columns([c.name.removesuffix("s")], None) and c.width == 1]
+        keys = {class_key(name) for name in classes}
+        return [c for c in usual if "id" in words_of(c.name)[1:] or not (c.key in keys or _could_be_scores(c))]
+
+    def groups(self, taken: Collection[Column], classes: np.ndarray) -> tuple[np.ndarray | None, list[Column]]:
+        """What groups and ids say, and their columns. `classes` are each row's true or likeliest one."""
+        found = {}
+        for column in self._group_columns(taken, ()):
+            if column.width != 1 or len(column) != len(classes):
+                raise TstError(
+                    f"{column.name} must give one group for each of the {len(classes):,} rows of {self.table.name}. "
+                    "Mend it, or pass --group-column none."
+                )
+            if any(ids := labels_in(column) if column.is_matrix else column.texts):
+                found[column] = grouping_of("" if cell.lower() in NO_LABEL else cell for cell in ids)
+        for column in self._beside(taken):
+            is_id = column.key.removesuffix("s") in IMAGE_IDS and len(column) == len(classes) and column.width == 1
+            if is_id and (images := grouping_by_id(column.texts, classes)) is not None:
+                found[column] = images
+        return merged(*found.values()) if found else None, list(found)
 
     def scores(self, taken: Collection[Column], classes: Collection[str]) -> Scores:
         """Among the columns that are not `taken`."""
         others = replace(self.table, columns=[column for column in self.table.columns if column not in taken])
         named = [column for name in self.settings.score_columns for column in others.chosen(name, "--score-columns")]
         keys = {class_key(name) for name in classes}
-        free = [column for column in others.columns if column.key in keys or not _is_another_truth(column)]
+        groups = [] if named else self._group_columns(taken, classes)
+        free = [c for c in others.columns if c not in groups and (c.key in keys or not _is_another_truth(c))]
         columns = list(dict.fromkeys(named)) or find_scores(self.table.name, free, classes, self.guess)
         values = _stacked(columns, self.table.name)
         return Scores(columns, values, self._headers(columns, values.shape[1]), self._kind(columns, values))
@@ -147,28 +195,35 @@ def _is_another_truth(column: Column) -> bool:
     return column.key in TRUTH_COLUMNS and (column.is_matrix or not column.has_fractions)
 
 
+def _could_be_scores(column: Column) -> bool:
+    return column.has_fractions or column.is_yes_or_no
+
+
+def _in_order(column: Column, cells: list[str], rows: list[int]) -> Column:
+    return Column(column.name, np.array(cells)[rows], lambda row: column.place(rows[row]))
+
+
 def _identifiers(table: Table) -> list[Column]:
     """The columns that tell each row from all others."""
     plain = (column for column in table.columns if not (column.is_matrix or column.has_fractions))
     return [column for column in plain if len(set(column.texts)) == len(column) > 1]
 
 
-def _joined(truth: Column, labels: Table, predictions: Table) -> Column:
-    """The labels in the order of the predictions, by a column that both files have under any name."""
+def _joined(truth: Column, labels: Table, predictions: Table) -> list[int] | None:
+    """Each prediction's row of labels, by a column that both files have under any name. None if it is its own."""
     keys = [column for column in _identifiers(labels) if column is not truth and len(column) == len(truth)]
     pairs = itertools.product(_identifiers(predictions), keys)
     shared = [(ours, theirs) for ours, theirs in pairs if set(ours.texts) == set(theirs.texts)]
     if reordered := [(ours, theirs) for ours, theirs in shared if ours.texts != theirs.texts]:
         ours, theirs = reordered[0]
         row_of = {key: row for row, key in enumerate(theirs.texts)}
-        rows = [row_of[key] for key in ours.texts]
         warn(f"The rows of {labels.name} are in another order, and are matched by {theirs.name}.")
-        return Column(truth.name, np.array(labels_in(truth))[rows], lambda row: truth.place(rows[row]))
+        return [row_of[key] for key in ours.texts]
     for key in (*PATH_COLUMNS, *ID_COLUMNS):
         one, other = predictions.find([key]), labels.find([key])
         if one and other and one.texts != other.texts:
             raise TstError(f"{predictions.name} and {labels.name} differ in their column {key}. Give the same rows.")
-    return truth
+    return None
 
 
 def _keys(column: Column) -> set[str]:
