@@ -17,6 +17,8 @@ from tst_utils.data.prediction_arrays import (
     checked_values,
     counted_from,
     from_python,
+    groups_note,
+    groups_of,
     written_labels,
 )
 from tst_utils.data.truth import IGNORED
@@ -40,7 +42,9 @@ def _of_given(model: ServedLogits, given: GivenPredictions) -> NewData:
     if 0 < (ignored := np.sum(labels == IGNORED)) < len(labels):
         say(f"{ignored:,} rows have no label. They count for drift, and not for the figures by the labels.")
     labels = np.where(labels == IGNORED, UNLABELLED, labels)
-    return NewData(len(labels), bool(ignored < len(labels)), _batches(model, given, labels), bool(is_rounded))
+    if (groups := groups_of(given)) is not None:
+        say(groups_note(groups))
+    return NewData(len(labels), bool(ignored < len(labels)), _batches(model, given, labels), bool(is_rounded), groups)
 
 
 def predictions_in_file(model: ServedLogits, config: CheckConfig) -> NewData:
@@ -50,8 +54,10 @@ def predictions_in_file(model: ServedLogits, config: CheckConfig) -> NewData:
     return _of_given(model, given)
 
 
-def predictions_in_memory(model: ServedLogits, values: Any, labels: Any, kind: PredictionKind) -> NewData:
-    given = from_python(values, kind=kind)
+def predictions_in_memory(
+    model: ServedLogits, values: Any, labels: Any, kind: PredictionKind, groups: Any = None
+) -> NewData:
+    given = from_python(values, kind=kind, groups=groups)
     if labels is not None:
         given = replace(given, labels=positions_in(model.classes, written_labels(labels), given.names, given.row))
     return _of_given(model, given)
