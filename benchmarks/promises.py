@@ -1,14 +1,19 @@
 """Whether the error rate and the coverage hold: `python -m benchmarks.promises --data-dir DIR`.
 
 Each DIR/logits/*.npz is a population. A draw takes images from it with replacement, `tst_utils.fit` chooses a
-calibrator and sets the thresholds, and the whole population then gives the true rates.
+calibrator and sets the thresholds, and the whole population then gives the true rates. The served run needs
+DIR/cifar10 and DIR/cnn-cifar10.safetensors.
 """
 
 import argparse
 import contextlib
 import io
+import sys
+import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +23,14 @@ from scipy.special import softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
 
 import tst_utils
+from tst_utils.cli import run_command
+from tst_utils.config.names import PredictionKind
 from tst_utils.config.promise import Promise
+from tst_utils.data.catalog import built_in_source
 from tst_utils.decisions.sample_size import divide_pool
 from tst_utils.report.table import Cell, Number, Table
+from tst_utils.serving.decider import ANSWER, Verdicts
+from tst_utils.serving.pytorch import TorchNetwork
 
 ERROR_RATE, COVERAGE = 0.05, 0.95
 SIZES = (300, 1000, 3000)
@@ -61,38 +71,118 @@ def mapie_sets_per_class(
     return np.stack(columns, 1)
 
 
+@dataclass(frozen=True)
+class Population:
+    values: np.ndarray
+    labels: np.ndarray
+    kind: PredictionKind = "logits"
+    groups: np.ndarray | None = None
+    """Numbered from 0. A draw then takes whole groups, and the true rate is that of a random image of a group."""
+    has_ids: bool = True
+    repeats: tuple[int, int] = (1, 1)
+    """How often a draw holds each of its rows, at least and at most."""
+
+    @property
+    def grouping(self) -> np.ndarray:
+        return np.arange(len(self.labels)) if self.groups is None else self.groups
+
+    def draw(self, count: int, seed: int) -> tuple[np.ndarray, np.ndarray | None]:
+        """Its rows and their ids. What is drawn twice is two independent draws, so it has two ids."""
+        random, sizes = np.random.default_rng([count, seed]), np.bincount(self.grouping)
+        members = np.split(self.grouping.argsort(kind="stable"), sizes.cumsum()[:-1])
+        drawn = random.integers(0, len(sizes), count)
+        rows, ids = np.concatenate([members[group] for group in drawn]), np.repeat(np.arange(count), sizes[drawn])
+        repeats = random.integers(*self.repeats, len(rows), endpoint=True)
+        return rows.repeat(repeats), ids.repeat(repeats) if self.has_ids else None
+
+
+def repeated(population: Population) -> Population:
+    return replace(population, repeats=(2, 6), has_ids=False)
+
+
+def in_unequal_groups(population: Population) -> Population:
+    """Mistakes lie mostly in groups of 1, and other groups have 6 images. So a count of rows flatters the model."""
+    count, is_right = len(population.labels), population.values.argmax(1) == population.labels
+    rank = (is_right + np.random.default_rng(0).normal(0, 0.7, count)).argsort().argsort()
+    alone = count // 2
+    return replace(population, groups=np.where(rank < alone, rank, alone + (rank - alone) // 6))
+
+
+def rounded(population: Population, rounding: Callable[[np.ndarray], np.ndarray]) -> Population:
+    """Without ids, so that rows which only rounding made equal could be taken for one image."""
+    probabilities = rounding(softmax(population.values.astype(np.float64), 1))
+    return replace(population, values=probabilities, kind="probs", has_ids=False)
+
+
+ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "4 decimals": partial(np.round, decimals=4),
+    "float16": lambda probabilities: probabilities.astype(np.float16),
+    "8 bits": lambda probabilities: np.floor(256 * probabilities).clip(0, 255) / 256,
+    "2 decimals": partial(np.round, decimals=2),
+}
+
+
 def calibrations(
-    logits: np.ndarray, labels: np.ndarray, images: int, draws: int, **promise: Any
-) -> Iterator[tuple[np.ndarray, bool, tst_utils.Answers]]:
-    """Each draw's rows, whether it is guaranteed, and its answers for the whole population."""
-    for draw in range(draws):
-        rows = np.random.default_rng([images, draw]).integers(0, len(labels), images)
+    population: Population, count: int, draws: int, **promise: Any
+) -> Iterator[tuple[np.ndarray, tst_utils.Answers]]:
+    """Each draw's rows, and its answers for the whole population."""
+    values, labels, kind = population.values, population.labels, population.kind
+    for seed in range(draws):
+        rows, ids = population.draw(count, seed)
         with contextlib.redirect_stderr(io.StringIO()):
-            calibrator = tst_utils.fit(logits[rows], labels[rows], kind="logits", **promise)
-        yield rows, calibrator.guaranteed, calibrator.decide(logits, kind="logits")
+            calibrator = tst_utils.fit(values[rows], labels[rows], groups=ids, kind=kind, **promise)
+            answers = calibrator.decide(values, kind=kind)
+        yield rows, answers
 
 
 def error_rate_trials(
-    logits: np.ndarray, labels: np.ndarray, images: int, draws: int, error_rate: float, per_class: bool = False
+    population: Population, count: int, draws: int, error_rate: float = ERROR_RATE, per_class: bool = False
 ) -> dict[str, float]:
     """Per class, a draw is broken if any class is."""
-    trials: list[list[float]] = []
-    promise = {"error_rate": error_rate, "per_class": per_class}
-    for _, guaranteed, answers in calibrations(logits, labels, images, draws, **promise):
-        answered, group = answers.decision == "answer", answers.label if per_class else 0 * labels
-        wrong = answered & (answers.label != labels)
-        broken = (np.bincount(group, wrong) > error_rate * np.bincount(group, answered)).any()
-        trials.append([guaranteed, bool(broken), answered.mean()])
-    return dict(zip(("Promised", "Broken", "Answered"), np.mean(trials, 0), strict=True))
+    trials, weights = [], 1 / np.bincount(population.grouping)[population.grouping]
+    for _, answers in calibrations(population, count, draws, error_rate=error_rate, per_class=per_class):
+        answered, part = weights * (answers.decision == "answer"), answers.label * per_class
+        wrong = answered * (answers.label != population.labels)
+        broken = (np.bincount(part, wrong) > error_rate * np.bincount(part, answered)).any()
+        trials.append([broken, answered.sum() / weights.sum()])
+    return dict(zip(("Broken", "Answered"), np.mean(trials, 0), strict=True))
+
+
+def served_run_trials(data_dir: Path, draws: int) -> dict[str, float]:
+    """Each draw tunes the paper's CNN on its own sample of CIFAR-10, whose validation images pick the epoch."""
+    source, trials = built_in_source("cifar10", "test", data_dir, False), []
+    for seed in range(draws):
+        with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
+            words = f"--model cnn --limit {SIZES[1]} --epochs 3 --seed {seed} --split-seed {seed}".split()
+            places = {
+                "data-dir": data_dir,
+                "init-weights": data_dir / "cnn-cifar10.safetensors",
+                "out": f"{scratch}/run",
+            }
+            words += [f"--{flag}={place}" for flag, place in (places | {"cache-dir": scratch}).items()]
+            with contextlib.redirect_stdout(io.StringIO()):
+                assert run_command("train-base", words, "tst") == 0
+            served = tst_utils.load(f"{scratch}/run", error_rate=ERROR_RATE, device="cpu")._served
+            network, geometry = served.network, served.preprocessing.geometry
+            assert isinstance(network, TorchNetwork)
+            if not trials:
+                images = source.load(np.arange(len(source.labels)), geometry, Path(scratch))[0]
+                blocks = list(images.blocks(geometry))
+            verdicts = Verdicts.joined(map(network, blocks))  # In blocks, which is quicker than it is served.
+        answered = verdicts.decision == ANSWER
+        wrong = answered & (verdicts.probabilities.argmax(1) != source.labels)
+        trials.append([wrong.sum() > ERROR_RATE * answered.sum(), answered.mean()])
+    return dict(zip(("Broken", "Answered"), np.mean(trials, 0), strict=True))
 
 
 def coverage_trials(
-    logits: np.ndarray, labels: np.ndarray, images: int, draws: int, coverage: float, per_class: bool = False
+    population: Population, images: int, draws: int, coverage: float, per_class: bool = False
 ) -> dict[str, float]:
     """MAPIE gets the same probabilities and threshold images. Alone, it gets the model's own and all the images."""
     reference = mapie_sets_per_class if per_class else mapie_sets
+    logits, labels = population.values, population.labels
     by_class, sizes, own = [], [], softmax(logits.astype(np.float64), 1)
-    for rows, _, answers in calibrations(logits, labels, images, draws, coverage=coverage, per_class=per_class):
+    for rows, answers in calibrations(population, images, draws, coverage=coverage, per_class=per_class):
         aside = rows[divide_pool(Promise(coverage=coverage), images, 0)[1]]
         same, whole = reference(answers.probabilities, labels, aside, coverage), reference(own, labels, rows, coverage)
         by_class.append(np.bincount(labels, answers.shortlist[np.arange(len(labels)), labels]))
@@ -107,22 +197,37 @@ def coverage_trials(
     }
 
 
-def error_rate_table(populations: dict[str, tuple[np.ndarray, np.ndarray]], draws: int, per_class: bool) -> Table:
+def _cell(trials: dict[str, float]) -> str:
+    return f"{100 * trials['Broken']:.1f}, {100 * trials['Answered']:.1f}"
+
+
+def error_rate_table(populations: dict[str, Population], draws: int, cases: list[str]) -> Table:
     rows: list[list[Cell]] = []
-    sizes = SIZES[-1:] if per_class else SIZES
-    for name, population in populations.items():
-        trials = [error_rate_trials(*population, images, draws, ERROR_RATE, per_class) for images in sizes]
-        rows.append([name, *(" / ".join(f"{100 * trial[key]:.1f}" for trial in trials) for key in trials[0])])
-    header, counts = ["Population", *trials[0]], " / ".join(f"{images:,}" for images in sizes)
-    title = f"An error rate of {ERROR_RATE:.0%}{' per class' if per_class else ''}, {counts} images, {draws} draws"
-    return Table("error-rate", title, header, rows)
+    for case in cases:
+        rows.append([case, *(_cell(CASES[case](population, draws)) for population in populations.values())])
+        print(*rows[-1], sep=" | ", file=sys.stderr)
+    title = f"An error rate of {ERROR_RATE:.0%}: percent of {draws} draws that break it, and of images answered"
+    return Table("error-rate", title, ["Case", *populations], rows)
 
 
-def coverage_table(populations: dict[str, tuple[np.ndarray, np.ndarray]], draws: int, per_class: bool) -> Table:
+def _case(count: int, change: Callable[[Population], Population] = replace, per_class: bool = False) -> Any:
+    return lambda population, draws: error_rate_trials(change(population), count, draws, per_class=per_class)
+
+
+CASES = {
+    **{f"{count:,} rows": _case(count) for count in (60, 120, 200, *SIZES)},
+    "3,000 rows, per class": _case(3000, per_class=True),
+    "300 rows, each 2 to 6 times": _case(300, repeated),
+    "300 groups of unequal size": _case(300, in_unequal_groups),
+    **{f"1,000 rows, {name}": _case(1000, partial(rounded, rounding=rounding)) for name, rounding in ROUNDINGS.items()},
+}
+
+
+def coverage_table(populations: dict[str, Population], draws: int, per_class: bool) -> Table:
     rows: list[list[Cell]] = []
     images = SIZES[-1] if per_class else SIZES[1]
     for name, population in populations.items():
-        trial = coverage_trials(*population, images, draws, COVERAGE, per_class)
+        trial = coverage_trials(population, images, draws, COVERAGE, per_class)
         overall = Number(100 * trial["coverage"], 2, 100 * trial["coverage error"])
         sizes = (Number(trial[key], 3) for key in SIZE_COLUMNS)
         rows.append([name, overall, Number(100 * trial["lowest class"], 1), *sizes])
@@ -135,14 +240,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", type=Path, required=True)
     parser.add_argument("--draws", type=int, default=400)
+    parser.add_argument("--only", nargs="+", default=[""], help="Parts of the names of cases, `run` or `coverage`.")
     options = parser.parse_args()
     files = {path.stem: np.load(path) for path in sorted(options.data_dir.glob("logits/*.npz"))}
     if not files:
         parser.error(f"{options.data_dir} has no logits/*.npz.")
-    populations = {name: (file["logits"], file["labels"].astype(np.int64)) for name, file in files.items()}
-    for table in (error_rate_table, coverage_table):
-        for per_class in (False, True):
-            print(table(populations, options.draws, per_class).markdown(), flush=True)
+    populations = {name: Population(file["logits"], file["labels"].astype(np.int64)) for name, file in files.items()}
+    wanted = [name for name in (*CASES, "run", "coverage") if any(part in name for part in options.only)]
+    if cases := [name for name in wanted if name in CASES]:
+        print(error_rate_table(populations, options.draws, cases).markdown(), flush=True)
+    if "run" in wanted:
+        print(f"A served run: {_cell(served_run_trials(options.data_dir, options.draws))}\n", flush=True)
+    for per_class in (False, True) if "coverage" in wanted else ():
+        print(coverage_table(populations, options.draws, per_class).markdown(), flush=True)
 
 
 if __name__ == "__main__":

@@ -35,9 +35,11 @@ def call_tst(command, *words):
     return subprocess.CompletedProcess(words, status, out.getvalue(), err.getvalue())
 
 
-def run_tst(command, *words, status=0):
+def run_tst(command, *words, status=None):
+    """Tiny data proves no error rate. By default a command that says so must end with 4, and any other with 0."""
     result = call_tst(command, *words)
-    assert result.returncode == status, result.stderr
+    unproved = command in ("calibrate", "export") and "The model answers nothing" in result.stdout
+    assert result.returncode == (4 * unproved if status is None else status), result.stderr
     return result
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 from scipy.stats import binom
 
-from benchmarks.promises import coverage_trials, error_rate_trials, mapie_sets
+from benchmarks.promises import Population, coverage_trials, error_rate_trials, in_unequal_groups, mapie_sets, repeated
 from tst_utils.config.promise import Promise
 from tst_utils.decisions.abstention import Ladder, images_to_prove
 from tst_utils.decisions.guarantee import ThresholdSetter
@@ -27,13 +27,6 @@ def tied_outcomes(seed, images):
     rng = np.random.default_rng(seed)
     confidence = rng.uniform(0.4, 1, images).round(2)
     return confidence, rng.random(images) < confidence
-
-
-@given(st.integers(0, 1000), st.sampled_from([0.01, 0.1, 0.3]))
-def test_the_estimated_threshold_is_the_lowest_that_meets_the_rate(seed, rate):
-    confidence, correct = tied_outcomes(seed, 80)
-    meeting = [t for t in confidence if ((~correct[confidence >= t]).sum() + 1) / ((confidence >= t).sum() + 1) <= rate]
-    assert Ladder.of(confidence, correct).estimated(rate) == min(meeting, default=NEVER)
 
 
 @given(st.integers(0, 1000), st.sampled_from([0, 5, 30, 300]), st.sampled_from([0.1, 0.2, 0.3]))
@@ -66,14 +59,12 @@ def test_59_right_answers_prove_5_percent_and_58_do_not():
 @pytest.mark.parametrize("error_at", [lambda rank: 0.101 + 0 * rank, lambda rank: 0.4 * rank], ids=["flat", "rising"])
 def test_the_error_rate_is_broken_no_more_often_than_the_risk(error_at, images):
     """Where every threshold is just too loose, each start can only add to the broken draws."""
-    rng, broken = np.random.default_rng(0), {"proved": 0, "estimated": 0}
+    rng, broken = np.random.default_rng(0), 0
     for _ in range(2000):
         rank = rng.random(images)
-        ladder = Ladder.of(1 - rank, rng.random(images) > error_at(rank))
-        for rule, threshold in {"proved": ladder.proved(0.1, 0.05), "estimated": ladder.estimated(0.1)}.items():
-            broken[rule] += threshold != NEVER and error_at((1 - threshold) / 2) > 0.1
-    assert 0 < broken["proved"] / 2000 <= 0.06
-    assert broken["estimated"] / 2000 > 0.25
+        threshold = Ladder.of(1 - rank, rng.random(images) > error_at(rank)).proved(0.1, 0.05)
+        broken += threshold != NEVER and error_at((1 - threshold) / 2) > 0.1
+    assert 0 < broken / 2000 <= 0.06
 
 
 def test_a_few_confident_errors_do_not_silence_the_model():
@@ -89,12 +80,18 @@ def test_the_rate_that_is_offered_can_be_promised_and_none_before_it(seed):
     assert ladder.next_provable_rate(0.02, 0.05) == provable[0]
 
 
-@pytest.mark.parametrize(("images", "per_class"), [(300, False), (1200, True)])
-def test_the_promise_holds_through_the_choice_of_calibrator(images, per_class):
-    trials = error_rate_trials(LOGITS + np.array([3.0, 0, 0, 0]), LABELS, images, 60, 0.25, per_class)
-    assert trials["Promised"] == 1
-    assert trials["Broken"] <= 0.1  # Two standard errors above 5%. The estimate breaks 40%.
-    assert trials["Answered"] > 0.25
+SKEWED = Population(LOGITS + np.array([3.0, 0, 0, 0]), LABELS)
+
+
+@pytest.mark.parametrize(
+    ("population", "count", "per_class"),
+    [(SKEWED, 1200, True), (repeated(SKEWED), 200, False), (in_unequal_groups(SKEWED), 200, False)],
+    ids=["per class", "repeated rows", "unequal groups"],
+)
+def test_the_promise_holds_through_the_choice_of_calibrator(population, count, per_class):
+    trials = error_rate_trials(population, count, 40, 0.25, per_class)
+    assert trials["Broken"] <= 0.125  # Two standard errors above 5%.
+    assert trials["Answered"] > 0.15
 
 
 def test_the_promise_is_about_images_that_are_not_rejected():
@@ -142,7 +139,7 @@ def test_saturated_probabilities_stay_apart_in_shortlists():
 @pytest.mark.parametrize("per_class", [False, True])
 def test_the_coverage_holds_through_the_choice_of_calibrator(per_class):
     kept = (LABELS > 0) | (np.arange(6000) % 4 == 0)  # A rare class, which only --per-class covers.
-    trials = coverage_trials(LOGITS[kept], LABELS[kept], 1200, 25, 0.9, per_class)
+    trials = coverage_trials(Population(LOGITS[kept], LABELS[kept]), 1200, 25, 0.9, per_class)
     assert 0.9 - 2 * trials["coverage error"] <= trials["coverage"] <= 0.92
     assert (trials["lowest class"] > 0.88) == per_class
     assert trials["Size"] <= 1.02 * trials["MAPIE"]

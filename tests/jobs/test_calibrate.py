@@ -1,12 +1,14 @@
 import json
+import re
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import NO_HEADS, contents, mean_result, refusal, run_tst, write_class_folders
 from safetensors.torch import load_file, save_file
 
-from tst_utils import TstError, calibrate
+from tst_utils import TstError, calibrate, load
 from tst_utils.calibrators.classifier import given_logits
 from tst_utils.config.calibrate_settings import CalibrateConfig
 from tst_utils.data.class_matching import match_classes
@@ -115,6 +117,22 @@ def test_test_images_take_no_part_in_the_fit_the_choice_or_the_thresholds(overco
     one, two = (read_model_record(tmp_path / f"{name}.model") for name in ("one", "two"))
     assert (one["method"], one["thresholds"]) == ("shift-temperature", two["thresholds"])
     assert "shift-temperature was asked for" in one["origin"]["choice"]
+    tables = [pd.read_csv(tmp_path / f"one.model/tables/{name}.csv") for name in ("choice", "choice-of-heads")]
+    assert [set(table["Images"]) for table in tables] == [{40}, {13}]
+    assert set(tables[1]["Rival"]) == {tables[1]["Candidate"][0]}
+
+
+def test_a_class_that_has_no_image_is_served_as_the_model_knows_it(overconfident, tmp_path, onnx_copies):
+    classes = [name for name in Run.open(overconfident).classes if name != "Trouser"]
+    images = write_class_folders(tmp_path / "images", 25, [name for name in classes if "/" not in name])
+    printed = run_tst("calibrate", "--model", overconfident, "--data", images, "--out", tmp_path / "model").stdout
+    assert re.search("'Trouser'.*, so no promise covers", printed)
+    trousers = sorted(write_class_folders(tmp_path / "new", 50, ["Trouser"]).rglob("*.png"))
+    calibrated, own = (
+        np.mean([answer.label == "Trouser" for answer in model.predict_many(trousers)])
+        for model in (load(tmp_path / "model"), load(overconfident, head="base"))
+    )
+    assert calibrated >= own - 0.02 > 0.5
 
 
 @pytest.mark.usefixtures("brief_heads")
@@ -155,12 +173,6 @@ def test_a_run_is_calibrated_on_its_own_validation_images_whatever_the_path_and_
     rows = load_images(Subject.named(str(run), NO_TRUST, ALONE), config, Notes(), ALONE)[0].parts["val"].rows
     assert len(rows) == 21
     assert set(rows) < set(np.load(run / "split.npz")["val"])
-
-
-def test_a_class_that_the_data_happens_to_lack_is_still_served(stored_run, tmp_path):
-    classes = Run.open(stored_run).classes
-    images = write_class_folders(tmp_path / "images", 6, classes[1:])
-    assert calibrate(stored_run, images, tmp_path / "model", latent_dims=[]).classes == classes
 
 
 def test_very_unequal_classes_stand_in_the_report(stored_run, tmp_path):

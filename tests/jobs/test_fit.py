@@ -33,6 +33,17 @@ def test_the_choice_is_plain_unless_another_is_clearly_better_and_a_method_can_b
     assert tst_utils.fit(SKEWED, LABELS, method="temperature").method == "temperature"
 
 
+@pytest.mark.parametrize("method", ["auto", "vector-scaling", "matrix-scaling-loose"])
+def test_a_class_without_examples_keeps_its_scores_and_is_named(method, capsys):
+    logits, labels = overconfident_logits(4000, 4)
+    logits, kept = logits + np.array([6.0, 0, 0, 0]), np.flatnonzero(labels[:2000] != 3)
+    calibrator = tst_utils.fit(logits[kept], labels[kept], method=method)
+    assert "of the class '3', so no promise" in capsys.readouterr().err
+    named, as_given = (guesses == labels for guesses in (calibrator.decide(logits).label, logits.argmax(1)))
+    assert named[labels == 3].mean() > as_given[labels == 3].mean() - 0.02
+    assert named.mean() > as_given.mean() + 0.01  # The other classes are still corrected.
+
+
 def test_without_an_error_rate_every_row_serves_the_fit_and_nothing_is_withheld():
     logits, labels = overconfident_logits(2400)
     answers = tst_utils.fit(logits, labels, method="temperature").decide(logits)

@@ -11,15 +11,19 @@ from typing import ClassVar
 import numpy as np
 import pytest
 from helpers import (
+    NO_PROMISE,
     ROOT,
     assert_onnx_agrees,
     call_tst,
     contents,
+    mean_result,
     overconfident_logits,
     refusal,
     run_tst,
+    workspace_of,
     write_class_folders,
 )
+from safetensors.numpy import load_file
 
 import tst_utils
 from tst_utils import TstError
@@ -28,6 +32,22 @@ from tst_utils.serving.model_record import read_model_record
 
 LOGITS, LABELS = overconfident_logits(2000, 3)
 STORED = ROOT / "tests/stored"
+MEMORY = """
+from dataclasses import dataclass
+import numpy as np, tst_utils
+
+@dataclass
+class Memory(tst_utils.Calibrator):
+    rows: np.ndarray
+    truth: np.ndarray
+
+    @classmethod
+    def fit(cls, data):
+        return cls(data.logits, np.eye(3, dtype="float32")[data.labels])
+
+    def log_probabilities(self, inputs):
+        return inputs.logits + 9 * (inputs.logits[:, None] == self.rows).all(2).astype("float32") @ self.truth
+"""
 
 
 @dataclass
@@ -74,34 +94,100 @@ def test_the_images_that_set_the_thresholds_shape_nothing_else(stored_run, tmp_p
     assert len({read_model_record(tmp_path / name)["thresholds"]["ood_below"] for name in ("one", "two")}) == 1
 
 
-def test_too_few_images_give_an_estimate_and_the_number_that_would_do(capsys, tmp_path):
-    few = tst_utils.fit(LOGITS[:117], LABELS[:117], error_rate=0.05)
-    assert "takes 118 calibration images beside any test images, and there are 117" in capsys.readouterr().err
-    few.save(tmp_path)
-    assert "guaranteed: false" in (tmp_path / "calibrated.yaml").read_text()
-    assert not tst_utils.load_calibrator(tmp_path).guaranteed
-    assert tst_utils.fit(LOGITS[:118], LABELS[:118], error_rate=0.05, confidence=0.95).guaranteed
-    with pytest.raises(TstError, match="takes 118"):
-        tst_utils.fit(LOGITS[:117], LABELS[:117], error_rate=0.05, confidence=0.95)
+@pytest.mark.parametrize("confidence", [None, 0.95])
+def test_too_few_rows_answer_nothing_and_say_how_many_would_do(capsys, confidence):
+    sure = 20 * np.eye(3)[LABELS] + LOGITS / 9
+    few = tst_utils.fit(sure[:117], LABELS[:117], error_rate=0.05, confidence=confidence)
+    assert re.search("takes 118 independent calibration images .* there are 117", capsys.readouterr().err)
+    assert (few.guaranteed, set(few.decide(sure).decision)) == (False, {"review"})
+    enough = tst_utils.fit(sure[:118], LABELS[:118], error_rate=0.05, confidence=confidence)
+    assert enough.guaranteed
+    assert np.mean(enough.decide(sure).decision == "answer") > 0.9
     assert not tst_utils.fit(LOGITS, LABELS).guaranteed
 
 
-def test_too_few_images_for_a_confidence_are_refused_before_the_pass(stored_run, images, tmp_path, backbone_passes):
-    words = "--model", stored_run, "--data", images, "--out", tmp_path / "model", "--confidence", 0.95
-    assert "1.5 times as many" in refusal("calibrate", *words)
-    assert "tst calibrate --model" in refusal("export", stored_run, "--confidence", 0.9, "--out", tmp_path / "model")
-    assert backbone_passes == []
+def test_a_model_that_answers_nothing_is_stored_and_ends_with_4_until_no_promise_is_asked(tmp_path):
+    np.savez(tmp_path / "few.npz", logits=LOGITS[:60], labels=LABELS[:60])
+    words = "calibrate", "--predictions", tmp_path / "few.npz", "--out"
+    for _ in range(2):
+        assert "takes 118" in run_tst(*words, tmp_path / "strict", status=4).stderr
+    run_tst(*words, tmp_path / "free", *NO_PROMISE, status=0)
+    run_tst("export", tmp_path / "strict", "--out", tmp_path / "copy", status=0)
+    run_tst("export", tmp_path / "strict", *NO_PROMISE, "--out", tmp_path / "freed", status=0)
+    strict, free, freed = (tst_utils.load_calibrator(tmp_path / name) for name in ("strict", "free", "freed"))
+    assert [set(model.decide(LOGITS).decision) for model in (strict, free, freed)] == [{"review"}, *[{"answer"}] * 2]
+    assert not any(model.guaranteed for model in (strict, free, freed))
+    assert tst_utils.score(strict.predict_proba(LOGITS), LABELS).nll < 0.8 * tst_utils.score(LOGITS, LABELS).nll
+    for flags, decision in (((), "review"), (NO_PROMISE, "answer")):
+        lines = run_tst("predict", tmp_path / "strict", tmp_path / "few.npz", "--json", *flags).stdout.splitlines()
+        assert {json.loads(line)["decision"] for line in lines} == {decision}
+
+
+def test_too_few_images_of_every_class_answer_nothing(tmp_path):
+    tst_utils.fit(LOGITS[:300], LABELS[:300], error_rate=0.3).save(tmp_path / "old")
+    words = "export", tmp_path / "old", "--per-class", "--error-rate", 0.05, "--out", tmp_path / "new"
+    assert "each class needs 160" in run_tst(*words, status=4).stderr
+    new = tst_utils.load_calibrator(tmp_path / "new")
+    assert (new.guaranteed, new.decide(LOGITS).abstain.all()) == (False, True)
+
+
+def test_repeated_rows_and_rows_of_one_patient_count_once(tmp_path):
+    """50 images are too few for a proof, and so are 250 that hold nothing more."""
+    logits, labels = np.tile(20 * np.eye(3)[LABELS[:50]] + LOGITS[:50] / 9, (5, 1)), np.tile(LABELS[:50], 5)
+    jittered, patients = logits + LOGITS[:250] / 100, np.tile(np.arange(50), 5)
+    files = {"repeated": {"logits": logits}, "patients": {"logits": jittered, "patient_id": patients}}
+    for name, arrays in files.items():
+        np.savez(tmp_path / f"{name}.npz", labels=labels, **arrays)
+        words = "calibrate", "--predictions", tmp_path / f"{name}.npz", "--out"
+        assert "and there are 40." in run_tst(*words, tmp_path / name, status=4).stderr
+    run_tst(*words, tmp_path / "apart", "--group-column", "none", status=0)
+    assert not tst_utils.fit(jittered, labels, groups=patients, error_rate=0.05).guaranteed
+    assert tst_utils.fit(logits, labels, groups=range(250), error_rate=0.05).guaranteed
+
+
+def test_a_group_is_on_one_side_of_every_fold(tmp_path):
+    """A calibrator that remembers its rows would win wherever it is judged on a patient whom it has seen."""
+    (tmp_path / "memory.py").write_text(MEMORY)
+    arrays = {"logits": LOGITS[:150], "labels": LABELS[:150], "subject": np.arange(150)}
+    np.savez(tmp_path / "given.npz", **{name: values.repeat(4, axis=0) for name, values in arrays.items()})
+    flags = "--calibrators", f"{tmp_path}/memory.py:Memory", "--error-rate", 0.4
+    printed = run_tst("calibrate", "--predictions", tmp_path / "given.npz", "--out", tmp_path / "out", *flags).stdout
+    assert "a random image of a new group" in printed
+    with (tmp_path / "out/tables/choice.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert (rows[-1]["Images"], rows[-1]["NLL"]) == ("60", rows[0]["NLL"])
+    assert mean_result(tmp_path / "out", "Memory", "test", "nll") == mean_result(
+        tmp_path / "out", "base", "test", "nll"
+    )
+
+
+def test_a_served_run_proves_its_rate_on_its_test_images(stored_run, images, tmp_path, onnx_copies):
+    files = sorted(images.rglob("*.png"))
+    strict = tst_utils.load(stored_run, error_rate=0.002)
+    assert (strict.guaranteed, {answer.abstain for answer in strict.predict_many(files)}) == (False, {True})
+    printed = run_tst("export", stored_run, "--error-rate", 0.3, "--out", tmp_path / "model", status=0).stdout
+    assert "Promised with 95% confidence" in printed
+    model = tst_utils.load(tmp_path / "model")
+    assert model.guaranteed
+    assert "answer" in {answer.decision for answer in model.predict_many(files)}
+    test_labels = workspace_of(stored_run).splits.sets["test"].labels.tolist()
+    held_out = iter(test_labels)
+    assert all(label in held_out for label in load_file(tmp_path / "model/held-out.safetensors")["labels"])
+    words = "export", tmp_path / "model", "--error-rate", 0.002, "--onnx", tmp_path / "strict.onnx"
+    assert re.search(r"takes \S+ independent test images", run_tst(*words, status=4).stderr)
+    assert "answer" not in {answer.decision for answer in tst_utils.load(words[-1]).predict_many(files)}
 
 
 def test_a_rate_out_of_reach_is_said_with_one_that_can_be_had(tmp_path):
     np.savez(tmp_path / "given.npz", logits=LOGITS, labels=LABELS)
     words = "--predictions", tmp_path / "given.npz", "--out", tmp_path / "strict", "--error-rate", 0.01
     rate, share = re.search(
-        r"can be promised is (\S+)% \(answering (\d+)%", run_tst("calibrate", *words).stderr
+        r"can be promised is (\S+)% \(answering (\d+)%", run_tst("calibrate", *words, status=4).stderr
     ).groups()
     page = (tmp_path / "strict/report.html").read_text()
     assert ("cannot be promised" in page, "Promised with" in page) == (True, False)
-    assert tst_utils.load_calibrator(tmp_path / "strict").decide(LOGITS).abstain.all()
+    strict = tst_utils.load_calibrator(tmp_path / "strict")
+    assert (strict.guaranteed, strict.decide(LOGITS).abstain.all()) == (False, True)
     printed = run_tst(
         "export", tmp_path / "strict", "--error-rate", float(rate) / 100, "--out", tmp_path / "new"
     ).stdout
@@ -127,7 +213,8 @@ def test_a_class_with_too_few_images_is_named_reviewed_and_always_listed(capsys)
         ({"confidence": 0.9}, "needs --error-rate"),
         ({"per_class": True}, "needs something to promise"),
         ({"coverage": 95}, "For 95%, write 0.95"),
-        ({"error_rate": 1e-320, "confidence": 0.9}, "times as many"),
+        ({"error_rate": "none", "confidence": 0.9}, "needs --error-rate"),
+        ({"error_rate": 0}, "above 0"),
         ({"error_rate": 0.1, "confidence": 0.05}, "at least 0.5"),
     ],
 )
@@ -151,9 +238,9 @@ def test_new_thresholds_are_those_of_a_new_fit_and_keep_what_is_not_given(tmp_pa
 def test_rows_that_served_the_fit_never_give_a_guarantee(tmp_path):
     tst_utils.fit(LOGITS, LABELS).save(tmp_path / "old")
     words = "export", tmp_path / "old", "--error-rate", 0.2, "--coverage", 0.9, "--out", tmp_path / "new"
-    assert "No images were held out" in refusal(*words, "--confidence", 0.9)
-    assert run_tst(*words).stdout.count("Estimated, not promised") == 2
-    assert not tst_utils.load_calibrator(tmp_path / "new").guaranteed
+    assert "No images were held out" in run_tst(*words, status=4).stderr
+    new = tst_utils.load_calibrator(tmp_path / "new")
+    assert (new.guaranteed, new.decide(LOGITS).abstain.all(), new.decide(LOGITS).shortlist.all()) == (False, True, True)
 
 
 @pytest.mark.parametrize("model", ["v1/model-linear", "v1/model-onnx", "v2/calibrator"])

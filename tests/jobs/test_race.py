@@ -51,7 +51,7 @@ def test_heads_that_cannot_win_get_one_seed_and_a_short_budget_and_are_named(tra
     contest = race(images(1500, 0, 0))
     assert (contest.winner, list(contest.fitted)) == ("temperature", list(SCALINGS))
     assert [trainer.seeds for trainer in trainers] == [(0,), (0,)]
-    assert [standing.stopped_after for standing in contest.standings[-2:]] == [trainer.epoch for trainer in trainers]
+    assert [standing.stopped_after for standing in contest.of_heads[1:]] == [trainer.epoch for trainer in trainers]
     assert not all(trainer.finished for trainer in trainers)
     assert "tst-z8, vtst-z8. --full-heads" in summary.race_sentences(contest)[0]
 
@@ -60,4 +60,4 @@ def test_heads_that_cannot_win_get_one_seed_and_a_short_budget_and_are_named(tra
 def test_no_head_learns_from_the_images_that_judge_it(trainers):
     contest = race(images(300, 0, 0), full_heads=True)
     assert [len(trainer.views[0]) + len(trainer.val) for trainer in trainers] == [200, 200]
-    assert [standing.images for standing in contest.standings[-4:]] == [100] * 4
+    assert [standing.images for standing in contest.of_heads] == [100] * 5

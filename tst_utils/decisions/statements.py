@@ -30,9 +30,7 @@ def promise_sentences(thresholds: Thresholds, held_out: HeldOut | None, classes:
     never = [
         classes[label] for label in np.flatnonzero(thresholds.cutoffs(len(classes)).abstain_below >= NEVER).tolist()
     ]
-    condition = CONDITION + (
-        ", but with the class shares that it was adjusted to" if np.any(thresholds.class_bias) else ""
-    )
+    condition = f"{CONDITION}, with the new class shares" if np.any(thresholds.class_bias) else CONDITION
     if promise.error_rate and thresholds.answers_nothing:
         sentences.append(
             f"The model answers nothing, since an error rate of {percent(promise.error_rate)} is not proved."
