@@ -97,12 +97,14 @@ def fit(
     per_class: bool = False,
     kind: PredictionKind = "auto",
     classes: Sequence[str] | None = None,
+    groups: Any = None,
     split_seed: int = 0,
 ) -> "FittedCalibrator":
     """Calibrate logits or probabilities of (images, classes), or of (images,) for the second of two classes.
 
     `method` is `auto`, which chooses as `tst calibrate` does, a calibrator's name, or FILE.py:NAME. Labels are
-    positions of columns, or names among `classes` or a DataFrame's columns.
+    positions of columns, or names among `classes` or a DataFrame's columns. `groups` has an id for each row, such as
+    its patient's: rows with one id count as one image.
 
     With `error_rate` or `coverage`, half of the rows are set aside to prove them. `confidence` is 0.95 by default. If
     the rate cannot be proved, the calibrator answers nothing, and its `guaranteed` is false.
@@ -117,7 +119,7 @@ def fit(
         per_class=per_class,
         split_seed=split_seed,
     )
-    return fit_predictions(from_python(predictions, labels, kind, classes), config)
+    return fit_predictions(from_python(predictions, labels, kind, classes, groups=groups), config)
 
 
 @naming_missing_libraries()
@@ -158,8 +160,11 @@ def check(
 
 
 @naming_missing_libraries()
-def score(predictions: Any, labels: Any, *, kind: PredictionKind = "auto", bins: int = DEFAULT_BINS) -> "Score":
+def score(
+    predictions: Any, labels: Any, *, kind: PredictionKind = "auto", bins: int = DEFAULT_BINS, groups: Any = None
+) -> "Score":
     """Metrics and intervals for predictions of (images, classes), or of (images,) for the second of two classes."""
     from tst_utils.jobs.score import score_predictions
 
-    return score_predictions(from_python(predictions, labels, kind, by_position=True), checked_bins(bins))[0]
+    given = from_python(predictions, labels, kind, by_position=True, groups=groups)
+    return score_predictions(given, checked_bins(bins))[0]

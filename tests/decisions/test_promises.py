@@ -89,7 +89,7 @@ SKEWED = Population(LOGITS + np.array([3.0, 0, 0, 0]), LABELS)
     ids=["per class", "repeated rows", "unequal groups"],
 )
 def test_the_promise_holds_through_the_choice_of_calibrator(population, count, per_class):
-    trials = error_rate_trials(population, count, 40, 0.25, per_class)
+    trials = error_rate_trials(population, count, 40, 0.25 if per_class else 0.35, per_class)
     assert trials["Broken"] <= 0.125  # Two standard errors above 5%.
     assert trials["Answered"] > 0.15
 

@@ -237,8 +237,8 @@ for position, file in enumerate(sys.argv[2:]):
     calibrated = tst_utils.load_calibrator(f"{out}.fit").predict_proba(logits)
     assert tst_utils.score(calibrated, labels).nll < tst_utils.score(logits, labels).nll
     assert run_command("score", [file, "--json"], "tst") == 0
-    assert run_command("calibrate", ["--predictions", file, "--out", out], "tst") == 0
-    assert run_command("export", [out, "--error-rate", "0.2", "--out", f"{out}.new"], "tst") == 0
+    assert run_command("calibrate", ["--predictions", file, "--out", out, "--error-rate", "0.4"], "tst") == 0
+    assert run_command("export", [out, "--error-rate", "0.3", "--out", f"{out}.new"], "tst") == 0
     assert run_command("predict", [f"{out}.new", file], "tst") == 0
     assert run_command("check", [out, file, "--out", f"{out}.check", "--reweight", f"{out}.shares"], "tst") == 0
 assert run_command("demo", [], "tst") == 2

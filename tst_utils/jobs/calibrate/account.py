@@ -13,6 +13,7 @@ from tst_utils.jobs.calibrate.chosen import Choice
 from tst_utils.registry import BASE_MODEL, SHIFT_TEMPERATURE, TEMPERATURE
 from tst_utils.report.tabulation import REFERENCES, model_name, shift_name
 
+GROUPS = "Images of one group, such as a patient, count as one, so the promise is for a random image of a new group."
 MEANINGS = {
     TEMPERATURE: "one number that scales all outputs",
     SHIFT_TEMPERATURE: "a temperature that depends on the image",
@@ -58,6 +59,8 @@ class Account:
     def answers(self) -> dict[str, list[str]]:
         """What a reader wants first, under headings."""
         promise = promise_sentences(self.choice.decider.thresholds, self.choice.held_out, self.classes)
+        if self.choice.has_groups and self.choice.decider.thresholds.guaranteed:
+            promise.append(GROUPS)
         unseen = unseen_sentences(self.choice.held_out, self.classes)
         return {
             "What was chosen, and why": [self._decision(), self._effect()],

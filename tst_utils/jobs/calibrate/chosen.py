@@ -14,7 +14,10 @@ from tst_utils.data.feature_set import FeatureSet, in_chunks
 from tst_utils.data.groups import one_of_each, rows_with
 from tst_utils.decisions.held_out import HeldOut
 from tst_utils.decisions.sample_size import divide_pool
+from tst_utils.errors import TstError
 from tst_utils.serving.decider import Decider
+
+FEWEST_GROUPS = 10  # So that half of them fill the folds.
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,11 @@ class Division:
         # The shift-aware temperature is in no contest, whose folds could stand in for images that are set aside.
         always = isinstance(config, CalibrateConfig) and config.shift_aware
         single = one_of_each(groups, config.split_seed)
+        if len(single) < FEWEST_GROUPS:
+            raise TstError(
+                f"The {len(groups):,} calibration images are of only {len(single)} groups, such as patients or copies "
+                f"of one image, and at least {FEWEST_GROUPS} are needed. Give images of more."
+            )
         fit, aside = divide_pool(config.promise(), len(single), config.split_seed, always)
         return cls(rows_with(groups, single[fit]), single[aside], len(single))
 
@@ -51,6 +59,8 @@ class Choice:
     decider: Decider
     held_out: HeldOut
     contest: Contest
+    has_groups: bool
+    """Whether some calibration images were not independent."""
     others: Candidates = field(default_factory=dict)
     """Those that were fitted outside the contest."""
     advice: Sequence[str] = ()

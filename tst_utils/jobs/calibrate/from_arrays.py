@@ -25,7 +25,7 @@ from tst_utils.system.console import Note, warn
 
 
 def as_examples(predictions: LabelledLogits) -> FeatureSet:
-    return FeatureSet(calibrator_input(predictions.logits), predictions.labels)
+    return FeatureSet(calibrator_input(predictions.logits), predictions.labels, predictions.groups)
 
 
 def choose_for_logits(
@@ -41,8 +41,8 @@ def choose_for_logits(
 
     if len(np.unique(pool.labels)) < 2:
         raise TstError("The labels are all of a single class. Calibration needs at least two.")
-    fitness.note_training_data(given_logits, pool, note)
     division = Division.of(pool.grouping, config)
+    fitness.note_training_data(given_logits, pool, note)
     contest = hold_contest(pool.subset(division.fit), fit, config.split_seed, note)
     chosen = contest.fitted[contest.winner]
     held_out, rows = division.held_out(chosen, contest, pool)
@@ -50,7 +50,9 @@ def choose_for_logits(
         served = ModelOutputs(in_chunks(chosen, pool.values[rows])).probabilities
         held_out = held_out.with_signals(output_signals(served))
     setter = ThresholdSetter(config.promise(), held_out, classes, note)
-    return Choice(contest.winner, Decider(chosen, setter.applied_to(Thresholds())), held_out, contest)
+    return Choice(
+        contest.winner, Decider(chosen, setter.applied_to(Thresholds())), held_out, contest, division.groups < len(pool)
+    )
 
 
 def served_logits(choice: Choice, predictions: LabelledLogits) -> ServedLogits:

@@ -177,7 +177,7 @@ class ImageCalibration(Calibration):
         name = SHIFT_TEMPERATURE if self.config.shift_aware else contest.winner
         decider, held_out = self._with_thresholds((contest.fitted | others)[name], contest)
         sentences = advice(for_shift.findings(), contest, self.config.shift_aware) if for_shift else []
-        return Choice(name, decider, held_out, contest, others, sentences)
+        return Choice(name, decider, held_out, contest, self.division.groups < len(self.pool), others, sentences)
 
     def _fit_cheap_candidates(self, heads: HeadCandidates, data: FeatureSet, note: Note) -> Candidates:
         plain, scalings = ({}, SCALINGS) if self.classifier else (heads.fit_linear(data, note), ())

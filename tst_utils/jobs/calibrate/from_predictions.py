@@ -10,6 +10,7 @@ from tst_utils.calibrators.fitting import check_offered, inputs_offered
 from tst_utils.config.calibrate_settings import CalibrateConfig
 from tst_utils.config.input_settings import PredictionSettings
 from tst_utils.config.names import printable
+from tst_utils.data.groups import one_of_each
 from tst_utils.data.guesses import Guesses
 from tst_utils.data.prediction_arrays import labelled_logits
 from tst_utils.data.prediction_files import read_predictions
@@ -51,8 +52,10 @@ class PredictionCalibration(Calibration):
         self.predictions = predictions
         whole = as_examples(predictions)
         self.inputs_digest = digest(np.ascontiguousarray(whole.values).data, whole.labels.data, self.classes)
-        splits = stratified_split(whole.labels, TEST_FRACTION, config.split_seed, "test")
-        self.test_rows, pool_rows = (self._limited(rows) for rows in splits)
+        test, pool = stratified_split(whole.labels, TEST_FRACTION, config.split_seed, "test", groups=whole.groups)
+        test = test[one_of_each(whole.grouping[test], config.split_seed)]
+        self.test_rows, pool_rows = self._limited(test), self._limited(pool)
+        self.left_out = len(whole) - len(np.unique(whole.grouping))
         self.test, self.pool = whole.subset(self.test_rows), whole.subset(pool_rows)
         fitness.check_enough_to_calibrate(str(config.predictions), len(self.pool))
 
