@@ -81,7 +81,8 @@ READ = {
         Y,
     ),
     "a class without an example": (named("{}", THREE, Z[Y < 2]) | {"label": WORDS[Y < 2]}, P[Y < 2], Y[Y < 2]),
-    "a model that is mostly wrong": ({"p0": P2[:, 1], "p1": P2[:, 0], "label": Y2}, P2[:, ::-1], Y2),
+    "a patient's number": (named("{}", THREE, Z) | {"patient": np.arange(120) // 2, "label": Y}, P, Y),
+    "a class named person": (named("{}", ("car", "person", "bus"), Z) | {"label": Y}, P, Y),
 }
 
 
@@ -123,6 +124,15 @@ UNSETTLED = {
     ),
     "two folds": ({"p_fold0": P2[:, 1], "p_fold1": P2[:, 1] ** 2, "label": Y2}, "score_columns", "p_fold0", P2, Y2),
     "another order": (named("{}", THREE[::-1], P[:, ::-1]) | {"label": Y}, "score_columns", THREE, P, Y),
+    "swapped numbers": ({"p0": P2[:, 1], "p1": P2[:, 0], "label": Y2}, "class_names", ("1", "0"), P2, Y2),
+    "a model that is mostly wrong": (
+        {"probs": P, "label": Y - 1 + 3 * (Y == 0)},
+        "class_names",
+        tuple("012"),
+        P,
+        Y - 1 + 3 * (Y == 0),
+    ),
+    "logits beside other probabilities": ({"logits": 2 * Z, "probs": P, "label": Y}, "score_columns", "probs", P, Y),
     "the other class": ({"p_healthy": P2[:, 0], "label": Y2}, "positive_class", "0", P2, Y2),
     "a name that ends in 0": ({"net0": P2[:, 1], "label": Y2}, "positive_class", "1", P2, Y2),
     "one column and names": ({"score": P2[:, 1], "label": WORDS2}, "positive_class", "cat", P2, Y2),
@@ -240,12 +250,6 @@ def test_the_reading_is_said_with_what_it_leaves_out(tmp_path):
     said = run_tst("score", write_table(tmp_path / "p.csv", columns), "--json").stderr
     assert "true classes are in label, and the predictions in bird, cat, dog. Not taken for a class: seconds." in said
     assert "5 rows are left out" in said
-
-
-def test_an_order_that_the_labels_contradict_is_said_where_the_file_is_plain(tmp_path):
-    for labels, is_said in ((Y, False), ((Y + 1) % 3, True)):
-        np.savez(tmp_path / "p.npz", logits=Z, labels=labels)
-        assert ("numbered otherwise" in run_tst("score", tmp_path / "p.npz", "--json").stderr) == is_said
 
 
 def test_new_predictions_come_in_the_same_forms_and_may_lack_some_labels(tmp_path):

@@ -1,13 +1,15 @@
 """Files of named arrays: .npz, .npy, .safetensors, and PyTorch's own. None of them is unpickled beyond its tensors."""
 
+import math
 import pickle
 import zipfile
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import safetensors
+from numpy.lib import format as npy
 
 from tst_utils.config import limits
 from tst_utils.data.columns import Column, Table, row_of
@@ -17,10 +19,24 @@ ARRAY_SUFFIXES = (".npz", ".npy", ".safetensors", ".pt", ".pth")
 SAFETENSORS_TYPES = {"F": "f", "I": "i", "U": "u"}
 
 
+def _claimed_bytes(stream: IO[bytes]) -> int:
+    """By an .npy header, which NumPy would believe. A row of nothing still costs memory later."""
+    read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = read_header(stream)
+    return math.prod(max(1, size) for size in (*shape, dtype.itemsize))
+
+
+def _npy(path: Path) -> dict[str, np.ndarray | None]:
+    with path.open("rb") as stream:
+        limits.TABLE_BYTES.check(str(path), _claimed_bytes(stream))
+    return {path.stem: np.load(path, allow_pickle=False)}
+
+
 def _npz(path: Path) -> dict[str, np.ndarray | None]:
     """None for a pickled array, which matters only if it is needed."""
     with zipfile.ZipFile(path) as archive:
-        limits.TABLE_BYTES.check(f"{path}, unpacked,", sum(member.file_size for member in archive.infolist()))
+        claimed = sum(_claimed_bytes(archive.open(name)) for name in archive.namelist() if name.endswith(".npy"))
+        limits.TABLE_BYTES.check(f"{path}, unpacked,", claimed, sum(member.file_size for member in archive.infolist()))
     arrays: dict[str, np.ndarray | None] = {}
     with np.load(path, allow_pickle=False) as file:
         for name in file.files:
@@ -79,10 +95,7 @@ def read_arrays(path: Path) -> Table:
     suffix = path.suffix.lower()
     with reading(path, f"It must be a whole {suffix} file of plain numeric arrays, not compressed again."):
         limits.TABLE_BYTES.check(str(path), path.stat().st_size)
-        if suffix == ".npy":  # Mapped first, so that a false size in its header costs no memory.
-            arrays: dict[str, np.ndarray | None] = {path.stem: np.array(np.load(path, mmap_mode="r"))}
-        else:
-            arrays = {".npz": _npz, ".safetensors": _safetensors, ".pt": _pytorch, ".pth": _pytorch}[suffix](path)
+        arrays = {".npz": _npz, ".npy": _npy, ".safetensors": _safetensors}.get(suffix, _pytorch)(path)
     place = partial(row_of, path)
     columns = [
         Column(name, np.empty(0, object) if values is None else values, place)

@@ -191,11 +191,13 @@ class Table:
             raise TstError(f"{self.name} has more than one column named {found[0].key}. Keep one.")
         return found[0] if found else None
 
-    def chosen(self, name: str, flag: str) -> list[Column]:
+    def matching(self, name: str) -> list[Column]:
         """What a flag names: by the exact name, in any case, or by a pattern with `*`."""
         found = [column for column in self.columns if column.name == name] or self.all_named([column_key(name)])
-        found = found or [column for column in self.columns if fnmatch.fnmatchcase(column.key, column_key(name))]
-        if not found:
+        return found or [column for column in self.columns if fnmatch.fnmatchcase(column.key, column_key(name))]
+
+    def chosen(self, name: str, flag: str) -> list[Column]:
+        if not (found := self.matching(name)):
             raise TstError(f"{flag} names '{name}', and {self.name} has only {some(self.header, 12)}.")
         return found
 

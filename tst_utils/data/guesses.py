@@ -7,7 +7,7 @@ import numpy as np
 
 from tst_utils.data.class_columns import class_key
 from tst_utils.data.columns import Column
-from tst_utils.data.prediction_arrays import SURELY_PROBABILITIES
+from tst_utils.data.prediction_arrays import ABOUT_ONE, SURELY_PROBABILITIES
 from tst_utils.data.truth import labels_in
 from tst_utils.data.vocabulary import CONFIDENCE_WORDS, words_of
 from tst_utils.errors import TstError, some
@@ -28,8 +28,8 @@ class Guesses:
 def is_confidence(score: Column, guess: Column | None, classes: int, source: str) -> bool:
     """Whether a single column is the probability of each row's guess, and not that of one class."""
     values = score.checked_numbers().ravel()
-    share = values / 100 if values.max() > 1 else values
-    could_be = share.max() <= 1 and share.min() >= (0.5 if classes <= 2 else 0)
+    share = values / 100 if values.max() > ABOUT_ONE else values
+    could_be = share.max() <= ABOUT_ONE and share.min() >= (0.5 if classes <= 2 else 0)
     words = set(words_of(score.name))
     is_named_so = bool(words & {*CONFIDENCE_WORDS, "max", "top"})
     if words & NO_CONFIDENCE_WORDS:
@@ -62,10 +62,10 @@ def _has_a_threshold(values: np.ndarray, is_second: np.ndarray) -> bool:
 
 def confidence_of(score: Column) -> np.ndarray:
     values = score.checked_numbers().ravel().astype(np.float64)
-    values = values / 100 if np.median(values) > 1 else values
-    if len(bad := np.flatnonzero(~((values > 0) & (values <= 1)))):
+    values = values / 100 if np.median(values) > ABOUT_ONE else values
+    if len(bad := np.flatnonzero(~((values > 0) & (values <= ABOUT_ONE)))):
         raise score.error(bad[0], f"{score.texts[bad[0]]} in {score.name} is not the probability of a guess")
-    return values
+    return values.clip(max=1)
 
 
 def guessed_keys(guess: Column, labels: Sequence[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """From predictions as they were given to logits: checks, and whether they are logits or probabilities."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,20 +10,41 @@ import numpy as np
 
 from tst_utils.config.names import PredictionKind
 from tst_utils.config.settings import coerce
-from tst_utils.data.class_columns import column_order, match_labels, numbered_classes, numbers_of_columns
+from tst_utils.data.class_columns import (
+    are_numbers,
+    column_order,
+    match_labels,
+    numbered_classes,
+    numbered_families,
+    numbers_of_columns,
+)
 from tst_utils.data.columns import NUMBER
 from tst_utils.data.feature_set import chunk_rows
 from tst_utils.data.groups import grouping_of
 from tst_utils.data.prediction_groups import grouping_by_values
 from tst_utils.data.truth import IGNORED, hot_positions
 from tst_utils.data.vocabulary import distinct_names
-from tst_utils.errors import TstError
+from tst_utils.errors import TstError, some
 from tst_utils.metrics.array_ops import log_softmax
 from tst_utils.system.console import Description
 
 PROBABILITY_FLOOR = 1e-12
 LEAST_SUM_TOLERANCE = 0.01  # Enough for float16 and bfloat16.
+ABOUT_ONE = 1.001  # Rounding can take a probability past 1.
 SURELY_PROBABILITIES = 20  # So many single values between 0 and 1 are hardly logits.
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What flags settled about a file."""
+
+    score_columns: Sequence[str] = ()
+    label_column: str | None = None
+    group_column: str | None = None
+    headers: Sequence[str] = ()
+    """Those that --class-names or --positive-class overruled, in the order of the classes."""
+    kind_of: str | None = None
+    """The column or array whose name --kind overruled."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +61,7 @@ class GivenPredictions:
     """How a file was read."""
     groups: np.ndarray | None = None
     """As ids and groups state them. None where nothing does, so that `groups_of` goes by the values."""
+    reading: Reading = Reading()
 
     def image(self, row: int) -> str:
         return self.images[row] if self.images else self.row(row)
@@ -50,6 +73,41 @@ class PredictionForm:
 
     kind: PredictionKind
     columns: int
+    floor: float = PROBABILITY_FLOOR
+    """What a probability of 0 counts as."""
+    like_probabilities: bool = False
+    """Whether its logits looked like probabilities, so that new ones may too."""
+    reading: Reading = Reading()
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "PredictionForm":
+        return replace(cls(**stored), reading=Reading(**stored.get("reading", {})))
+
+    def class_names(self, headers: Sequence[str] | None, classes: Sequence[str]) -> tuple[str, ...] | None:
+        """The class of each new column, where the headers are those that a flag overruled. Else the headers."""
+        known = self.reading.headers
+        if not headers or len(headers) != len(known):
+            return tuple(headers) if headers else None
+        own = list(classes[-len(known) :])  # A single column is the second class.
+        if sorted(headers) == sorted(known):
+            class_of = dict(zip(known, own, strict=True))
+            names = own if list(headers) == list(known) else [class_of[header] for header in headers]
+            return tuple(names) if len(names) > 1 else None
+        before, now = _column_numbers(known), _column_numbers(headers)
+        could_be_classes = are_numbers(own) and (len(own) == 1 or set(now) == set(own))
+        misled = before != (own if could_be_classes else sorted(before, key=int))
+        if before and misled and now not in ([], own) and sorted(headers) != sorted(set(own) - set(now)):
+            raise TstError(
+                f"At calibration, the columns {some(known, 8)} stood for {some(own, 8)}, so the numbers in "
+                f"{some(headers, 8)} may not be their classes. "
+                "Say which they are with --class-names, or for a single column --positive-class."
+            )
+        return tuple(headers)
+
+    def given(self, values: Any, kind: PredictionKind, classes: Sequence[str], groups: Any = None) -> GivenPredictions:
+        """From Python. An array has its columns in the order of the file that was calibrated."""
+        given = from_python(values, kind=kind, groups=groups)
+        return replace(given, names=self.class_names(given.names, classes))
 
     def log_probabilities(self, given: GivenPredictions, classes: Sequence[str]) -> np.ndarray:
         return np.concatenate([values for _, values in self.in_parts(given, classes)])
@@ -61,7 +119,12 @@ class PredictionForm:
             remedy = " For one image, pass a batch of one row." if given.values.ndim == 1 else ""
             remedy = " --score-columns chooses them." if given.description else remedy
             raise TstError(f"The calibrator takes {self.columns} columns, not {values.shape[1]}.{remedy}")
-        if given.kind == "auto" and self.kind == "logits" and are_surely_probabilities(values):
+        if (
+            given.kind == "auto"
+            and self.kind == "logits"
+            and not self.like_probabilities
+            and are_surely_probabilities(values)
+        ):
             raise TstError(
                 "The calibrator was fitted on logits, and these look like probabilities. "
                 "Say which they are with --kind (in Python, kind=): probs or logits."
@@ -69,8 +132,15 @@ class PredictionForm:
         kind = self.kind if given.kind == "auto" else given.kind
         order = column_order(given.names, classes) if given.names else slice(None)
         for rows in chunk_rows(len(values)):
-            logits, _ = to_logits(values[rows], kind, partial(counted_from, rows.start, given.row))
+            logits, _ = to_logits(values[rows], kind, partial(counted_from, rows.start, given.row), self.floor)
             yield rows, calibrator_input(logits[:, order])
+
+
+def _column_numbers(headers: Sequence[str]) -> list[str]:
+    """Empty unless they are all numbered alike."""
+    if len(headers) == 1:
+        return re.findall(r"[0-9]+", headers[0])[-1:]
+    return next((list(f.classes.values()) for f in numbered_families(headers) if len(f.classes) == len(headers)), [])
 
 
 def counted_from(start: int, name: Callable[[int], str], row: int) -> str:
@@ -240,11 +310,14 @@ def _without_ignored_rows(given: GivenPredictions) -> tuple[GivenPredictions, in
     return replace(rest, groups=None if given.groups is None else given.groups[kept]), given.labels.size - len(kept)
 
 
-def labelled_logits(given: GivenPredictions) -> LabelledLogits:
+def labelled_logits(given: GivenPredictions, to_calibrate: bool = True) -> LabelledLogits:
     given, ignored = _without_ignored_rows(given)
     values = checked_values(given)
     labels = checked_labels(given, values.shape)
     logits, taken_for = to_logits(values, given.kind, given.row)
+    floor = _floor_for_zeros(values, logits, taken_for) if to_calibrate else PROBABILITY_FLOOR
+    if floor > PROBABILITY_FLOOR:
+        logits, _ = to_logits(values, given.kind, given.row, floor)
     classes = distinct_names(given.names) if given.names else numbered_classes(logits.shape[1])
     notes: list[str] = [Description(f"{given.description} The predictions were read as {taken_for}.".lstrip())]
     if ignored:
@@ -254,15 +327,27 @@ def labelled_logits(given: GivenPredictions) -> LabelledLogits:
     if values.shape[1] == 1:
         notes.append(Description(f"The single column was read as one of two classes: class {classes[1]}."))
     elif zeros := int((values[np.arange(len(labels)), labels] == (-np.inf if taken_for == "logits" else 0)).sum()):
-        notes.append(
-            f"The true class has probability 0 in {zeros} of the rows. The NLL counts that as {PROBABILITY_FLOOR:g}."
-        )
-    form = PredictionForm("logits" if taken_for == "logits" else "probs", values.shape[1])
+        notes.append(f"The true class has probability 0 in {zeros} of the rows. The NLL counts that as {floor:g}.")
+    is_logits = taken_for == "logits"
+    like_probabilities = is_logits and are_surely_probabilities(values)
+    form = PredictionForm("logits" if is_logits else "probs", values.shape[1], floor, like_probabilities, given.reading)
     return LabelledLogits(logits, labels, classes, taken_for, form, notes, given.row, groups)
 
 
+def _floor_for_zeros(values: np.ndarray, logits: np.ndarray, taken_for: str) -> float:
+    """Rounding hid these probabilities. As 1e-12, a few of them would decide the whole fit.
+
+    Together, a row's zeros get about half of the least probability that the file shows.
+    """
+    if not np.any(np.isneginf(values) if taken_for == "logits" else (values == 0) | (values == 1)):
+        return PROBABILITY_FLOOR
+    is_shown = logits > np.log(PROBABILITY_FLOOR * logits.shape[1])
+    least = min(0.01, np.exp(logits.min(where=is_shown, initial=0)))
+    return max(PROBABILITY_FLOOR, float(f"{least / (2 * logits.shape[1]):.1e}"))
+
+
 def are_surely_probabilities(values: np.ndarray) -> bool:
-    if values.min() < 0 or values.max() > 1:
+    if values.min() < 0 or values.max() > ABOUT_ONE:
         return False
     if values.shape[1] == 1:
         return len(values) >= SURELY_PROBABILITIES
@@ -270,30 +355,35 @@ def are_surely_probabilities(values: np.ndarray) -> bool:
     return bool(sums_to(values, 1).all() if len(values) > 2 else np.allclose(values.sum(1), 1, rtol=0, atol=1e-5))
 
 
-def _is_rounded(values: np.ndarray, places: int) -> bool:
-    return all(np.allclose(values[rows], values[rows].round(places), 1e-6, 0) for rows in chunk_rows(len(values)))
+def _has_step(values: np.ndarray, step: float, slack: float = 0) -> bool:
+    parts = (values[rows] for rows in (slice(10), *chunk_rows(len(values))))
+    return all(np.allclose(part, (part / step).round() * step, 1e-6, slack) for part in parts)
 
 
 def sums_to(values: np.ndarray, total: float) -> np.ndarray:
-    """For each row, whether it does so as nearly as the values' rounding allows."""
-    tried = range(0 if total > 1 else 1, 5)
-    places = next(
-        (places for places in tried if _is_rounded(values[:10], places) and _is_rounded(values, places)), None
-    )
-    rounding = 0 if places is None else values.shape[1] * 0.5 * 10.0**-places
-    return np.abs(values.sum(1) - total) <= min(max(rounding + 1e-6, LEAST_SUM_TOLERANCE * total), total / 2)
+    """For each row, whether it does so as nearly as values allow that were rounded, or floored to a fine step."""
+    columns, excess = values.shape[1], values.sum(1) - total
+    decimals = (10.0**-places for places in range(0 if total > 1 else 1, 5))
+    step = next((step for step in decimals if _has_step(values, step)), 0)
+    above = min(max(columns * step / 2 + 1e-6, LEAST_SUM_TOLERANCE * total), total / 2)
+    below = max(above, min(columns * step, total / 2)) if step < total / 50 else above
+    if total == 1 and any(_has_step(values, 1 / levels, 6e-5) for levels in (256, 255)):
+        above, below = max(above, min(columns / 510, 0.5)), max(below, columns / 255)
+    return (excess <= above) & (-excess <= below)
 
 
-def to_logits(values: np.ndarray, kind: str, row: Callable[[int], str]) -> tuple[np.ndarray, str]:
+def to_logits(
+    values: np.ndarray, kind: str, row: Callable[[int], str], floor: float = PROBABILITY_FLOOR
+) -> tuple[np.ndarray, str]:
     """Finite logits of (images, classes) whose largest is 0, and what the values were taken for."""
-    logits, taken_for = _read_as(values, kind, row)
+    logits, taken_for = _read_as(values, kind, row, floor)
     # In float64, so that a large common offset costs no precision.
     logits -= logits.max(1, keepdims=True)
     return logits.clip(-1e30, out=logits), taken_for
 
 
-def _read_as(values: np.ndarray, kind: str, row: Callable[[int], str]) -> tuple[np.ndarray, str]:
-    in_unit_range = (values >= -1e-6).all(1) & (values <= 1 + 1e-6).all(1)
+def _read_as(values: np.ndarray, kind: str, row: Callable[[int], str], floor: float) -> tuple[np.ndarray, str]:
+    in_unit_range = (values >= -1e-6).all(1) & (values <= ABOUT_ONE).all(1)
     if values.shape[1] == 1:
         if kind == "logits" or (kind == "auto" and not in_unit_range.all()):
             return np.hstack([np.zeros_like(values), values]), "logits"
@@ -302,10 +392,10 @@ def _read_as(values: np.ndarray, kind: str, row: Callable[[int], str]) -> tuple[
             raise TstError(f"{row(bad)} is no probability: {values[bad, 0]:g}. Pass --kind logits if these are logits.")
         values = np.hstack([1 - values, values])
     if kind != "logits" and values.min() >= 0 and sums_to(values, 100).all():
-        return _log(values), "percentages"
+        return _log(values, floor), "percentages"
     valid = in_unit_range & sums_to(values, 1)
     if kind != "logits" and valid.all():
-        return _log(values), "probabilities"
+        return _log(values, floor), "probabilities"
     # Logits that all lie between 0 and 1, or that mostly sum to 1, are far less likely than faulty probabilities.
     if kind == "probs" or (kind == "auto" and (in_unit_range.all() or valid.mean() > 0.5)):
         bad = int(np.flatnonzero(~valid)[0])
@@ -313,10 +403,10 @@ def _read_as(values: np.ndarray, kind: str, row: Callable[[int], str]) -> tuple[
             f"{row(bad)} is no set of probabilities: it runs from {values[bad].min():g} to {values[bad].max():g} "
             f"and sums to {values[bad].sum():g}. Mend it, or pass --kind logits if these are logits."
         )
-    impossible = values.max(1, keepdims=True) + np.log(PROBABILITY_FLOOR)
+    impossible = values.max(1, keepdims=True) + np.log(floor)
     return np.where(np.isneginf(values), impossible, values), "logits"
 
 
-def _log(values: np.ndarray) -> np.ndarray:
-    shares = values / values.sum(1, keepdims=True)
-    return np.log(shares.clip(PROBABILITY_FLOOR, out=shares), out=shares)
+def _log(values: np.ndarray, floor: float) -> np.ndarray:
+    shares = values / values.sum(1, keepdims=True).clip(floor)
+    return np.log(shares.clip(floor, out=shares), out=shares)

@@ -1,6 +1,7 @@
 """Predictions from a file, with their labels matched to their classes, and a description of that reading."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,25 +19,35 @@ from tst_utils.data.class_columns import (
 )
 from tst_utils.data.class_order import contradicts_order, guesses_contradict_order
 from tst_utils.data.columns import Column, names_of
+from tst_utils.data.groups import NO_GROUPS
 from tst_utils.data.guesses import Guesses, confidence_of, guessed_keys, is_confidence, of_two_classes
-from tst_utils.data.prediction_arrays import GivenPredictions, groups_note, groups_of, ignored_rows_note
+from tst_utils.data.prediction_arrays import (
+    GivenPredictions,
+    PredictionForm,
+    Reading,
+    groups_note,
+    groups_of,
+    ignored_rows_note,
+)
 from tst_utils.data.prediction_table import PredictionTable, Scores
 from tst_utils.data.reading_checks import (
     check_kind,
     check_not_ranked,
     check_not_the_guess,
+    check_plainly_named,
     checked_order,
     tell_of_order,
     top_classes,
 )
 from tst_utils.data.truth import IGNORED, labels_in, missing_labels, refuse_unlabelled
+from tst_utils.data.vocabulary import CONFIDENCE_WORDS, words_of
 from tst_utils.errors import TstError, some
 from tst_utils.system.console import Description, warn
 
 
 def read_predictions(path: Path, settings: PredictionSettings) -> GivenPredictions | Guesses:
     """With their labels."""
-    file = PredictionTable.read(path, settings)
+    file = PredictionTable.read(path, settings).unranked()
     truth, taken = file.truth()
     if truth is None:
         raise TstError(
@@ -48,6 +59,8 @@ def read_predictions(path: Path, settings: PredictionSettings) -> GivenPredictio
     _check_lengths(scores, truth)
     written = _without_marks(file, truth, written, marks, scores.values.shape[1])
     groups, grouped_by = file.groups([*taken, *scores.columns], np.array(written))
+    if file.ranks and not file.ranks.is_whole:
+        return _from_guesses(file, truth, scores.columns[0], written, groups)
     if len(scores.columns) == scores.values.shape[1] == 1 and settings.positive_class is None:
         [score], keys = scores.columns, {class_key(label) for label in set(written) if label}
         if class_in_header(score.name, keys) is None and is_confidence(score, file.guess, len(keys), str(path)):
@@ -56,16 +69,16 @@ def read_predictions(path: Path, settings: PredictionSettings) -> GivenPredictio
     matched, description = _match(file, scores, written, truth), _description(file, truth, taken, scores, grouped_by)
     if np.array_equal(top_classes(scores.values), matched.labels):
         check_not_the_guess(file, truth, scores.columns)
-    if truth.numbers is not None and not settings.score_columns:
-        check_not_ranked(str(path), scores)
     is_array = len(scores.columns) < scores.values.shape[1]
+    check_not_ranked(str(path), scores, by_values=is_array or truth.numbers is not None or bool(settings.class_names))
     if matched.rests_on_order and not is_array and not (settings.score_columns and len(scores.columns) > 1):
         description += checked_order(str(path), scores, matched)
     elif contradicts_order(scores.values, matched.labels):
-        lacks_an_end = not np.isin([0, len(matched.classes) - 1], matched.labels).all()
-        tell_of_order(str(path), lacks_an_end and not settings.class_names)
+        is_listed = len(settings.score_columns) > 1 and matched.rests_on_order
+        tell_of_order(str(path), is_listed or bool(settings.class_names) or settings.positive_class is not None)
+    reading = file.reading(scores, settings)
     return GivenPredictions(
-        scores.values, matched.labels, scores.kind, matched.classes, truth.place, None, description, groups
+        scores.values, matched.labels, scores.kind, matched.classes, truth.place, None, description, groups, reading
     )
 
 
@@ -101,12 +114,18 @@ def _check_lengths(scores: Scores, truth: Column) -> None:
 
 
 def _description(
-    file: PredictionTable, truth: Column | None, taken: Collection[Column], scores: Scores, grouped_by: list[Column]
+    file: PredictionTable,
+    truth: Column | None,
+    taken: Collection[Column],
+    scores: Scores,
+    grouped_by: dict[Column, np.ndarray],
 ) -> str:
     used = {*taken, *grouped_by, *scores.columns, file.images}
     parts = f"the true classes are in {truth.name}, and " if truth is not None else ""
     text = f"{file.table.name}: {parts}the predictions {'are ' if truth is None else ''}in {names_of(scores.columns)}."
-    if repeating := [column for column in grouped_by if len(set(column.texts)) < len(column)]:
+    if file.ranks:
+        text += f" Their ranks are undone by {names_of([c for c in file.ranks.taken if c not in file.ranks.scores])}."
+    if repeating := [column for column, groups in grouped_by.items() if len(np.unique(groups)) < len(groups)]:
         text += f" Rows with the same {names_of(repeating)} belong together."
     unused = [column for column in file.table.columns if column not in used]
     return text + (f" Not taken for a class: {names_of(unused)}." if unused else "")
@@ -134,18 +153,18 @@ def _match(file: PredictionTable, scores: Scores, written: list[str], truth: Col
 def _from_guesses(
     file: PredictionTable, truth: Column, score: Column, written: list[str], groups: np.ndarray | None
 ) -> GivenPredictions | Guesses:
-    assert file.guess is not None
-    confidence, guesses = confidence_of(score), np.array(guessed_keys(file.guess, written))
+    guess = file.guess_among(set(written) - {""})
+    confidence, guesses = confidence_of(score), np.array(guessed_keys(guess, written))
     labels = np.array([class_key(label) for label in written])
     if np.array_equal(guesses, labels):
         check_not_the_guess(file, truth, [score])
     if guesses_contradict_order(guesses[labels != ""], labels[labels != ""]):
-        tell_of_order(file.table.name, "0" in set(guesses) ^ set(labels))
+        tell_of_order(file.table.name, bool(file.settings.class_names))
     description = (
-        f"{file.table.name}: the true classes are in {truth.name}, the guesses in {file.guess.name}, "
+        f"{file.table.name}: the true classes are in {truth.name}, the guesses in {guess.name}, "
         f"and their confidence in {score.name}."
     )
-    spelling = dict(zip(guesses, labels_in(file.guess), strict=True)) | dict(zip(labels, written, strict=True))
+    spelling = dict(zip(guesses, labels_in(guess), strict=True)) | dict(zip(labels, written, strict=True))
     keys = sorted(spelling.keys() - {""})
     if len(keys) == 2 and confidence.min() >= 0.5:
         positions = np.where(labels == "", IGNORED, labels == keys[1]).astype(np.float64)
@@ -160,41 +179,79 @@ def _from_guesses(
     return Guesses(confidence[kept], (guesses == labels)[kept], notes, groups)
 
 
-def read_new(path: Path, classes: Sequence[str], settings: PredictionSettings, with_labels: bool) -> GivenPredictions:
+def _as_calibrated(file: PredictionTable, reading: Reading) -> PredictionTable:
+    """With the columns that flags chose at calibration, where this file has them and no flag chooses anew."""
+    settings = file.settings
+    if not settings.score_columns and all(map(file.table.matching, reading.score_columns)):
+        settings = replace(settings, score_columns=tuple(reading.score_columns))
+    if not (settings.label_column or settings.labels) and file.table.matching(reading.label_column or ""):
+        settings = replace(settings, label_column=reading.label_column)
+    if not settings.group_column and (reading.group_column in (NO_GROUPS, *file.table.header)):
+        settings = replace(settings, group_column=reading.group_column)
+    return replace(file, settings=settings)
+
+
+def read_new(
+    path: Path, classes: Sequence[str], form: PredictionForm, settings: PredictionSettings, with_labels: bool
+) -> GivenPredictions:
     """For a calibrator of these classes. Any labels are positions in `classes`."""
-    file = PredictionTable.read(path, settings)
-    truth, taken = file.truth() if with_labels else (None, [])
-    scores = file.scores(taken, classes)
+    flagged = _as_calibrated(PredictionTable.read(path, settings), form.reading)
+    file = flagged.unranked()
+    truth, taken = file.truth() if with_labels else (None, file.table.matching(file.settings.label_column or ""))
+    scores = file.scores(taken, classes, form.reading.kind_of)
+    if form.reading.score_columns and not flagged.settings.score_columns:
+        check_plainly_named(file, scores, classes, form.reading.score_columns)
+    check_not_ranked(str(path), scores, by_values=False)
     headers = scores.headers if file.table.has_header or settings.class_names else None
     if headers and (len(set(headers)) < len(headers)):
         raise TstError(f"The first row of {path} must name each column once, and is {some(file.table.header, 6)}.")
-    if scores.values.shape[1] == 1:
-        _check_new_single_column(file, scores.columns[0], classes)
+    names = tuple(headers) if headers else None
+    is_listed = len(scores.columns) < len(names or ()) and names != tuple(form.reading.headers)
+    if not (settings.class_names or is_listed) and settings.positive_class is None:
+        names = form.class_names(headers, classes)
+    is_renamed = headers is not None and names != tuple(headers)
+    scores = replace(scores, headers=list(names) if names else None) if is_renamed else scores
+    if scores.values.shape[1] == 1 and not is_renamed and _is_new_guess(file, scores.columns[0], classes):
+        scores, names = _of_new_guesses(file, scores.columns[0], classes, form), tuple(classes)
     images = file.images.texts if file.images and len(file.images) == len(scores.values) else None
     if file.table.blank_lines and images is None:  # With one column, that is how a missing value is saved.
         warn(f"{path} has no prediction in line {some(file.table.blank_lines)}, so there are fewer answers than lines.")
     labels = None if truth is None else _new_labels(file, truth, scores, classes)
-    groups, grouped_by = file.groups(
-        [*taken, *scores.columns], top_classes(scores.values) if labels is None else labels
-    )
-    names, description = tuple(headers) if headers else None, _description(file, truth, taken, scores, grouped_by)
-    if names is None and len(scores.columns) > 1:
+    # An answer needs no group, so an array of another length must not stop it.
+    misfits = [] if with_labels else [column for column in file.table.columns if len(column) != len(scores.values)]
+    likeliest = top_classes(scores.values) if labels is None else labels
+    groups, grouped_by = file.groups([*taken, *scores.columns, *misfits], likeliest)
+    description = _description(file, truth, taken, scores, grouped_by)
+    if is_renamed:
+        description += f" As at calibration, they stand for {some(names or classes[1:], 6)}."
+    elif names is None and len(scores.columns) > 1:
         description += " No header names them, so they count as the calibrator's classes in their order."
     place = scores.columns[0].place
     return GivenPredictions(scores.values, labels, scores.kind, names, place, images, description, groups)
 
 
-def _check_new_single_column(file: PredictionTable, score: Column, classes: Sequence[str]) -> None:
+def _is_new_guess(file: PredictionTable, score: Column, classes: Sequence[str]) -> bool:
+    """Whether a single column is the confidence of each row's guess."""
     keys, positive = [class_key(name) for name in classes], file.settings.positive_class
+    if file.ranks:
+        return True
     if positive is not None and class_key(positive) not in keys:
         raise TstError(f"--positive-class is '{positive}', and the calibrator's classes are {some(classes)}.")
     if positive is not None or file.guess is None or class_in_header(score.name, keys):
-        return
-    if len(set(labels_in(file.guess))) > 1 and is_confidence(score, file.guess, len(classes), file.table.name):
+        return False
+    is_telling = len(set(labels_in(file.guess))) > 1 or not CONFIDENCE_WORDS.isdisjoint(words_of(score.name))
+    return is_telling and is_confidence(score, file.guess, len(classes), file.table.name)
+
+
+def _of_new_guesses(file: PredictionTable, score: Column, classes: Sequence[str], form: PredictionForm) -> Scores:
+    if form.columns != 2 or (confidence := confidence_of(score)).min() < 0.5:
         raise TstError(
-            f"{score.name} in {file.table.name} is the confidence of a guess. The calibrator takes each class's "
-            "probability. If it is one class's, say whose with --positive-class."
+            f"{file.table.name} has only each row's top classes, or the confidence of a guess. The calibrator takes "
+            f"each class's probability. If {score.name} is one class's, say whose with --positive-class."
         )
+    guess = file.guess_among(classes)
+    is_second = positions_in(classes, labels_in(guess), None, guess.place) == 1
+    return Scores([score, guess], of_two_classes(confidence, is_second), list(classes), "probs")
 
 
 def _new_labels(file: PredictionTable, truth: Column, scores: Scores, classes: Sequence[str]) -> np.ndarray:

@@ -15,8 +15,9 @@ from tst_utils.data.array_files import ARRAY_SUFFIXES
 from tst_utils.data.class_columns import class_key, named_families
 from tst_utils.data.columns import Column, Table, names_of
 from tst_utils.data.groups import group_columns, grouping_of, merged
-from tst_utils.data.prediction_arrays import SURELY_PROBABILITIES, are_surely_probabilities
+from tst_utils.data.prediction_arrays import SURELY_PROBABILITIES, Reading, are_surely_probabilities
 from tst_utils.data.prediction_groups import grouping_by_id
+from tst_utils.data.ranked_columns import Ranks, find_ranks
 from tst_utils.data.score_columns import find_scores
 from tst_utils.data.table_files import read_table
 from tst_utils.data.truth import from_one_hot, labels_in, truth_columns
@@ -36,6 +37,7 @@ from tst_utils.system.console import warn
 
 CLASS_LISTS = ("classes", "classes_", "class_names", "label_names", "target_names", "categories")
 IMAGE_IDS = (*PATH_COLUMNS, *ID_COLUMNS, "img_path", "sample_id", "uid", "uuid", "url", "image_url")
+FOLDER_COLUMNS = ("folder", "dir", "directory", "split", "subset", "dataset", "source", "batch", "shard")
 ONE_HOT_HEADER = re.compile(r"(?:label|true|y_true|target|truth|gt|actual|y|is)[_.]?((?<=[_.]).+|\d+)")
 
 
@@ -55,6 +57,7 @@ class PredictionTable:
     settings: PredictionSettings
     class_list: Column | None
     """An array that names the columns of another."""
+    ranks: Ranks | None = None
 
     @classmethod
     def read(cls, path: Path, settings: PredictionSettings) -> "PredictionTable":
@@ -66,17 +69,45 @@ class PredictionTable:
             table = replace(table, columns=[column for column in table.columns if column is not class_list])
         return cls(table, settings, class_list)
 
+    def unranked(self) -> "PredictionTable":
+        table, settings = self.table, self.settings
+        chosen = [column for name in settings.score_columns for column in table.chosen(name, "--score-columns")]
+        truth = table.matching(settings.label_column or "")
+        columns = [column for column in (*table.columns, self.class_list) if column is not None and column not in truth]
+        if (ranks := find_ranks(columns, chosen, table.name)) is None:
+            return self
+        class_list = ranks.class_list or (None if self.class_list in ranks.taken else self.class_list)
+        table = replace(table, columns=[*ranks.columns, *(c for c in table.columns if c not in ranks.taken)])
+        return PredictionTable(table, replace(settings, score_columns=(ranks.columns[-1].name,)), class_list, ranks)
+
     @property
     def images(self) -> Column | None:
         return self.table.find((*PATH_COLUMNS, "paths"))
 
     @property
     def guess(self) -> Column | None:
+        return next(iter(self.guesses), None)
+
+    @property
+    def guesses(self) -> list[Column]:
         """Where the truth is elsewhere, `label` is the model's answer, as a transformers pipeline names it."""
         truth = column_key(self.settings.label_column or "label")
         keys = GUESS_COLUMNS if truth == "label" else (*GUESS_COLUMNS, "label")
         named = (column for column in self.table.all_named(keys) if not column.is_matrix and column.key != truth)
-        return next((column for column in named if column.numbers is None or column.is_whole), None)
+        found = [column for column in named if column.numbers is None or column.is_whole]
+        return self.ranks.columns[:-1] if self.ranks else found
+
+    def guess_among(self, classes: Collection[str]) -> Column:
+        """Of guesses by number and by name, those that are spelt as the classes are."""
+        listed = self.settings.class_names or (self.class_list.texts if self.class_list else ())
+        keys = {class_key(name) for name in classes}
+        for guess in self.guesses:
+            positions = guess.numbers if self.settings.class_names or not _keys(guess) & keys else None
+            if positions is not None and np.isin(positions, range(len(listed))).all():
+                guess = replace(guess, cells=np.array(listed)[positions.astype(int)])
+            if _keys(guess) & keys:
+                return guess
+        return self.guesses[0]
 
     def truth(self) -> tuple[Column | None, list[Column]]:
         """The column of true classes, and all columns that it takes up."""
@@ -122,8 +153,10 @@ class PredictionTable:
         columns = [*self.table.columns, *(self._labels_file[1] if self.settings.labels else [])]
         return [column for column in columns if column not in taken]
 
-    def _group_columns(self, taken: Collection[Column], classes: Collection[str]) -> list[Column]:
-        columns, asked_for = self._beside(taken), self.settings.group_column
+    def _group_columns(
+        self, taken: Collection[Column], asked_for: str | None, classes: Collection[str] = ()
+    ) -> list[Column]:
+        columns = self._beside(taken)
         if asked_for is not None:
             names = group_columns([column.name for column in columns], asked_for)
             return [column for column in columns if column.name in names]
@@ -132,10 +165,12 @@ class PredictionTable:
         keys = {class_key(name) for name in classes}
         return [c for c in usual if "id" in words_of(c.name)[1:] or not (c.key in keys or _could_be_scores(c))]
 
-    def groups(self, taken: Collection[Column], classes: np.ndarray) -> tuple[np.ndarray | None, list[Column]]:
-        """What groups and ids say, and their columns. `classes` are each row's true or likeliest one."""
+    def groups(
+        self, taken: Collection[Column], classes: np.ndarray
+    ) -> tuple[np.ndarray | None, dict[Column, np.ndarray]]:
+        """What groups and ids say, in all and by column. `classes` are each row's true or likeliest one."""
         found = {}
-        for column in self._group_columns(taken, ()):
+        for column in self._group_columns(taken, self.settings.group_column):
             if column.width != 1 or len(column) != len(classes):
                 raise TstError(
                     f"{column.name} must give one group for each of the {len(classes):,} rows of {self.table.name}. "
@@ -143,22 +178,40 @@ class PredictionTable:
                 )
             if any(ids := labels_in(column) if column.is_matrix else column.texts):
                 found[column] = grouping_of("" if cell.lower() in NO_LABEL else cell for cell in ids)
-        for column in self._beside(taken):
-            is_id = column.key.removesuffix("s") in IMAGE_IDS and len(column) == len(classes) and column.width == 1
-            if is_id and (images := grouping_by_id(column.texts, classes)) is not None:
+        plain = [column for column in self._beside(taken) if len(column) == len(classes) and column.width == 1]
+        for column in (column for column in plain if column.key.removesuffix("s") in IMAGE_IDS):
+            # An id may hold only within its folder, and a file's name is only the end of its path.
+            wider = [c for c in plain if c.key in FOLDER_COLUMNS or ("path" in c.key and "name" in column.key)]
+            ids = [cells[0] and "/".join(cells) for cells in zip(*(c.texts for c in (column, *wider)), strict=True)]
+            if (images := grouping_by_id(ids, classes)) is not None:
                 found[column] = images
-        return merged(*found.values()) if found else None, list(found)
+        return merged(*found.values()) if found else None, found
 
-    def scores(self, taken: Collection[Column], classes: Collection[str]) -> Scores:
-        """Among the columns that are not `taken`."""
+    def scores(self, taken: Collection[Column], classes: Collection[str], kind_of: str | None = None) -> Scores:
+        """Among the columns that are not `taken`. The name `kind_of` says nothing of their kind."""
         others = replace(self.table, columns=[column for column in self.table.columns if column not in taken])
         named = [column for name in self.settings.score_columns for column in others.chosen(name, "--score-columns")]
         keys = {class_key(name) for name in classes}
-        groups = [] if named else self._group_columns(taken, classes)
+        groups = [c for name in {None, self.settings.group_column} for c in self._group_columns(taken, name, classes)]
         free = [c for c in others.columns if c not in groups and (c.key in keys or not _is_another_truth(c))]
         columns = list(dict.fromkeys(named)) or find_scores(self.table.name, free, classes, self.guess)
         values = _stacked(columns, self.table.name)
-        return Scores(columns, values, self._headers(columns, values.shape[1]), self._kind(columns, values))
+        kind = self.settings.kind if columns[0].name == kind_of else self._kind(columns, values)
+        return Scores(columns, values, self._headers(columns, values.shape[1]), kind)
+
+    def reading(self, scores: Scores, settings: PredictionSettings) -> Reading:
+        """What these flags have settled."""
+        is_renamed = bool(settings.class_names) or settings.positive_class is not None
+        count = scores.values.shape[1]
+        headers = self._in_file(scores.columns, count) if self.table.has_header else None
+        headers = headers or [f"column {position + (count == 1)}" for position in range(count)]
+        return Reading(
+            settings.score_columns,
+            settings.label_column,
+            settings.group_column,
+            tuple(headers) if is_renamed else (),
+            scores.columns[0].name if settings.kind != "auto" else None,
+        )
 
     def _headers(self, columns: list[Column], count: int) -> list[str] | None:
         settings = self.settings
@@ -166,11 +219,14 @@ class PredictionTable:
             if count > 1:
                 raise TstError(f"--positive-class is for a single column of predictions, and there are {count}.")
             return [f"p_{settings.positive_class}"]
-        if settings.class_names:
+        if settings.class_names and not (self.ranks and not self.ranks.is_whole):
             if len(settings.class_names) != count or count == 1:
                 remedy = " For a single column, pass --positive-class." if count == 1 else ""
                 raise TstError(f"--class-names has {len(settings.class_names)} names for {count} columns.{remedy}")
             return list(settings.class_names)
+        return self._in_file(columns, count)
+
+    def _in_file(self, columns: list[Column], count: int) -> list[str] | None:
         if len(columns) == count:
             return [column.name for column in columns]
         return self.class_list.texts if self.class_list is not None and len(self.class_list) == count else None

@@ -1,17 +1,18 @@
 """Signs in the values that a file of predictions means something else than its headers suggest."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from tst_utils.data.class_columns import Matched, are_numbers
 from tst_utils.data.class_order import contradicts_order
 from tst_utils.data.columns import Column, names_of
-from tst_utils.data.prediction_arrays import SURELY_PROBABILITIES, sums_to
+from tst_utils.data.prediction_arrays import ABOUT_ONE, SURELY_PROBABILITIES, sums_to
 from tst_utils.data.prediction_table import PredictionTable, Scores
+from tst_utils.data.ranked_columns import RANK_WORDS
 from tst_utils.data.truth import could_be_other_labels
-from tst_utils.data.vocabulary import GUESS_COLUMNS, words_of
-from tst_utils.errors import TstError
+from tst_utils.data.vocabulary import FILLER_WORDS, GUESS_COLUMNS, words_of
+from tst_utils.errors import TstError, some
 from tst_utils.system.console import warn
 
 LEAST_COUNT = 50
@@ -31,7 +32,7 @@ def check_kind(source: str, scores: Scores) -> None:
                 f"The predictions in {source} look like counts or percentages, but do not sum to 100. "
                 "Give probabilities that sum to 1, or pass --kind logits."
             )
-    elif values.min() >= 0 and values.max() > 1:
+    elif values.min() >= 0 and values.max() > ABOUT_ONE:
         raise first.error(
             int(values.argmax()),
             f"{first.name} is no probability, and is never negative, as a logit would be. "
@@ -41,13 +42,26 @@ def check_kind(source: str, scores: Scores) -> None:
         raise TstError(f"{first.name} in {source} is a log-probability. Give its exponential, or pass --kind logits.")
 
 
-def check_not_ranked(source: str, scores: Scores) -> None:
+def check_not_ranked(source: str, scores: Scores, by_values: bool) -> None:
+    """Without `by_values`, only their names tell, since new images may well be all of the first class."""
     values = scores.values
-    if values.shape[1] > 2 and len(values) >= SURELY_PROBABILITIES and np.all(values[:, :-1] >= values[:, 1:]):
+    is_named_so = bool(RANK_WORDS.intersection(words_of(scores.columns[0].name))) and values.shape[1] > 1
+    could_show = by_values and values.shape[1] > 2 and len(values) >= SURELY_PROBABILITIES
+    if (is_named_so or could_show) and np.all(values[:, :-1] >= values[:, 1:]) and np.any(values != values[0]):
         raise TstError(
             f"In {source}, {names_of(scores.columns)} falls along every row, as a list of the top classes does. "
-            "Give each class's own column, or a guess with its confidence. "
-            "If these are the classes, name them with --score-columns."
+            "Save each rank's class beside it, as index_0, index_1 and so on, or give each class's own column."
+        )
+
+
+def check_plainly_named(file: PredictionTable, scores: Scores, classes: Sequence[str], chosen: Sequence[str]) -> None:
+    """For a new file without the columns that were chosen at calibration. Others may be another model's."""
+    words = {word for column in scores.columns for word in words_of(column.name) if not word.isdecimal()}
+    plain = FILLER_WORDS.union(*map(words_of, classes))
+    if not words <= plain and file.table.has_header and len(file.table.columns) > 1:
+        raise TstError(
+            f"The calibrator was fitted on {some(chosen)}, which {file.table.name} lacks. "
+            f"If {names_of(scores.columns)} holds the same model's predictions, say so with --score-columns."
         )
 
 
@@ -77,14 +91,14 @@ def checked_order(source: str, scores: Scores, matched: Matched) -> str:
     return "" if is_single or are_numbers(matched.classes) else " The labels number these columns in their order."
 
 
-def tell_of_order(source: str, is_shifted: bool) -> None:
-    """A file that is plain about its order may hold a model that is just so wrong, unless a class lacks labels too."""
-    message = (
-        f"The labels in {source} fit the predictions far better if the classes are numbered otherwise. "
-        "Check that both count from 0 and in the same order, or give each column's label with --class-names."
-    )
-    if is_shifted:
-        raise TstError(message)
+def tell_of_order(source: str, is_stated: bool) -> None:
+    """A model is hardly ever just so wrong, so the order stands only where a flag has stated it."""
+    message = f"The labels in {source} fit the predictions far better if the classes are numbered otherwise."
+    if not is_stated:
+        raise TstError(
+            f"{message} Check that both count from 0 and in the same order. "
+            "Give each column's label with --class-names, or a single column's with --positive-class."
+        )
     warn(message)
 
 

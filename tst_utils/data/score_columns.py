@@ -9,7 +9,7 @@ import numpy as np
 
 from tst_utils.data.class_columns import Family, are_numbers, class_key, named_families, numbered_families
 from tst_utils.data.columns import Column, names_of
-from tst_utils.data.prediction_arrays import SURELY_PROBABILITIES, sums_to
+from tst_utils.data.prediction_arrays import ABOUT_ONE, SURELY_PROBABILITIES, sums_to
 from tst_utils.data.vocabulary import (
     CONFIDENCE_WORDS,
     COUNTER_WORDS,
@@ -87,7 +87,7 @@ def _summing_to_one(group: Group) -> list[Column] | None:
     values = _sample(group.columns)
     doubtful = np.array([column in group.doubtful for column in group.columns])
     named = doubtful & np.array([_is_other_measure(column) for column in group.columns])
-    unfit = doubtful & ((values < 0) | (values > 1) | np.isnan(values)).any(0)
+    unfit = doubtful & ((values < 0) | (values > ABOUT_ONE) | np.isnan(values)).any(0)
     whole = doubtful & (values == values.round()).all(0)
     options = [np.zeros_like(named), named, named | unfit, named | unfit | whole, whole, doubtful]
     # The one more column that makes the sums too large by just its own values.
@@ -189,7 +189,7 @@ def _counts_runs(header: str) -> bool:
 def _probabilities(columns: Sequence[Column]) -> np.ndarray:
     values = np.nan_to_num(_sample(columns), neginf=-1e30).clip(-1e30, 1e30)
     if values.shape[1] == 1:
-        is_share = values.min() >= 0 and values.max() <= 1
+        is_share = values.min() >= 0 and values.max() <= ABOUT_ONE
         values = np.hstack([1 - values if is_share else 0 * values, values])
     if _distance_from_probabilities(values) < np.inf:
         return values / values.sum(1, keepdims=True).clip(1e-12)
@@ -209,10 +209,6 @@ def _one_of(groups: list[Group], source: str, needed: int) -> list[Column]:
     if all(_agree(readings[0], other) for other in readings[1:]):
         return max(readings, key=lambda columns: _distance_from_probabilities(_sample(columns)))  # Logits lose less.
     names = some([f"'{group.name}'" for group in groups], 6)
-    for usual in ("logits", "probs"):
-        if chosen := next((group for group in groups if group.name == usual), None):
-            warn(f"{source} has predictions that differ: {names}. Taking {usual}; --score-columns picks others.")
-            return chosen.columns
     raise TstError(f"{source} has predictions that differ: {names}. Choose with --score-columns.")
 
 
@@ -277,7 +273,7 @@ def _differ_in_kind(columns: Sequence[Column]) -> bool:
     values = _finite(_sample(columns))
     if values.std(0).all() and np.corrcoef(values.T)[0, 1] < -MOSTLY:  # Two logits mirror each other.
         return False
-    in_unit_range = ((values >= 0) & (values <= 1)).all(0)
+    in_unit_range = ((values >= 0) & (values <= ABOUT_ONE)).all(0)
     return bool(_unlike_logits(columns).any() or (len(values) >= SURELY_PROBABILITIES and np.sum(in_unit_range) == 1))
 
 

@@ -18,7 +18,7 @@ from tst_utils.data.array_files import ARRAY_SUFFIXES, read_arrays
 from tst_utils.data.columns import Column, Table, as_written, row_of
 from tst_utils.data.delimited_text import BLOCK_BYTES, parse_delimited
 from tst_utils.data.file_contents import format_suffix, utf8_text
-from tst_utils.data.vocabulary import PATH_COLUMNS, TRUTH_COLUMNS, column_key
+from tst_utils.data.vocabulary import PATH_COLUMNS, SCORE_WORDS, TRUTH_COLUMNS, column_key, words_of
 from tst_utils.errors import TstError, reading, some
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
@@ -42,6 +42,12 @@ def from_arrow(name: str, table: Any) -> Table:
     limits.COLUMNS.check(name, table.num_columns)
     columns = []
     for title, cells in zip(table.column_names, table.columns, strict=True):
+        if pa.types.is_list(cells.type) and pa.types.is_struct(cells.type.value_type):  # As a pipeline ranks classes.
+            lists = cells.combine_chunks()
+            for field, values in zip(lists.type.value_type, lists.values.flatten(), strict=True):
+                part = pa.ListArray.from_arrays(lists.offsets, values)
+                columns.append(Column(f"{title}.{field.name}", part, partial(row_of, name)))
+            continue
         if pa.types.is_dictionary(cells.type):
             cells = cells.cast(cells.type.value_type)
         if cells.type in (pa.large_string(), pa.string_view()):
@@ -59,22 +65,49 @@ def _parquet(path: Path) -> Any:
         return file.read(use_threads=False)
 
 
+def _likeness_to_rows(keys: Collection[str]) -> int:
+    """Files' names are rows. Numbers are rows rather than names are, and a header's words never."""
+    if all(re.search(r"\w\.(jpe?g|png|webp|bmp|tiff?|gif|dcm|ppm|avif|heic)$", key, re.IGNORECASE) for key in keys):
+        return 2
+    if any(column_key(key) in HEADER_MARKS or SCORE_WORDS.intersection(words_of(key)[:1]) for key in keys):
+        return -1
+    return int(all(key.isdecimal() for key in keys))
+
+
+def _records(content: dict[str, Any]) -> Any:
+    """Of an object in any of the ways that pandas and timm write one. A list for each column stays as it is."""
+    if {"columns", "data"} <= content.keys() <= {"columns", "data", "index"}:
+        titles, keys = list(map(str, content["columns"])), content.get("index", range(len(content["data"])))
+        rows = [(str(key), dict(zip(titles, row, strict=True))) for key, row in zip(keys, content["data"], strict=True)]
+    elif all(isinstance(cells, dict) for cells in content.values()):
+        keys = next(iter(content.values()), {})
+        lead = _likeness_to_rows(content) - _likeness_to_rows(keys)
+        is_by_row = lead > 0 or (lead == 0 and _likeness_to_rows(keys) != 1 and len(content) > len(keys))
+        by_column = ((key, {title: cells[key] for title, cells in content.items()}) for key in keys)
+        rows = list(content.items() if is_by_row else by_column)
+    elif _likeness_to_rows(content) == 2:
+        title = "label" if all(isinstance(cell, str | int) for cell in content.values()) else "predictions"
+        rows = [(key, {title: cell}) for key, cell in content.items()]
+    else:
+        return content if all(isinstance(cells, list) for cells in content.values()) else [content]
+    is_named = not all(key.isdecimal() for key, _ in rows) and set(PATH_COLUMNS).isdisjoint(map(column_key, rows[0][1]))
+    return [{"filename": key} | record if is_named else record for key, record in rows]
+
+
 def _json(text: bytes) -> Any:
-    """A record on each line, a list of records, or a list for each column."""
+    """A record on each line, a list of records, a record for each file, or a list for each column."""
     import pyarrow as pa
     import pyarrow.json
 
     if re.search(rb"\}\s*\n\s*\{", text) and text.lstrip().startswith(b"{"):
         return pa.json.read_json(pa.BufferReader(text), pa.json.ReadOptions(use_threads=False, block_size=BLOCK_BYTES))
     content = json.loads(text)
+    if isinstance(content, dict):
+        content = _records(content)
     if isinstance(content, list):  # Not as structs: an older pyarrow sorts the records' keys.
         titles = dict.fromkeys(title for record in content for title in record)
         return pa.table({title: [record.get(title) for record in content] for title in titles})
-    if all(isinstance(cells, dict) for cells in content.values()):  # pandas' default, by column and then by row.
-        rows = list(next(iter(content.values()), []))
-        return pa.table({title: [cells[row] for row in rows] for title, cells in content.items()})
-    is_by_column = all(isinstance(cells, list) for cells in content.values())
-    return pa.table(content) if is_by_column else pa.Table.from_pylist([content])
+    return pa.table(content)
 
 
 def _sheet_text(path: Path, known: Collection[str]) -> bytes:

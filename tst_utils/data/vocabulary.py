@@ -22,6 +22,15 @@ OTHER_SPLIT_NAMES = {
 }
 SPLIT_COLUMNS = ("split", "set", "subset", "partition", "usage", "phase", "data_split", "fold", "kfold")
 
+
+def _class_columns(*kinds: str) -> list[str]:
+    """Such as true_class_name and trueclassname, for the kind `true`."""
+    ends = ("", "_name", "_id", "_index", "_idx")
+    names = [f"{kind}_{noun}{end}" for kind in kinds for noun in ("class", "label", "category") for end in ends]
+    names += [f"{kind}{end}" for kind in kinds for end in ("_name", "_index", "_idx")]  # A prediction_id numbers rows.
+    return [*names, *(name.replace("_", "") for name in names)]
+
+
 LABEL_COLUMNS = ("label", "labels", "class", "fine_label", "target", "category", "class_name", "y_true")
 TRUTH_COLUMNS = (
     *LABEL_COLUMNS,
@@ -29,11 +38,13 @@ TRUTH_COLUMNS = (
     *("actual", "actual_label", "actual_class", "label_true", "label_name", "label_id", "label_ids", "class_id"),
     *("class_index", "class_idx", "class_label", "category_id", "targets", "y_test", "y_val", "test_labels"),
     *("val_labels", "references", "truelabel", "trueclass", "classid", "obs", "targs", "true", "y"),
+    *_class_columns("true", "actual", "gt", "ground_truth", "target"),
 )
 GUESS_COLUMNS = (
     *("pred", "prediction", "predicted", "y_pred", "preds", "predictions", "pred_label", "predicted_label", "guess"),
     *("pred_class", "predicted_class", "label_pred", "y_hat", "yhat", "argmax", "top1", "top_class", "top_label"),
     *("predict", "prediction_label", "predictedlabel", "pred_idx", "predicted_idx", "pred_id", "predicted_index"),
+    *_class_columns("pred", "predicted", "prediction", "top1"),
 )
 NO_LABEL = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?", "unlabelled", "unlabeled")
 

@@ -88,19 +88,22 @@ def _record_ood(row: Row, inside: Scores, outside: Mapping[str, Scores]) -> None
     row.roc = np.mean(list(map(ood.roc_curve, inside["msp"], pooled["msp"])), 0).tolist()
 
 
-def _record_test(row: Row, test: FullOutcomes, resampled: Resampled) -> None:
+def _record_test(row: Row, test: FullOutcomes, resampled: Resampled, groups: np.ndarray | None) -> None:
     _record_figures(row, "test", all_figures(test))
     _record_diagram(row, "test", test.tally)
     row.intervals = resampled.intervals()
-    row.noise_floor = noise_floor(test.outcomes.confidence, test.bins)
+    row.noise_floor = noise_floor(test.outcomes.confidence, test.bins, groups)
     row.images_behind_mce = int(np.median(test.tally.images_behind_mce))
 
 
-def row_of_guesses(model: str, confidence: np.ndarray, correct: np.ndarray, bins: int) -> Row:
+def row_of_guesses(
+    model: str, confidence: np.ndarray, correct: np.ndarray, bins: int, groups: np.ndarray | None
+) -> Row:
     """Without the figures that need the other classes' probabilities."""
     row, unknown = Row(model, None, [0], {}), np.zeros((1, len(correct)))
     outcomes = Outcomes(confidence[None].astype(np.float32), correct[None].astype(np.float64), unknown, unknown)
-    _record_test(row, FullOutcomes(outcomes, np.zeros((1, 1, bins)), bins), resample(outcomes, bins, DEFAULT_RESAMPLES))
+    resampled = resample(outcomes, bins, DEFAULT_RESAMPLES, groups)
+    _record_test(row, FullOutcomes(outcomes, np.zeros((1, 1, bins)), bins), resampled, groups)
     for metric in OF_ALL_CLASSES:
         del row.figures["test"][metric]
         row.intervals.pop(metric, None)
@@ -125,8 +128,8 @@ def score_row(
     row = Row(predictor.model, predictor.mc_samples, predictor.seeds, predictor.settings)
     outcomes = joined([group.outcomes for group in tested], 0)
     test = FullOutcomes(outcomes, np.concatenate([group.classwise_gaps for group in tested]), bins)
-    resampled = resample(outcomes, bins, resamples)
-    _record_test(row, test, resampled)
+    resampled = resample(outcomes, bins, resamples, features.test.groups)
+    _record_test(row, test, resampled, features.test.groups)
     totals = {data: joined([group[data] for group in tallies], 0) for data in features.tallied}
     _record_shift(row, totals)
     for data, total in totals.items():

@@ -47,9 +47,10 @@ class Score:
 def _row(given: GivenPredictions | Guesses, bins: int, name: str) -> tuple[Row, int, str, list[str]]:
     """With the number of images, what the predictions were taken for, and notes."""
     if isinstance(given, Guesses):
-        return row_of_guesses(name, given.confidence, given.correct, bins), len(given.correct), "guesses", given.notes
-    predictions = labelled_logits(given)
-    test = FeatureSet(predictions.logits, predictions.labels)
+        row = row_of_guesses(name, given.confidence, given.correct, bins, given.groups)
+        return row, len(given.correct), "guesses", given.notes
+    predictions = labelled_logits(given, to_calibrate=False)
+    test = FeatureSet(predictions.logits, predictions.labels, predictions.groups)
     row, _ = score_row(single_predictor(name, 0, given_logits), EvaluationFeatures(test), bins)
     return row, len(test), predictions.taken_for, predictions.notes
 

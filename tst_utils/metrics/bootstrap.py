@@ -1,7 +1,7 @@
 """How much of a figure is the test set's own noise.
 
 Every model is resampled with the same draws of test images, so differences between models are paired. A head's
-figure is the mean over its seeds within each resample.
+figure is the mean over its seeds within each resample. Where images come in groups, whole groups are drawn.
 """
 
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 from scipy.optimize import brentq
+from scipy.special import ndtri, stdtrit
 
 from tst_utils.metrics.calibration_error import ece_of_gaps
 from tst_utils.metrics.outcomes import Outcomes, bin_of, sum_by_bin
@@ -80,24 +81,40 @@ class Resampled:
         return percentiles | {"ece": _ece_difference(self, other)}
 
 
-def resample(outcomes: Outcomes, bins: int, resamples: int) -> Resampled:
+def resample(outcomes: Outcomes, bins: int, resamples: int, groups: np.ndarray | None = None) -> Resampled:
     """`outcomes` are (seeds, images)."""
     seeds, images = outcomes.confidence.shape
     slots = bin_of(outcomes.confidence, bins) + bins * np.arange(seeds)[:, None]
     gap = 100 * (outcomes.confidence - outcomes.correct)
     by_bin = sparse.csr_array((gap.ravel(), (slots.ravel(), np.tile(np.arange(images), seeds))), (seeds * bins, images))
     plain = np.stack([100 * outcomes.correct.mean(0), outcomes.nll.mean(0), outcomes.brier.mean(0)])
-    contributions = sparse.vstack([sparse.csr_array(plain), by_bin]).tocsr()
+    contributions = sparse.vstack([sparse.csr_array(plain), by_bin, sparse.csr_array(np.ones((1, images)))]).tocsr()
+    group = _numbered(groups, images)
+    count = drawn_from = int(group.max()) + 1
+    if count == 1:  # A single group shows no spread, so it is as unsure as one of its images.
+        drawn_from = images
+    elif count < images:
+        contributions = contributions @ sparse.csr_array((np.ones(images), (np.arange(images), group)))
 
     generator = np.random.default_rng(derive_seed("bootstrap"))
-    rows = [contributions @ np.ones((images, 1))]
-    block = max(1, BLOCK_VALUES // images)
+    rows = [contributions @ np.ones((drawn_from, 1))]
+    block = max(1, BLOCK_VALUES // drawn_from)
     for start in range(0, resamples, block):
-        draws = generator.integers(0, images, (min(block, resamples - start), images))
-        rows.append(contributions @ sum_by_bin(draws, None, images).T)
-    means = np.concatenate(rows, axis=1).T / images
+        draws = generator.integers(0, drawn_from, (min(block, resamples - start), count))
+        rows.append(contributions @ sum_by_bin(draws, None, drawn_from).T)
+    sums = np.concatenate(rows, axis=1).T
+    means = sums[:, :-1] / sums[:, -1:]
+    if 1 < count < images:  # A few groups understate their own spread, and Student's t makes up for that.
+        means += (means - means[0]) * (stdtrit(count - 1, HIGH) / ndtri(HIGH) * np.sqrt(count / (count - 1)) - 1)
+        means[:, :3] = means[:, :3].clip(0, [100, np.inf, 2])
     gaps = means[:, 3:].reshape(-1, seeds, bins)
     return Resampled({"accuracy": means[:, 0], "ece": _ece(gaps), "nll": means[:, 1], "brier": means[:, 2]}, gaps)
+
+
+def _numbered(groups: np.ndarray | None, images: int) -> np.ndarray:
+    """From 0 on. Groups of one image each give the same draws as none."""
+    group = np.arange(images) if groups is None else np.unique(groups, return_inverse=True)[1]
+    return np.arange(images) if group.max() + 1 == images else group
 
 
 def _ece(gaps: np.ndarray) -> np.ndarray:
@@ -124,13 +141,17 @@ def _ece_difference(one: Resampled, other: Resampled) -> Interval:
     return Interval(measured, low if low > 0 else low - below, high if high < 0 else high + above)
 
 
-def noise_floor(confidence: np.ndarray, bins: int, trials: int = 200) -> Interval:
-    """The ECE that a perfectly calibrated model with these confidences, of (seeds, images), would show."""
+def noise_floor(confidence: np.ndarray, bins: int, groups: np.ndarray | None = None, trials: int = 200) -> Interval:
+    """The ECE that a perfectly calibrated model with these confidences, of (seeds, images), would show.
+
+    The images of a group share their luck.
+    """
+    group = _numbered(groups, confidence.shape[1])
     generator = np.random.default_rng(derive_seed("noise floor"))
     index = bin_of(confidence, bins)
     eces = []
     for trial in range(trials):
         seed = trial % len(confidence)
-        correct = generator.random(confidence.shape[1]) < confidence[seed]
+        correct = generator.random(group.max() + 1)[group] < confidence[seed]
         eces.append(100 * ece_of_gaps(np.bincount(index[seed], confidence[seed] - correct)) / confidence.shape[1])
     return Interval(float(np.mean(eces)), *np.quantile(eces, [LOW, HIGH]).tolist())

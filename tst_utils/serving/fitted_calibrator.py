@@ -11,7 +11,7 @@ from tst_utils.config.job_settings import ServingOptions
 from tst_utils.config.names import PredictionKind, printable
 from tst_utils.config.settings import Settings
 from tst_utils.data.image_files import is_image
-from tst_utils.data.prediction_arrays import GivenPredictions, PredictionForm, from_python
+from tst_utils.data.prediction_arrays import GivenPredictions, PredictionForm
 from tst_utils.data.prediction_files import read_new
 from tst_utils.decisions.held_out import HeldOut
 from tst_utils.decisions.thresholds import Thresholds
@@ -57,7 +57,7 @@ class ServedLogits:
         record = read_model_record(folder)
         if "predictions" not in record:
             raise TstError(f"{folder} holds a model that takes images. Open it with tst_utils.load.")
-        decider, form = load_decider(record, folder, trust), PredictionForm(**record["predictions"])
+        decider, form = load_decider(record, folder, trust), PredictionForm.from_dict(record["predictions"])
         choice, held_out = record.get("choice", ""), load_held_out(record, folder)
         return cls(decider, record["method"], tuple(record["classes"]), form, choice, held_out)
 
@@ -71,7 +71,7 @@ class ServedLogits:
     def read(self, path: Path, settings: Settings, with_labels: bool = False) -> GivenPredictions:
         if path.is_dir() or is_image(path):
             raise TstError(f"The model was calibrated from predictions, so it takes a file of them, not {path}.")
-        given = read_new(path, self.classes, PredictionSettings.of(settings), with_labels)
+        given = read_new(path, self.classes, self.form, PredictionSettings.of(settings), with_labels)
         say(printable(given.description))
         return given
 
@@ -111,7 +111,7 @@ class FittedCalibrator:
         return self.decide(predictions, kind=kind).probabilities
 
     def decide(self, predictions: Any, *, kind: PredictionKind = "auto") -> Answers:
-        verdicts = self._served.verdicts(from_python(predictions, kind=kind))
+        verdicts = self._served.verdicts(self._served.form.given(predictions, kind, self.classes))
         label, decision = likeliest(verdicts.probabilities), np.array(DECISIONS)[verdicts.decision]
         return Answers(verdicts.probabilities, label, verdicts.abstain, verdicts.shortlist, decision)
 

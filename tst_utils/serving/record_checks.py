@@ -3,9 +3,11 @@
 import math
 import reprlib
 from collections.abc import Collection, Sequence
+from dataclasses import fields
 from typing import Any
 
 from tst_utils.config.names import check_classes
+from tst_utils.data.prediction_arrays import PredictionForm, Reading
 from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.decisions.thresholds import ALL_CLASSES, NEVER, TOP_CLASS_ONLY
 from tst_utils.errors import TstError, unknown_name
@@ -68,9 +70,22 @@ def _check_onnx(onnx: dict[str, Any]) -> None:
 
 
 def _check_predictions(form: dict[str, Any], classes: tuple[str, ...]) -> None:
-    if form.keys() != {"kind", "columns"} or form["kind"] not in ("logits", "probs"):
+    if "columns" not in form or form.get("kind") not in ("logits", "probs"):
         raise TstError("`predictions` must have a `kind`, which is logits or probs, and its `columns`.")
     check_class_count(classes, max(2, checked_field(form, "columns", int)))
+    form = {"floor": 0.5, "like_probabilities": False, "reading": {}} | form
+    reading = checked_field(form, "reading", dict)
+    for part, known in ((form, PredictionForm), (reading, Reading)):
+        for name in part.keys() - set(names := [field.name for field in fields(known)]):
+            raise unknown_name("entry of `predictions`", str(name), names)
+    checked_field(form, "like_probabilities", bool)
+    if type(form["floor"]) is not float or not 0 < form["floor"] < 1:
+        raise TstError("`floor` must be a number between 0 and 1.")
+    for name, value in reading.items():
+        for text in checked_field(reading, name, list) if name in ("score_columns", "headers") else [value or ""]:
+            checked_field({name: text}, name, str)
+    if len(reading.get("headers", ())) not in (0, form["columns"]):
+        raise TstError("`headers` must have a name for each of the `columns`, or none.")
 
 
 def check_class_count(classes: Sequence[str], outputs: int) -> None:

@@ -16,7 +16,6 @@ from tst_utils.data.prediction_arrays import (
     checked_labels,
     checked_values,
     counted_from,
-    from_python,
     groups_note,
     groups_of,
     written_labels,
@@ -57,7 +56,7 @@ def predictions_in_file(model: ServedLogits, config: CheckConfig) -> NewData:
 def predictions_in_memory(
     model: ServedLogits, values: Any, labels: Any, kind: PredictionKind, groups: Any = None
 ) -> NewData:
-    given = from_python(values, kind=kind, groups=groups)
+    given = model.form.given(values, kind, model.classes, groups)
     if labels is not None:
         given = replace(given, labels=positions_in(model.classes, written_labels(labels), given.names, given.row))
     return _of_given(model, given)
