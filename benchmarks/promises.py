@@ -33,6 +33,7 @@ from tst_utils.serving.decider import ANSWER, Verdicts
 from tst_utils.serving.pytorch import TorchNetwork
 
 ERROR_RATE, COVERAGE = 0.05, 0.95
+RUN_ERROR_RATE = 0.15  # The CNN is right on 71%, and at 5% most draws would answer nothing.
 SIZES = (300, 1000, 3000)
 SIZE_COLUMNS = ("Size", "MAPIE", "MAPIE with the top class", "MAPIE alone")
 
@@ -162,7 +163,7 @@ def served_run_trials(data_dir: Path, draws: int) -> dict[str, float]:
             words += [f"--{flag}={place}" for flag, place in (places | {"cache-dir": scratch}).items()]
             with contextlib.redirect_stdout(io.StringIO()):
                 assert run_command("train-base", words, "tst") == 0
-            served = tst_utils.load(f"{scratch}/run", error_rate=ERROR_RATE, device="cpu")._served
+            served = tst_utils.load(f"{scratch}/run", error_rate=RUN_ERROR_RATE, device="cpu")._served
             network, geometry = served.network, served.preprocessing.geometry
             assert isinstance(network, TorchNetwork)
             if not trials:
@@ -171,7 +172,7 @@ def served_run_trials(data_dir: Path, draws: int) -> dict[str, float]:
             verdicts = Verdicts.joined(map(network, blocks))  # In blocks, which is quicker than it is served.
         answered = verdicts.decision == ANSWER
         wrong = answered & (verdicts.probabilities.argmax(1) != source.labels)
-        trials.append([wrong.sum() > ERROR_RATE * answered.sum(), answered.mean()])
+        trials.append([wrong.sum() > RUN_ERROR_RATE * answered.sum(), answered.mean()])
     return dict(zip(("Broken", "Answered"), np.mean(trials, 0), strict=True))
 
 
@@ -250,7 +251,10 @@ def main() -> None:
     if cases := [name for name in wanted if name in CASES]:
         print(error_rate_table(populations, options.draws, cases).markdown(), flush=True)
     if "run" in wanted:
-        print(f"A served run: {_cell(served_run_trials(options.data_dir, options.draws))}\n", flush=True)
+        print(
+            f"A served run, at {RUN_ERROR_RATE:.0%}: {_cell(served_run_trials(options.data_dir, options.draws))}\n",
+            flush=True,
+        )
     for per_class in (False, True) if "coverage" in wanted else ():
         print(coverage_table(populations, options.draws, per_class).markdown(), flush=True)
 

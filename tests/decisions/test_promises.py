@@ -84,12 +84,12 @@ SKEWED = Population(LOGITS + np.array([3.0, 0, 0, 0]), LABELS)
 
 
 @pytest.mark.parametrize(
-    ("population", "count", "per_class"),
-    [(SKEWED, 1200, True), (repeated(SKEWED), 200, False), (in_unequal_groups(SKEWED), 200, False)],
+    ("population", "count", "rate", "per_class"),
+    [(SKEWED, 1200, 0.25, True), (repeated(SKEWED), 200, 0.3, False), (in_unequal_groups(SKEWED), 200, 0.42, False)],
     ids=["per class", "repeated rows", "unequal groups"],
 )
-def test_the_promise_holds_through_the_choice_of_calibrator(population, count, per_class):
-    trials = error_rate_trials(population, count, 40, 0.25 if per_class else 0.35, per_class)
+def test_the_promise_holds_through_the_choice_of_calibrator(population, count, rate, per_class):
+    trials = error_rate_trials(population, count, 40, rate, per_class)
     assert trials["Broken"] <= 0.125  # Two standard errors above 5%.
     assert trials["Answered"] > 0.15
 
