@@ -17,6 +17,7 @@ from pathlib import Path
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
+from tst_utils.calibrators.classifier import LastLayer
 from tst_utils.calibrators.fitting import calibrator_class
 from tst_utils.config.names import printable
 from tst_utils.errors import TstError
@@ -125,7 +126,8 @@ def extract_features(
     stored = store.of_all(extra.with_splits(workspace.splits.sets))
     # As in the paper, the train NLL is over the official training set, its validation part included.
     train = [stored["train"], stored["val"]] if workspace.splits.val_from_train else [stored["train"]]
-    scores = feature_scores(workspace.reference(reestimated_bn), with_mahalanobis=True) if extra.ood else []
+    reference, classifier = workspace.reference(reestimated_bn), LastLayer.of(store.backbone.classifier)
+    scores = feature_scores(reference, with_mahalanobis=True, classifier=classifier) if extra.ood else []
     return extra.features(stored, {"train": train, "val": [stored["val"]]}, scores, store.backbone.channels)
 
 

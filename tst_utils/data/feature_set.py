@@ -36,9 +36,12 @@ class FeatureSet:
     def chunks(self) -> Iterator["FeatureSet"]:
         return map(self.subset, chunk_rows(len(self)))
 
-    def reference(self) -> np.ndarray:
+    def reference_rows(self) -> np.ndarray:
         """A stratified sample that is small enough to store with a model."""
-        return self.values[stratified_sample(self.labels, REFERENCE_IMAGES, 0)]
+        return stratified_sample(self.labels, REFERENCE_IMAGES, 0)
+
+    def reference(self) -> np.ndarray:
+        return self.values[self.reference_rows()]
 
 
 def in_chunks(function: Callable[[np.ndarray], np.ndarray], values: np.ndarray) -> np.ndarray:

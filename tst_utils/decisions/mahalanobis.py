@@ -50,13 +50,18 @@ class Mahalanobis:
     """Centred and whitened."""
 
     @classmethod
-    def of(cls, features: np.ndarray, labels: np.ndarray) -> Self:
-        classes, positions = np.unique(labels, return_inverse=True)
-        blocks = [slice(start, start + BLOCK_IMAGES) for start in range(0, len(labels), BLOCK_IMAGES)]
+    def of(cls, features: np.ndarray, labels: np.ndarray, kept: np.ndarray | None = None) -> Self:
+        """Of all rows, or of those that are `kept`."""
+        kept = np.arange(len(labels)) if kept is None else kept
+        classes, counts = np.unique(labels[kept], return_counts=True)
+        positions, blocks = (
+            np.searchsorted(classes, labels),
+            np.split(kept, range(BLOCK_IMAGES, len(kept), BLOCK_IMAGES)),
+        )
         means = np.zeros((len(classes), features.shape[1]))
         for rows in blocks:
             np.add.at(means, positions[rows], unit_length(features[rows]).astype(np.float64))
-        means /= np.bincount(positions)[:, None]
+        means /= counts[:, None]
         covariance = shrunk_covariance(unit_length(features[rows]) - means[positions[rows]] for rows in blocks)
         centre, whitening = means.mean(0), whitening_of(covariance)
         return cls(

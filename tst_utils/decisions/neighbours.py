@@ -1,8 +1,11 @@
 """The nearest-neighbour OOD score (Sun et al., 2022): how near an image's features lie to a bank of reference ones."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
+import numpy as np
+
+from tst_utils.data.feature_set import in_chunks
 from tst_utils.metrics.array_ops import Array, largest, namespace
 
 NEIGHBOURS = 10
@@ -13,27 +16,43 @@ def unit_length(features: Array) -> Array:
     return features / lengths.clip(1e-12, None)
 
 
-def nearest_similarities(features: Array, bank: Array, skip: int = 0) -> Array:
-    """Cosine similarities to the nearest rows of `bank`, which have length 1. An image of the bank skips 1: itself."""
-    count = max(1, min(NEIGHBOURS, len(bank) - 1))
-    return largest(unit_length(features) @ bank.T, count + skip)[:, skip:]
+def nearest_similarities(features: Array, bank: Array, count: int = NEIGHBOURS) -> Array:
+    """Cosine similarities to the nearest rows of `bank`, which have length 1."""
+    return largest(unit_length(features) @ bank.T, max(1, min(count, len(bank) - 1)))
 
 
-def familiarity(features: Array, bank: Array, skip: int = 0) -> Array:
-    """The score: the similarity to the tenth-nearest."""
-    return nearest_similarities(features, bank, skip)[:, -1]
+def usual_class_size(counts: np.ndarray) -> float:
+    """That of the median image's class."""
+    return float(np.median(np.repeat(counts, counts)))
 
 
 @dataclass(frozen=True)
 class Neighbours:
+    """The similarity to the neighbour of this `rank`."""
+
     name: ClassVar[str] = "knn"
 
     bank: Array
     """Reference features of length 1."""
+    rank: int = NEIGHBOURS
+
+    @classmethod
+    def of(cls, features: np.ndarray, labels: np.ndarray) -> Self:
+        """Small classes get a lower rank, or a familiar image's neighbour would be of another class."""
+        return cls(unit_length(features), int(np.clip(usual_class_size(np.bincount(labels)) // 2, 1, NEIGHBOURS)))
 
     @property
     def width(self) -> int:
         return self.bank.shape[1]
 
     def __call__(self, features: Array) -> Array:
-        return familiarity(features, self.bank)
+        return nearest_similarities(features, self.bank, self.rank)[:, -1]
+
+    def left_out(self, groups: np.ndarray) -> np.ndarray:
+        """The score of each image of the bank among those of other groups. If those are too few, by the farthest."""
+
+        def of_rows(rows: np.ndarray) -> np.ndarray:
+            nearest = largest(np.where(groups[rows, None] == groups, -1, self.bank[rows] @ self.bank.T), self.rank)
+            return nearest[np.arange(len(rows)), (nearest > -1).sum(1) - 1]
+
+        return in_chunks(of_rows, np.arange(len(groups)))

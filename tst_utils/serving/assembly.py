@@ -1,42 +1,58 @@
 """What a model of images needs beside its calibrator: an OOD score, and what it keeps of held-out images."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Self
 
 import numpy as np
 
+from tst_utils.calibrators.classifier import Classifier, LastLayer
 from tst_utils.data.appearance import appearance_of
-from tst_utils.data.feature_set import FeatureSet, in_chunks
+from tst_utils.data.feature_set import REFERENCE_IMAGES, FeatureSet, in_chunks
+from tst_utils.data.groups import one_of_each, rows_with
 from tst_utils.data.images import ImageSet
 from tst_utils.data.preprocessing import Geometry
-from tst_utils.data.sampling import stratified_order
+from tst_utils.data.sampling import stratified_order, stratified_sample
 from tst_utils.decisions.held_out import FAMILIARITY, HeldOut
 from tst_utils.decisions.mahalanobis import MOST_FEATURES, Mahalanobis
-from tst_utils.decisions.neighbours import Neighbours, familiarity, unit_length
+from tst_utils.decisions.neighbours import Neighbours
 from tst_utils.decisions.ood_scores import OodScore
+from tst_utils.decisions.rare_classes import Distance, ReferenceClasses, WithRareClasses
 from tst_utils.decisions.thresholds import OOD_ACCEPTANCE, Thresholds, just_below
 from tst_utils.metrics.ood import acceptance_threshold
 
 FOLDS = 10
 
 
-def feature_scores(reference: FeatureSet, with_mahalanobis: bool) -> list[OodScore]:
-    scores: list[OodScore] = [Neighbours(unit_length(reference.reference()))]
-    if with_mahalanobis and reference.values.shape[1] <= MOST_FEATURES:
-        scores.append(Mahalanobis.of(reference.values, reference.labels))
-    return scores
+def feature_scores(
+    reference: FeatureSet, with_mahalanobis: bool, classifier: Classifier | None = None
+) -> list[OodScore]:
+    """The model's own `classifier` knows the classes that the reference lacks."""
+    rows = reference.reference_rows()
+    distances: list[Distance] = [Neighbours.of(reference.values[rows], reference.labels[rows])]
+    has_folds = len(np.unique(reference.grouping)) > 1
+    if with_mahalanobis and has_folds and reference.values.shape[1] <= MOST_FEATURES:
+        distances.append(Mahalanobis.of(reference.values, reference.labels))
+    classes = ReferenceClasses.of(reference, classifier.weight if isinstance(classifier, LastLayer) else None)
+    return [classes.added_to(each, *_left_out(each, reference)) if len(classes.rare) else each for each in distances]
 
 
-def _scores_of_the_reference(score: OodScore, reference: FeatureSet) -> np.ndarray:
-    """As if each image were new, so from a reference without it."""
+def _left_out(score: Distance, reference: FeatureSet) -> tuple[np.ndarray, np.ndarray]:
+    """Rows of the reference, which are all of a small one, and the score of each as if its group were new."""
+    groups = reference.grouping
     if isinstance(score, Neighbours):
-        return in_chunks(partial(familiarity, bank=score.bank, skip=1), reference.reference())
-    scores = np.empty(len(reference), np.float32)
-    for fold in np.array_split(stratified_order(reference.labels, "ood folds"), FOLDS):
-        others = reference.subset(np.setdiff1d(np.arange(len(reference)), fold))
-        scores[fold] = in_chunks(Mahalanobis.of(others.values, others.labels), reference.values[fold])
-    return scores
+        rows = reference.reference_rows()
+        return rows, score.left_out(groups[rows])
+    scores, firsts = np.full(len(reference), np.nan, np.float32), one_of_each(groups)
+    order = firsts[stratified_order(reference.labels[firsts], "ood folds")]
+    for fold in np.array_split(order, min(FOLDS, len(order))):
+        rows = rows_with(groups, fold)
+        others = Mahalanobis.of(reference.values, reference.labels, np.setdiff1d(np.arange(len(reference)), rows))
+        rows = rows[stratified_sample(reference.labels[rows], REFERENCE_IMAGES, 0)]
+        scores[rows] = in_chunks(others, reference.values[rows])
+        if np.isfinite(scores).sum() >= REFERENCE_IMAGES:
+            break
+    rows = np.flatnonzero(np.isfinite(scores))
+    return rows, scores[rows]
 
 
 @dataclass(frozen=True)
@@ -47,9 +63,9 @@ class OodReference:
 
     @classmethod
     def of(cls, score: OodScore, images: FeatureSet, are_its_reference: bool = False) -> Self:
-        if are_its_reference:
-            return cls(score, _scores_of_the_reference(score, images))
-        return cls(score, in_chunks(score, images.values))
+        if not are_its_reference:
+            return cls(score, in_chunks(score, images.values))
+        return cls(score, score.left_out if isinstance(score, WithRareClasses) else _left_out(score, images)[1])
 
     @property
     def thresholds(self) -> Thresholds:

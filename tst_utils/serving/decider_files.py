@@ -16,7 +16,7 @@ from tst_utils.calibrators.classifier import (
     references_in,
 )
 from tst_utils.calibrators.fitting import calibrator_class
-from tst_utils.decisions.ood_scores import score_from_arrays
+from tst_utils.decisions.ood_scores import arrays_of, score_from_arrays
 from tst_utils.decisions.thresholds import Thresholds
 from tst_utils.errors import checking
 from tst_utils.serving.decider import Decider
@@ -43,7 +43,7 @@ def save_decider(decider: Decider, classes: int, folder: Path) -> dict[str, Any]
     if isinstance(fitted.base_logits, LastLayer | KeptLogits):
         arrays |= prefixed("classifier", vars(fitted.base_logits))
     if decider.ood is not None:
-        arrays |= prefixed("ood", vars(decider.ood))
+        arrays |= prefixed("ood", arrays_of(decider.ood))
     save_arrays(folder / ARRAYS, arrays, "numpy")
     calibrator = description(fitted.kind, fitted.calibrator)
     for key, reference in references_in(calibrator).items():

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from tst_utils.data.transforms import ToInput
-from tst_utils.decisions.ood_scores import score_from_arrays
+from tst_utils.decisions.ood_scores import arrays_of, score_from_arrays
 from tst_utils.decisions.thresholds import Cutoffs, Thresholds
 from tst_utils.errors import TstError
 from tst_utils.models.backbones.feature_extractor import Backbone
@@ -137,7 +137,7 @@ class Traceable(nn.Module):
         super().__init__()
         decider = network.decider
         self.backbone = network.backbone
-        ood = decider.ood and score_from_arrays({name: _as_tensor(part) for name, part in vars(decider.ood).items()})
+        ood = decider.ood and score_from_arrays(arrays_of(decider.ood), _as_tensor)
         self.decider = Decider(decider.classifier.rebuilt(_as_tensor), decider.thresholds, ood)
         # The exporter must know every module that runs.
         self.parts = nn.ModuleList(
