@@ -6,7 +6,7 @@ from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
 
 from tst_utils.decisions.mahalanobis import Mahalanobis
-from tst_utils.decisions.neighbours import familiarity, nearest_similarities, unit_length
+from tst_utils.decisions.neighbours import Neighbours, nearest_similarities, unit_length
 
 
 @pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
@@ -17,7 +17,7 @@ def test_nearest_neighbours_equal_scikit_learn_on_arrays_and_on_tensors(convert)
         nearest_similarities(convert(queries), stored), 1 - reference.kneighbors(queries)[0], atol=1e-5
     )
     np.testing.assert_allclose(
-        familiarity(convert(bank), stored, skip=1), 1 - reference.kneighbors()[0][:, -1], atol=1e-5
+        Neighbours(unit_length(bank)).left_out(np.arange(500)), 1 - reference.kneighbors()[0][:, -1], atol=1e-5
     )
 
 
