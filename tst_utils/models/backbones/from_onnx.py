@@ -18,6 +18,8 @@ from tst_utils.storage.digests import digest
 
 INPUT_TYPES = {"tensor(float)": torch.float32, "tensor(float16)": torch.float16, "tensor(double)": torch.float64}
 RESHAPING = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Cast")
+ROUNDING = ("QuantizeLinear", "Round", "Floor")
+SCALING = ("DequantizeLinear", "Add", "Sub", "Mul", "Div", "Clip")
 KIND_AFTER: dict[str, PredictionKind] = {"Softmax": "probs", "Sigmoid": "probs"}
 KIND_AFTER |= dict.fromkeys(("Gemm", "MatMul", "Conv", "LogSoftmax"), "logits")
 PLACEHOLDER = "Classifier"
@@ -107,13 +109,48 @@ def _kind_by_graph(graph: Any, output: str) -> PredictionKind:
     return "auto" if node is None else KIND_AFTER.get(node.op_type, "auto")
 
 
+def _become(node: Any, operator: str, inputs: list[str]) -> None:
+    node.op_type, node.domain, node.input[:] = operator, "", inputs
+    del node.attribute[:]
+
+
+def _unround_probabilities(graph: Any, output: Any) -> None:
+    """An 8-bit model rounds most probabilities to 0, so they neither sum to 1 nor give logits. Take that step off."""
+    producers = {name: node for node in graph.node for name in node.output if node.op_type != "Constant"}
+    node, steps = producers.get(output.name), []
+    while node and node.op_type in RESHAPING + ROUNDING + SCALING:
+        computed = [name for name in node.input if name in producers]
+        if not computed or (len(computed) > 1 and node.op_type in SCALING):
+            break
+        steps.append((node, computed[:1]))
+        node = producers[computed[0]]
+    if node is None:
+        return
+    operators, last = [step.op_type for step, _ in steps], node.op_type
+    if last in ("QLinearSoftmax", "QLinearSigmoid") and "DequantizeLinear" in operators:
+        # onnxruntime's fused forms take integers, whose scale and zero point are the next two inputs.
+        ending, given = steps[operators.index("DequantizeLinear")]
+        _become(ending, last.removeprefix("QLinear"), given)
+        _become(node, "DequantizeLinear", node.input[:3])
+    elif last in ("Softmax", "Sigmoid", "Div") and set(operators) & set(ROUNDING):  # A softmax may be spelt out.
+        for step, given in steps:
+            if step.op_type == "Cast":
+                next(
+                    setting for setting in step.attribute if setting.name == "to"
+                ).i = output.type.tensor_type.elem_type
+            elif step.op_type not in RESHAPING:
+                _become(step, "Identity", given)
+    else:
+        return
+    del graph.value_info[:]  # It has the integers' types.
+
+
 def _uncover_logits(graph: Any, backbone: Backbone) -> bool:
     """Take off a final softmax or sigmoid, whose rounding to 0 and 1 would lose the largest logits."""
     node = _last_computation(graph, backbone.reading.output)
     if backbone.reading.kind != "probs" or node is None or node.op_type not in ("Softmax", "Sigmoid"):
         return False
-    node.op_type = "Identity"
-    del node.attribute[:]
+    _become(node, "Identity", node.input[:1])
     return True
 
 
@@ -124,6 +161,9 @@ def load_onnx(path: Path, supplied: Supplied) -> Pretrained:
         model = onnx.load(path)
         if sum(len(tensor.raw_data) for tensor in model.graph.initializer) > LARGEST_FILE:
             raise TstError(f"{path} is over the 2 GB that one ONNX file can hold. Use --predictions.")
+        for output in model.graph.output:
+            if output.type.tensor_type.elem_type in (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16):
+                _unround_probabilities(model.graph, output)
         network = OnnxClassifier(model.SerializeToString())
     if "decisions" in {fact.key for fact in model.metadata_props}:
         raise TstError(f"{path} is calibrated already. Give the model that it was made from.")

@@ -217,5 +217,5 @@ def _kind_of(scores: Tensor, known: PredictionKind) -> PredictionKind:
         raise TstError("The model's one output could be a probability or a logit. Pass --output-kind probs or logits.")
     raise TstError(
         f"The model's outputs lie between 0 and 1 but do not sum to 1, as after a sigmoid. {MULTI_LABEL} "
-        "If they are logits, pass --output-kind logits."
+        "If they are logits, pass --output-kind logits. If they are a rounded softmax, leave that out of the model."
     )
