@@ -58,11 +58,10 @@ def without_timm(monkeypatch):
     imagenet_names.cache_clear()
 
 
-@pytest.mark.parametrize("outputs", [10, 1000])
-def test_without_timm_folder_ids_are_other_classes_and_a_warning_says_why(without_timm, capsys, outputs):
-    assert match_classes([TENCH, TISSUE], [str(number) for number in range(outputs)], ignore) is None
+def test_without_timm_folder_ids_match_only_themselves(without_timm):
+    with pytest.raises(TstError, match="pip install timm"):
+        match_classes([TENCH, TISSUE], [str(number) for number in range(1000)], ignore)
     assert match_classes([TENCH, TISSUE], [TISSUE, TENCH], ignore) == [1, 0]
-    assert capsys.readouterr().err.count("pip install timm") == 1
 
 
 @needs_timm

@@ -187,16 +187,15 @@ def test_what_is_missing_or_does_not_apply_is_named_before_any_pass(
     assert backbone_passes == []
 
 
-SWAPPED, CHANCE = "takes Trouser for Sandal, Sandal for Trouser", "no more than by chance"
-
-
-@pytest.mark.parametrize(
-    ("order", "scale", "expected"), [([0, 1, 2], 1, []), ([1, 0, 2], 1, [SWAPPED]), ([0, 1, 2], 0, [CHANCE])]
-)
-def test_classes_in_the_wrong_order_and_a_model_at_chance_are_said(given, weight, tmp_path, order, scale, expected):
-    model = write_onnx(tmp_path / "m.onnx", scale * weight[order], "Softmax")
-    said = run_tst("calibrate", *words(given, model, tmp_path / "out", "--classes", given / "classes.txt", *SCALING))
-    assert [sign for sign in (SWAPPED, CHANCE) if sign in said.stderr] == expected
+def test_classes_in_the_wrong_order_are_refused_and_a_model_at_chance_is_said(given, weight, tmp_path):
+    flags = "--classes", given / "classes.txt", *SCALING, "--error-rate", "none"
+    swapped = write_onnx(tmp_path / "swapped.onnx", weight[[1, 0, 2]], "Softmax")
+    message = refusal("calibrate", *words(given, swapped, tmp_path / "out", *flags))
+    assert "takes Trouser for Sandal, Sandal for Trouser" in message
+    for scale in (0, 1):
+        model = write_onnx(tmp_path / "m.onnx", scale * weight, "Softmax")
+        said = run_tst("calibrate", *words(given, model, tmp_path / f"out{scale}", *flags)).stderr
+        assert ("no more than by chance" in said, "another order" in said) == (not scale, False)
 
 
 def test_a_network_that_is_random_in_eval_mode_is_named(given, tmp_path):

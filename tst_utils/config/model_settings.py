@@ -30,10 +30,14 @@ class ModelSettings(InputSettings):
     """The pixels are then divided by this."""
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] | None = None
     """Default: the model's own, or else bilinear."""
+    channel_order: Literal["rgb", "bgr"] | None = None
+    """In which the model takes the colours. Default: that of its image processor, or else rgb."""
     output_name: str | None = None
     """The name or the position of the class scores, where a model has several outputs."""
     output_kind: PredictionKind = "auto"
     """What the class scores are, where the model does not show it."""
+    new_classifier: bool = False
+    """Set the model's classifier aside. A calibration then trains one for the data's classes, on the features."""
 
     def validate(self) -> None:
         super().validate()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tst_utils.data.class_matching import respelt
 from tst_utils.data.images import ArraySource, Source
 from tst_utils.data.parquet import built_in_parquet, missing_shards
 from tst_utils.data.tiny_imagenet import tiny_imagenet_files
@@ -103,10 +104,16 @@ def built_in_source(name: str, split: str, data_dir: Path | None, may_fetch: boo
                 folders.append(root / spec.hub_folder)
             for folder in folders:
                 if files := sorted(folder.glob(pattern)):
-                    return built_in_parquet(files)
+                    return _from_parquet(files)
     if spec.hub_id is None:
         raise NotAvailable(f"{name} is not on the Hub. Pass --data-dir DIR, where DIR has its files.")
-    return built_in_parquet(_hub_files(name, spec.hub_id, f"{spec.hub_folder}/{pattern}", data_dir, may_fetch))
+    return _from_parquet(_hub_files(name, spec.hub_id, f"{spec.hub_folder}/{pattern}", data_dir, may_fetch))
+
+
+def _from_parquet(files: list[Path]) -> Source:
+    source = built_in_parquet(files)
+    source.classes = respelt(source.classes)
+    return source
 
 
 def _hub_files(name: str, hub_id: str, pattern: str, data_dir: Path | None, may_fetch: bool) -> list[Path]:

@@ -1,5 +1,6 @@
 """Match the data's classes to a model's outputs, by name."""
 
+import difflib
 import functools
 import re
 import unicodedata
@@ -7,8 +8,17 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tst_utils.data.imagenet import BACKGROUND, IMAGENET_CLASSES, imagenet_names, is_imagenet_id
-from tst_utils.errors import some
+from tst_utils.errors import TstError, some
 from tst_utils.system.console import Note
+
+NEARLY_ALL = 3 / 4
+NEARLY_ALIKE = 0.75  # By difflib's ratio: rose and roses, or grey and gray.
+MOST_NAMED = 10
+
+
+def respelt(classes: Sequence[str]) -> tuple[str, ...]:
+    """The Hub's CIFAR-100 has `cra` for `crab`, and so have the models that were trained on it."""
+    return tuple("crab" if name == "cra" and "crab" not in classes else name for name in classes)
 
 
 def _key(name: str) -> str:
@@ -20,7 +30,7 @@ def _key(name: str) -> str:
 def _spellings(outputs: tuple[str, ...]) -> dict[tuple[str, str], set[int]]:
     """The outputs by each rule and spelling. ImageNet's names list synonyms, as in `tabby, tabby cat`."""
     found = defaultdict(set)
-    for index, output in enumerate(outputs):
+    for index, output in (*enumerate(outputs), *enumerate(respelt(outputs))):
         found["exact", output].add(index)
         found["loose", _key(output)].add(index)
         for synonym in output.split(","):
@@ -59,8 +69,7 @@ def _first_imagenet_output(outputs: Sequence[str]) -> int | None:
 
 def _outputs_of_ids(folders: Sequence[str], outputs: Sequence[str]) -> dict[str, int | None]:
     """By position where that is known, since ImageNet has two cranes and two maillots. Else by name."""
-    if not (names := imagenet_names()):
-        return {}
+    names = imagenet_names()
     if (first := _first_imagenet_output(outputs)) is not None:
         return {folder: first + position for position, folder in enumerate(names)}
     found = {folder: _output_named(names[folder], outputs) for folder in folders if folder in names}
@@ -73,7 +82,7 @@ def _outputs_of_ids(folders: Sequence[str], outputs: Sequence[str]) -> dict[str,
 def _outputs_named(classes: Sequence[str], outputs: Sequence[str]) -> list[int | None]:
     found = {name: _output_named(name, outputs) for name in classes}
     folders = [name for name, output in found.items() if output is None and is_imagenet_id(name)]
-    if folders and outputs:
+    if folders and outputs and not any(map(is_imagenet_id, outputs)):
         of_ids = _outputs_of_ids(folders, outputs)
         found |= {folder: of_ids.get(folder) for folder in folders}
     return [found[name] for name in classes]
@@ -85,6 +94,12 @@ def _first_numbered_output(classes: Sequence[str], outputs: Sequence[str]) -> in
     return int(has_background and "0" in classes and str(IMAGENET_CLASSES) not in classes)
 
 
+def _implied_count(numbers: Sequence[str]) -> int:
+    """Many numbers with gaps between them are a sample of more classes."""
+    span = max(map(int, numbers), default=0) - min(map(int, numbers), default=0) + 1
+    return max(span, len(numbers)) if len(numbers) >= 10 else len(numbers)
+
+
 def outputs_of_classes(classes: Sequence[str], outputs: Sequence[str], note: Note) -> list[int | None]:
     """The model's output for each of the data's classes, where it has one."""
     matched = _outputs_named(classes, outputs)
@@ -92,7 +107,7 @@ def outputs_of_classes(classes: Sequence[str], outputs: Sequence[str], note: Not
         note(f"The model's {len(outputs):,} outputs have no names. The last 1,000 are taken for ImageNet's classes.")
     are_positions = all(name.isdecimal() and int(name) < len(outputs) for name in classes)
     # Ten numbered folders are no reason to believe that they are the first ten classes of ImageNet.
-    if are_positions and 2 * len(classes) > len(outputs) and all(index is None for index in matched):
+    if are_positions and 2 * _implied_count(classes) > len(outputs) and all(index is None for index in matched):
         first = _first_numbered_output(classes, outputs)
         note(f"The data's classes are numbers, taken as the model's outputs from {first}: 0 is '{outputs[first]}'.")
         return [first + int(name) for name in classes]
@@ -107,14 +122,32 @@ def outputs_by_name(classes: Sequence[str], outputs: Sequence[str], note: Note) 
     return [index for index in matched if index is not None], unmatched
 
 
+def _check_not_misspelt(unmatched: list[str], classes: int, spare: list[str]) -> None:
+    """A few other names are more likely a slip than a wish to lose the model's classifier."""
+    spelt = {_key(name): name for name in spare}
+    alike = (difflib.get_close_matches(_key(name), spelt.keys() - {_key(name)}, 1, NEARLY_ALIKE) for name in unmatched)
+    if classes - len(unmatched) < NEARLY_ALL * classes and not all(alike):
+        return
+    pairs = [f"'{name}'" for name in unmatched]
+    for position, name in enumerate(unmatched[:MOST_NAMED] if spare else ()):
+        [nearest] = difflib.get_close_matches(_key(name), spelt, 1, 0)
+        pairs[position] += f" (nearest: '{spelt[nearest]}')"
+    raise TstError(
+        f"No one output of the model matches {len(unmatched):,} of the data's {classes:,} classes: "
+        f"{some(pairs, MOST_NAMED)}. Spell them alike, in the data or with --classes FILE, or leave their images out. "
+        "To train a new classifier for the data's classes instead, pass --new-classifier."
+    )
+
+
 def match_classes(classes: Sequence[str], outputs: Sequence[str] | None, note: Note) -> list[int] | None:
     """The model's output for each of the data's classes, or None if its classifier is for other classes."""
     if outputs is None:
-        note("The model has no classifier for these classes, so a new classifier is trained on its features.")
+        note("The data's classes get a new classifier, which is trained on the model's features.")
         return None
     matched, unmatched = outputs_by_name(classes, outputs, note)
     if unmatched:
         spare = [name.partition(",")[0] for output, name in enumerate(outputs) if output not in matched]
+        _check_not_misspelt(unmatched, len(classes), spare)
         remedy = " If they are the same, spell them alike in --classes." if len(spare) == len(unmatched) else ""
         note(
             f"The data has other classes than the model ({some(unmatched)}, against {some(spare) or 'no more'}), "

@@ -3,7 +3,7 @@
 import functools
 import re
 
-from tst_utils.system.console import warn
+from tst_utils.errors import TstError
 
 IMAGENET_CLASSES = 1000
 BACKGROUND = "background"
@@ -15,11 +15,10 @@ def is_imagenet_id(name: str) -> bool:
 
 @functools.cache
 def imagenet_names() -> dict[str, str]:
-    """The synonyms of each folder id, in the order of a model's outputs. Empty without timm."""
+    """The synonyms of each folder id, in the order of a model's outputs."""
     try:
         from timm.data import ImageNetInfo
     except ImportError:
-        warn("ImageNet's folder ids match no class of the model without timm's list. Run `pip install timm`.")
-        return {}
+        raise TstError("Matching ImageNet's folder ids to classes needs timm's list. Run `pip install timm`.") from None
     info = ImageNetInfo()
     return {folder: info.label_name_to_description(folder) for folder in info.label_names()}

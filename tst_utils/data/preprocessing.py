@@ -42,7 +42,7 @@ def _is_colour(name: Any) -> bool:
 
 @dataclass(frozen=True)
 class Geometry:
-    """Decode, resize, then crop the centre. Sizes are (height, width)."""
+    """Decode, resize, then crop the centre, with black where the crop is the larger. Sizes are (height, width)."""
 
     size: tuple[int, int]
     resize: int | tuple[int, int] | None = None
@@ -102,10 +102,14 @@ class Preprocessing:
     geometry: Geometry
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    bgr: bool = False
+    """The channels are reversed last of all, so `mean` and `std` are still for red, green and blue."""
 
     def __post_init__(self) -> None:
         if not (_are_channel_values(self.mean, -CHANNEL_RANGE) and _are_channel_values(self.std, 1 / CHANNEL_RANGE)):
             raise TstError(f"`mean` must be three numbers and `std` three positive ones, not {self.mean}, {self.std}.")
+        if not isinstance(self.bgr, bool):
+            raise TstError(f"`bgr` must be true or false, not {self.bgr!r}.")
 
     @classmethod
     def of(
@@ -139,7 +143,8 @@ class Preprocessing:
         mean, std = np.array(self.mean, np.float32), np.array(self.std, np.float32)
         # Tiled along a row, since a broadcast over three values defeats vectorisation.
         scale, offset = (np.tile(values, (images.shape[2], 1)) for values in (1 / (255 * std), -mean / std))
-        return (images * scale + offset).transpose(0, 3, 1, 2)
+        pixels = images * scale + offset
+        return (pixels[..., ::-1].copy() if self.bgr else pixels).transpose(0, 3, 1, 2)
 
     def with_pixels(self, flags: PixelSettings) -> Self:
         """With the value range and the background that were asked for. One value is the range from 0."""
@@ -152,11 +157,11 @@ class Preprocessing:
         return replace(self, geometry=geometry)
 
     def to_dict(self) -> dict[str, Any]:
-        values = self.geometry.to_dict() | {"mean": self.mean, "std": self.std}
+        values = self.geometry.to_dict() | {"mean": self.mean, "std": self.std} | ({"bgr": True} if self.bgr else {})
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
         fields: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in values.items()}
-        mean, std = fields.pop("mean"), fields.pop("std")
-        return cls(Geometry(**fields), mean, std)
+        mean, std, bgr = fields.pop("mean"), fields.pop("std"), fields.pop("bgr", False)
+        return cls(Geometry(**fields), mean, std, bgr)

@@ -71,6 +71,12 @@ class Subject:
         backbone.preprocessing = backbone.preprocessing.with_pixels(config)
         if backbone.reading.gray:
             notes.warn("The model takes one channel, so images are turned gray.")
+        elif config.channel_order:
+            backbone.preprocessing = replace(backbone.preprocessing, bgr=config.channel_order == "bgr")
+        if config.new_classifier:
+            if not backbone.has_features:
+                raise TstError(f"--new-classifier needs features, and {model} gives none.")
+            subject = replace(subject, outputs=None, needs_names=False, objection=None)
         return replace(subject, notes=tuple(notes.lines))
 
     @classmethod
@@ -78,7 +84,8 @@ class Subject:
         check_trained_model(model)
         if is_network_name(model):
             return cls._loaded(model, load_pretrained(model, processes, supplied), supplied)
-        ModelSettings.refuse(supplied.flags, f"does not go with {model}, since a run records its own model")
+        reason = f"does not go with {model}, since a run records its own model"
+        ModelSettings.refuse(supplied.flags, reason, but=("new_classifier",))
         if supplied.classes is not None or supplied.preprocessing:
             raise TstError(f"{model} brings its own classes and preprocessing. Drop those arguments.")
         run = Run.open(Path(model))

@@ -12,6 +12,9 @@ from tst_utils.errors import TstError, some
 from tst_utils.jobs.subject import Subject
 from tst_utils.system.console import Notes, ignore
 
+NARROW_SHARE = 1 / 3
+UNSEEN_SHARE = 0.01
+
 
 def align(subject: Subject, splits: Splits, keep_all: bool, notes: Notes) -> tuple[Classifier | None, Splits]:
     """The model's own classifier if it has these classes, and the images labelled with the classes to serve.
@@ -23,15 +26,13 @@ def align(subject: Subject, splits: Splits, keep_all: bool, notes: Notes) -> tup
     matched = match_classes(fitted, subject.outputs, notes.warn)
     if matched is None or subject.outputs is None:
         return None, _relabelled(splits, fitted, {name: label for label, name in enumerate(fitted)})
-    keep_all |= 2 * len(matched) > len(subject.outputs)  # Then the others are rare here, not beside the point.
+    keep_all = keep_all or not _is_narrower_task(splits, len(matched), len(subject.outputs))
     kept = list(range(len(subject.outputs))) if keep_all else sorted(matched)
-    if absent := [name.partition(",")[0] for index, name in enumerate(subject.outputs) if index not in matched]:
-        fate = (
-            "Fitted calibrators will learn to avoid them."
-            if keep_all
-            else "They are dropped; --keep-all-classes keeps them."
+    if absent := [name.partition(",")[0] for index, name in enumerate(subject.outputs) if index not in kept]:
+        notes.warn(
+            f"The data has only {len(kept):,} of the model's {len(subject.outputs):,} classes, so the others are "
+            f"dropped: {some(absent)}. --keep-all-classes keeps them."
         )
-        notes.warn(f"The data has no image to calibrate {len(absent)} of the model's classes: {some(absent)}. {fate}")
     classifier = classifier_of(subject.backbone, kept)
     # The data's spelling wins over the model's list of synonyms, and over a bare output number.
     spelt = {index: name for index, name in zip(matched, fitted, strict=True) if not name.isdecimal()}
@@ -39,6 +40,14 @@ def align(subject: Subject, splits: Splits, keep_all: bool, notes: Notes) -> tup
     output_of = match_further(splits.classes, dict(zip(fitted, matched, strict=True)), subject.outputs)
     label_of = {name: kept.index(output) for name, output in output_of.items() if output in kept}
     return classifier, _relabelled(splits, classes, label_of)
+
+
+def _is_narrower_task(splits: Splits, present: int, outputs: int) -> bool:
+    """Whether the data is about a few of the model's classes, and is no mere sample that misses the others."""
+    labels = np.concatenate([images.labels for split, images in splits.sets.items() if split != "test"])
+    # By Good and Turing, images of unseen classes are about as common as those that are alone in their class.
+    alone = np.sum(np.bincount(labels) == 1)
+    return present <= NARROW_SHARE * outputs and alone <= max(1, UNSEEN_SHARE * len(labels))
 
 
 def _check_matchable(subject: Subject, classes: tuple[str, ...]) -> None:

@@ -29,18 +29,30 @@ def note_training_data(classifier: Classifier, pool: FeatureSet, note: Note) -> 
         )
 
 
+def _guesses(classifier: Classifier, pool: FeatureSet) -> tuple[np.ndarray, np.ndarray]:
+    """As they are, and without each class's mean logit: a model that merely favours a class is in the right order."""
+    mean = sum(np.asarray(classifier(chunk.values)).sum(0) for chunk in pool.chunks()) / len(pool)
+    chunks = (np.asarray(classifier(chunk.values)) for chunk in pool.chunks())
+    plain, centred = np.concatenate([[likeliest(logits), likeliest(logits - mean)] for logits in chunks], 1)
+    return plain, centred
+
+
 def note_mismatch(classifier: Classifier, pool: FeatureSet, classes: Sequence[str], note: Note) -> None:
-    """Classes in the wrong order, or the wrong preprocessing, would only look like a poor model."""
-    guesses = np.concatenate([likeliest(np.asarray(classifier(chunk.values))) for chunk in pool.chunks()])
-    present = np.unique(pool.labels)
-    accuracy, chance = np.mean(guesses == pool.labels), 1 / len(present)
-    if guesses_contradict_order(guesses, pool.labels):
-        usual = {label: int(np.bincount(guesses[pool.labels == label]).argmax()) for label in present}
+    """Refuse a good model whose classes are in the wrong order. Any other mismatch looks just like a poor model."""
+    guesses, centred = _guesses(classifier, pool)
+    usual = {label: int(np.bincount(guesses[pool.labels == label]).argmax()) for label in np.unique(pool.labels)}
+    accuracy, chance = np.mean(guesses == pool.labels), 1 / len(usual)
+    if guesses_contradict_order(guesses, pool.labels) and guesses_contradict_order(centred, pool.labels):
         swaps = [f"{classes[label]} for {classes[guess]}" for label, guess in usual.items() if label != guess]
-        note(
+        finding = (
             f"The model is far more accurate with its classes in another order: it mostly takes {some(swaps)}. "
-            "Check the order of --classes, and that numbered classes count from 0."
+            "Check the labels, the order of --classes, and that numbered classes count from 0."
         )
+        label_of = {guess: label for label, guess in usual.items()}
+        recall = np.mean([np.mean(guesses[pool.labels == label] == guess) for guess, label in label_of.items()])
+        if swaps and recall * len(label_of) / len(usual) >= (1 + chance) / 2:  # Halfway from chance to perfect.
+            raise TstError(f"{finding} If the data's classes are others than the model's, pass --new-classifier.")
+        note(finding)
     elif len(pool) >= 50 and accuracy <= chance + 2 * np.sqrt(chance * (1 - chance) / len(pool)):
         note(
             f"The model is right on {accuracy:.1%} of the calibration images, no more than by chance. "
