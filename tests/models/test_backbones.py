@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -89,6 +91,8 @@ def test_a_pretrained_classifier_is_kept_only_for_the_same_classes(tiny_vit):
         ("DeiTImageProcessor", {}),
         ("LevitImageProcessor", {}),
         ("PoolFormerImageProcessor", {}),
+        ("MobileViTImageProcessor", {}),
+        ("MobileViTImageProcessor", {"size": {"shortest_edge": 288}, "do_flip_channel_order": False}),
         ("EfficientNetImageProcessor", {"resample": 0}),
         ("EfficientNetImageProcessor", {"rescale_offset": True, "rescale_factor": 1 / 127.5, "include_top": False}),
     ],
@@ -104,17 +108,25 @@ def test_image_processors_are_restated_exactly(name, options):
     processor = getattr(transformers, name)(**options)
     preprocessing = from_processor(name, processor)
     image = Image.fromarray(random_images(1, 20)[0]).resize((251, 333))
+    theirs = processor(image, return_tensors="pt")["pixel_values"]
     ours = ToInput(preprocessing, torch.device("cpu"))(torch.tensor(preprocessing.geometry.apply(image))[None])
-    torch.testing.assert_close(ours, processor(image, return_tensors="pt")["pixel_values"], atol=0.04, rtol=0)
+    torch.testing.assert_close(ours, theirs, atol=0.04, rtol=0)
+    if "MobileViT" in name:  # Built-in data is resized on the device, where a crop may have to pad too.
+        ours = ToInput(preprocessing, torch.device("cpu"))(torch.tensor(np.asarray(image))[None])
+        torch.testing.assert_close(ours, theirs, atol=0.04, rtol=0)
 
 
-def test_a_processor_that_does_more_is_refused():
-    from transformers import MobileViTImageProcessor
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("Perceiver", {}), ("Siglip2", {}), ("TextNet", {"size": {"shortest_edge": 64}}), ("ViT", {"do_resize": False})],
+)
+def test_a_processor_that_does_more_is_refused(tiny_vit, tmp_path, name, options):
+    import transformers
 
-    from tst_utils.models.backbones.image_processors import from_processor
-
-    with pytest.raises(TstError, match="does more than resize"):
-        from_processor("swaps red and blue", MobileViTImageProcessor())
+    model = shutil.copytree(tiny_vit, tmp_path / "model")
+    getattr(transformers, f"{name}ImageProcessor")(**options).save_pretrained(model)
+    message = refusal("calibrate", "--model", f"hf:{model}", "--data", "demo", "--out", tmp_path / "out")
+    assert f"{name}ImageProcessor, does more than resize" in message
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ class ToInput:
     """uint8 images of (count, height, width, 3) in; float32, channels-last (count, 3, height, width) out."""
 
     def __init__(self, preprocessing: Preprocessing, device: torch.device) -> None:
-        self._geometry = preprocessing.geometry
+        self._geometry, self._bgr = preprocessing.geometry, preprocessing.bgr
         mean, std = torch.tensor(preprocessing.mean), torch.tensor(preprocessing.std)
         # Tiled along a row, since a broadcast over three values defeats vectorisation.
         self._scale = (1 / (255 * std)).repeat(self._geometry.size[1], 1).to(device)
@@ -69,12 +69,13 @@ class ToInput:
         pixels = (images if draws is None else augment(images, draws)).float()
         if tuple(pixels.shape[1:3]) != self._geometry.size:
             pixels = self._resize(pixels)
-        return pixels.mul_(self._scale).add_(self._offset).permute(0, 3, 1, 2)
+        pixels.mul_(self._scale).add_(self._offset)
+        return (pixels.flip(3) if self._bgr else pixels).permute(0, 3, 1, 2)
 
     def _resize(self, pixels: Tensor) -> Tensor:
         geometry = self._geometry
         size = geometry.resized(*pixels.shape[1:3])
         resized = resize(pixels.permute(0, 3, 1, 2), size, geometry.interpolation)
         (top, left), (height, width) = geometry.corner(*size), geometry.size
-        cropped = resized[:, :, top : top + height, left : left + width]
+        cropped = F.pad(resized, (-left, left + width - size[1], -top, top + height - size[0]))
         return cropped.permute(0, 2, 3, 1).contiguous().round_().clamp_(0, 255)

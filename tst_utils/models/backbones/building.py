@@ -11,6 +11,7 @@ from torch import nn
 from tst_utils.config.names import check_model_size, is_library_model, wrn_shape
 from tst_utils.config.stage_settings import BaseConfig
 from tst_utils.data.catalog import dataset_spec
+from tst_utils.data.class_matching import respelt
 from tst_utils.data.preprocessing import Geometry, Preprocessing
 from tst_utils.errors import TstError
 from tst_utils.models.backbones import architectures
@@ -29,7 +30,7 @@ from tst_utils.system.user_code import takes
 
 FIXED_SIDES = {"cnn": 32, "vit-b16": 224}
 LIBRARIES: dict[str, Callable[[str, Supplied], Pretrained]] = {
-    "hf": load_transformers,
+    "hf": partial(load_transformers, asks_order=True),
     "timm": load_timm,
     "torchvision": load_torchvision,
 }
@@ -89,7 +90,7 @@ def _adapted(loaded: Pretrained, side: int | None, classes: tuple[str, ...]) -> 
         backbone = Backbone(backbone.network, replace(backbone.preprocessing, geometry=geometry))
     backbone.check_trainable()
     # An equal count of other classes is no reason to keep the classifier.
-    if loaded.classes != classes or backbone.reading.columns == 1:
+    if respelt(loaded.classes or ()) != respelt(classes) or backbone.reading.columns == 1:
         backbone.replace_classifier(len(classes))  # Not timm's reset_classifier, which can also reset the pooling.
         _name_outputs(backbone, classes)
     return backbone

@@ -1,7 +1,8 @@
 """Models from transformers, with their own preprocessing and class names."""
 
+import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from tst_utils.errors import TstError, some
 from tst_utils.models.backbones.adapters import Adapter, is_adapter
 from tst_utils.models.backbones.feature_extractor import Backbone
 from tst_utils.models.backbones.from_timm import tower_objection
-from tst_utils.models.backbones.image_processors import from_processor
+from tst_utils.models.backbones.image_processors import from_processor, gives_bgr
 from tst_utils.models.backbones.pretrained import Pretrained, check_size, loading
 from tst_utils.models.backbones.probing import MULTI_LABEL
 from tst_utils.models.backbones.supplied import NOTHING_SUPPLIED, Supplied
@@ -65,12 +66,21 @@ def _merged(adapter: Adapter) -> tuple[Any, list[str]]:
     return adapter.merged_into(network), [key for key in missing if not adapter.has(key)]
 
 
-def _own_preprocessing(source: str, config: Any) -> Preprocessing:
-    from transformers import AutoImageProcessor
+def _preprocessing(source: str, config: Any, supplied: Supplied, asks_order: bool) -> Preprocessing:
+    gray = getattr(config, "num_channels", 3) == 1
 
-    with loading(f"hf:{source}"), quiet_transformers():
-        processor = AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
-        return from_processor(source, processor, gray=getattr(config, "num_channels", 3) == 1)
+    @functools.cache
+    def processor() -> Any:
+        from transformers import AutoImageProcessor
+
+        with loading(f"hf:{source}"), quiet_transformers():
+            return AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+
+    preprocessing = supplied.preprocessing_over(lambda: from_processor(source, processor(), gray))
+    with suppress(TstError):  # There is no processor that could say.
+        if asks_order and not gray and gives_bgr(source, processor()):
+            return replace(preprocessing, bgr=True)
+    return preprocessing
 
 
 def _objection(config: Any, classes: tuple[str, ...]) -> str | None:
@@ -81,13 +91,16 @@ def _objection(config: Any, classes: tuple[str, ...]) -> str | None:
     return tower_objection(getattr(config, "architecture", ""), getattr(config, "pretrained_cfg", {}), classes)
 
 
-def load_transformers(source: str, supplied: Supplied = NOTHING_SUPPLIED, **options: Any) -> Pretrained:
+def load_transformers(
+    source: str, supplied: Supplied = NOTHING_SUPPLIED, asks_order: bool = False, **options: Any
+) -> Pretrained:
+    """With `asks_order`, the image processor orders the channels even where the user supplies all else."""
     with loading(f"hf:{source}"), quiet_transformers():
         adapter = Adapter(source) if is_adapter(source) else None
         network, missing = _merged(adapter) if adapter else _network(source, _config(source), **options)
         processor = adapter.place_of("preprocessor_config.json") if adapter else source
     config = network.config
-    preprocessing = supplied.preprocessing_over(lambda: _own_preprocessing(processor, config))
+    preprocessing = _preprocessing(processor, config, supplied, asks_order)
     backbone = Backbone(network, preprocessing, hints=supplied.hints)
     if body := [key for key in missing if key.rpartition(".")[0] not in backbone.reading.layers]:
         raise TstError(f"The checkpoint of hf:{source} lacks {some(body)}, which would stay random.")

@@ -1,6 +1,7 @@
 """The preprocessing of a transformers image processor as plain values, checked against the processor itself."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,18 +12,23 @@ from tst_utils.errors import TstError
 from tst_utils.models.backbones.from_timm import timm_preprocessing
 
 USUAL_CROP = 224 / 256
-PROBE_SIZE = (421, 300)
+PROBE_SIZES = ((421, 300), (251, 333), (64, 64))  # A processor's output may depend on the image's shape.
 
 
 def _processed(processor: Any, image: Image.Image) -> np.ndarray:
     return processor(image, return_tensors="pt")["pixel_values"][0].permute(1, 2, 0).double().numpy()
 
 
-def _normalisation(processor: Any, mode: str) -> list[tuple[float, ...]]:
+def _centre(processor: Any, mode: str, colour: str) -> np.ndarray:
+    """What a plain colour becomes. A corner may be padding."""
+    image = _processed(processor, Image.new(mode, PROBE_SIZES[0], colour))
+    return image[image.shape[0] // 2, image.shape[1] // 2]
+
+
+def _normalisation(processor: Any, mode: str, order: slice) -> list[tuple[float, ...]]:
     """The mean and the deviation that it states if it keeps to them, and else those that black and white show."""
     settings = processor.to_dict()
-    plain = [_processed(processor, Image.new(mode, PROBE_SIZE, name)) for name in ("black", "white")]
-    black, white = (image[image.shape[0] // 2, image.shape[1] // 2] for image in plain)  # A corner may be padding.
+    black, white = (_centre(processor, mode, colour)[order] for colour in ("black", "white"))
     std = 1 / (white - black)
     chosen = np.broadcast_to([-black * std, std], (2, 3))
     scale = 255 * settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 255
@@ -42,14 +48,36 @@ def _geometries(settings: dict[str, Any], final: tuple[int, int]) -> Iterator[Ge
     yield Geometry(final, final, interpolation)
 
 
+@contextmanager
+def _refusing(source: str, processor: Any) -> Iterator[None]:
+    """A processor that makes patches or tokens fails in ways of its own."""
+    try:
+        yield
+    except Exception as error:
+        raise TstError(
+            f"The image processor of hf:{source}, {type(processor).__name__}, does more than resize, crop and "
+            "normalise images to one size. Calibrate the model's stored outputs with --predictions, or run it on "
+            "other pixels than its own with --image-size, --mean and --std."
+        ) from error
+
+
+def gives_bgr(source: str, processor: Any) -> bool:
+    with _refusing(source, processor):
+        return bool((_centre(processor, "RGB", "red") - _centre(processor, "RGB", "black")).argmax() == 2)
+
+
 def from_processor(source: str, processor: Any, gray: bool = False) -> Preprocessing:
     if hasattr(processor, "data_config"):
         return timm_preprocessing(f"hf:{source}", processor.data_config)
-    tiles = np.random.default_rng(0).integers(0, 256, (12, 17, 3), dtype=np.uint8)
-    probe = Image.fromarray(tiles).resize(PROBE_SIZE, Image.Resampling.BILINEAR).convert("L" if gray else "RGB")
-    mean, std = _normalisation(processor, probe.mode)
-    theirs = (_processed(processor, probe) * std + mean) * 255
-    for geometry in _geometries(processor.to_dict(), (theirs.shape[0], theirs.shape[1])):
-        if np.abs(geometry.apply(probe.convert("RGB")) - theirs).mean() <= 0.5:
-            return Preprocessing(geometry, mean, std)
-    raise TstError(f"The image processor of hf:{source} does more than resize, crop and normalise RGB images.")
+    mode, bgr = "L" if gray else "RGB", not gray and gives_bgr(source, processor)
+    order = slice(None, None, -1 if bgr else 1)
+    tiles = Image.fromarray(np.random.default_rng(0).integers(0, 256, (12, 17, 3), dtype=np.uint8))
+    probes = [tiles.resize(size, Image.Resampling.BILINEAR).convert(mode) for size in PROBE_SIZES]
+    with _refusing(source, processor):
+        mean, std = _normalisation(processor, mode, order)
+        theirs = np.stack([(_processed(processor, probe)[..., order] * std + mean) * 255 for probe in probes])
+        for geometry in _geometries(processor.to_dict(), (theirs.shape[1], theirs.shape[2])):
+            ours = np.stack([geometry.apply(probe.convert("RGB")) for probe in probes])
+            if np.abs(ours - theirs).mean((1, 2, 3)).max() <= 0.5:
+                return Preprocessing(geometry, mean, std, bgr)
+        raise ValueError("No resize and crop gives its pixels.")

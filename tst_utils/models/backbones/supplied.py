@@ -85,7 +85,8 @@ class Supplied:
                 raise TstError(f"--resize must be at least the model's input, {_spaced(geometry.size)}.")
             geometry = replace(geometry, resize=height if len(flags.resize) == 1 else (height, width))
         geometry = replace(geometry, interpolation=flags.interpolation or geometry.interpolation)
-        return Preprocessing(geometry, for_each_channel(flags.mean or own.mean), for_each_channel(flags.std or own.std))
+        mean, std = for_each_channel(flags.mean or own.mean), for_each_channel(flags.std or own.std)
+        return replace(own, geometry=geometry, mean=mean, std=std)
 
 
 def for_each_channel(values: tuple[float, ...]) -> tuple[float, ...]:
