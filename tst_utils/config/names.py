@@ -130,7 +130,7 @@ def check_classes(classes: object) -> tuple[str, ...]:
 def is_hub_id(name: str) -> bool:
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:[^:/]+)?", name):
         return False
-    if Path(name).suffix.lower() in (".csv", ".tsv", ".parquet", ".zip", ".jsonl", ".xlsx"):
+    if Path(name).suffix.lower() in (".csv", ".tsv", ".parquet", ".zip", ".jsonl", ".xlsx", ".npz"):
         return False
     return not Path(name).parent.exists()  # With a folder of that name here, it is a mistyped path.
 

@@ -1,12 +1,15 @@
-"""Users' labelled images, wherever they are: folders, archives, tables, parquet files and Hub ids."""
+"""Users' labelled images, wherever they are: folders, archives, tables, parquet files, arrays and Hub ids."""
 
 from pathlib import Path
 
 from tst_utils.config.input_settings import DataSettings
 from tst_utils.config.names import printable
 from tst_utils.data.archives import is_archive, unpacked_folder
+from tst_utils.data.array_files import ARRAY_SUFFIXES
+from tst_utils.data.class_matching import respelt
 from tst_utils.data.data_folder import folder_listing, has_metadata
 from tst_utils.data.hub import hub_listing
+from tst_utils.data.image_arrays import array_listing
 from tst_utils.data.image_files import image_files
 from tst_utils.data.image_tables import table_listing
 from tst_utils.data.images import Source
@@ -43,7 +46,7 @@ def list_data(path: Path, settings: DataSettings, cache: Path) -> Listing:
         return folder_listing(path, settings)
     if path.suffix.lower() == ".parquet" and holds_images(path, settings):
         return parquet_listing([path], settings)
-    return table_listing(path, settings)
+    return (array_listing if path.suffix.lower() in ARRAY_SUFFIXES else table_listing)(path, settings)
 
 
 def user_sources(
@@ -59,6 +62,10 @@ def user_sources(
         listing = hub_listing(location, SPLITS, cache, processes, settings)
     if not listing.sources:
         raise TstError(f"{location} has no split with images and labels.")
+    if all(source.classes[25:28] == ("couch", "cra", "crocodile") for source in listing.sources.values()):
+        listing.warnings.append("The class 'cra' is read as 'crab', which the Hub's CIFAR-100 misspells.")
+        for source in listing.sources.values():
+            source.classes = respelt(source.classes)
     description, warnings = printable(listing.description(location)), list(map(printable, listing.warnings))
     if not quiet:
         say(description)
