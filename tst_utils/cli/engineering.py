@@ -2,8 +2,10 @@
 
 import json
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tst_utils.cli.startup import launched_processes, start_runtime, tune_torch
@@ -19,7 +21,7 @@ from tst_utils.config.job_settings import (
 )
 from tst_utils.config.names import check_trained_model, locate_dataset, printable
 from tst_utils.errors import AnswersNothing, CheckFailed
-from tst_utils.system.console import say, show, size_on_disk, speaks, tab_separated
+from tst_utils.system.console import reader_left, say, show, size_on_disk, speaks, tab_separated
 
 if TYPE_CHECKING:
     from tst_utils.jobs.calibrate.flow import Calibrated
@@ -64,7 +66,14 @@ def calibrate(config: CalibrateConfig) -> None:
         raise AnswersNothing
 
 
-def _print_answers(answers: "Answered", as_json: bool) -> None:
+def _teller(output: Path | None) -> Callable[[str], None]:
+    """What prints the lines about a file. They keep out of standard output where the file itself goes there."""
+    from tst_utils.storage.files import standard_stream
+
+    return say if output and standard_stream(output) == 1 else show
+
+
+def _print_answers(answers: "Answered", as_json: bool, needs_reader: bool) -> None:
     if not as_json:
         say("path\tlabel\tconfidence\taccept or abstain\tin-distribution or ood")
     decisions: Counter[str] = Counter()
@@ -73,11 +82,12 @@ def _print_answers(answers: "Answered", as_json: bool) -> None:
         if as_json:
             show(json.dumps({"path": path, **vars(answer)}))
         else:
-            verdicts = "abstain" if answer.abstain else "accept", OOD_WORDS[answer.ood]
+            verdicts = "accept" if answer.decision == "answer" else "abstain", OOD_WORDS[answer.ood]
             show(tab_separated(path, answer.label, f"{answer.confidence:.4f}", *verdicts))
+        if needs_reader and reader_left():
+            raise BrokenPipeError
     if decisions and not as_json:
-        counts = ", ".join(f"{name} {count:,}" for name, count in sorted(decisions.items()))
-        say(f"Decisions: {counts}. `accept` is an answer unless it is `ood`. --json and --csv give each decision.")
+        say(f"Decisions: {', '.join(f'{name} {count:,}' for name, count in sorted(decisions.items()))}.")
 
 
 def _open_images_model(config: PredictConfig | CheckConfig, options: ServingOptions) -> "Served":
@@ -91,16 +101,13 @@ def _open_images_model(config: PredictConfig | CheckConfig, options: ServingOpti
     return served
 
 
-def predict(config: PredictConfig) -> None:
+def predict(config: PredictConfig, needs_reader: bool = True) -> None:
     from tst_utils.data.remarks import report_damaged
-    from tst_utils.jobs.predict import answer_images, answer_rows, csv_rows
+    from tst_utils.jobs.predict import answer_images, answer_rows, check_csv, csv_rows
     from tst_utils.serving.model_record import takes_predictions
     from tst_utils.storage.files import write_csv
-    from tst_utils.storage.ownership import check_not_anothers
 
-    if config.csv:
-        is_of_a_report = config.csv.name == "results.csv" or "tables" in config.csv.resolve().parts[-3:]
-        check_not_anothers(config.csv, replaceable=config.csv.suffix == ".csv" and not is_of_a_report)
+    check_csv(config)
     problems: list[str] = []
     if takes_predictions(config.folder):
         answers = answer_rows(config)
@@ -108,9 +115,9 @@ def predict(config: PredictConfig) -> None:
         answers = answer_images(config, partial(_open_images_model, config, config), launched_processes(), problems)
     if config.csv and speaks():
         write_csv(config.csv, csv_rows(answers))
-        show(f"Wrote {config.csv}.")
+        _teller(config.csv)(f"Wrote {config.csv}.")
     else:  # Under a launcher, the other processes print nothing.
-        _print_answers(answers, config.json)
+        _print_answers(answers, config.json, needs_reader)
     report_damaged(problems, config.skip_damaged)
 
 
@@ -149,7 +156,7 @@ def features(config: FeaturesConfig) -> None:
     from tst_utils.jobs.features import write_features
 
     shapes = write_features(config, runtime)
-    show(f"Wrote {config.out}: {', '.join(f'{name} {shape}' for name, shape in shapes.items())}.")
+    _teller(config.out)(f"Wrote {config.out}: {', '.join(f'{name} {shape}' for name, shape in shapes.items())}.")
 
 
 def export(config: ExportConfig) -> None:
@@ -158,7 +165,7 @@ def export(config: ExportConfig) -> None:
 
     lines = export_calibrator(config) if takes_predictions(config.folder) else export_model(config, start_runtime)
     for line in lines:
-        show(line)
+        _teller(config.onnx)(line)
 
 
 def score(config: ScoreConfig) -> None:
@@ -169,7 +176,7 @@ def score(config: ScoreConfig) -> None:
 
     out = config.out or (None if config.json else default_score_folder(config.predictions))
     if out:
-        check_owner(out, SCORE)
+        check_owner(out, SCORE, inputs=[config.predictions, *filter(None, [config.labels])])
     given = read_predictions(config.predictions, PredictionSettings.of(config))
     result, evaluation = score_predictions(given, config.bins, printable(config.predictions.stem))
     for note in evaluation.notes:

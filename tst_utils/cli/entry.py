@@ -2,8 +2,6 @@
 
 import atexit
 import errno
-import io
-import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -15,6 +13,7 @@ from tst_utils.cli.shutdown import skip_last_collection, skip_teardown
 from tst_utils.cli.startup import new_runtime, start_runtime
 from tst_utils.config.settings import Settings
 from tst_utils.errors import Finding, TstError, unknown_name
+from tst_utils.system.console import outlast_readers, write_lines
 from tst_utils.system.libraries import naming_missing_libraries
 from tst_utils.version import VERSION
 
@@ -34,22 +33,21 @@ def _status_of(work: Callable[[], object]) -> int:
         with naming_missing_libraries():
             work()
     except KeyboardInterrupt as interrupt:
-        print("Stopped. The same command goes on from the last finished step.", file=sys.stderr)
+        write_lines("Stopped. The same command goes on from the last finished step.", sys.stderr)
         return 128 + (interrupt.args[0] if interrupt.args else signal.SIGINT)
     except TstError as error:
-        print(f"error: {error}", file=sys.stderr)
+        write_lines(f"error: {error}", sys.stderr)
         return 2
     except Finding as finding:
         return finding.status
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # The reader left, as `head` does.
+    except BrokenPipeError:  # The pipe was all that it had to write, and the reader left.
         return 128 + signal.SIGPIPE
     except OSError as error:
         if error.errno is None:
             raise
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         remedy = " Free some space, and the same command goes on from the last finished step." if full else ""
-        print(f"error: {error.strerror}{f': {error.filename}' if error.filename else ''}.{remedy}", file=sys.stderr)
+        write_lines(f"error: {error.strerror}{f': {error.filename}' if error.filename else ''}.{remedy}", sys.stderr)
         return 2
     return 0
 
@@ -71,8 +69,6 @@ def run_command(name: str, words: Sequence[str], program: str) -> int:
 def _exit_after(work: Callable[[], object]) -> NoReturn:
     signal.signal(signal.SIGTERM, _stop)
     atexit.register(skip_last_collection)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A ± or a file's name must not fail in an ASCII locale.
     status = _status_of(work)
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
@@ -87,6 +83,7 @@ def read_flags(settings: type[S]) -> S:
     """A script's settings, from its command line. --help and a mistake end the process."""
     from tst_utils.cli.parsing import parse
 
+    outlast_readers()
     parsed: list[S] = []
     if status := _status_of(lambda: parsed.append(parse(settings, sys.argv[1:], Path(sys.argv[0]).name))):
         sys.exit(status)
@@ -101,6 +98,7 @@ def run_script(script: Callable[[S, "Runtime"], None], settings: S) -> NoReturn:
 def main() -> None:
     from tst_utils.cli.commands import COMMANDS
 
+    outlast_readers()
     name, *words = sys.argv[1:] or ["--help"]
     if name == "--version":
         print(f"tst {VERSION}")

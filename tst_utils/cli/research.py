@@ -43,6 +43,9 @@ def evaluate(config: EvalConfig) -> None:
 
 
 def demo(config: DemoConfig) -> None:
+    from tst_utils.report.page import check_replaceable
+
+    check_replaceable(config.out)  # Not only after training.
     runtime = start_runtime()
     from tst_utils.cli.tour import ship
     from tst_utils.jobs.demo import run_demo

@@ -42,7 +42,7 @@ def ship(config: DemoConfig, runtime: "Runtime") -> None:
     say("Step 5 of 6: predict. A folder's name is the true class.")
     clean, corrupted = runtime.on_main(lambda: write_new_images(config))
     examples = [min(folder.iterdir()) for folder in sorted(clean.iterdir())[:PREDICTED_CLASSES]]
-    engineering.predict(_typed(config, PredictConfig, "predict", model, *examples))
+    engineering.predict(_typed(config, PredictConfig, "predict", model, *examples), needs_reader=False)
 
     say("Step 6 of 6: check the model on clean images, and on the same images with noise.")
     reports = {images: run / f"check-{images.name}" for images in (clean, corrupted)}

@@ -146,8 +146,6 @@ class PredictConfig(DeviceSettings, ScoreSettings, ServingOptions):
             raise TstError("Name at least one image or folder: tst predict MODEL IMAGE_OR_FOLDER...")
         if self.json and self.csv:
             raise TstError("Choose one of --json and --csv.")
-        if self.csv and (self.csv.is_dir() or self.csv.resolve() in [path.resolve() for path in self.images]):
-            raise TstError(f"--csv takes the name of a file to write, and {self.csv} is a folder or an input.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,8 +167,6 @@ class ExportConfig(ServingOptions):
         super().validate()
         if not (self.onnx or self.out):
             raise TstError("Say what to write: --onnx FILE or --out FOLDER.")
-        if self.onnx and self.onnx.is_dir():
-            raise TstError(f"--onnx takes a file's name, and {self.onnx} is a folder.")
 
 
 @dataclass(frozen=True, kw_only=True)

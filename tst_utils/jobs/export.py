@@ -1,6 +1,7 @@
 """`tst export`: a folder that stands alone, an ONNX model, or both."""
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,8 +15,11 @@ from tst_utils.jobs.open_folder import open_served
 from tst_utils.serving.calibrated_model import CalibratedModel
 from tst_utils.serving.decider import ANSWER, decision_of
 from tst_utils.serving.fitted_calibrator import ServedLogits
+from tst_utils.serving.model_folder import check_onnx_output, save_as_asked
 from tst_utils.serving.onnx import OnnxNetwork
 from tst_utils.serving.shipped import RECALIBRATE, Shipped
+from tst_utils.storage.files import files_in, real_path
+from tst_utils.storage.ownership import MODEL_ONNX, check_new_model, stored_files
 from tst_utils.system.console import ignore, warn
 
 if TYPE_CHECKING:
@@ -34,9 +38,26 @@ def _new_promise(model: Shipped) -> Iterator[str]:
     yield line
 
 
+def _inputs(place: Path) -> Iterator[Path]:
+    yield from stored_files(place)
+    if holds_a_run(place):
+        from tst_utils.training.run import Run
+
+        yield from files_in(Path(Run.open(place).config.dataset))
+
+
+def _check_outputs(config: ExportConfig) -> None:
+    """Before the model is opened, which for a run takes a pass over its images."""
+    if config.out:
+        check_new_model(config.out, config.overwrite, config.folder)
+    # The folder's own ONNX model may be what is asked for, and then `export_onnx` has nothing to do.
+    if config.onnx and real_path(config.onnx) != real_path(config.folder / MODEL_ONNX):
+        check_onnx_output(config.onnx, config.overwrite, _inputs(config.folder))
+
+
 def _export_folder(model: Shipped, config: ExportConfig) -> Iterator[str]:
     if config.out:
-        model.save(config.out)
+        save_as_asked(model, config.out, config.overwrite)
         yield f"Wrote {config.out}."
 
 
@@ -52,6 +73,7 @@ def export_calibrator(config: ExportConfig) -> Iterator[str]:
     """Of predictions."""
     if config.onnx:
         raise TstError(f"{config.folder} was calibrated from predictions, so it has no network for --onnx.")
+    _check_outputs(config)
     model = ServedLogits.open_with(config.folder, config)
     yield from _export_folder(model, config)
     yield from _promise_made(model, config)
@@ -59,11 +81,12 @@ def export_calibrator(config: ExportConfig) -> Iterator[str]:
 
 def export_model(config: ExportConfig, start_runtime: Callable[[], "Runtime"]) -> Iterator[str]:
     """Yields a line for each thing that it has written."""
+    _check_outputs(config)
     model = open_served(config.folder, config, config.trust, start_runtime, "cpu", ignore)
     yield from _export_folder(model, config)
     if config.onnx:
         line = f"Wrote {config.onnx}."
-        if (difference := CalibratedModel(model).export_onnx(config.onnx)) is not None:
+        if (difference := CalibratedModel(model).export_onnx(config.onnx, overwrite=config.overwrite)) is not None:
             line += f" In onnxruntime its probabilities were within {difference:.1e} of PyTorch's, when it was made."
         if isinstance(model.network, OnnxNetwork) and not model.network.has_all_outputs:
             warn(f"{config.folder} was stored as ONNX without the outputs `decision` and `shortlist`. {RECALIBRATE}")

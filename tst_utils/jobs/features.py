@@ -19,12 +19,14 @@ from tst_utils.errors import TstError, some
 from tst_utils.jobs.subject import Subject, check_same_pixels
 from tst_utils.serving.opening import open_weights
 from tst_utils.serving.pytorch import TorchNetwork
-from tst_utils.storage.npz_archive import write_npz
-from tst_utils.storage.ownership import MODEL_RECORD, RUN_SPLIT, check_not_anothers
+from tst_utils.storage.npz_archive import comment_of, write_npz
+from tst_utils.storage.ownership import MODEL_RECORD, check_output
 from tst_utils.system.console import warn
 from tst_utils.training.features import FeatureStore
 from tst_utils.training.run_images import load_splits
 from tst_utils.training.runtime import Runtime
+
+SIGNATURE = b"Made by tst features"
 
 
 def _open(config: FeaturesConfig, runtime: Runtime) -> tuple[Subject, Classifier | None]:
@@ -60,7 +62,7 @@ def _images(config: FeaturesConfig, subject: Subject, access: DataAccess) -> tup
 
 def write_features(config: FeaturesConfig, runtime: Runtime) -> dict[str, tuple[int, ...]]:
     """Returns the shape of each array."""
-    check_not_anothers(config.out, replaceable=config.out.name != RUN_SPLIT)
+    check_output(config.out, "features", lambda path: comment_of(path) == SIGNATURE)
     subject, classifier = _open(config, runtime)
     access = DataAccess.of(config, runtime)
     splits, split = _images(config, subject, access)
@@ -88,5 +90,5 @@ def write_features(config: FeaturesConfig, runtime: Runtime) -> dict[str, tuple[
         arrays["logits"] = in_chunks(classifier, features).astype(np.float32)
     if classes:
         arrays["classes"] = np.array(distinct_names(classes))
-    runtime.on_main(lambda: write_npz(config.out, arrays))
+    runtime.on_main(lambda: write_npz(config.out, arrays, SIGNATURE))
     return {name: values.shape for name, values in arrays.items()}

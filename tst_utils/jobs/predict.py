@@ -1,5 +1,6 @@
 """`tst predict`: an answer for each image, or for each row of given predictions."""
 
+import csv
 import itertools
 import json
 import sys
@@ -7,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from tst_utils.config.input_settings import ScoreSettings
 from tst_utils.config.job_settings import PredictConfig
@@ -20,18 +22,42 @@ from tst_utils.errors import TstError
 from tst_utils.serving.decider import Prediction
 from tst_utils.serving.fitted_calibrator import ServedLogits
 from tst_utils.serving.served import Served
+from tst_utils.serving.shipped import Shipped
 from tst_utils.serving.streaming import Reading, answered
-from tst_utils.system.console import counted
+from tst_utils.storage.ownership import check_output, stored_files
+from tst_utils.system.console import counted, warn
 from tst_utils.system.processes import Processes
 
 PREDICTION_SUFFIXES = (*ARRAY_SUFFIXES, *TABLE_SUFFIXES)
+COLUMNS = [field.name for field in fields(Prediction) if field.name != "probabilities"]
 
+S = TypeVar("S", bound=Shipped)
 Answered = Iterator[tuple[str, Prediction]]
+
+
+def _is_our_table(path: Path) -> bool:
+    """Whether its columns are ours and no others. One to which a user has added their labels is theirs."""
+    with path.open(encoding="utf-8", errors="replace", newline="") as file:
+        if file.read(len(start := ",".join(["path", *COLUMNS]))) != start:
+            return False
+        return all(name.startswith("p_") for name in next(csv.reader(file), [])[1:])
+
+
+def check_csv(config: PredictConfig) -> None:
+    if config.csv:
+        inputs = itertools.chain(stored_files(config.folder), *map(_images_in, config.images))
+        check_output(config.csv, "predict", _is_our_table, config.overwrite, inputs)
+
+
+def _announced(model: S) -> S:
+    if model.thresholds.answers_nothing:
+        warn("This model answers nothing, since its error rate is not proved. `--error-rate none` asks for no promise.")
+    return model
 
 
 def answer_rows(config: PredictConfig) -> Answered:
     """Every file is read before the first answer, so that a faulty one leaves no partial output."""
-    calibrator = ServedLogits.open_with(config.folder, config)
+    calibrator = _announced(ServedLogits.open_with(config.folder, config))
     files = [calibrator.read(path, config) for path in config.images]
     verdicts = [calibrator.verdicts(given) for given in files]
     return (
@@ -69,7 +95,7 @@ def answer_images(
     ScoreSettings.refuse(config, f"applies to predictions, and {config.folder} takes images")
     count = sum(map(_count_images, config.images))
     paths = itertools.chain.from_iterable(map(_images_in, config.images))
-    readings = processes.stream(partial(answered, open_model()), paths)
+    readings = processes.stream(partial(answered, _announced(open_model())), paths)
     # On a terminal, the lines themselves show the progress, and a bar would tear them.
     shows_progress = bool(config.csv) or not sys.stdout.isatty()
     return _predictions(counted(readings, "predicting", count) if shows_progress else readings, problems)
@@ -87,9 +113,8 @@ def _predictions(readings: Iterable[Reading], problems: list[str]) -> Answered:
 
 def csv_rows(answers: Answered) -> Iterator[list[object]]:
     """With a header. A shortlist is a JSON list, and each class's probability has a column."""
-    columns = [field.name for field in fields(Prediction) if field.name != "probabilities"]
     first = list(itertools.islice(answers, 1))
-    yield ["path", *columns, *(f"p_{name}" for _, answer in first for name in answer.probabilities)]
+    yield ["path", *COLUMNS, *(f"p_{name}" for _, answer in first for name in answer.probabilities)]
     for path, answer in itertools.chain(first, answers):
         cells = vars(answer) | {"shortlist": json.dumps(answer.shortlist, ensure_ascii=False)}
-        yield [path, *(cells[name] for name in columns), *answer.probabilities.values()]
+        yield [path, *(cells[name] for name in COLUMNS), *answer.probabilities.values()]

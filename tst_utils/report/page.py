@@ -5,10 +5,9 @@ import importlib
 import re
 from pathlib import Path
 
-from tst_utils.errors import TstError
 from tst_utils.report.content import Page
-from tst_utils.storage.files import write_atomically
-from tst_utils.storage.ownership import check_made_by_report, report_folder
+from tst_utils.storage.files import open_output
+from tst_utils.storage.ownership import REPORT, check_made_by_report, report_folder
 from tst_utils.version import VERSION
 
 
@@ -22,15 +21,13 @@ def can_draw() -> bool:
 
 
 def check_replaceable(folder: Path) -> None:
-    """Refuse a folder where a report would replace files that no report wrote."""
-    check_made_by_report(folder / "tables")
-    check_made_by_report(folder / "figures")
-    check_own_page(folder / "report.html")
+    """Refuse a folder where an evaluation's report would replace files that no report wrote."""
+    for name in REPORT:
+        check_made_by_report(folder / name)
 
 
 def check_own_page(page: Path) -> None:
-    if page.exists() and page.stat().st_size and b"Made by tst" not in page.read_bytes():
-        raise TstError(f"{page} is not a report of ours, and would be replaced. Move it, or use another folder.")
+    check_made_by_report(page)
 
 
 def short_paths(text: str, parts: int) -> str:
@@ -54,12 +51,13 @@ def _html(page: Page) -> str:
 
 
 def write_page(folder: Path, page: Page) -> None:
+    """Write into a folder that `check_owner` or `check_replaceable` passed before the work began."""
     html = _html(page)
-    check_replaceable(folder)
     with report_folder(folder / "tables") as tables, report_folder(folder / "figures") as figures:
         for section in page.sections:
             for table in section.all_tables:
                 table.save(tables / section.folder)
             for sheet in section.all_sheets:
                 sheet.save(figures / section.folder)
-    write_atomically(folder / "report.html", html)
+    with open_output(folder / "report.html") as stream:
+        stream.write(html.encode(errors="backslashreplace"))

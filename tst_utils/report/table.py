@@ -7,6 +7,7 @@ from pathlib import Path
 from tst_utils.metrics.bootstrap import Interval
 from tst_utils.metrics.definitions import Unit
 from tst_utils.storage.files import write_atomically, write_csv
+from tst_utils.system.console import escaped
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ class Table:
         return replace(self, header=header, rows=rows)
 
     def text(self) -> str:
-        texts = self._texts()
+        texts = [list(map(escaped, row)) for row in self._texts()]
         widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in texts]
         return "\n".join([self.title, lines[0], "-" * max(map(len, lines)), *lines[1:], *self.notes])

@@ -9,12 +9,11 @@ from PIL import Image
 from tst_utils.data.pixels import DamagedImage, as_encoded, each_encoded
 from tst_utils.data.remarks import FirstRemarks
 from tst_utils.serving.decider import Prediction
-from tst_utils.serving.model_folder import current_onnx_file, write_onnx
-from tst_utils.serving.model_record import is_stored_network
+from tst_utils.serving.model_folder import check_onnx_output, current_onnx_file, write_onnx
 from tst_utils.serving.onnx import OnnxNetwork
 from tst_utils.serving.served import Served
 from tst_utils.serving.streaming import Reading, answered, read
-from tst_utils.storage.ownership import check_not_anothers
+from tst_utils.storage.ownership import stored_files
 from tst_utils.system.console import warn
 
 GivenImage = str | Path | bytes | Image.Image
@@ -38,7 +37,7 @@ class CalibratedModel:
 
     @property
     def guaranteed(self) -> bool:
-        """Whether the error rate and any coverage are promised. If not, they are estimates."""
+        """Whether the error rate and any coverage are proved."""
         return self._served.thresholds.guaranteed
 
     def preprocess(self, image: GivenImage) -> np.ndarray:
@@ -68,15 +67,17 @@ class CalibratedModel:
             warn(reading.problem)
         return reading.prediction
 
-    def export_onnx(self, path: str | Path) -> float | None:
+    def export_onnx(self, path: str | Path, *, overwrite: bool = False) -> float | None:
         """Write an ONNX model with a dynamic batch size, which has been checked in onnxruntime.
 
         Returns its largest difference from PyTorch in a probability, or None if the model is stored as ONNX alone.
+        An existing file that is no earlier export is replaced only with `overwrite`, and the model's own never.
         """
         path, network = Path(path), self._served.network
         if isinstance(network, OnnxNetwork) and path.resolve() == current_onnx_file(self._served):
             return network.difference
-        check_not_anothers(path, replaceable=path.suffix == ".onnx" and not is_stored_network(path))
+        source = self._served.opened.folder if self._served.opened else self._served.file
+        check_onnx_output(path, overwrite, stored_files(source) if source else ())
         return write_onnx(self._served, path)
 
     def save(self, folder: str | Path) -> None:

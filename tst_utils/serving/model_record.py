@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from tst_utils.calibrators.classifier import references_in
 from tst_utils.errors import checking
 from tst_utils.serving.held_out_file import save_held_out
 from tst_utils.serving.record_checks import check_model_record
@@ -36,4 +37,7 @@ def is_stored_network(path: Path) -> bool:
 def write_model_record(folder: Path, model: Shipped, parts: dict[str, Any]) -> None:
     """With the held-out figures. The record comes last, so a folder that has one is whole."""
     record = {"method": model.method, "thresholds": model.thresholds.to_dict(), **save_held_out(model.held_out, folder)}
+    if calibrator := parts.get("calibrator"):  # A user's code is found by its digest, in the folder's own copy.
+        names = {key: Path(reference).name for key, reference in references_in(calibrator).items()}
+        parts = parts | {"calibrator": calibrator | names}
     MODEL_FORMAT.write(folder / MODEL_RECORD, record | parts | {"classes": list(model.classes)})

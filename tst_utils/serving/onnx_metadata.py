@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from tst_utils.serving.held_out_file import packed, unpacked
 from tst_utils.serving.onnx import OnnxNetwork, cutoffs_in
 from tst_utils.serving.shipped import Shipped
 from tst_utils.storage.formats import MODEL_FORMAT
+from tst_utils.storage.local_paths import strip_onnx_paths
 
 LARGEST_FILE = 2**31 - 1  # Of protobuf.
 UNKNOWN_METHOD = "unknown"
@@ -32,10 +34,14 @@ def check_fits_one_file(size: int, most: int = LARGEST_FILE) -> None:
 def with_metadata(network: OnnxNetwork, model: Shipped, preprocessing: Preprocessing) -> bytes:
     if model.method == UNKNOWN_METHOD:
         raise TstError("This ONNX file is from an earlier release, and can only be served. Export its folder again.")
-    if not network.has_all_outputs:
-        return network.content
     import onnx
 
+    proto = onnx.load_from_string(network.content)
+    strip_onnx_paths(proto.graph)
+    for function in proto.functions:
+        strip_onnx_paths(function)
+    if not network.has_all_outputs:
+        return proto.SerializeToString()
     thresholds = model.thresholds
     record = {"method": model.method, "thresholds": thresholds.to_dict()}
     if model.held_out:
@@ -49,7 +55,6 @@ def with_metadata(network: OnnxNetwork, model: Shipped, preprocessing: Preproces
         "tst": MODEL_FORMAT.stamped(record),
     }
     texts = {name: json.dumps(value) for name, value in facts.items()}
-    proto = onnx.load_from_string(network.content)
     del proto.metadata_props[:]
     check_fits_one_file(proto.ByteSize() + sum(len(text) + 100 for text in texts.values()))
     onnx.helper.set_model_props(proto, texts)
@@ -63,13 +68,17 @@ def describes(network: OnnxNetwork, classes: tuple[str, ...], preprocessing: Pre
     return same_classes and Preprocessing.from_dict(facts["preprocessing"]) == preprocessing
 
 
-def have_one_graph(first: bytes, second: bytes) -> bool:
-    """Whatever their metadata."""
-    if first == second:
-        return True
+def is_export(path: Path) -> bool:
+    """Whether the file is a calibrated ONNX model, which its outputs and its metadata show."""
     import onnx
+    from google.protobuf.message import DecodeError
 
-    return onnx.load_from_string(first).graph == onnx.load_from_string(second).graph
+    with suppress(DecodeError):
+        if path.stat().st_size <= LARGEST_FILE:
+            model = onnx.load_from_string(path.read_bytes())
+            outputs = tuple(output.name for output in model.graph.output[:2])
+            return outputs == Verdicts._fields[:2] and "preprocessing" in {fact.key for fact in model.metadata_props}
+    return False
 
 
 def record_in(network: OnnxNetwork, path: Path) -> tuple[dict[str, Any], HeldOut | None]:

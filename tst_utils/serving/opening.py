@@ -100,4 +100,6 @@ def open_onnx_file(path: Path, cores: int | None) -> Served:
         preprocessing = Preprocessing.from_dict(record["preprocessing"])
         network.check_size(preprocessing.geometry.size)
         network = network.with_thresholds(Thresholds.from_dict(record["thresholds"]))
-    return Served(network, tuple(record["classes"]), preprocessing, record["method"], None, held_out)
+    return Served(
+        network, tuple(record["classes"]), preprocessing, record["method"], None, held_out, file=path.absolute()
+    )

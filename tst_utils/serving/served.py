@@ -34,6 +34,8 @@ class Served:
     held_out: HeldOut | None = None
     opened: Opened | None = None
     """Where an ONNX network's other files are."""
+    file: Path | None = None
+    """The ONNX file that it was opened from, where it has no folder."""
 
     @property
     def thresholds(self) -> Thresholds:

@@ -1,7 +1,8 @@
-"""Atomic writes and locks."""
+"""How files are written: atomically, under locks, and through links and pipes. `ownership` says where they may go."""
 
 import csv
 import filecmp
+import io
 import itertools
 import os
 import shutil
@@ -9,15 +10,18 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import filelock
 
 from tst_utils.config.names import check_weights_path
 from tst_utils.errors import TstError
-from tst_utils.system.console import size_on_disk
+from tst_utils.system.console import escaped, size_on_disk
 from tst_utils.system.processes import Processes
 
 PARTIAL_SUFFIX = ".partial"
+UNFINISHED_MARKER = ".unfinished"
+MODEL_RECORD = "calibrated.yaml"
 
 
 @contextmanager
@@ -70,11 +74,49 @@ def atomic_path(path: Path) -> Iterator[Path]:
                 path.rename(old)
                 scratch.rename(path)
         else:
-            scratch.replace(path)
+            _replace(path, scratch)
+
+
+def _replace(path: Path, new: Path) -> None:
+    if path.is_file():
+        shutil.copymode(path, new)
+    new.replace(path)
+
+
+def real_path(path: Path) -> Path:
+    """The path with its links followed. A loop of links is left for the first use to report."""
+    return Path(os.path.realpath(path))
+
+
+def standard_stream(path: Path) -> int | None:
+    """1 or 2 where the path leads to standard output or error, even if the shell has pointed that at a file."""
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                return descriptor
+    return None
+
+
+def is_stream(path: Path) -> bool:
+    return bool(standard_stream(path)) or (path.exists() and not (path.is_file() or path.is_dir()))
+
+
+@contextmanager
+def open_output(path: Path) -> Iterator[BinaryIO]:
+    """Open a file that the user asked for. A link, a pipe or a device is written through, and a file atomically."""
+    if is_stream(path):
+        descriptor = standard_stream(path)
+        with open(descriptor or path, "wb", closefd=not descriptor) as stream:
+            yield stream
+        return
+    with atomic_path(real_path(path)) as scratch:
+        scratch.touch(0o600 if path.exists() else 0o666)  # Private until it takes the mode of what it replaces.
+        with scratch.open("wb") as stream:
+            yield stream
 
 
 def remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
@@ -92,27 +134,53 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         scratch.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
 
 
-def write_new_folder(folder: Path, write: Callable[[Path], None]) -> None:
-    """The folder must be new or empty, or hold already what `write` would put there."""
+def files_in(place: Path) -> list[Path]:
+    """The files under a folder, or the file itself."""
+    return [path for path in (place, *place.rglob("*")) if path.is_file()]
+
+
+@contextmanager
+def scratch_in(folder: Path) -> Iterator[Path]:
+    """A free name inside the folder, for `move_files`. The folder itself stays: it may be `.`, a link or a mount."""
+    remove_partial_files(folder, "")
+    with scratch_beside(folder / "new") as scratch:
+        yield scratch
+
+
+def move_files(source: Path, folder: Path, last: str = "") -> None:
+    """Each file replaces the one of its name, and the folder's other files stay."""
+    for file in sorted(files_in(source), key=lambda file: (file.name == last, file)):
+        target = folder / file.relative_to(source)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        _replace(target, file)
+
+
+def is_free(folder: Path) -> bool:
+    """Whether the folder is new, holds only hidden files, or holds what a killed `write_new_folder` left."""
+    return (folder / UNFINISHED_MARKER).exists() or not any(folder.glob("[!.]*"))
+
+
+def write_new_folder(folder: Path, write: Callable[[Path], None], make_room: Callable[[], None] | None = None) -> None:
+    """Write a model's folder. Without `make_room`, it must be free, or hold already what `write` would put there."""
     check_weights_path(folder)
-    remove_partial_files(folder.parent, "")
-    if not (folder.exists() and any(folder.iterdir())):
-        with atomic_path(folder) as scratch:
-            write(scratch)
-        return
-    with scratch_beside(folder.resolve()) as scratch:
+    with sole_writer(folder), scratch_in(folder) as scratch:
         write(scratch)
-        names = [path.relative_to(scratch) for path in scratch.rglob("[!.]*") if path.is_file()]
-        same, _, _ = filecmp.cmpfiles(scratch, folder, names, shallow=False)
-    if len(same) < len(names):
-        raise TstError(f"{folder} is not empty. Choose a new folder.")
+        if not (make_room or is_free(folder)):
+            names = [file.relative_to(scratch) for file in files_in(scratch)]
+            if len(filecmp.cmpfiles(scratch, folder, names, shallow=False)[0]) < len(names):
+                raise TstError(f"{folder} is not empty. Choose a new folder.")
+            return
+        (folder / UNFINISHED_MARKER).touch()
+        if make_room:
+            make_room()
+        move_files(scratch, folder, last=MODEL_RECORD)  # A folder that has its record is whole.
+        (folder / UNFINISHED_MARKER).unlink()
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
-    with (
-        atomic_path(path) as scratch,
-        scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-    ):
+    with open_output(path) as stream, io.TextIOWrapper(stream, "utf-8", "backslashreplace", newline="") as file:
+        if file.isatty():
+            rows = ([escaped(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
         csv.writer(file, lineterminator="\n").writerows([_inert(cell) for cell in row] for row in rows)
 
 
@@ -124,8 +192,10 @@ def _inert(cell: object) -> object:
 @contextmanager
 def sole_writer(folder: Path) -> Iterator[None]:
     """Hold `folder` against other writers. The operating system frees the lock of a killed process."""
+    if folder.exists() and not folder.is_dir():
+        raise TstError(f"{folder} is a file, and a folder is needed. Choose another name.")
     is_new = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
+    real_path(folder).mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / ".lock")
     try:
         lock.acquire(blocking=False)
@@ -134,10 +204,11 @@ def sole_writer(folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        unused = is_new and all(path.name == ".lock" for path in folder.iterdir())
+        with suppress(OSError):  # A folder that was used is not empty.
+            Path(lock.lock_file).unlink()
+            if is_new:
+                real_path(folder).rmdir()
         lock.release()
-        if unused:
-            remove(folder)
 
 
 @contextmanager

@@ -1,24 +1,64 @@
-"""Which kind of job a folder belongs to, so that no job writes over another's output."""
+"""The one rule for what a command may replace.
 
+- A new name, an empty file, a pipe or a device is free.
+- An input is never replaced, and neither is a part of a stored model, run or study.
+- A file that the same command wrote is replaced. Its content shows that, and not its name.
+- Any other file is replaced only with --overwrite.
+"""
+
+import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tst_utils.config.names import holds_a_run
+from tst_utils.config.names import RUN_RECORD, holds_a_run
 from tst_utils.errors import TstError
-from tst_utils.storage.files import atomic_path, numbered, write_atomically
+from tst_utils.storage.files import MODEL_RECORD as MODEL_RECORD
+from tst_utils.storage.files import (
+    files_in,
+    is_free,
+    is_stream,
+    move_files,
+    numbered,
+    real_path,
+    remove,
+    scratch_in,
+    write_atomically,
+)
 
 RUN, MODEL, STUDY, STUDY_REPORT, SCORE = "a run", "a calibrated model", "a study", "a study's report", "a score report"
 CHECK = "a check's report"
 CHECK_FIGURES = "check.json"
 RUN_SPLIT = "split.npz"
-MODEL_RECORD = "calibrated.yaml"
 MODEL_ONNX = "model.onnx"
 CLASSIFIER_ONNX, USERS_ONNX = "classifier.onnx", "onnx-classifier"  # A user's own file, and its `architecture`.
 CALIBRATING_MARKER = ".calibrating"
 REPORT_MARKER = ".from-tst"
 SCORED_FILE = ".scored"
+
+PAGE = ("report.html", "tables", "figures")
+REPORT = (*PAGE, "results.csv", "evaluation.json")
+STORED = (*REPORT, "model.safetensors", "model", "code")
+PARTS = {
+    MODEL: (*STORED, MODEL_RECORD, MODEL_ONNX, CLASSIFIER_ONNX, "calibrator.safetensors", "held-out.safetensors"),
+    RUN: (*STORED, RUN_RECORD, RUN_SPLIT, "trained-on.npy", "checkpoint.safetensors", "heads", "batch-norm"),
+    STUDY: ("report.html", "bases", "evaluations", "reports"),
+}
+SIGNATURES = {
+    "report.html": rb'<p class="note">Made by tst ',
+    "results.csv": rb"\A(base,)?model,seed,mc_samples,data,metric,value\n",
+    "evaluation.json": rb'\A{"format": "tst evaluation"',
+    CHECK_FIGURES: rb'\A{"n": .*"drift_size": .*"shortlist_size": ',
+}
+
+
+def is_of_a_report(path: Path) -> bool:
+    """Whether a report wrote this file or folder, which has one of a report's names."""
+    if path.is_dir():
+        return (path / REPORT_MARKER).exists()
+    return path.name in SIGNATURES and path.is_file() and bool(re.search(SIGNATURES[path.name], path.read_bytes()))
 
 
 def _is_study(folder: Path) -> bool:
@@ -34,37 +74,102 @@ def owner_of(folder: Path) -> str | None:
         return STUDY
     if not (folder / "tables" / REPORT_MARKER).exists():
         return None
-    if (folder / CHECK_FIGURES).exists():
+    if is_of_a_report(folder / CHECK_FIGURES):
         return CHECK
     parent = folder.resolve().parent
     return STUDY_REPORT if parent.name == "reports" and (parent.parent / "evaluations").is_dir() else SCORE
 
 
-def check_owner(folder: Path, kind: str, overwrite: bool = False) -> None:
-    if (owner := owner_of(folder)) not in (None, kind):
+def stored_files(place: Path) -> Iterator[Path]:
+    """The files of a calibrated model or a run, or an ONNX file itself."""
+    parts = [place / name for name in PARTS.get(owner_of(place) or "", ())] or [place] * place.is_file()
+    return (file for part in parts for file in files_in(part))
+
+
+def _check_no_input(path: Path, inputs: Iterable[Path]) -> None:
+    """Links and hard links count, since files are compared and not names."""
+    if not (replaced := {(state.st_dev, state.st_ino): file for file in files_in(path) for state in [file.stat()]}):
+        return
+    for source in inputs:
+        with suppress(OSError):  # Its reader reports that.
+            if file := replaced.get(((state := source.stat()).st_dev, state.st_ino)):
+                raise TstError(f"{file} is an input of this command, and is never replaced. Choose another name.")
+
+
+def _check_made_by(path: Path, is_ours: bool, maker: str, overwrite: bool | None) -> None:
+    if not (is_ours or overwrite) and any(file.stat().st_size for file in files_in(path)):
+        remedy = "Move it, or choose another name" + ("" if overwrite is None else ", or pass --overwrite")
+        raise TstError(f"{path} exists and is not from {maker}, so it is not replaced. {remedy}.")
+
+
+def check_output(
+    path: Path, command: str, wrote: Callable[[Path], bool], overwrite: bool | None = None, inputs: Iterable[Path] = ()
+) -> None:
+    """Apply the rule to a file. `wrote` knows the command's files, and `overwrite` is None if it has no such flag."""
+    if is_stream(path) or not path.exists():
+        return
+    if path.is_dir():
+        raise TstError(f"{path} is a folder. Give the name of a file to write.")
+    real = real_path(path)
+    if not (is_ours := wrote(real)):
+        for folder in real.parents:
+            if real.relative_to(folder).parts[0] in PARTS.get(owner := owner_of(folder) or "", ()):
+                raise TstError(f"{path} is part of {owner}, and this would write over it. Choose another name.")
+    _check_no_input(path, inputs)
+    _check_made_by(path, is_ours, f"`tst {command}`", overwrite)
+
+
+def check_made_by_report(path: Path, overwrite: bool | None = None, inputs: Iterable[Path] = ()) -> None:
+    """Apply the rule to a report's file or folder."""
+    if path.exists() and path.is_dir() == bool(path.suffix):
+        raise TstError(f"{path} is not from a report, which needs that name. Move it, or use another folder.")
+    _check_no_input(path, inputs)
+    _check_made_by(path, is_of_a_report(path), "a report", overwrite)
+
+
+def check_owner(folder: Path, kind: str, overwrite: bool | None = None, inputs: Sequence[Path] = ()) -> None:
+    """Apply the rule to the folder that is to hold this kind of output. `inputs` are files, or folders of them."""
+    if folder.exists() and not folder.is_dir():
+        raise TstError(f"{folder} is a file, and {kind} needs a folder. Choose another name.")
+    if (owner := owner_of(folder)) not in (None, kind) and (owner in PARTS or not overwrite):
         raise TstError(f"{folder} holds {owner}, and {kind} would write over it. Choose another --out.")
+    for name in {SCORE: PAGE, CHECK: (*PAGE, CHECK_FIGURES)}.get(kind, ()):
+        check_made_by_report(folder / name, overwrite, (file for place in inputs for file in files_in(place)))
 
 
-def check_not_anothers(path: Path, replaceable: bool = False) -> None:
-    """A file that we write may replace an earlier one, but none that a stored model or run needs."""
-    owner = next(filter(None, map(owner_of, path.absolute().parents)), None)
-    if owner and path.exists() and not replaceable:
-        raise TstError(f"{path} is part of {owner}, and this would write over it. Choose another name.")
+def check_new_model(folder: Path, overwrite: bool, source: Path) -> None:
+    """Apply the rule to the folder for a copy of the model in `source`. `write_new_folder` tells a repeat later."""
+    check_owner(folder, MODEL, overwrite)
+    if overwrite:
+        for name in PARTS[MODEL]:
+            _check_no_input(folder / name, stored_files(source))
+    elif not (is_free(folder) or (folder / MODEL_RECORD).exists()):
+        raise TstError(f"{folder} is not empty. Choose a new folder, or pass --overwrite.")
 
 
-def check_made_by_report(folder: Path) -> None:
-    """Refuse to replace a folder that no report wrote."""
-    if folder.exists() and not (folder / REPORT_MARKER).exists():
-        raise TstError(f"{folder} is not from a report, and a report would replace it. Move it, or use another folder.")
+def clear_report_folder(folder: Path) -> None:
+    """Remove the files that the last report listed in its marker. The first markers had no list, and cover all."""
+    if is_of_a_report(folder):
+        listed = (folder / REPORT_MARKER).read_text().partition("\n")[2]
+        names = json.loads(listed) if listed else None
+        for path in sorted(folder.rglob("*"), reverse=True):
+            name = path.relative_to(folder).as_posix()
+            if not name.startswith(".") and (names is None or name in names):
+                with suppress(OSError):  # A folder with a user's file in it stays.
+                    path.rmdir() if path.is_dir() else remove(path)
 
 
 @contextmanager
 def report_folder(folder: Path) -> Iterator[Path]:
-    """A scratch folder that replaces `folder` whole, so that nothing from an earlier report lingers."""
-    check_made_by_report(folder)
-    with atomic_path(folder) as scratch:
-        write_atomically(scratch / REPORT_MARKER, "This folder is replaced by every new report.\n")
+    """A scratch folder whose files take the place of the last report's. Files that a user added stay."""
+    real_path(folder).mkdir(parents=True, exist_ok=True)
+    with scratch_in(folder) as scratch:
+        scratch.mkdir()
         yield scratch
+        names = sorted(path.relative_to(scratch).as_posix() for path in scratch.rglob("*"))
+        clear_report_folder(folder)
+        write_atomically(folder / REPORT_MARKER, f"Every new report replaces these:\n{json.dumps(names)}\n")
+        move_files(scratch, folder)
 
 
 def scored_file_note(predictions: Path) -> bytes:

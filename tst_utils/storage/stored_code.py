@@ -46,8 +46,8 @@ class StoredCode:
                 "If you trust it, pass --trust-code (in Python, trust_code=True)."
             )
         file = file_in(self.reference)
-        places = [self.reference, f"{self._copy / file.name}:{name_in(self.reference)}"] if file else [self.reference]
-        for reference in places:
+        places = [self.reference, f"{self._copy.absolute() / file.name}:{name_in(self.reference)}"] if file else []
+        for reference in places or [self.reference]:
             if code_digest(reference) == self.digest:
                 return reference
         if not file and self.is_edited:

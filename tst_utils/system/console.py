@@ -1,17 +1,20 @@
 """Results on standard output, and messages and progress on standard error, from the first process only."""
 
+import io
 import os
 import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 if TYPE_CHECKING:
     from tqdm import tqdm
 
-BREAKS = re.compile(r"[\x00-\x1f\x85\u2028\u2029]")
+# What a terminal would obey: control codes, line breaks, and overrides of the direction of writing.
+CONTROL_CODES = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 QUIET_SECONDS = 30  # In a log, work that has no lines of its own reports this often.
 
 T = TypeVar("T")
@@ -23,25 +26,64 @@ def speaks() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+class _Outlasting(io.FileIO):
+    """A standard stream whose reader may leave early, as `head` does, without stopping the work."""
+
+    reader_left = False
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            self.reader_left = True
+            return len(data)
+
+
+def outlast_readers() -> None:
+    """Replace the standard streams, so that what libraries and users' code print is covered too."""
+    for name in ("stdout", "stderr"):
+        old = getattr(sys, name) or Path(os.devnull).open("w")  # noqa: SIM115 (None if it was closed at the start)
+        old.flush()
+        raw = io.BufferedWriter(_Outlasting(old.fileno(), "w", closefd=False))
+        # A ± or a file's name must not fail in an ASCII locale.
+        setattr(sys, name, io.TextIOWrapper(raw, old.encoding, "backslashreplace", line_buffering=True))
+        setattr(sys, f"__{name}__", old)  # Keeps it open.
+
+
+def reader_left() -> bool:
+    """Whether nobody reads standard output any more."""
+    return getattr(getattr(getattr(sys.stdout, "buffer", None), "raw", None), "reader_left", False)
+
+
+def escaped(text: str, keep: str = "") -> str:
+    """The text with each control code written as Python would, such as `\\t` or `\\x1b`."""
+    return CONTROL_CODES.sub(lambda found: found[0] if found[0] in keep else repr(found[0])[1:-1], text)
+
+
+def write_lines(text: str, stream: TextIO) -> None:
+    """All that we print passes here, since names and messages can hold anybody's text."""
+    text = escaped(text, keep="\n\t")
+    if stream is sys.stderr and stream.isatty():
+        from tqdm import tqdm
+
+        tqdm.write(text, stream)  # Above any bar.
+    else:
+        print(text, file=stream, flush=True)
+
+
 def show(*paragraphs: str) -> None:
     if speaks():
-        print("\n\n".join(paragraph for paragraph in paragraphs if paragraph), flush=True)
+        write_lines("\n\n".join(paragraph for paragraph in paragraphs if paragraph), sys.stdout)
 
 
 def tab_separated(*cells: str) -> str:
-    """One line, whatever the cells hold: a tab or a line break in one is written as Python would, such as `\\t`."""
-    return "\t".join(BREAKS.sub(lambda found: repr(found[0])[1:-1], cell) for cell in cells)
+    """One line, whatever the cells hold."""
+    return "\t".join(map(escaped, cells))
 
 
 def say(message: str) -> None:
-    if not speaks():
-        return
-    if sys.stderr.isatty():
-        from tqdm import tqdm
-
-        tqdm.write(message, sys.stderr)  # Above any bar.
-    else:
-        print(message, file=sys.stderr, flush=True)
+    if speaks():
+        write_lines(message, sys.stderr)
 
 
 def warn(message: str) -> None:
@@ -106,7 +148,7 @@ class Progress:
 
     def report(self, status: str) -> None:
         if self._bar is not None:
-            self._bar.set_postfix_str(status)
+            self._bar.set_postfix_str(escaped(status))
             return
         self._last_line = time.monotonic()
         pace = (self._last_line - self._started) / max(self._done - self._done_at_start, 1)
@@ -121,7 +163,7 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Progress]:
     from tqdm import tqdm
 
     layout = "{desc} {percentage:3.0f}% |{bar:20}| {elapsed}<{remaining}{postfix}"
-    with tqdm(desc=label, total=total, initial=done, leave=False, smoothing=0, bar_format=layout) as bar:
+    with tqdm(desc=escaped(label), total=total, initial=done, leave=False, smoothing=0, bar_format=layout) as bar:
         yield Progress(label, total, done, bar)
 
 
