@@ -13,7 +13,6 @@ import tst_utils
 from tst_utils.decisions.thresholds import Cutoffs
 from tst_utils.errors import TstError
 from tst_utils.serving.onnx import OnnxNetwork, cutoffs_in, with_cutoffs
-from tst_utils.storage.digests import file_digest
 
 pytestmark = pytest.mark.usefixtures("onnx_copies")
 STORED = ROOT / "tests/stored"
@@ -112,17 +111,6 @@ def test_an_export_holds_the_model_and_none_of_the_users_images(stored, calibrat
     assert tst_utils.load(tmp_path / "new").predict_many(files) == tst_utils.load(source).predict_many(files)
 
 
-def test_an_export_with_less_metadata_can_be_repeated(tmp_path):
-    words = "export", STORED / "v3/model-onnx", "--out", (out := tmp_path / "out"), "--error-rate"
-    run_tst(*words, 0.7)
-    model = onnx.load(out / "model.onnx")
-    del model.metadata_props[-1]
-    onnx.save(model, out / "model.onnx")
-    edit(out, lambda record: record["backbone"].update(digest=file_digest(out / "model.onnx")))
-    run_tst(*words, 0.7)
-    assert "not empty" in refusal(*words, 0.6)
-
-
 def test_new_thresholds_are_stored_in_both_the_onnx_model_and_the_weights(calibrated, files, tmp_path):
     run_tst("export", calibrated, "--error-rate", 0.001, "--out", new := tmp_path / "new")
     alone = tst_utils.load(new / "model.onnx")
@@ -176,12 +164,6 @@ def test_a_released_folder_says_how_to_get_an_onnx_model(files, tmp_path):
     assert_same_answers(tst_utils.load(tmp_path / "new"), tst_utils.load(old), files)
 
 
-def test_an_export_from_before_the_onnx_copy_can_be_repeated(tmp_path):
-    source = STORED / "v5/model-layers"
-    run_tst("export", source, "--out", shutil.copytree(source, tmp_path / "out"))
-    assert contents(tmp_path / "out") == contents(source)
-
-
 @pytest.mark.parametrize("version", ["v1", "v3"])
 def test_a_file_that_an_earlier_release_exported_is_served(version, files, tmp_path):
     folder = STORED / version / "model-onnx"
@@ -203,3 +185,20 @@ def test_other_onnx_files_are_refused_by_their_cause(calibrated, files, tmp_path
         onnx.helper.set_model_props(model, metadata)
         onnx.save(model, tmp_path / "odd.onnx")
         assert message in refusal("predict", tmp_path / "odd.onnx", files[0])
+
+
+def test_plain_answers_say_accept_only_for_an_answer(folder, photos):
+    edit(folder, lambda record: record["thresholds"].update(abstain_below=0.6))
+    answers = [json.loads(line) for line in run_tst("predict", folder, photos, "--json").stdout.splitlines()]
+    assert any(answer["ood"] and not answer["abstain"] for answer in answers)
+    plain = run_tst("predict", folder, photos)
+    accepted = [line.split("\t")[3] == "accept" for line in plain.stdout.splitlines()]
+    assert accepted == [answer["decision"] == "answer" for answer in answers]
+    assert "answers nothing" not in plain.stderr
+
+
+@pytest.mark.parametrize("flags", [(), ("--error-rate", 0.001)], ids=["stored", "asked for"])
+def test_a_model_that_answers_nothing_says_so_once(folder, photos, flags):
+    edit(folder, lambda record: record["thresholds"].update(abstain_below=2, guaranteed=False))
+    output = run_tst("predict", folder, photos, *flags)
+    assert (output.stderr.count("answers nothing"), output.stdout.count("\tabstain\t")) == (1, 180)

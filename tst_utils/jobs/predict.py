@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from tst_utils.config.input_settings import ScoreSettings
 from tst_utils.config.job_settings import PredictConfig
+from tst_utils.config.names import holds_a_run
 from tst_utils.data.archives import is_archive
 from tst_utils.data.array_files import ARRAY_SUFFIXES
 from tst_utils.data.file_contents import format_suffix
@@ -40,7 +41,8 @@ def _is_our_table(path: Path) -> bool:
     with path.open(encoding="utf-8", errors="replace", newline="") as file:
         if file.read(len(start := ",".join(["path", *COLUMNS]))) != start:
             return False
-        return all(name.startswith("p_") for name in next(csv.reader(file), [])[1:])
+        rest = next(csv.reader(file), [])
+        return not any(rest[:1]) and all(name.startswith("p_") for name in rest[1:])
 
 
 def check_csv(config: PredictConfig) -> None:
@@ -49,15 +51,16 @@ def check_csv(config: PredictConfig) -> None:
         check_output(config.csv, "predict", _is_our_table, config.overwrite, inputs)
 
 
-def _announced(model: S) -> S:
-    if model.thresholds.answers_nothing:
+def _announced(model: S, config: PredictConfig) -> S:
+    has_said_so = config.changes_promise or holds_a_run(config.folder)  # When it set the thresholds.
+    if model.thresholds.answers_nothing and not has_said_so:
         warn("This model answers nothing, since its error rate is not proved. `--error-rate none` asks for no promise.")
     return model
 
 
 def answer_rows(config: PredictConfig) -> Answered:
     """Every file is read before the first answer, so that a faulty one leaves no partial output."""
-    calibrator = _announced(ServedLogits.open_with(config.folder, config))
+    calibrator = _announced(ServedLogits.open_with(config.folder, config), config)
     files = [calibrator.read(path, config) for path in config.images]
     verdicts = [calibrator.verdicts(given) for given in files]
     return (
@@ -95,7 +98,7 @@ def answer_images(
     ScoreSettings.refuse(config, f"applies to predictions, and {config.folder} takes images")
     count = sum(map(_count_images, config.images))
     paths = itertools.chain.from_iterable(map(_images_in, config.images))
-    readings = processes.stream(partial(answered, _announced(open_model())), paths)
+    readings = processes.stream(partial(answered, _announced(open_model(), config)), paths)
     # On a terminal, the lines themselves show the progress, and a bar would tear them.
     shows_progress = bool(config.csv) or not sys.stdout.isatty()
     return _predictions(counted(readings, "predicting", count) if shows_progress else readings, problems)

@@ -25,6 +25,9 @@ from tst_utils.system.user_code import is_reference
 EXPORT_LIBRARIES = ("onnx", "onnxscript", "onnxruntime")
 LARGEST_WEIGHTS = 2 * 10**9  # Leaves room for the graph and the metadata.
 TOLERANCES = {"probabilities": 1e-4, "ood_score": 1e-3}
+# onnxruntime rounds at other places in a larger graph. One step of a logit near 30 moves a probability by up to 0.004
+# in fp16, and by 0.05 in 8 bits.
+FP16_TOLERANCE, INT8_TOLERANCE = 0.02, 0.1
 
 
 def _probe_images(preprocessing: Preprocessing, count: int) -> np.ndarray:
@@ -99,6 +102,20 @@ def _differences(exported: OnnxNetwork, network: TorchNetwork, images: np.ndarra
     return {name: float(np.abs(ours[name] - theirs[name]).max()) for name in TOLERANCES if theirs[name] is not None}
 
 
+def _tolerances(network: TorchNetwork) -> dict[str, float]:
+    """Wider ones for a user's ONNX model that computes in fewer bits."""
+    if not isinstance(classifier := network.backbone.network, OnnxClassifier):
+        return TOLERANCES
+    import onnx
+
+    graph = onnx.load_from_string(classifier.content).graph
+    if any("QuantizeLinear" in node.op_type for node in graph.node):
+        return dict.fromkeys(TOLERANCES, INT8_TOLERANCE)
+    types = {graph.input[0].type.tensor_type.elem_type, *(weight.data_type for weight in graph.initializer)}
+    types |= {to.i for node in graph.node if node.op_type == "Cast" for to in node.attribute if to.name == "to"}
+    return dict.fromkeys(TOLERANCES, FP16_TOLERANCE) if onnx.TensorProto.FLOAT16 in types else TOLERANCES
+
+
 def traced(network: TorchNetwork, images: np.ndarray | None = None) -> OnnxNetwork:
     """It is compared with PyTorch on made-up images, and on any real `images`."""
     if network.precision != "fp32":
@@ -117,8 +134,9 @@ def traced(network: TorchNetwork, images: np.ndarray | None = None) -> OnnxNetwo
     except Exception as error:  # The errors of the optimiser and of onnxruntime share no other base.
         raise TstError(f"The model cannot be made to run in onnxruntime: {first_line(error)}.") from error
     largest = {name: float(np.max([of_batch[name] for of_batch in differences])) for name in differences[0]}
+    tolerances = _tolerances(network)
     for name, difference in largest.items():
-        if not difference <= TOLERANCES[name]:
+        if not difference <= tolerances[name]:
             raise TstError(f"The ONNX model differs from PyTorch by {difference:.1e} in `{name}`, so it was not kept.")
     exported.difference = largest["probabilities"]
     return exported

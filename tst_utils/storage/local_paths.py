@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-FOLDERS = re.compile(r"(?<![\w./\\])(?:~?/(?![/\s])|[A-Za-z]:[/\\]|\\\\).*[/\\](?=[^\s/\\])")
+FOLDERS = re.compile(r"(?<![\w./\\])(?:file:/|~?/(?![/\s])|[A-Za-z]:[/\\]|\\\\).*[/\\](?=[^\s/\\])")
+ONNX_NOTES = ("doc_string", "producer_name", "producer_version", "domain")
 CLASS_NAMES = ("id2label", "label2id", "label_names")  # Such as /m/01g317, which only looks like a path.
 
 
@@ -19,10 +20,7 @@ def without_paths(value: Any) -> Any:
 def strip_onnx_paths(message: Any) -> None:
     """Edit an ONNX model or any part of one, where exporters note their sources and stack traces."""
     for field in message.DESCRIPTOR.fields:  # Not ListFields, which would copy the weights.
-        if (
-            field.name in ("doc_string", "producer_name", "producer_version")
-            or field.full_name == "onnx.GraphProto.name"
-        ):
+        if field.name in ONNX_NOTES or field.full_name == "onnx.GraphProto.name":
             if (short := without_paths(text := getattr(message, field.name))) != text:
                 setattr(message, field.name, short)
         elif field.name == "metadata_props":

@@ -9,7 +9,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -97,7 +97,9 @@ def _check_no_input(path: Path, inputs: Iterable[Path]) -> None:
 
 
 def _check_made_by(path: Path, is_ours: bool, maker: str, overwrite: bool | None) -> None:
-    if not (is_ours or overwrite) and any(file.stat().st_size for file in files_in(path)):
+    # Not a folder's hidden files: they may be what a killed report left.
+    files = [file for file in files_in(path) if not str(file.relative_to(path)).startswith(".") or file == path]
+    if not (is_ours or overwrite) and any(file.stat().st_size for file in files):
         remedy = "Move it, or choose another name" + ("" if overwrite is None else ", or pass --overwrite")
         raise TstError(f"{path} exists and is not from {maker}, so it is not replaced. {remedy}.")
 
@@ -147,16 +149,19 @@ def check_new_model(folder: Path, overwrite: bool, source: Path) -> None:
         raise TstError(f"{folder} is not empty. Choose a new folder, or pass --overwrite.")
 
 
-def clear_report_folder(folder: Path) -> None:
-    """Remove the files that the last report listed in its marker. The first markers had no list, and cover all."""
-    if is_of_a_report(folder):
-        listed = (folder / REPORT_MARKER).read_text().partition("\n")[2]
-        names = json.loads(listed) if listed else None
-        for path in sorted(folder.rglob("*"), reverse=True):
-            name = path.relative_to(folder).as_posix()
-            if not name.startswith(".") and (names is None or name in names):
-                with suppress(OSError):  # A folder with a user's file in it stays.
-                    path.rmdir() if path.is_dir() else remove(path)
+def _listed_in(folder: Path) -> list[str] | None:
+    """The files that the last report wrote there. None if there is no list, as the first releases wrote none."""
+    with suppress(FileNotFoundError, ValueError):
+        return json.loads((folder / REPORT_MARKER).read_text().partition("\n")[2])
+    return None
+
+
+def clear_report_folder(folder: Path, keep: Collection[str] = ()) -> None:
+    """Remove what the last report wrote there."""
+    stale = set(_listed_in(folder) or ()) - set(keep)
+    for path in sorted(folder.rglob("*"), reverse=True):
+        if path.relative_to(folder).as_posix() in stale and not any(path.glob("*")):
+            remove(path)
 
 
 @contextmanager
@@ -167,7 +172,10 @@ def report_folder(folder: Path) -> Iterator[Path]:
         scratch.mkdir()
         yield scratch
         names = sorted(path.relative_to(scratch).as_posix() for path in scratch.rglob("*"))
-        clear_report_folder(folder)
+        for name in set(names) - set(_listed_in(folder) or names):
+            if (folder / name).is_file():
+                _check_made_by(folder / name, False, "a report", None)
+        clear_report_folder(folder, keep=names)
         write_atomically(folder / REPORT_MARKER, f"Every new report replaces these:\n{json.dumps(names)}\n")
         move_files(scratch, folder)
 

@@ -42,6 +42,8 @@ class _Outlasting(io.FileIO):
 def outlast_readers() -> None:
     """Replace the standard streams, so that what libraries and users' code print is covered too."""
     for name in ("stdout", "stderr"):
+        if getattr(sys, name) is not getattr(sys, f"__{name}__"):  # A notebook's, for one.
+            continue
         old = getattr(sys, name) or Path(os.devnull).open("w")  # noqa: SIM115 (None if it was closed at the start)
         old.flush()
         raw = io.BufferedWriter(_Outlasting(old.fileno(), "w", closefd=False))
