@@ -145,7 +145,7 @@ def test_a_data_dir_of_the_same_name_does_not_stand_in_for_a_folder_that_exists(
     assert DataAccess(other).sources(str(mine))["train"].classes == ("cat",)
 
 
-def test_missing_splits_are_made_stratified_and_duplicates_are_reported(tmp_path):
+def test_missing_splits_are_made_stratified(tmp_path):
     write_images(
         tmp_path, *(f"{name}/{number}.png" for name, count in (("2", 50), ("10", 25)) for number in range(count))
     )
@@ -153,10 +153,6 @@ def test_missing_splits_are_made_stratified_and_duplicates_are_reported(tmp_path
     assert splits.classes == ("2", "10")
     assert [np.bincount(images.labels).tolist() for images in splits.sets.values()] == [[32, 16], [8, 4], [10, 5]]
     assert data_warnings(splits) == [f"{tmp_path}: 75 images of 2 classes (2, 10), labelled by their folders."]
-    first, second = (splits.parts[name].source.describe(splits.parts[name].rows[0]) for name in ("train", "test"))
-    Image.open(first).save(second, "BMP")
-    _, warning = data_warnings(load(tmp_path))
-    assert f"{second} (test) = {first} (train)" in warning
 
 
 def test_damaged_images_are_listed_at_once_and_skipped_only_on_request(tmp_path):

@@ -4,11 +4,17 @@ import json
 import shutil
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from helpers import (
     NO_HEADS,
+    NO_PROMISE,
     QUICK_HEAD,
     as_released,
+    call_tst,
+    encode,
+    random_images,
     refusal,
     run_tst,
     same_tensors,
@@ -20,9 +26,6 @@ from PIL import Image
 
 import tst_utils
 from tst_utils.config.calibrate_settings import CalibrateConfig
-from tst_utils.data.copies import Copies, find_copies
-from tst_utils.data.preprocessing import Geometry
-from tst_utils.data.splits import DataAccess
 from tst_utils.jobs.calibrate.from_images import ImageCalibration
 from tst_utils.jobs.subject import Subject
 from tst_utils.serving.model_record import read_model_record
@@ -58,18 +61,19 @@ def test_images_that_a_run_trained_on_never_calibrate_it(tmp_path, released):
     Image.new("RGB", (32, 32), "red").save(copy / "Coat/0.png")
     if released:
         as_released(run)
+        (run / "seen.npz").unlink()
     else:
         shutil.rmtree(images)
     job = job_for(run, copy)
     used = {image.tobytes() for own in job.sets.values() for image in own.read(0, 999)}
     assert (len(used), used & trained) == (181 - len(trained), set())
-    assert f"{len(trained)} of the images are left out" in "".join(job.notes.lines)
+    assert job.left_out == len(trained)
     assert "leaves 0 images" in refusal(
         "calibrate", "--model", run, "--data", only(copy, trained), "--out", tmp_path / "m"
     )
     if released:
         shutil.rmtree(images)
-        assert "nothing checks that it never saw" in "".join(job_for(run, copy).notes.lines)
+        assert "nothing checks these images for them" in "".join(job_for(run, copy).notes.lines)
 
 
 def test_built_in_training_images_are_known_in_a_folder_at_another_input_size(tmp_path):
@@ -88,20 +92,81 @@ def test_a_folder_that_holds_each_image_twice_flags_no_more_as_ood(stored_run, t
     sizes = json.loads((tmp_path / "model/evaluation.json").read_text())["images"]
     assert sizes["val"] + sizes["test"] == 300
     assert sizes["test"] == pytest.approx(60, abs=15)
-    assert "300 copies are left out" in (tmp_path / "model/report.html").read_text()
+    assert "600 images count as 300 independent ones" in (tmp_path / "model/report.html").read_text()
     fresh = write_class_folders(tmp_path / "fresh", 100, skip=100)
     assert np.mean([model.predict(file).ood for file in fresh.rglob("*.png")]) < 0.1
 
 
-def test_a_copy_in_the_users_test_split_gives_way_and_other_labels_are_counted(tmp_path):
-    for split, skip in (("train", 0), ("val", 4), ("test", 8)):
-        double(write_class_folders(tmp_path / split, 5, ["Coat", "Shirt"], skip=skip))
-    Image.open(min(tmp_path.glob("train/Coat/*"))).save(tmp_path / "test/Shirt/mislabelled.png")
-    access = DataAccess()
-    splits = access.load("", access.divide("", access.sources(str(tmp_path))), Geometry((32, 32)))
-    copies = find_copies(splits, ["train", "val", "test"])
-    assert [len(own) for own in splits.without(copies.spare).sets.values()] == [20, 8, 8]
-    assert copies.relabelled == 1
+def write_table(file, header, rows):
+    file.write_text("\n".join(",".join(map(str, row)) for row in [header.split(), *rows]))
+    return file
+
+
+def save_copy(file, number, folder=None):
+    """Rescaled, recompressed or both."""
+    side, suffix, quality = [(32, "jpg", 95), (32, "jpg", 70), (64, "webp", 80), (24, "png", 0)][number]
+    copy = (folder or file.parent) / f"{file.stem}-{number}.{suffix}"
+    Image.open(file).resize((side, side)).save(copy, quality=quality)
+    return copy
+
+
+def calibrated_sizes(run, data, out, *flags, status=None):
+    log = run_tst("calibrate", "--model", run, "--data", data, "--out", out, *NO_HEADS, *flags, status=status).stderr
+    return json.loads((out / "evaluation.json").read_text())["images"], log
+
+
+@pytest.mark.parametrize("known_by", ["column", "pixels", "both"])
+def test_five_images_of_a_group_stay_together_and_count_as_one(stored_run, tmp_path, known_by):
+    photos = sorted(write_class_folders(tmp_path / "data", 100 if known_by == "column" else 20).rglob("*.png"))
+    if known_by == "column":
+        rows = [(file, file.parent.name, f"P{number // 5}") for number, file in enumerate(photos)]
+    else:  # With both, only the first copy has its photo's id, so it takes a chain to join two photos.
+        rows = [
+            (copy, file.parent.name, number // 2 if known_by == "both" and copy == file else "")
+            for number, file in enumerate(photos)
+            for copy in (file, *(save_copy(file, kind) for kind in range(4)))
+        ]
+    table, groups = write_table(tmp_path / "labels.csv", "path label PatientID", rows), 30 if known_by == "both" else 60
+    sizes, log = calibrated_sizes(stored_run, table, tmp_path / "model", "--error-rate", 0.05, status=4)
+    assert f"300 images count as {groups} independent ones" in log
+    assert (sizes["val"], sizes["test"]) == (240, groups / 5)
+    assert read_model_record(tmp_path / "model")["thresholds"]["guaranteed"] is False
+
+
+def test_groups_of_training_images_leave_the_users_splits_and_look_alikes_stay(stored_run, tmp_path):
+    random = np.random.default_rng(0)
+    for split, skip, count in (("train", 0, 5), ("val", 5, 20), ("test", 25, 10)):
+        write_class_folders(tmp_path / "data" / split, count, ["Trouser", "Coat"], skip=skip)
+    train, val, test = (sorted(tmp_path.glob(f"data/{split}/Coat/*")) for split in ("train", "val", "test"))
+    for number in range(10):  # Different photos of one plain cloth.
+        Image.fromarray(random.integers(110, 140, (32, 32), np.uint8)).save(val[0].with_name(f"cloth{number}.png"))
+    save_copy(train[0], 2, val[0].parent)
+    save_copy(val[0], 1, test[0].parent)
+    shutil.copy(val[1], val[1].with_name("twice.png"))
+    rows = [(train[1], 7), (val[2], "7.0"), (val[3], 8), (test[0], 8), (test[1], 9), (test[2], 9), (test[3], "NA")]
+    write_table(tmp_path / "data/metadata.csv", "file_name donor", rows)
+    flags = "--group-column", "donor", *NO_PROMISE
+    sizes, log = calibrated_sizes(stored_run, tmp_path / "data", tmp_path / "model", *flags)
+    assert (sizes["train"], sizes["val"], sizes["test"]) == (10, 49, 18)
+    assert "Leaving out 2 of the 52 val images" in log
+
+
+def test_group_columns_of_parquet_splits_are_read_together_and_doubtful_ones_are_named(stored_run, tmp_path):
+    def refused(*flags, **columns):
+        for split, rows in (("val", slice(14)), ("test", slice(14, 24))):
+            images = [{"bytes": encode(pixels)} for pixels in random_images(24)]
+            table = {"image": images, "label": ["Coat", "Shirt"] * 12, **columns}
+            pq.write_table(pa.table(table)[rows], tmp_path / f"{split}.parquet")
+        result = call_tst("calibrate", "--model", stored_run, "--data", tmp_path, "--out", tmp_path / "model", *flags)
+        assert result.returncode == 2  # At the latest for too few images, which saves the calibration.
+        return result.stderr
+
+    assert "in 12 groups by video_id" in refused(video_id=[*range(12)] * 2)
+    assert "subject only repeats the labels" in refused(subject=["a", "b"] * 12)
+    assert "only 3 different ids" in refused(group=["a", "b", "c"] * 8)
+    assert "in 3 groups by group" in refused("--group-column", "group", group=["a", "b", "c"] * 8)
+    assert "groups by" not in refused("--group-column", "none", group=["a", "b", "c"] * 8)
+    assert "names 'donor'" in refused("--group-column", "donor")
 
 
 def test_a_runs_temperature_is_not_fitted_on_copies_of_its_training_images(images, tmp_path):
@@ -172,14 +237,3 @@ def test_a_class_in_the_test_split_alone_changes_no_run_and_not_its_calibration_
     same_tensors(tmp_path / "one/model.safetensors", tmp_path / "two/model.safetensors")
     assert job_for(tmp_path / "one", tmp_path / "data").sets["val"].digest == before
     run_tst("train-head", "--base", tmp_path / "one", *QUICK_HEAD)
-
-
-@pytest.mark.parametrize(
-    ("count", "relabelled", "expected"),
-    [
-        (1, 1, "1 copy is left out: a = b. It has another"),
-        (2, 1, "2 copies are left out, such as a = b. 1 of them has"),
-    ],
-)
-def test_one_copy_is_spoken_of_as_one(count, relabelled, expected):
-    assert expected in Copies({"val": np.ones(count, bool)}, "a = b", relabelled).warning

@@ -19,6 +19,8 @@ class Batches:
         self.home, self._device = home, device
         if home.type != device.type:
             say(f"{size_on_disk(images.store.nbytes)} of images do not fit on the GPU, so each batch is sent to it.")
+        if home.type != "cpu":  # The store may hold other splits too.
+            images = ImageSet.whole(images.read(0, len(images)), images.labels)
         self._store = read_only_tensor(images.store).to(home)
         self._rows = torch.from_numpy(images.rows).to(home)
         self._labels = torch.from_numpy(images.labels).to(home)

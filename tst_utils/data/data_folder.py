@@ -9,7 +9,7 @@ from tst_utils.config.input_settings import DataSettings
 from tst_utils.data.class_folders import FolderReader, are_batches
 from tst_utils.data.file_contents import format_suffix
 from tst_utils.data.image_files import entries
-from tst_utils.data.image_tables import table_listing
+from tst_utils.data.image_tables import add_groups, table_listing
 from tst_utils.data.listing import Listing, NoLabels
 from tst_utils.data.parquet import holds_images, parquet_listing
 from tst_utils.data.table_files import TABLE_SUFFIXES, read_table
@@ -145,7 +145,10 @@ def _folders_or_table(folders: Listing, tables: list[Path], settings: DataSettin
     splitting = [path for path in tables if split_named(path.stem) or "split" in path.stem.lower()]
     if splitting and len(folders.sources) == 1:
         folders.warnings.append(f"{some(splitting)} may hold splits, and is not read. For that, give it as the data.")
-    return replace(folders, evidence=f"{folders.evidence}. Not used: {some([path.name for path in tables])}")
+    for path in tables:
+        add_groups(folders, path, settings)
+    used = " for labels" if any(source.group_ids for source in folders.sources.values()) else ""
+    return replace(folders, evidence=f"{folders.evidence}. Not used{used}: {some([path.name for path in tables])}")
 
 
 def _class_folders(reader: FolderReader, has_tables: bool) -> Listing | None:

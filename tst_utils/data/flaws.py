@@ -9,18 +9,6 @@ from tst_utils.system.console import warn
 UNEQUAL_RATIO = 5
 
 
-def _leaks(splits: Splits) -> list[str]:
-    first_seen: dict[int, tuple[str, int]] = {}
-    leaks = []
-    for split, images in splits.sets.items():
-        for row, image in zip(splits.parts[split].rows, images.fingerprints.tolist(), strict=True):
-            other, other_row = first_seen.setdefault(image, (split, row))
-            if other != split:
-                twin = splits.parts[other].source.describe(other_row)
-                leaks.append(f"{splits.parts[split].source.describe(row)} ({split}) = {twin} ({other})")
-    return leaks
-
-
 def _unequal_classes(splits: Splits) -> list[str]:
     counts = np.bincount(splits.sets["val"].labels)
     present = np.flatnonzero(counts)
@@ -44,8 +32,6 @@ def data_warnings(splits: Splits) -> list[str]:
     if splits.test_only:
         warnings.append(f"Test images of {some(splits.test_only)} are left out: no other split has that class.")
     warnings += _unequal_classes(splits)
-    if leaks := _leaks(splits):
-        warnings.append(f"Identical images in two splits flatter the figures ({len(leaks)} found): {some(leaks, 2)}.")
     for warning in warnings:
         warn(warning)
     return [*splits.notes, *warnings]

@@ -14,7 +14,7 @@ from tst_utils.config.input_settings import DataSettings
 from tst_utils.config.names import locate_images
 from tst_utils.data.columns import Column, Table, names_of
 from tst_utils.data.image_files import each_image, has_image_suffix
-from tst_utils.data.listing import Listing, NoLabels, case_twins, file_source
+from tst_utils.data.listing import Listing, NoLabels, case_twins, file_source, group_ids
 from tst_utils.data.row_labels import RowLabels, row_labels
 from tst_utils.data.table_files import read_table
 from tst_utils.data.truth import SEVERAL
@@ -138,4 +138,28 @@ def table_listing(path: Path, settings: DataSettings) -> Listing:
         split: file_source(f"{path} ({split})", [(files[row], rows.labels[row]) for row in of_split])
         for split, of_split in rows.splits.items()
     }
+    ids = group_ids(table, settings.group_column, rows.column)
+    for split, of_split in rows.splits.items():
+        sources[split].group_ids = {name: own[of_split] for name, own in ids.items()}
     return Listing(dict(sources), rows.evidence, rows.warnings, None if rows.is_named else rows.column.name)
+
+
+def add_groups(listing: Listing, path: Path, settings: DataSettings) -> None:
+    """A table that does not label the images of class folders may still say whose they are."""
+    try:
+        table = read_table(path, settings)
+    except TstError:  # Any text file gets here.
+        return
+    if not (ids := group_ids(table, settings.group_column)):
+        return
+    try:
+        files = _files(_path_column(table, settings), path, settings)
+    except TstError as error:
+        raise TstError(
+            f"{error}\nThe table has the column {some(list(ids))}. --group-column none passes over it."
+        ) from error
+    row_of = {os.path.normpath(file): row for row, file in enumerate(files)}
+    for source in listing.sources.values():
+        rows = np.array([row_of.get(os.path.normpath(source.describe(row)), -1) for row in range(len(source.labels))])
+        for name, own in ids.items():
+            source.group_ids = {**source.group_ids, name: np.where(rows < 0, source.group_ids.get(name, 0), own[rows])}

@@ -57,17 +57,29 @@ class ImageSet:
     def whole(cls, store: np.ndarray, labels: np.ndarray) -> Self:
         return cls(store, np.arange(len(store)), labels.astype(np.int64))
 
+    @classmethod
+    def joined(cls, sets: "list[ImageSet]") -> Self:
+        """Of sets that share their store."""
+        rows, labels, groups = (
+            np.concatenate([getattr(images, name) for images in sets]) for name in ("rows", "labels", "grouping")
+        )
+        return cls(sets[0].store, rows, labels, groups=groups)
+
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def grouping(self) -> np.ndarray:
+        return np.arange(len(self)) if self.groups is None else self.groups
 
     def read(self, start: int, stop: int) -> np.ndarray:
         return self.store[self.rows[start:stop]]
 
-    def blocks(self, geometry: Geometry) -> Iterator[np.ndarray]:
+    def blocks(self, geometry: Geometry | None = None) -> Iterator[np.ndarray]:
         """At a model's input size, which built-in sets are not stored at."""
         for start in range(0, len(self), BLOCK_IMAGES):
             block = self.read(start, start + BLOCK_IMAGES)
-            if block.shape[1:3] != geometry.size:
+            if geometry and block.shape[1:3] != geometry.size:
                 block = np.stack([geometry.apply(Image.fromarray(image)) for image in block])
             yield block
 
@@ -79,9 +91,6 @@ class ImageSet:
     def fingerprints(self) -> np.ndarray:
         """A 64-bit digest of each image's pixels."""
         return fingerprints_of(self.store[row] for row in self.rows)
-
-    def fingerprints_at(self, geometry: Geometry) -> np.ndarray:
-        return fingerprints_of(geometry.apply(Image.fromarray(self.store[row])) for row in self.rows)
 
     @cached_property
     def digest(self) -> str:
@@ -97,6 +106,8 @@ class Source(ABC):
     """How the user's data was read, for a report."""
     shown_as = ("", "")
     """The start of its files' paths, and what a message has in its place."""
+    group_ids: Mapping[str, np.ndarray] = {}
+    """By a column's name, a digest of each row's id there, or 0 where it has none."""
     groups: np.ndarray | None = None
     """A number for each row's patient, video or the like, which means the same in all splits of the data."""
 

@@ -1,13 +1,23 @@
 """What a folder or a table turned out to hold: each split's files and labels, and how that was found."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+import xxhash
+
+from tst_utils.data.columns import Column, Table
 from tst_utils.data.decoding import FileSource
+from tst_utils.data.groups import NO_GROUPS, group_columns, merged
 from tst_utils.data.images import Source, number_classes, sorted_classes
-from tst_utils.data.vocabulary import SPLITS
+from tst_utils.data.vocabulary import NO_LABEL, SPLITS, column_key, split_named
 from tst_utils.errors import TstError, some
+from tst_utils.system.console import Description
+
+NO_ID = (*NO_LABEL, "none", "unknown", "-", "-1")
+FEW_GROUPS = 10  # Up to this, a column such as `group` may as well hold a study's arms.
 
 Pairs = list[tuple[str, str]]
 """Paths with their labels."""
@@ -64,8 +74,8 @@ def one_spelling(splits: Mapping[str, Pairs]) -> tuple[dict[str, Pairs], list[st
     distinct = {key for of_split in names.values() for key, n in Counter(map(str.casefold, of_split)).items() if n > 1}
     renamed = {name: spelling[name.casefold()] for of_split in names.values() for name in of_split}
     renamed = {name: first for name, first in renamed.items() if name != first and name.casefold() not in distinct}
-    merged = {split: [(path, renamed.get(label, label)) for path, label in pairs] for split, pairs in splits.items()}
-    return merged, sorted(renamed)
+    respelt = {split: [(path, renamed.get(label, label)) for path, label in pairs] for split, pairs in splits.items()}
+    return respelt, sorted(renamed)
 
 
 def case_twins(labels: Iterable[str]) -> tuple[str, str] | None:
@@ -73,3 +83,77 @@ def case_twins(labels: Iterable[str]) -> tuple[str, str] | None:
     spellings: dict[str, str] = {}
     pairs = ((spellings.setdefault(label.casefold(), label), label) for label in labels if len(label) > 1)
     return next(((first, label) for first, label in pairs if first != label), None)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def group_ids(table: Table, asked_for: str | None, labels: Column | None = None) -> dict[str, np.ndarray]:
+    """For `Source.group_ids`. A digest means the same in any table, and a run can store it without naming anyone."""
+    if asked_for is None:
+        usual = group_columns([name.rpartition(".")[2] for name in table.header], None)
+        columns = [column for column in table.columns if column.name.rpartition(".")[2] in usual]
+        is_one_hot = labels is not None and labels not in table.columns  # Then `person` may be a class.
+        columns = [c for c in columns if c is not labels and not c.is_matrix and not (is_one_hot and c.is_yes_or_no)]
+        columns = [column for column in columns if not all(map(split_named, set(column.texts)))]
+    else:
+        columns = table.all_named([column_key(asked_for)])
+    found = {}
+    for column in columns:
+        ids, name = (re.sub(r"^(-?\d+)[.,]0+$", r"\1", cell) for cell in column.texts), _plain(column.name)
+        digests = (0 if id.lower() in NO_ID else xxhash.xxh3_64_intdigest(f"{name}={id}".encode()) for id in ids)
+        found[column.name] = np.fromiter(digests, np.uint64)
+    return found
+
+
+def _ids_by_column(sources: Sequence[Source]) -> dict[str, np.ndarray]:
+    """Of all splits together. Their tables may spell a column's name differently, or lack it."""
+    ids = [{_plain(name): ids for name, ids in source.group_ids.items()} for source in sources]
+    names = {_plain(name): name for source in sources for name in source.group_ids}
+    blanks = [np.zeros(len(source.labels), np.uint64) for source in sources]
+    return {
+        name: np.concatenate([own.get(key, blank) for own, blank in zip(ids, blanks, strict=True)])
+        for key, name in names.items()
+    }
+
+
+def number_groups(sources: Sequence[Source], asked_for: str | None) -> list[str]:
+    """Set the `groups` of a data set's splits from their ids, and say what was found."""
+    columns, lines = _ids_by_column(sources), []
+    if asked_for not in (None, NO_GROUPS) and not columns:
+        raise TstError(f"--group-column names '{asked_for}', and no table of {sources[0].name} has such a column.")
+    classes = np.concatenate([np.array(source.classes)[source.labels] for source in sources]) if columns else ()
+    for name, ids in list(columns.items()):
+        pairs = set(zip(ids.tolist(), classes, strict=True))
+        repeats_labels = 1 < len(pairs) == len(set(classes)) == len(np.unique(ids))
+        if repeats_labels and asked_for:
+            raise TstError(f"--group-column names {name}, which only repeats the labels. Name another column, or none.")
+        if repeats_labels:
+            lines.append(f"The column {name} only repeats the labels, so it is not taken for groups.")
+        if repeats_labels or not ids.any():
+            del columns[name]
+    for source in sources:
+        source.group_ids = {name: ids for name, ids in source.group_ids.items() if _plain(name) in map(_plain, columns)}
+    if columns:
+        groups = merged(*(np.where(ids > 0, ids, np.arange(len(ids), dtype=np.uint64)) for ids in columns.values()))
+        for source, own in zip(sources, np.split(groups, np.cumsum([len(s.labels) for s in sources])), strict=False):
+            source.groups = own
+        blank = np.sum(~np.any([*columns.values()], axis=0))
+        alone = f", with one for each of the {blank:,} images without an id" if blank else ""
+        lines.append(
+            f"The images are in {groups.max() + 1:,} groups by {some(list(columns))}{alone}. "
+            "--group-column names another column, or none."
+        )
+    return list(map(Description, lines))
+
+
+def refuse_few_groups(sources: Iterable[Source], asked_for: str | None) -> None:
+    """Taking a doubtful column would leave next to nothing to split, and passing it over might break a promise."""
+    for name, ids in _ids_by_column(list(dict.fromkeys(sources))).items():
+        if asked_for is None and (count := len(np.unique(ids[ids > 0]))) <= FEW_GROUPS and count < np.sum(ids > 0):
+            raise TstError(
+                f"The column {name} is named like one of patients or other groups, but has only {count} different "
+                f"ids. If its images do belong together, pass --group-column '{name}'. If not, name another column, "
+                "or pass --group-column none."
+            )

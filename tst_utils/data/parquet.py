@@ -13,7 +13,7 @@ import numpy as np
 from tst_utils.config.input_settings import DataSettings
 from tst_utils.data.decoding import EncodedSource, SomeRows
 from tst_utils.data.images import Source, number_classes
-from tst_utils.data.listing import Listing
+from tst_utils.data.listing import Listing, group_ids
 from tst_utils.data.pixels import Encoded
 from tst_utils.data.row_labels import row_labels
 from tst_utils.data.table_files import from_arrow
@@ -58,7 +58,9 @@ class ImageColumn(EncodedSource):
     def listing(self, settings: DataSettings, is_one_split: bool) -> Listing:
         if is_one_split or (settings.as_is and not settings.split_column):
             settings = replace(settings, split_column="none")
-        rows = row_labels(from_arrow(self.name, self._table), (), settings)
+        table = from_arrow(self.name, self._table)
+        rows = row_labels(table, (), settings)
+        ids = group_ids(table, settings.group_column, rows.column)
         sources: dict[str, Source] = {}
         for split, of_split in rows.splits.items():
             names = [rows.labels[row] for row in of_split]
@@ -68,6 +70,7 @@ class ImageColumn(EncodedSource):
             else:
                 labels, classes = number_classes(names)
             sources[split] = SomeRows(self.name, self, of_split, labels, classes)
+            sources[split].group_ids = {name: own[of_split] for name, own in ids.items()}
         return Listing(sources, rows.evidence, rows.warnings)
 
 

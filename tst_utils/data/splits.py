@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,9 @@ from tst_utils.config.input_settings import DataSettings
 from tst_utils.config.shift_choices import locate_shift
 from tst_utils.config.stage_settings import Locations
 from tst_utils.data.catalog import DATASETS, built_in_source, dataset_spec, demo_source
+from tst_utils.data.groups import NO_GROUPS
 from tst_utils.data.images import ImageSet, Source, sorted_classes
+from tst_utils.data.listing import number_groups
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.data.remarks import Remarks, report_damaged
 from tst_utils.data.sampling import TEST_FRACTION, stratified_sample, stratified_split
@@ -66,6 +68,13 @@ class Splits:
     """Classes whose test images were left out, since `classes` lacks them."""
     notes: tuple[str, ...] = ()
     """How the data and its images were read."""
+    seen: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """The groups that a run knows: under `train` those that it learnt from, under `val` those that picked its epoch."""
+
+    @property
+    def may_prove(self) -> np.ndarray:
+        """A mask of the val images that picked no epoch. The others may only fit a calibrator."""
+        return ~np.isin(self.sets["val"].grouping, self.seen.get("val", ()))
 
     def without(self, masks: Mapping[str, np.ndarray]) -> "Splits":
         sets, parts = dict(self.sets), dict(self.parts)
@@ -74,6 +83,10 @@ class Splits:
                 sets[split] = sets[split].subset(np.flatnonzero(~mask))
                 parts[split] = replace(parts[split], rows=parts[split].rows[~mask])
         return replace(self, sets=sets, parts=parts)
+
+    def limited(self, limit: int | None, seed: int) -> "Splits":
+        samples = {split: stratified_sample(images.labels, limit, seed) for split, images in self.sets.items()}
+        return self.without({name: ~np.isin(range(len(self.sets[name])), rows) for name, rows in samples.items()})
 
 
 @dataclass(frozen=True)
@@ -95,7 +108,7 @@ class DataAccess:
     @classmethod
     def of(cls, settings: Locations, processes: Processes) -> "DataAccess":
         """From those of these fields that a command's settings have."""
-        shared = {field.name for field in dataclasses.fields(cls)} & vars(settings).keys()
+        shared = {own.name for own in dataclasses.fields(cls)} & vars(settings).keys()
         return cls(
             processes=processes, layout=DataSettings.of(settings), **{name: getattr(settings, name) for name in shared}
         )
@@ -125,7 +138,13 @@ class DataAccess:
             if self.data.name == Path(dataset).name:
                 places.append(self.data)
             dataset = next((str(place) for place in places if place.exists()), dataset)
-        return user_sources(dataset, self.cache, self.processes, self.layout, self.quiet)
+        sources = user_sources(dataset, self.cache, self.processes, self.layout, self.quiet)
+        for line in number_groups(list(sources.values()), self.layout.group_column):
+            for source in sources.values():
+                source.notes = (*source.notes, line)
+            if not self.quiet:
+                say(line)
+        return sources
 
     def divide(self, dataset: str, sources: dict[str, Source]) -> dict[str, Part]:
         """Make the splits that the data lacks."""
@@ -167,15 +186,20 @@ class DataAccess:
         sets = {}
         problems: list[str] = []
         remarks = Remarks()
-        for split, part in parts.items():
-            images, damaged = part.source.load(part.rows, geometry, self.cache)
+        for source in dict.fromkeys(part.source for part in parts.values()):
+            # Splits that were cut from one source share a store, so they can be cut again once their copies are known.
+            own = {split: part for split, part in parts.items() if part.source is source}
+            rows = np.sort(np.concatenate([part.rows for part in own.values()]))
+            images, damaged = source.load(rows, geometry, self.cache)
             problems += damaged.values()
             for position, kinds in images.remarks.items():
-                remarks.add(part.source.describe(part.rows[position]), kinds)
-            whole = np.delete(np.arange(len(images)), list(damaged))
-            renumbered = np.array([index.get(name, -1) for name in part.source.classes])
-            sets[split] = replace(images, labels=renumbered[images.labels]).subset(whole)
-            parts[split] = replace(part, rows=part.rows[whole])
+                remarks.add(source.describe(rows[position]), kinds)
+            renumbered = np.array([index.get(name, -1) for name in source.classes])
+            images = replace(images, labels=renumbered[images.labels])
+            for split, part in own.items():
+                whole = np.setdiff1d(rows.searchsorted(part.rows), list(damaged))
+                sets[split], parts[split] = images.subset(whole), replace(part, rows=rows[whole])
+        sets = {split: sets[split] for split in parts}
         report_damaged(problems, self.skip_damaged)
         if empty := [split for split, images in sets.items() if not len(images)]:
             raise TstError(f"No image in the {empty[0]} split of {dataset} can be read.")
@@ -198,7 +222,7 @@ class DataAccess:
 
     def shift_source(self, name: str) -> Source:
         """A user's shifted images."""
-        sources = replace(self, layout=NO_FLAGS).sources(locate_shift(name))
+        sources = replace(self, layout=DataSettings(group_column=NO_GROUPS)).sources(locate_shift(name))
         return sources[last_split_name(sources)]
 
     def digest_of(self, source: Source) -> str:

@@ -97,7 +97,9 @@ class Format:
         return self.migrations[found - 1 :]
 
 
-RUN_FORMAT = Format("tst run", (Migration(migrations.run_1_to_2), Migration(migrations.run_2_to_3)))
+RUN_FORMAT = Format(
+    "tst run", (Migration(migrations.run_1_to_2), Migration(migrations.run_2_to_3), Migration(migrations.run_3_to_4))
+)
 HEAD_FORMAT = Format("tst head")
 EVALUATION_FORMAT = Format("tst evaluation")
 CHECKPOINT_FORMAT = Format("tst checkpoint", (Migration(migrations.checkpoint_1_to_2),))

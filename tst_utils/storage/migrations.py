@@ -26,6 +26,11 @@ def run_2_to_3(record: Record) -> Record:
     return record
 
 
+def run_3_to_4(record: Record) -> Record:
+    """Until version 4 the seed alone cut the splits, whatever their groups. They must stay as they were."""
+    return record | {"sources": {}}
+
+
 def model_1_to_2(record: Record) -> Record:
     """Version 1 folded a scaling into the classifier, so that is a classifier whose logits stay unchanged."""
     match record.get("calibrator"):

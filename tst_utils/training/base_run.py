@@ -7,7 +7,10 @@ from tst_utils.config.names import locate_dataset, same_dataset
 from tst_utils.config.stage_settings import BaseConfig
 from tst_utils.data.catalog import DATASETS
 from tst_utils.data.flaws import data_warnings
-from tst_utils.data.splits import Splits
+from tst_utils.data.independence import cut_by_groups, note_groups, repeated_in_val, shared_with_earlier, with_groups
+from tst_utils.data.listing import refuse_few_groups
+from tst_utils.data.preprocessing import Geometry
+from tst_utils.data.splits import DataAccess, Part, Splits, fitted_classes
 from tst_utils.errors import TstError
 from tst_utils.models.backbones.feature_extractor import Backbone
 from tst_utils.models.backbones.saving import has_its_weights, save_backbone
@@ -15,10 +18,18 @@ from tst_utils.storage.cache import cache_root, files_digest
 from tst_utils.storage.digests import file_digest
 from tst_utils.storage.files import remove, remove_partial_files, require_disk
 from tst_utils.storage.ownership import RUN, check_owner
-from tst_utils.system.console import say
+from tst_utils.system.console import Notes, say
 from tst_utils.training.checkpoint import Selection, checkpoint_info
 from tst_utils.training.run import FREE_SETTINGS, Run, Trained, remembering_locations
-from tst_utils.training.run_images import check_same_images, check_unchanged, describe_split, save_split
+from tst_utils.training.run_images import (
+    check_same_images,
+    check_unchanged,
+    describe_split,
+    inherited_traces,
+    save_split,
+    source_digests,
+    stored_parts,
+)
 from tst_utils.training.runtime import Runtime
 
 MODEL_FILES = ("*config.json", "*.safetensors", "*.bin", "*.pth*")
@@ -136,6 +147,29 @@ def require_room(config: BaseConfig, earlier: Run | None, backbone: Backbone) ->
     require_disk(config.folder, weight_bytes * (5 if earlier else 9), "Training")
 
 
+def training_splits(
+    config: BaseConfig, earlier: Run | None, access: DataAccess, parts: dict[str, Part], geometry: Geometry
+) -> tuple[Splits, dict[str, str]]:
+    """With the digests of their files. A new run on a user's data gets splits that share no group."""
+    if earlier or config.dataset in DATASETS:
+        parts, classes = (stored_parts(earlier, parts), earlier.classes) if earlier else (parts, fitted_classes(parts))
+        files = access.digests(parts)
+        return access.load(config.dataset, parts, geometry, classes), files
+    refuse_few_groups([part.source for part in parts.values()], config.group_column)
+    splits = with_groups(access.load(config.dataset, parts, geometry, fitted_classes(parts)), inherited_traces(config))
+    splits = cut_by_groups(splits, config.split_seed)
+    note_groups(splits, Notes().warn)
+    left_out = shared_with_earlier(splits)
+    left_out["val"] |= repeated_in_val(splits)
+    splits = splits.without(left_out).limited(config.limit, config.split_seed)
+    if empty := [name for name, images in splits.sets.items() if not len(images)]:
+        raise TstError(
+            f"{config.dataset} leaves no {empty[0]} image that is independent of the other splits. Add other photos "
+            "or groups. --split-column none cuts new splits, and --group-column none passes over a column of ids."
+        )
+    return splits, access.digests(splits.parts)
+
+
 def begin_run(
     config: BaseConfig, earlier: Run | None, splits: Splits, files: dict[str, str], precision: str, runtime: Runtime
 ) -> Run:
@@ -171,6 +205,7 @@ def _new_run(config: BaseConfig, splits: Splits) -> Run:
         init_weights_digest=file_digest(config.init_weights) if config.init_weights else None,
         environments=[],
         model_files=model_files_digest(config),
+        sources={} if splits.sets["train"].groups is None else source_digests(splits.parts),
     )
 
 

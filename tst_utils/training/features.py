@@ -13,11 +13,13 @@ from torch import Tensor, nn
 from tst_utils.config.settings import flag
 from tst_utils.config.stage_settings import EvalConfig, HeadConfig
 from tst_utils.data.catalog import DATASETS
-from tst_utils.data.copies import find_copies
 from tst_utils.data.distortions import VIEWS, distorted_views
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.flaws import data_warnings
+from tst_utils.data.groups import one_of_each
 from tst_utils.data.images import ImageSet
+from tst_utils.data.independence import repeated_in_val, shared_with_earlier, with_groups
+from tst_utils.data.splits import Splits
 from tst_utils.data.transforms import ToInput, draw_augmentation
 from tst_utils.data.vocabulary import SPLITS
 from tst_utils.errors import TstError
@@ -30,7 +32,7 @@ from tst_utils.storage.tensors import load_tensors, save_tensors
 from tst_utils.system.console import Notes, progress
 from tst_utils.system.user_code import Trust
 from tst_utils.training.run import Run
-from tst_utils.training.run_images import load_splits, recorded_training_images
+from tst_utils.training.run_images import load_splits, recorded_traces, recorded_training_images
 from tst_utils.training.runtime import Runtime, explaining_out_of_memory
 
 FEATURES_VERSION = 2
@@ -201,16 +203,26 @@ class Workspace:
         self.splits = load_splits(run, self.access, self.notes.warn, SPLITS if for_testing else ("train", "val"))
         if run.config.dataset not in DATASETS:
             self.notes.lines += data_warnings(self.splits)
-        # Built-in data keeps the published splits, and a run without the record keeps the answers that it always gave.
-        may_leak = run.config.dataset not in DATASETS or run.config.init_weights
-        if may_leak and (trained_on := recorded_training_images(run.folder)) is not None:
-            self._leave_out_copies(trained_on)
+        if run.sources:
+            self.splits = self._grouped
+        elif run.config.dataset not in DATASETS or run.config.init_weights:
+            self._leave_out_copies()
         self._plain = FeatureStore(self.backbone, self.access.cache, self.precision, runtime)
 
-    def _leave_out_copies(self, trained_on: np.ndarray) -> None:
-        """Calibrators are fitted on the validation set, so it must hold no training image, and none twice."""
-        spare = np.isin(self.splits.sets["val"].fingerprints, trained_on)
-        spare |= find_copies(self.splits, ["train", "val"]).spare["val"]
+    def _leave_out_copies(self) -> None:
+        """For splits that were not cut by groups. They stay as they were, and so do the run's figures."""
+        sets = self.splits.sets
+        known = np.union1d(sets["train"].fingerprints, sets["val"].fingerprints)
+        leaks = np.isin(sets["val"].fingerprints, sets["train"].fingerprints).sum()
+        leaks += np.isin(sets["test"].fingerprints, known).sum()
+        if leaks and self.run.config.dataset not in DATASETS:
+            self.notes.warn(
+                f"Identical images in two splits flatter the figures ({leaks:,} found). A new run keeps them together."
+            )
+        if (trained_on := recorded_training_images(self.run.folder)) is None:
+            return
+        spare = np.isin(sets["val"].fingerprints, np.union1d(trained_on, sets["train"].fingerprints))
+        spare |= repeated_in_val(self.splits)
         if spare.all():
             self.notes.warn("Every validation image is also a training image, so no calibration here can be trusted.")
         elif spare.any():
@@ -218,6 +230,16 @@ class Workspace:
                 f"{spare.sum():,} validation images are copies of training images or of each other, and are left out."
             )
             self.splits = self.splits.without({"val": spare})
+
+    @cached_property
+    def _grouped(self) -> Splits:
+        return with_groups(self.splits, recorded_traces(self.run.folder))
+
+    def held_out_rows(self) -> np.ndarray:
+        """The test images that may prove a promise: one of each group that no training or validation image is in."""
+        groups = self._grouped.sets["test"].grouping
+        is_known = shared_with_earlier(self._grouped)["test"] | np.isin(groups, self._grouped.seen.get("val", ()))
+        return np.setdiff1d(one_of_each(groups), np.flatnonzero(is_known))
 
     def store(self, reestimated_bn: bool = False, with_taps: bool = False) -> FeatureStore:
         store = self._reestimated if reestimated_bn else self._plain

@@ -56,6 +56,8 @@ class Run:
     """A digest of the local `hf:` or `timm:` folder that it started from. Optional."""
     code: dict[str, str] = field(default_factory=dict)
     """By setting, a digest of the user's code that it names. Optional."""
+    sources: dict[str, str] = field(default_factory=dict)
+    """By split, a digest of the labels that its stored rows were cut from by groups. Empty if the seed alone cut."""
 
     @classmethod
     def open(cls, folder: Path) -> "Run":
@@ -77,6 +79,7 @@ class Run:
                 record.get("files", {}),
                 record.get("model_files"),
                 record.get("code", {}),
+                dict(record["sources"]),
             )
 
     @classmethod
@@ -90,6 +93,7 @@ class Run:
             "environments": self.environments,
             "init_weights_digest": self.init_weights_digest,
             "split": self.split,
+            "sources": self.sources,
             "files": self.files,
             "model_files": self.model_files,
             "code": self.code,

@@ -2,17 +2,31 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from tst_utils.config.calibrate_settings import CalibrateConfig
 from tst_utils.config.input_settings import DataSettings
 from tst_utils.config.names import locate_dataset, same_dataset
-from tst_utils.data.sampling import TEST_FRACTION
+from tst_utils.data.images import ArraySource, ImageSet
+from tst_utils.data.independence import cut_by_groups, note_groups, with_groups
+from tst_utils.data.listing import refuse_few_groups
+from tst_utils.data.sampling import TEST_FRACTION, stratified_split
 from tst_utils.data.splits import DataAccess, Part, Splits, fitted_classes
 from tst_utils.errors import TstError
 from tst_utils.jobs.subject import Subject
+from tst_utils.storage.digests import digest
+from tst_utils.storage.mapped_array import cached_array
 from tst_utils.system.console import Notes
 from tst_utils.system.processes import Processes
 from tst_utils.training.run import Run
-from tst_utils.training.run_images import differing, load_splits, run_geometry
+from tst_utils.training.run_images import (
+    differing,
+    load_splits,
+    run_geometry,
+    run_traces,
+    stored_parts,
+    with_groups_of_run,
+)
 
 
 def _parts(access: DataAccess, data: str) -> dict[str, Part]:
@@ -38,7 +52,7 @@ def _splits_of_run(run: Run, data: str, access: DataAccess, config: CalibrateCon
     access = replace(access, layout=DataSettings.of(config))
     if "train" not in (sources := access.sources(data)):
         return None
-    parts = access.divide(data, sources)
+    parts = stored_parts(run, access.divide(data, sources))
     spare = [
         len(parts[name].limited(access.limit, access.split_seed).rows) - run.split[name]["images"] for name in fitted
     ]
@@ -51,23 +65,55 @@ def _splits_of_run(run: Run, data: str, access: DataAccess, config: CalibrateCon
     return None if differing(run, splits, "rows", fitted) or differing(run, splits, "pixels", fitted) else splits
 
 
+def _with_half_of_test_in_val(splits: Splits, access: DataAccess) -> Splits:
+    """A run's val images picked its epoch, so only images from its test split can prove a promise."""
+    val, test = splits.sets["val"], splits.sets["test"]
+    rows, _ = stratified_split(test.labels, 0.5, access.split_seed, "val", groups=test.groups)
+    both = val, test.subset(rows)
+    path = access.cache / "images" / f"{digest(*(images.digest for images in both))}.npy"
+    store = cached_array(path, len(val) + len(rows), lambda: (block for images in both for block in images.blocks()))
+    labels = np.concatenate([images.labels for images in both])
+    joined = ImageSet(store, np.arange(len(store)), labels, groups=np.concatenate([own.grouping for own in both]))
+    part = Part.whole(ArraySource("the calibration images", store, labels, splits.classes))
+    splits = splits.without({"test": np.isin(range(len(test)), rows)})
+    return replace(splits, sets=splits.sets | {"val": joined}, parts=splits.parts | {"val": part})
+
+
+def _own_images(run: Run, whole: Splits, access: DataAccess, notes: Notes) -> Splits:
+    """Any other division would put images that the model learnt from among those that calibrate it."""
+    splits = with_groups(whole, run_traces(run, whole))
+    note_groups(splits, notes.warn)
+    if not splits.may_prove.all():
+        splits = _with_half_of_test_in_val(splits, access)
+    return splits.limited(access.limit, access.split_seed)
+
+
+def _new_images(run: Run | None, splits: Splits, access: DataAccess, notes: Notes) -> Splits:
+    splits = with_groups_of_run(run, splits, access, notes.warn) if run else with_groups(splits, {})
+    splits = cut_by_groups(splits, access.split_seed)
+    note_groups(splits, notes.warn)
+    return splits
+
+
 def load_images(
     subject: Subject, config: CalibrateConfig, notes: Notes, processes: Processes
 ) -> tuple[Splits, DataAccess]:
+    """With their groups. Splits that are cut here share none; `ineligible_images` mends those that the user cut."""
     assert config.data is not None
     data, geometry, run = locate_dataset(config.data), subject.backbone.preprocessing.geometry, subject.run
-    if run and (whole := _splits_of_run(run, data, run.data_access(config, processes), config, notes)):
-        # Any other division would put images that the model learnt from among those that calibrate it.
-        access = replace(run.data_access(config, processes), limit=config.limit or run.config.limit)
-        splits = access.load(data, whole.parts, geometry, whole.classes) if config.limit else whole
-        if run.config.epochs and run.config.select != "last":
-            notes.warn(
-                f"These validation images also picked the best epoch of {run.folder}, which flatters it slightly. "
-                "For a strict promise, calibrate on new images."
-            )
+    if run:
+        access = run.data_access(config, processes)
+        asked_for = config.group_column or run.config.group_column
+        access = replace(access, layout=replace(access.layout, group_column=asked_for))
+    if run and (whole := _splits_of_run(run, data, access, config, notes)):
+        refuse_few_groups([part.source for part in whole.parts.values()], asked_for)
+        access = replace(access, limit=config.limit or run.config.limit)
+        splits = _own_images(run, whole, access, notes)
     else:
         access = DataAccess.of(config, processes)
-        splits = access.load(data, _parts(access, data), geometry)
+        parts = _parts(access, data)
+        refuse_few_groups([part.source for part in parts.values()], config.group_column)
+        splits = _new_images(run, access.load(data, parts, geometry), access, notes)
     if len(classes := fitted_classes(splits.parts)) < 2:
         raise TstError(f"{config.data} has a single class, '{classes[0]}'. Calibration needs at least two.")
     return splits, access
