@@ -8,12 +8,13 @@ import subprocess
 
 import numpy as np
 import pytest
-from helpers import QUICK_HEAD, run_tst
+from helpers import QUICK_EVALUATION, QUICK_HEAD, TINY, mean_result, run_tst
 
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.evaluation.predictors import single_predictor
 from tst_utils.evaluation.results import Evaluation
 from tst_utils.evaluation.rows import EvaluationFeatures, score_all
+from tst_utils.metrics.bootstrap import Interval
 from tst_utils.report.evaluation_page import run_page
 from tst_utils.report.page import short_paths
 from tst_utils.report.table import Number, Table
@@ -148,6 +149,43 @@ def test_the_verdict_does_not_crown_noise():
     assert found.startswith("No method lowers")
     assert "beyond noise" not in ece + nll
     assert "cannot be told from one" in floor
+
+
+def test_one_of_many_methods_needs_a_wider_lead():
+    few, many = (simulated(base=0.15, temperature=0.08, **dict.fromkeys(heads, 0)) for heads in ("a", "abcdefgh"))
+    for row in few.rows[2:] + many.rows[2:]:
+        row.versus["temperature"]["ece"] = Interval(-1, -1.9, -0.1)
+    assert "beats temperature scaling beyond noise" in verdict(few)[0]
+    assert verdict(many)[0].startswith("With temperature scaling")
+
+
+def test_a_gain_too_small_to_matter_is_not_claimed(tmp_path):
+    """Of two calibrators on either side of the temperature, one is better with hardly any noise."""
+    run = tmp_path / "run"
+    run_tst("train-base", *TINY, "--limit", 300, "--epochs", 1, "--lr", 1e-6, "--out", run)
+    run_tst("evaluate", run, *QUICK_EVALUATION)
+    temperature = json.loads((run / "evaluation.json").read_text())["rows"][1]["settings"]["temperature"]
+    lines = ["import dataclasses, tst_utils"]
+    for name, factor in {"Softer": 1.0001, "Sharper": 0.9999}.items():
+        lines += [f"@dataclasses.dataclass\nclass {name}(tst_utils.Calibrator):"]
+        lines += ["    fit = classmethod(lambda cls, data: cls())"]
+        lines += [f"    log_probabilities = lambda self, inputs: inputs.logits / {factor * temperature}"]
+    (code := tmp_path / "near.py").write_text("\n".join(lines))
+    flags = "--shift", "synthetic", "--corruptions", "noise", "--resamples", 100
+    shown = run_tst("evaluate", run, "--calibrators", f"{code}:Softer", f"{code}:Sharper", *flags).stdout
+    leads = re.findall(r"lead over temperature scaling \(.*?\) is (\w+ \w+)", shown)
+    assert "a trifle" in leads
+    assert "beyond noise" not in leads
+    assert "That ECE beats" not in shown
+    assert re.search("Under synthetic shift, the ECE of temperature scaling is .* no method lowers it", shown)
+    *_, printed = re.findall("^base .*", shown, re.MULTILINE)[1].split()
+    assert float(printed) == pytest.approx(100 * mean_result(run, "base", "ood", "fpr95"), abs=0.05)
+
+
+def test_an_ece_that_is_lower_by_a_trifle_is_no_finding():
+    evaluation = simulated(base=0.15, temperature=0, head=0)
+    evaluation.row("head").versus["temperature"]["ece"] = Interval(-0.004, -0.005, -0.003)
+    assert verdict(evaluation)[0].startswith("With temperature scaling")
 
 
 def test_an_mce_that_a_few_images_set_is_marked():

@@ -1,14 +1,19 @@
 """A few plain sentences on which method is best, computed from the results."""
 
+from statistics import NormalDist
+
+from tst_utils.calibrators.choice import TRIFLE
 from tst_utils.decisions.neighbours import Neighbours
 from tst_utils.decisions.ood_scores import TITLES
 from tst_utils.evaluation.results import Evaluation, Row
-from tst_utils.metrics.bootstrap import Interval
+from tst_utils.metrics.bootstrap import LOW, Interval
 from tst_utils.metrics.definitions import METRICS
 from tst_utils.registry import BASE_MODEL, TEMPERATURE
 from tst_utils.report.tabulation import REFERENCES, model_name, shift_name
 
 FORMS = {"accuracy": "{:.2f}%", "ece": "{:.2f}%", "nll": "{:.4f}"}
+TRIFLE_POINTS, TRIFLE_NLL = 0.1, 0.001
+BEYOND_NOISE = "beyond noise"
 
 
 def _difference(one: Row, other: Row, metric: str) -> Interval:
@@ -17,6 +22,20 @@ def _difference(one: Row, other: Row, metric: str) -> Interval:
         return one.versus[other.model][metric]
     reverse = other.versus[one.model][metric]
     return Interval(-reverse.value, -reverse.high, -reverse.low)
+
+
+def is_trifle(gain: float, metric: str, rivals_figure: float) -> bool:
+    """Nearly equal models differ with hardly any noise, so an interval alone would find gains too small to print."""
+    return gain <= (max(TRIFLE_NLL, TRIFLE * rivals_figure) if metric == "nll" else TRIFLE_POINTS)
+
+
+def _lead(evaluation: Evaluation, row: Row, rival: Row, metric: str) -> str:
+    """In words. One of many methods leads by chance more often, so its interval is widened (Bonferroni)."""
+    difference, quantile = _difference(row, rival, metric), NormalDist().inv_cdf
+    tried = 1 if row.model in REFERENCES else sum(other.model not in REFERENCES for other in evaluation.rows)
+    if difference.value + (difference.high - difference.value) * quantile(LOW / tried) / quantile(LOW) >= 0:
+        return "within noise"
+    return "a trifle" if is_trifle(-difference.value, metric, rival.mean("test", metric)) else BEYOND_NOISE
 
 
 def ranked(evaluation: Evaluation, metric: str) -> list[Row]:
@@ -34,8 +53,7 @@ def _best_by(evaluation: Evaluation, metric: str) -> tuple[Row, str]:
     if best.model in REFERENCES:
         rivals += [row for row in others if row.model not in REFERENCES][:1]
     comparisons = [
-        f"{model_name(rival)} ({_figure(rival, metric)}) is "
-        + ("beyond noise" if _difference(best, rival, metric).high < 0 else "within noise")
+        f"{model_name(rival)} ({_figure(rival, metric)}) is {_lead(evaluation, best, rival, metric)}"
         for rival in rivals
     ]
     lead = f" Its lead over {', and over '.join(comparisons)}." if comparisons else ""
@@ -43,15 +61,16 @@ def _best_by(evaluation: Evaluation, metric: str) -> tuple[Row, str]:
     return best, f"The lowest test {title} is that of {model_name(best)}: {_figure(best, metric)}.{lead}"
 
 
-def _beats(row: Row, reference: str) -> bool:
-    return reference in row.versus and row.versus[reference]["ece"].high < 0
+def _beats(evaluation: Evaluation, row: Row, reference: str) -> bool:
+    rival = evaluation.row(reference)
+    return rival is not None and rival is not row and _lead(evaluation, row, rival, "ece") == BEYOND_NOISE
 
 
 def featured(evaluation: Evaluation) -> Row:
     """The row that the finding is about: of those that beat the base model, a temperature unless it is beaten too."""
     rows = ranked(evaluation, "ece")
-    better = [row for row in rows if _beats(row, BASE_MODEL)]
-    ahead = [row for row in better if _beats(row, TEMPERATURE)]
+    better = [row for row in rows if _beats(evaluation, row, BASE_MODEL)]
+    ahead = [row for row in better if _beats(evaluation, row, TEMPERATURE)]
     scaled = [row for row in better if row.model == TEMPERATURE]
     return (ahead or scaled or better or rows)[0]
 
@@ -60,17 +79,19 @@ def finding(evaluation: Evaluation) -> str:
     """In a sentence: whether anything lowers the ECE, and whether more than a temperature is needed."""
     base, row = evaluation.row(BASE_MODEL), featured(evaluation)
     assert base is not None
-    if not _beats(row, BASE_MODEL):
-        return f"No method lowers the base model's ECE of {_figure(base, 'ece')} beyond noise."
+    if not _beats(evaluation, row, BASE_MODEL):
+        return f"No method lowers the base model's ECE of {_figure(base, 'ece')} by more than noise or a trifle."
     change = f"With {model_name(row)}, the ECE falls from {_figure(base, 'ece')} to {_figure(row, 'ece')}"
+    if (scaled := evaluation.row(TEMPERATURE)) and scaled is not row:
+        change += f" ({_figure(scaled, 'ece')} with temperature scaling)"
     before, after = _figure(base, "accuracy"), _figure(row, "accuracy")
     if before != after:  # A model that only guesses has a low ECE too.
         change += f", and the accuracy goes from {before} to {after}"
-    if _beats(row, TEMPERATURE):
+    if _beats(evaluation, row, TEMPERATURE):
         return f"{change}. That ECE beats temperature scaling beyond noise."
-    if row.model != TEMPERATURE:
-        return f"{change}. That ECE does not beat temperature scaling beyond noise."
-    return f"{change}. No other method beats that beyond noise." if len(evaluation.rows) > 2 else f"{change}."
+    if len(evaluation.rows) > 2 and not any(_beats(evaluation, other, TEMPERATURE) for other in evaluation.rows):
+        return f"{change}. No other method beats temperature scaling's ECE by more than noise or a trifle."
+    return f"{change}."
 
 
 def served_ood_sentences(evaluation: Evaluation) -> list[str]:
@@ -86,7 +107,15 @@ def served_ood_sentences(evaluation: Evaluation) -> list[str]:
 
 
 def shift_sentence(evaluation: Evaluation) -> str:
-    best = min(evaluation.rows, key=lambda row: row.mean("shift", "ece"))
+    """A method is named only if it leads the base model and the temperature by more than a trifle."""
+    rows = sorted(evaluation.rows, key=lambda row: row.mean("shift", "ece"))
+    best, plain = rows[0], next(row for row in rows if row.model in REFERENCES)
+    figure = plain.mean("shift", "ece")
+    if best is not plain and is_trifle(figure - best.mean("shift", "ece"), "ece", figure):
+        return (
+            f"Under {shift_name(evaluation)}, the ECE of {model_name(plain)} is {_figure(plain, 'ece', 'shift')}, "
+            "and no method lowers it by more than a trifle."
+        )
     rivals = [row for row in evaluation.rows if row.model in REFERENCES and row is not best]
     sentence = f"Under {shift_name(evaluation)}, the lowest ECE is that of {model_name(best)}: "
     sentence += _figure(best, "ece", "shift")
@@ -101,19 +130,18 @@ def clean_sentences(evaluation: Evaluation) -> list[str]:
     """On the test set: the ECE, the NLL and the noise floor."""
     (best, by_ece), (_, by_nll) = _best_by(evaluation, "ece"), _best_by(evaluation, "nll")
     sentences = [by_ece]
-    if (change := best.versus.get(BASE_MODEL, {}).get("accuracy")) and change.excludes_zero:
+    change = best.versus.get(BASE_MODEL, {}).get("accuracy")
+    if change and (change.high < 0 or (change.low > 0 and change.value > TRIFLE_POINTS)):
         direction = "costs" if change.value < 0 else "gains"
         sentences[0] += f" It {direction} {abs(change.value):.2f} points of accuracy against the base model."
     sentences.append(by_nll)
-    if floor := best.noise_floor:
+    floors = [(row, row.noise_floor) for row in (evaluation.row(BASE_MODEL), best) if row and row.noise_floor]
+    if floors:
+        alike = [(row, floor) for row, floor in floors if row.mean("test", "ece") <= floor.high]
+        row, floor = alike[0] if alike else floors[-1]
         sentence = f"A perfectly calibrated model would show an ECE of about {floor.value:.2f}%"
         sentence += f" on these {evaluation.images['test']:,} images"
-        base = evaluation.row(BASE_MODEL)
-        if base and base.noise_floor and base.mean("test", "ece") <= base.noise_floor.high:
-            sentence += ", and the base model cannot be told from one"
-        elif best.mean("test", "ece") <= floor.high:
-            sentence += f", and {model_name(best)} cannot be told from one"
-        sentences.append(f"{sentence}.")
+        sentences.append(f"{sentence}, and {model_name(row)} cannot be told from one." if alike else f"{sentence}.")
     return sentences
 
 
