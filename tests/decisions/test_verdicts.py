@@ -17,7 +17,7 @@ def test_nearest_neighbours_equal_scikit_learn_on_arrays_and_on_tensors(convert)
         nearest_similarities(convert(queries), stored), 1 - reference.kneighbors(queries)[0], atol=1e-5
     )
     np.testing.assert_allclose(
-        Neighbours(unit_length(bank)).left_out(np.arange(500)), 1 - reference.kneighbors()[0][:, -1], atol=1e-5
+        Neighbours(unit_length(bank)).left_out(*[np.arange(500)] * 2), 1 - reference.kneighbors()[0][:, -1], atol=1e-5
     )
 
 

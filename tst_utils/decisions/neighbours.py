@@ -5,7 +5,6 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from tst_utils.data.feature_set import in_chunks
 from tst_utils.metrics.array_ops import Array, largest, namespace
 
 NEIGHBOURS = 10
@@ -48,11 +47,7 @@ class Neighbours:
     def __call__(self, features: Array) -> Array:
         return nearest_similarities(features, self.bank, self.rank)[:, -1]
 
-    def left_out(self, groups: np.ndarray) -> np.ndarray:
-        """The score of each image of the bank among those of other groups. If those are too few, by the farthest."""
-
-        def of_rows(rows: np.ndarray) -> np.ndarray:
-            nearest = largest(np.where(groups[rows, None] == groups, -1, self.bank[rows] @ self.bank.T), self.rank)
-            return nearest[np.arange(len(rows)), (nearest > -1).sum(1) - 1]
-
-        return in_chunks(of_rows, np.arange(len(groups)))
+    def left_out(self, groups: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The scores of these rows of the bank among those of other groups. If those are too few, by the farthest."""
+        nearest = largest(np.where(groups[rows, None] == groups, -1, self.bank[rows] @ self.bank.T), self.rank)
+        return nearest[np.arange(len(rows)), (nearest > -1).sum(1) - 1]

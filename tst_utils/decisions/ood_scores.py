@@ -1,13 +1,39 @@
 """The OOD scores that read features."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from tst_utils.decisions.mahalanobis import Mahalanobis
-from tst_utils.decisions.neighbours import NEIGHBOURS, Neighbours
-from tst_utils.decisions.rare_classes import Distance, WithRareClasses
-from tst_utils.metrics.array_ops import Array
+from tst_utils.decisions.neighbours import NEIGHBOURS, Neighbours, unit_length
+from tst_utils.metrics.array_ops import Array, namespace
+
+Distance = Neighbours | Mahalanobis
+
+
+@dataclass(frozen=True)
+class WithRareClasses:
+    """The largest of the distance's score and the rare classes' linear scores."""
+
+    distance: Distance
+    rare_weight: Array
+    rare_bias: Array
+    left_out: Array = None
+    """Scores of reference images, each as if its group were new. They are not stored."""
+
+    @property
+    def name(self) -> str:
+        return self.distance.name
+
+    @property
+    def width(self) -> int:
+        return self.distance.width
+
+    def __call__(self, features: Array) -> Array:
+        xp, by_class = namespace(features), unit_length(features) @ self.rare_weight.T + self.rare_bias
+        return xp.maximum(self.distance(features), xp.amax(by_class, axis=1))
+
 
 OodScore = Distance | WithRareClasses
 """From features to a number an image. Higher is more familiar."""

@@ -1,6 +1,7 @@
 """What a model of images needs beside its calibrator: an OOD score, and what it keeps of held-out images."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -15,10 +16,10 @@ from tst_utils.data.sampling import stratified_order, stratified_sample
 from tst_utils.decisions.held_out import FAMILIARITY, HeldOut
 from tst_utils.decisions.mahalanobis import MOST_FEATURES, Mahalanobis
 from tst_utils.decisions.neighbours import Neighbours
-from tst_utils.decisions.ood_scores import OodScore
-from tst_utils.decisions.rare_classes import Distance, ReferenceClasses, WithRareClasses
+from tst_utils.decisions.ood_scores import Distance, OodScore, WithRareClasses
 from tst_utils.decisions.thresholds import OOD_ACCEPTANCE, Thresholds, just_below
 from tst_utils.metrics.ood import acceptance_threshold
+from tst_utils.serving.rare_classes import ReferenceClasses
 
 FOLDS = 10
 
@@ -41,7 +42,7 @@ def _left_out(score: Distance, reference: FeatureSet) -> tuple[np.ndarray, np.nd
     groups = reference.grouping
     if isinstance(score, Neighbours):
         rows = reference.reference_rows()
-        return rows, score.left_out(groups[rows])
+        return rows, in_chunks(partial(score.left_out, groups[rows]), np.arange(len(rows)))
     scores, firsts = np.full(len(reference), np.nan, np.float32), one_of_each(groups)
     order = firsts[stratified_order(reference.labels[firsts], "ood folds")]
     for fold in np.array_split(order, min(FOLDS, len(order))):

@@ -13,38 +13,12 @@ import numpy as np
 
 from tst_utils.data.feature_set import FeatureSet, chunk_rows
 from tst_utils.data.groups import one_of_each
-from tst_utils.decisions.mahalanobis import Mahalanobis
-from tst_utils.decisions.neighbours import NEIGHBOURS, Neighbours, unit_length, usual_class_size
+from tst_utils.decisions.neighbours import NEIGHBOURS, unit_length, usual_class_size
+from tst_utils.decisions.ood_scores import Distance, WithRareClasses
 from tst_utils.decisions.thresholds import OOD_ACCEPTANCE
-from tst_utils.metrics.array_ops import Array, namespace
 
 COMMON_SHARE = 0.75  # Of the usual class size.
 WEIGHTS_LENGTH = 2.0  # In a direction, beside each image's features of length 1.
-
-Distance = Neighbours | Mahalanobis
-
-
-@dataclass(frozen=True)
-class WithRareClasses:
-    """The largest of the distance's score and the rare classes' linear scores."""
-
-    distance: Distance
-    rare_weight: Array
-    rare_bias: Array
-    left_out: Array = None
-    """Scores of reference images, each as if its group were new. They are not stored."""
-
-    @property
-    def name(self) -> str:
-        return self.distance.name
-
-    @property
-    def width(self) -> int:
-        return self.distance.width
-
-    def __call__(self, features: Array) -> Array:
-        xp, by_class = namespace(features), unit_length(features) @ self.rare_weight.T + self.rare_bias
-        return xp.maximum(self.distance(features), xp.amax(by_class, axis=1))
 
 
 @dataclass(frozen=True)
