@@ -11,7 +11,7 @@ from scipy.stats import chi2_contingency, ks_2samp
 
 from tst_utils.data.appearance import appearance
 from tst_utils.decisions.accuracy_estimate import estimated_accuracy
-from tst_utils.decisions.class_shares import bias_for_shares, estimated_shares
+from tst_utils.decisions.class_shares import ShareChange
 from tst_utils.decisions.drift import change_in_classes, change_in_values, changes_in_signals, drifted
 from tst_utils.decisions.held_out import FAMILIARITY, HeldOut
 
@@ -57,21 +57,26 @@ def test_a_trifle_in_a_large_sample_is_no_drift_and_a_change_has_its_size_and_di
 
 def test_the_test_of_classes_is_chi_squares_and_keeps_its_level_with_more_classes_than_images():
     old, new = np.array([300, 300, 400, 0]), np.array([135, 180, 185, 0])
-    assert change_in_classes(old, new).p_value == pytest.approx(chi2_contingency([old[:3], new[:3]]).pvalue, abs=0.015)
-    assert change_in_classes(old, np.array([1000, 0, 0, 0])).size == pytest.approx(0.7, abs=0.03)
+    assert change_in_classes(old, new)[0].p_value == pytest.approx(
+        chi2_contingency([old[:3], new[:3]]).pvalue, abs=0.015
+    )
+    assert change_in_classes(old, np.array([1000, 0, 0, 0]))[0].size == pytest.approx(0.7, abs=0.03)
     rng, shares = np.random.default_rng(0), np.full(60, 1 / 60)
-    p_values = [change_in_classes(rng.multinomial(300, shares), rng.multinomial(20, shares)).p_value for _ in range(60)]
-    assert np.mean(np.array(p_values) <= 0.1) <= 0.2
+    found = [change_in_classes(rng.multinomial(300, shares), rng.multinomial(20, shares)) for _ in range(60)]
+    assert np.mean([overall.p_value <= 0.1 for overall, _ in found]) <= 0.2
+    assert sum(bool(classes) for _, classes in found) <= 2
+    assert list(change_in_classes(np.array([200, 10**4, 10**5]), np.array([100, 11_000, 10**5]))[1]) == [0]
 
 
 @pytest.mark.parametrize("bias", [0, np.array([2.0, 0, -1, 0])], ids=["calibrated", "biased"])
 def test_class_shares_are_recovered_and_the_adjusted_model_is_bayes_rule(bias):
     held_out, (logits, _) = HELD_OUT.with_bias(bias + np.zeros(4)), gaussian_classes(UNEQUAL, 4000, 1)
-    np.testing.assert_allclose(estimated_shares(softmax(logits + bias, 1), held_out), UNEQUAL, atol=0.02)
-    shares = np.array([0.6, 0.2, 0.1, 0.1])
-    adjusted = softmax(logits + bias + bias_for_shares(shares, held_out), 1)
-    assert np.abs(adjusted - softmax(logits + np.log(shares), 1)).mean() < 0.005
-    np.testing.assert_allclose(np.bincount(held_out.resampled(shares).labels) / (1000 / 0.6), shares, atol=0.03)
+    change = ShareChange.of(held_out, softmax(logits + bias, 1), None)
+    np.testing.assert_allclose(change.shares, UNEQUAL, atol=0.02)
+    adjusted = softmax(logits + bias + change.bias, 1)
+    assert np.abs(adjusted - softmax(logits + np.log(UNEQUAL + 1e-9), 1)).mean() < 0.01
+    kept = change.applied_to(held_out)
+    np.testing.assert_allclose(kept.counts / len(kept), UNEQUAL, atol=0.03)
 
 
 def test_the_accuracy_is_estimated_better_than_by_the_confidence():

@@ -136,7 +136,98 @@ def test_every_form_of_a_predictions_file_gives_the_same_check(calibrator, saved
         tst_utils.check(calibrator, NEW, NEW_LABELS[1:])
 
 
-def test_reweighting_mends_a_change_of_shares_and_drops_the_guarantee(calibrator, saved, tmp_path):
+def drawn(generator, shares, images, skill=2.0):
+    """Logits that are exact where the classes are equally common. Class 0 is harder to tell than the others."""
+    labels = generator.choice(len(shares), images, p=np.divide(shares, np.sum(shares)))
+    skills = skill * np.where(np.arange(len(shares)), 1, 0.7)
+    return skills * (np.diag(skills)[labels] + generator.standard_normal((images, len(shares))) - skills / 2), labels
+
+
+def test_a_rare_class_that_grows_is_drift_and_is_named(tmp_path):
+    generator, old, new, names = np.random.default_rng(0), [49, 50, 1], [47, 47, 6], ["cat", "dog", "gnu"]
+    caught = alarms = 0
+    for _ in range(20):
+        fitted = tst_utils.fit(*drawn(generator, old, 3000, 4), classes=names, method="temperature", error_rate=0.05)
+        grown = drawn(generator, new, 1000, 4)[0]
+        found = tst_utils.check(fitted, grown)
+        caught += found["drift"] and list(found["drifted_classes"]) == ["gnu"]
+        alarms += tst_utils.check(fitted, drawn(generator, old, 1000, 4)[0])["drift"]
+    assert (caught >= 18, alarms <= 1) == (True, True)
+    assert found["drifted_classes"]["gnu"]["new"] == pytest.approx(6, abs=2)
+    fitted.save(tmp_path / "model")
+    np.savez(tmp_path / "new.npz", logits=grown)
+    output = call_tst("check", tmp_path / "model", tmp_path / "new.npz", "--fail-on-drift", "--out", tmp_path / "page")
+    assert (output.returncode, "'gnu' went from" in output.stdout.splitlines()[0]) == (3, True)
+    assert "predicted as gnu" in (tmp_path / "page/report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    "promise", [{"error_rate": 0.15}, {"coverage": 0.9}, {"error_rate": 0.15, "per_class": True}], ids=str
+)
+def test_a_broken_promise_comes_first_and_fails_the_check(promise, tmp_path):
+    fitted = tst_utils.fit(LOGITS, LABELS, method="temperature", **promise)
+    fitted.save(tmp_path / "model")
+    spoilt = (np.arange(3000) % 5 == 0) & ((NEW_LABELS == 1) | ("per_class" not in promise))
+    labels = (NEW_LABELS + spoilt) % 3
+    np.savez(tmp_path / "kept.npz", logits=NEW, labels=NEW_LABELS)
+    np.savez(tmp_path / "broken.npz", logits=NEW, labels=labels)
+    run_tst("check", tmp_path / "model", tmp_path / "kept.npz", "--fail-on-drift")
+    output = call_tst("check", tmp_path / "model", tmp_path / "broken.npz", "--fail-on-drift")
+    assert (output.returncode, output.stdout.startswith("The promise is broken")) == (3, True)
+    assert f"the accuracy is {np.mean(NEW.argmax(1) == labels):.1%}" in output.stdout
+    assert ("No drift" in output.stdout, "estimated accuracy" in output.stdout) == (True, False)
+    assert "Calibrate on new" in refusal(
+        "check", tmp_path / "model", tmp_path / "broken.npz", "--reweight", tmp_path / "new"
+    )
+
+
+def test_repeated_rows_and_a_patients_rows_count_once(calibrator, saved, tmp_path):
+    once = tst_utils.check(calibrator, NEW[:60], NEW_LABELS[:60])
+    logits, labels = np.tile(NEW[:60], (40, 1)), np.tile(NEW_LABELS[:60], 40)
+    found = tst_utils.check(calibrator, logits, labels)
+    assert (found["n"], found["independent"], found["drift"]) == (2400, 60, False)
+    assert found["intervals"]["accuracy"] == once["intervals"]["accuracy"]
+    table = pd.DataFrame(logits + np.random.default_rng(0).normal(0, 0.01, logits.shape), columns=NAMES)
+    table.assign(label=labels).to_csv(tmp_path / "unknown.csv")
+    table.assign(label=labels, patient_id=np.arange(2400) % 60).to_csv(tmp_path / "patients.csv")
+    assert call_tst("check", saved, tmp_path / "unknown.csv", "--fail-on-drift").returncode == 3
+    assert (
+        json.loads(run_tst("check", saved, tmp_path / "patients.csv", "--fail-on-drift", "--json").stdout)["labelled"]
+        == 60
+    )
+
+
+def test_with_100_classes_reweighting_changes_nothing_or_gains(tmp_path):
+    generator, equal, unequal = np.random.default_rng(0), np.ones(100), np.where(np.arange(100) < 10, 36, 1)
+    fitted = tst_utils.fit(*drawn(generator, equal, 2000, 3), method="temperature", error_rate=0.15)
+    fitted.save(tmp_path / "model")
+    np.savez(tmp_path / "same.npz", logits=drawn(generator, equal, 500, 3)[0])
+    output = run_tst("check", tmp_path / "model", tmp_path / "same.npz", "--json", "--reweight", tmp_path / "same")
+    assert "no adjustment" in output.stderr
+    assert list(json.loads(output.stdout)["class_shares"].values()) == pytest.approx(equal, abs=0.3)
+    same, (later, labels) = tst_utils.load_calibrator(tmp_path / "same"), drawn(generator, unequal, 2000, 3)
+    np.testing.assert_equal(vars(same.decide(later)), vars(fitted.decide(later)))
+    assert same.guaranteed
+    tst_utils.check(fitted, later[:500], reweight=tmp_path / "other")
+    before, after = (
+        model.decide(later).label == labels for model in (fitted, tst_utils.load_calibrator(tmp_path / "other"))
+    )
+    assert after.mean() > before.mean() + 0.05
+
+
+def test_a_reweighted_model_keeps_its_rate_at_the_true_new_shares(tmp_path):
+    generator, broken, answered = np.random.default_rng(0), 0, []
+    later, labels = drawn(generator, [6, 1, 1], 20_000)
+    for draw in range(40):
+        fitted = tst_utils.fit(*drawn(generator, [1, 1, 1], 3000), method="temperature", error_rate=0.1)
+        tst_utils.check(fitted, drawn(generator, [6, 1, 1], 1000)[0], reweight=tmp_path / str(draw))
+        answers = tst_utils.load_calibrator(tmp_path / str(draw)).decide(later)
+        answered.append(np.mean(~answers.abstain))
+        broken += np.mean((answers.label != labels) & ~answers.abstain) > 0.1 * answered[-1]
+    assert (broken <= 4, np.mean(answered) > 0.7) == (True, True)
+
+
+def test_a_reweighted_model_is_checked_reweighted_and_exported_like_any_other(calibrator, saved, tmp_path):
     kept = (NEW_LABELS == 0) | (np.arange(3000) % 5 == 0)
     logits, labels = NEW[kept], NEW_LABELS[kept]
     np.savez(tmp_path / "new.npz", logits=logits)
@@ -144,21 +235,41 @@ def test_reweighting_mends_a_change_of_shares_and_drops_the_guarantee(calibrator
     found, adjusted = json.loads(output.stdout), tst_utils.load_calibrator(tmp_path / "adjusted")
     assert found["signals"]["predicted classes"]["drift"]
     assert found["class_shares"]["cat"] == pytest.approx(100 * np.mean(labels == 0), abs=4)
-    assert "no guarantee" in output.stderr
-    assert "drifted too" not in output.stderr
-    assert (calibrator.guaranteed, adjusted.guaranteed) == (True, False)
     before, after = (tst_utils.score(model.predict_proba(logits), labels).nll for model in (calibrator, adjusted))
-    assert after < 0.9 * before
-    again = tst_utils.check(adjusted, logits, labels, reweight=tmp_path / "twice")
-    assert (again["drift"], again["error_among_answered"]) == (False, pytest.approx(15, abs=4))
-    twice = tst_utils.load_calibrator(tmp_path / "twice").predict_proba(logits)
-    assert tst_utils.score(twice, labels).nll == pytest.approx(after, abs=0.01)
+    assert (adjusted.guaranteed, after < 0.9 * before) == (True, True)
+    again = tst_utils.check(adjusted, logits, labels)
+    assert (again["drift"], again["promise_contradicted"]) == (False, False)
+    tst_utils.check(adjusted, NEW, reweight=tmp_path / "back", error_rate=0.3)
+    back = tst_utils.load_calibrator(tmp_path / "back")
+    assert (back.guaranteed, np.abs(back.predict_proba(NEW) - calibrator.predict_proba(NEW)).mean() < 0.03) == (
+        True,
+        True,
+    )
+    run_tst("export", tmp_path / "adjusted", "--error-rate", 0.1, "--out", tmp_path / "stricter")
+    stricter = tst_utils.check(tmp_path / "stricter", logits, labels)
+    assert (stricter["promise"]["guaranteed"], stricter["promise_contradicted"]) == (True, False)
+    assert stricter["answered"] < again["answered"]
 
     np.savez(tmp_path / "dull.npz", logits=logits / 2)
-    assert "drifted too" in run_tst("check", saved, tmp_path / "dull.npz", "--reweight", tmp_path / "other").stderr
+    assert "confidence changed" in refusal("check", saved, tmp_path / "dull.npz", "--reweight", tmp_path / "other")
+    assert not (tmp_path / "other").exists()
     with pytest.raises(TstError, match="at least 50 images"):
         tst_utils.check(calibrator, logits[:9], reweight=tmp_path / "few")
     assert "not empty" in refusal("check", saved, tmp_path / "new.npz", "--reweight", saved)
+
+
+def test_a_grown_class_without_held_out_images_proves_nothing(tmp_path):
+    generator = np.random.default_rng(0)
+    tst_utils.fit(*drawn(generator, [1, 1, 0], 2000, 3), method="temperature", error_rate=0.2).save(tmp_path / "model")
+    logits, labels = drawn(generator, [2, 2, 1], 200, 3)
+    np.savez(tmp_path / "new.npz", logits=logits, labels=labels)
+    words = "check", tmp_path / "model", tmp_path / "new.npz", "--reweight"
+    assert call_tst(*words, tmp_path / "unproved").returncode == 4
+    run_tst(*words, tmp_path / "free", "--error-rate", "none")
+    unproved, free = (tst_utils.load_calibrator(tmp_path / name) for name in ("unproved", "free"))
+    assert (unproved.decide(logits).abstain.all(), free.decide(logits).abstain.any()) == (True, False)
+    assert (unproved.guaranteed, free.guaranteed) == (False, False)
+    assert call_tst("export", tmp_path / "free", "--error-rate", 0.5, "--out", tmp_path / "again").returncode == 4
 
 
 def test_many_images_stream_in_bounded_memory_and_are_all_counted(calibrator, monkeypatch):
@@ -188,7 +299,26 @@ def test_new_images_are_checked_as_they_are_predicted(shipped):
     assert found["rejected"] == pytest.approx(100 * np.mean([answer.ood for answer in answers]))
     assert tst_utils.check(model, shipped / "new") == found
     assert tst_utils.check(model, map(Image.open, files), [file.parent.name for file in files]) == found
-    assert "240 of the images also calibrated" in tst_utils.check(model, shipped / "old")["notes"][0]
+    old = tst_utils.check(model, shipped / "old")
+    assert (old["n"], old["labelled"], "240 of the images also calibrated" in old["notes"][0]) == (300, 60, True)
+    copied = tst_utils.check(model, files + files[:3] * 40, [file.parent.name for file in files + files[:3] * 40])
+    assert (copied["n"], copied["independent"], copied["drift"]) == (240, 120, False)
+    assert copied["intervals"]["accuracy"] == found["intervals"]["accuracy"]
+
+
+def test_a_patients_photos_count_once_also_after_a_damaged_one(shipped, tmp_path):
+    data = shutil.copytree(shipped / "new", tmp_path / "data")
+    files = sorted(data.rglob("*.png"))
+    files[0].write_bytes(b"junk")
+    table = pd.DataFrame(
+        {"path": [file.relative_to(data) for file in files], "label": [file.parent.name for file in files]}
+    )
+    table.assign(patient_id=np.minimum(np.arange(120), 80)).to_csv(data / "labels.csv", index=False)
+    found = tst_utils.check(shipped / "model", data / "labels.csv", skip_damaged=True)
+    assert (found["n"], {name: figures["n"] for name, figures in found["per_class"].items()}) == (
+        119,
+        {"Coat": 39, "Sandal": 40, "Trouser": 1},
+    )
 
 
 def test_drift_has_its_exit_status_and_its_page_shows_the_most_unusual(shipped, tmp_path):
@@ -214,8 +344,8 @@ def test_folders_that_are_no_classes_and_damaged_images_are_said(shipped, tmp_pa
     data = shutil.copytree(shipped / "new", tmp_path / "data")
     (data / "Coat").rename(data / "Cape")
     found = tst_utils.check(shipped / "model", data)
-    assert (found["n"], found["labelled"], "no class Cape" in found["notes"][0]) == (120, 80, True)
-    assert found["class_shares"]["Coat"] > 20
+    assert (found["n"], found["labelled"], "no class Cape" in found["notes"][0]) == (120, 120, True)
+    assert (found["accuracy"] <= 100 * 80 / 120, found["promise_contradicted"]) == (True, True)
     shutil.copy(min(data.glob("Cape/*")), data / "loose.png")
     assert "pass --unlabelled" in refusal("check", shipped / "model", data)
     assert tst_utils.check(shipped / "model", data, unlabelled=True)["n"] == 121

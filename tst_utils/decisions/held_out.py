@@ -7,7 +7,6 @@ from typing import Literal, Self
 import numpy as np
 
 from tst_utils.metrics.outcomes import ModelOutputs
-from tst_utils.storage.digests import derive_seed
 
 CONFIDENCE, FAMILIARITY, NEGATIVE_ENTROPY = "confidence", "familiarity", "negative entropy"
 PROBABILITY_FLOOR = 1e-30  # An ONNX model's float32 probabilities reach this far.
@@ -34,7 +33,10 @@ class HeldOut:
     signals: dict[str, np.ndarray]
     """By name, a number for each image that a check compares with the new images'."""
     role: Role
-    """Only images that were set aside can prove anything. Shared ones also fitted or chose the calibrator."""
+    """Only images that were set aside can prove anything. Shared ones also fitted or chose the calibrator.
+
+    Resampled ones only approach the class shares of a reweighted model.
+    """
     pool: int
     """The number of calibration images, these among them."""
     fingerprints: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
@@ -54,6 +56,11 @@ class HeldOut:
     def classes(self) -> int:
         return self.logits.shape[1]
 
+    @property
+    def counts(self) -> np.ndarray:
+        """Of the images, by label."""
+        return np.bincount(self.labels, minlength=self.classes)
+
     @cached_property
     def outputs(self) -> ModelOutputs:
         return ModelOutputs(self.logits)
@@ -62,9 +69,9 @@ class HeldOut:
     def correct(self) -> np.ndarray:
         return self.outputs.predicted == self.labels
 
-    def count_known(self, fingerprints: np.ndarray) -> int:
+    def knows(self, fingerprints: np.ndarray) -> np.ndarray:
         left, right = (np.searchsorted(self.fingerprints, fingerprints, side) for side in ("left", "right"))
-        return int(np.sum(right > left))
+        return right > left
 
     def with_signals(self, signals: dict[str, np.ndarray]) -> Self:
         return replace(self, signals=self.signals | signals)
@@ -72,10 +79,3 @@ class HeldOut:
     def with_bias(self, bias: np.ndarray) -> Self:
         biased = replace(self, logits=self.logits + bias.astype(np.float32))
         return biased.with_signals(output_signals(biased.outputs.probabilities))
-
-    def resampled(self, shares: np.ndarray) -> Self:
-        """As many of the images as have these class shares, by rejection sampling."""
-        weights = shares[self.labels] / np.bincount(self.labels)[self.labels]
-        kept = np.random.default_rng(derive_seed("resampled")).random(len(self)) * weights.max() <= weights
-        signals = {name: values[kept] for name, values in self.signals.items()}
-        return replace(self, logits=self.logits[kept], labels=self.labels[kept], signals=signals, role="resampled")

@@ -27,7 +27,7 @@ class Figures:
     @classmethod
     def of(cls, sums: LabelledSums, label: int | slice) -> Self:
         tally = sums.tally(label)
-        images, predicted, answered = sums.images[label].sum(), int(tally.count.sum()), sums.answered[label].sum()
+        images, predicted, answered = sums.count(label), int(tally.count.sum()), sums.answered[label].sum()
         intervals = {
             "accuracy": share_interval(sums.right[label].sum(), images),
             "ece": ece_interval(tally),
@@ -35,7 +35,7 @@ class Figures:
             "error_among_answered": share_interval(sums.wrong[label].sum(), answered),
             "coverage": share_interval(sums.covered[label].sum(), images),
         }
-        return cls(int(images), predicted, intervals)
+        return cls(images, predicted, intervals)
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def _contradictions(sums: LabelledSums, model: Shipped) -> list[str]:
         if promise.error_rate and wrong and bdtrc(wrong - 1, answered, promise.error_rate) < level:
             rate = percent(promise.error_rate)
             found.append(f"{wrong / answered:.1%} of the answers{of_class} are wrong, against {rate}")
-        covered, images = sums.covered[label].sum(), sums.images[label].sum()
+        covered, images = sums.covered[label].sum(), sums.count(label)
         if promise.coverage and _chance_of_coverage(covered, images, held_out[label].sum(), promise.coverage) < level:
             rate = percent(promise.coverage)
             found.append(f"the shortlists cover {covered / images:.1%} of the images{of_class}, against {rate}")

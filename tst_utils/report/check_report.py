@@ -5,6 +5,7 @@ from pathlib import Path
 from tst_utils.decisions.drift import PREDICTED_CLASSES
 from tst_utils.decisions.held_out import HeldOut
 from tst_utils.decisions.statements import promise_sentences
+from tst_utils.errors import some
 from tst_utils.evaluation.audit import ALL, Audit
 from tst_utils.evaluation.findings import Comparison, Findings
 from tst_utils.evaluation.survey import Survey
@@ -21,29 +22,34 @@ KEY = (
 )
 
 
-def _drift_sentences(comparison: Comparison, survey: Survey, held_out: HeldOut) -> list[str]:
-    if names := comparison.drifted:
-        changes = [
-            "the predicted classes have other shares"
-            if name == PREDICTED_CLASSES
-            else f"{name} is {comparison.changes[name].direction}"
-            for name in names
-        ]
-        opening = (
-            f"Drift: the {survey.images:,} images differ from the calibration images by {comparison.size:.0%}: "
-            f"{', '.join(changes)}. What the model promises does not cover such images."
-        )
-        if names[0] == PREDICTED_CLASSES:
-            opening += " If only the class shares changed, --reweight adjusts the model to them."
-    else:
-        opening = f"No drift was found between the {survey.images:,} images and the {len(held_out):,} held-out ones."
-    estimate = (
+def _change_phrase(comparison: Comparison, name: str) -> str:
+    if name != PREDICTED_CLASSES:
+        return f"{name} is {comparison.changes[name].direction}"
+    classes = [f"'{label}' went from {old:.1%} to {new:.1%}" for label, (old, new, _) in comparison.classes.items()]
+    return "the predicted classes have other shares" + (f" ({some(classes)})" if classes else "")
+
+
+def _drift_sentence(comparison: Comparison, survey: Survey, held_out: HeldOut) -> str:
+    if not (names := comparison.drifted):
+        return f"No drift was found between the {survey.independent:,} images and the {len(held_out):,} held-out ones."
+    sentence = (
+        f"Drift: the {survey.independent:,} images differ from the calibration images by {comparison.size:.0%}: "
+        f"{', '.join(_change_phrase(comparison, name) for name in names)}. "
+        "What the model promises does not cover such images."
+    )
+    if names[0] == PREDICTED_CLASSES:
+        sentence += " If only the class shares changed, --reweight adjusts the model to them."
+    return sentence
+
+
+def _estimate_sentence(comparison: Comparison, held_out: HeldOut) -> str:
+    sentence = (
         f"The estimated accuracy is {comparison.estimated_accuracy:.1%}, against {held_out.correct.mean():.1%} on the "
         "held-out images."
     )
     if comparison.drifted:
-        estimate += " Under drift it can be far too low, or too high, as for images of unknown classes."
-    return [opening, estimate]
+        sentence += " Under drift it can be far too low, or too high, as for images of unknown classes."
+    return sentence
 
 
 def _audit_sentences(audit: Audit, survey: Survey) -> list[str]:
@@ -53,7 +59,10 @@ def _audit_sentences(audit: Audit, survey: Survey) -> list[str]:
     if error:
         sentence += f", and {error.value:.1f}% of the answers are wrong ({error.low:.1f}% to {error.high:.1f}%)"
     if audit.contradictions:
-        return [f"The labels contradict the promise: {'; '.join(audit.contradictions[:5])}.", f"{sentence}."]
+        return [
+            f"The promise is broken. The labels contradict it: {'; '.join(audit.contradictions[:5])}.",
+            f"{sentence}.",
+        ]
     if survey.model.thresholds.promise.is_empty:
         return [f"{sentence}."]
     return ["The labels do not contradict the promise.", f"{sentence}."]
@@ -74,12 +83,16 @@ def _answers(findings: Findings) -> dict[str, list[str]]:
     survey, model = findings.survey, findings.survey.model
     drift, promise = [], []
     if findings.comparison and model.held_out:
-        drift = _drift_sentences(findings.comparison, survey, model.held_out)
+        drift = [_drift_sentence(findings.comparison, survey, model.held_out)]
+        if not findings.audit:
+            drift.append(_estimate_sentence(findings.comparison, model.held_out))
     if findings.audit or not (findings.comparison and findings.comparison.drifted):
         promise = promise_sentences(model.thresholds, model.held_out, model.classes)
-    return {
-        "Have the images drifted?": drift,
-        "What the labels show": _audit_sentences(findings.audit, survey) if findings.audit else [],
+    opening = [
+        ("Have the images drifted?", drift),
+        ("What the labels show", _audit_sentences(findings.audit, survey) if findings.audit else []),
+    ]
+    return dict(reversed(opening) if findings.breaks_promise else opening) | {
         "What is promised": promise,
         "How much gets answered": [_decisions_sentence(survey)],
     }
@@ -100,8 +113,9 @@ def _section(findings: Findings) -> Section:
 
             drift.sheets.append(signals_sheet(survey.sample.signals, model.held_out))
         topics.append(drift)
-    if findings.audit:
+    if survey.labelled.images.any():
         topics.append(classes_topic(survey.labelled, model.classes, model.thresholds))
+    if findings.audit:
         topics.append(mistakes_topic(survey.mistakes.examples))
     topics.append(unusual_topic(survey.unusual.examples))
     topics.append(Topic("The shares of the classes", tables=[tables["class-shares"]], most_rows=SHOWN_CLASSES))

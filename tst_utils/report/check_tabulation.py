@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from tst_utils.decisions.drift import FALSE_ALARMS, SMALLEST_DRIFT
+from tst_utils.decisions.class_shares import usual_shares
+from tst_utils.decisions.drift import FALSE_ALARMS, SMALLEST_CLASS_DRIFT, SMALLEST_DRIFT
 from tst_utils.evaluation.audit import Audit, Figures
 from tst_utils.evaluation.findings import Comparison, Findings
 from tst_utils.report.table import Cell, Number, Table, rate_cell
@@ -17,18 +18,20 @@ TITLES = {
 
 
 def _drift_table(comparison: Comparison) -> Table:
+    of_classes = {f"predicted as {name}": change for name, (*_, change) in comparison.classes.items()}
     rows: list[list[Cell]] = [
         [
             name,
             Number(100 * change.size, 1, unit="percent"),
             Number(change.p_value, 4, is_chance=True),
-            f"yes, {change.direction}" if name in comparison.drifted else "no",
+            f"yes, {change.direction}" if name in comparison.drifted or name in of_classes else "no",
         ]
-        for name, change in comparison.changes.items()
+        for name, change in (comparison.changes | of_classes).items()
     ]
     note = (
-        "Change runs from 0%, where the two sets agree, to 100%, where they do not overlap. "
-        f"Drift is a change of {SMALLEST_DRIFT:.0%} or more with a p-value up to {FALSE_ALARMS / len(rows):.4f}."
+        "Change runs from 0%, where the two sets agree, to 100%, where they do not overlap. Drift is a change of "
+        f"{SMALLEST_DRIFT:.0%} or more with a p-value up to {FALSE_ALARMS / len(comparison.changes):.4f}, or of "
+        f"{SMALLEST_CLASS_DRIFT:.0%} of one class's share with a p-value up to {FALSE_ALARMS}."
     )
     return Table("drift", "Against the held-out images", ["Signal", "Change", "p-value", "Drift"], rows, [note])
 
@@ -39,8 +42,8 @@ def _shares_table(findings: Findings) -> Table:
     columns = {"New, estimated" if findings.shares_are_estimated else "New": new}
     order = np.argsort(-new, kind="stable")
     if model.held_out:
-        old = np.bincount(model.held_out.labels, minlength=len(new)) / len(model.held_out)
-        columns, order = {"Held out": old} | columns, np.argsort(-np.abs(new - old), kind="stable")
+        old = usual_shares(model.held_out)
+        columns, order = {"At calibration": old} | columns, np.argsort(-np.abs(new - old), kind="stable")
     rows: list[list[Cell]] = [
         [model.classes[label], *(Number(100 * shares[label], 1) for shares in columns.values())] for label in order
     ]

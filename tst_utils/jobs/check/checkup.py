@@ -7,15 +7,15 @@ from typing import Any
 from tst_utils.config.input_settings import LABEL_FLAGS, DataSettings
 from tst_utils.config.job_settings import CheckConfig
 from tst_utils.config.names import printable
-from tst_utils.decisions.class_shares import smoothed_shares
-from tst_utils.decisions.drift import PREDICTED_CLASSES
+from tst_utils.config.promise import PromiseSettings
+from tst_utils.decisions.statements import promise_sentences
 from tst_utils.errors import TstError, some
 from tst_utils.evaluation.findings import Findings
 from tst_utils.evaluation.survey import Survey
 from tst_utils.jobs.check.new_data import NewData
 from tst_utils.jobs.check.new_predictions import predictions_in_file, predictions_in_memory
 from tst_utils.serving.fitted_calibrator import ServedLogits
-from tst_utils.serving.revision import reweighted
+from tst_utils.serving.revision import reweighted, with_promise
 from tst_utils.serving.shipped import NO_HELD_OUT, RECALIBRATE, Shipped, held_out_for
 from tst_utils.storage.files import sole_writer, write_atomically
 from tst_utils.storage.ownership import CHECK, CHECK_FIGURES, check_owner
@@ -25,19 +25,19 @@ from tst_utils.system.libraries import require
 FEW_IMAGES = 50
 
 
-def _new_data(model: Any, config: CheckConfig, values: Any, labels: Any, notes: Notes) -> NewData:
+def _new_data(model: Any, config: CheckConfig, values: Any, labels: Any, groups: Any, notes: Notes) -> NewData:
     if isinstance(model, ServedLogits):
         if config.split:
             raise TstError("--split applies to labelled images, and this model takes predictions.")
         DataSettings.refuse(config, "applies to images, and this model takes predictions", but=LABEL_FLAGS)
         if values is None:
             return predictions_in_file(model, config)
-        return predictions_in_memory(model, values, labels, config.kind)
+        return predictions_in_memory(model, values, labels, config.kind, groups)
     from tst_utils.jobs.check.new_images import images_in_memory, images_in_place
 
     if values is None:
         return images_in_place(model, config, notes)
-    return images_in_memory(model, values, labels, config.skip_damaged, notes)
+    return images_in_memory(model, values, labels, groups, config.skip_damaged, notes)
 
 
 def _examine(model: Shipped, data: NewData, notes: Notes) -> Findings:
@@ -45,15 +45,21 @@ def _examine(model: Shipped, data: NewData, notes: Notes) -> Findings:
         held_out_for("a check without labels", model)
     elif model.held_out is None:
         notes.warn(f"{NO_HELD_OUT}, so drift is not tested. {RECALIBRATE}")
-    survey = Survey(model, data.count)
+    survey = Survey(model, data.count, data.groups)
     with progress("checking", data.count) as bar:
         for batch in data.batches:
             survey.add(batch)
             bar.advance(len(batch.labels))
-    if survey.images < FEW_IMAGES:
+    if not survey.independent:
+        raise TstError("The image that was drawn of each group is damaged, or calibrated the model. Give new images.")
+    if survey.from_calibration == survey.images:
+        notes.warn("All the images also calibrated the model, so they cannot test it, and no label is counted.")
+    elif survey.from_calibration:
+        notes.warn(f"{survey.from_calibration:,} of the images also calibrated the model, so the tests leave them out.")
+    if survey.independent + survey.from_calibration < survey.images:
+        say(f"A group or a repeated image counts once, so the tests and intervals have {survey.independent:,} images.")
+    if survey.independent < FEW_IMAGES:
         notes.warn(f"With fewer than {FEW_IMAGES} images, only a large drift shows, and the estimates are rough.")
-    if survey.from_calibration:
-        notes.warn(f"{survey.from_calibration:,} of the images also calibrated the model. Such images flatter it.")
     findings = Findings.of(survey, notes.lines)
     if data.is_rounded and findings.comparison and findings.comparison.drifted:
         notes.warn(
@@ -63,11 +69,13 @@ def _examine(model: Shipped, data: NewData, notes: Notes) -> Findings:
     return findings
 
 
-def check_model(model: Shipped, config: CheckConfig, values: Any = None, labels: Any = None) -> Findings:
+def check_model(
+    model: Shipped, config: CheckConfig, values: Any = None, labels: Any = None, groups: Any = None
+) -> Findings:
     """A program's own `values`, which are images or predictions, take the place of `config.data`."""
     _check_requests(model, config)
     notes = Notes()
-    data = _new_data(model, config, values, None if config.unlabelled else labels, notes)
+    data = _new_data(model, config, values, None if config.unlabelled else labels, groups, notes)
     if config.reweight and data.count < FEW_IMAGES:
         raise TstError(f"--reweight needs at least {FEW_IMAGES} images to tell the class shares, not {data.count}.")
     findings = _examine(model, data, notes)
@@ -102,21 +110,28 @@ def _write_report(folder: Path, title: str, findings: Findings) -> None:
 
 
 def write_reweighted(findings: Findings, config: CheckConfig) -> Shipped:
-    model, folder = findings.survey.model, config.reweight
+    model, change, folder = findings.survey.model, findings.share_change, config.reweight
     assert folder is not None
-    adjusted = reweighted(model, smoothed_shares(findings.class_shares * findings.survey.images), warn)
-    if findings.comparison and PREDICTED_CLASSES not in findings.comparison.drifted:
-        warn("The predicted classes' shares have not drifted, so reweighting may only add noise.")
-    if names := findings.drifted_within_classes(held_out_for("--reweight", model)):
-        warn(
-            f"Reweighting assumes that only the class shares changed, but the images drifted too ({some(names)}). "
-            "The new model may be worse than the old one."
+    held_out, settings = held_out_for("--reweight", model), PromiseSettings(error_rate=config.error_rate)
+    causes = [f"the {name} changed" for name in findings.drifted_within_classes(held_out)]
+    if findings.survey.labelled.of_other_classes:
+        causes.append("some images are of a class that the model lacks")
+    if findings.breaks_promise and not change:
+        causes.append("the promise is broken")
+    if causes:
+        raise TstError(
+            f"--reweight mends a change of the class shares, and that does not explain why {some(causes)}. "
+            "Calibrate on new labelled images instead."
         )
+    adjusted = reweighted(model, change, settings, warn) if change else with_promise(model, settings, warn)
     adjusted.save(folder)
-    say(f"Wrote {folder}, which is adjusted to the new class shares.")
-    if not model.thresholds.promise.is_empty:
+    if change:
         say(
-            f"It carries no guarantee. Its thresholds are estimates from the {len(adjusted.held_out or ()):,} held-out "
-            "images that fit those shares."
+            f"Wrote {folder}, which is adjusted to the new class shares. {len(adjusted.held_out or ()):,} of the "
+            f"{len(held_out):,} held-out images stand for those shares, and the new images allow {change.worth:,.0f}."
         )
+    else:
+        say(f"The class shares have not changed significantly, so {folder} holds the model with no adjustment.")
+    for sentence in promise_sentences(adjusted.thresholds, adjusted.held_out, adjusted.classes):
+        say(sentence)
     return adjusted

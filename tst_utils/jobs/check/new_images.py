@@ -18,6 +18,7 @@ from tst_utils.data.class_folders import possible_classes
 from tst_utils.data.class_matching import outputs_of_classes
 from tst_utils.data.data_folder import has_metadata
 from tst_utils.data.decoding import decode_blocks
+from tst_utils.data.groups import grouping_of
 from tst_utils.data.image_files import each_image, is_image, loose_images
 from tst_utils.data.images import BLOCK_IMAGES, Block, Source
 from tst_utils.data.pixels import each_encoded
@@ -26,7 +27,7 @@ from tst_utils.data.remarks import Remarks, report_damaged
 from tst_utils.data.splits import DataAccess, chosen_split
 from tst_utils.data.truth import IGNORED
 from tst_utils.errors import TstError, some
-from tst_utils.evaluation.survey import UNLABELLED, Batch
+from tst_utils.evaluation.survey import OTHER_CLASS, UNLABELLED, Batch
 from tst_utils.jobs.check.new_data import NewData
 from tst_utils.serving.served import Served
 from tst_utils.storage.cache import cache_root
@@ -39,7 +40,7 @@ NameAndLabel = tuple[str, int]
 def _batches(
     model: Served, blocks: Iterable[Block], entries: Iterable[NameAndLabel], skip_damaged: bool, notes: Notes
 ) -> Iterator[Batch]:
-    entries, problems, remarks, answered = iter(entries), [], Remarks(), False
+    entries, problems, remarks, answered, start = iter(entries), [], Remarks(), False, 0
     blocks, at_once = iter(blocks), math.ceil(model.network.batch / BLOCK_IMAGES)  # A GPU's batch may take several.
     for block in map(Block.joined, iter(lambda: list(itertools.islice(blocks, at_once)), [])):
         of_block = list(itertools.islice(entries, len(block.pixels)))
@@ -50,7 +51,8 @@ def _batches(
         if whole:
             names, labels = zip(*(of_block[position] for position in whole), strict=True)
             pixels, answered = block.pixels[whole], True
-            yield Batch(model.verdicts(pixels), np.array(labels), names.__getitem__, pixels)
+            yield Batch(model.verdicts(pixels), np.array(labels), names.__getitem__, pixels, start + np.array(whole))
+        start += len(of_block)
     report_damaged(problems, skip_damaged)
     if not answered:
         raise TstError("None of the images can be read.")
@@ -92,11 +94,15 @@ def _unlabelled_folder(model: Served, folder: Path, config: CheckConfig, notes: 
 
 def _labels_of(source: Source, classes: tuple[str, ...], notes: Notes) -> np.ndarray:
     outputs = outputs_of_classes(source.classes, classes, lambda line: notes.warn(f"{line} If not, pass --unlabelled."))
-    labels = np.array([UNLABELLED if output is None else output for output in outputs])[source.labels]
-    if unknown := [source.classes[label] for label in np.unique(source.labels[labels == UNLABELLED])]:
+    labels = np.array([OTHER_CLASS if output is None else output for output in outputs])[source.labels]
+    unknown = [source.classes[label] for label in np.unique(source.labels[labels == OTHER_CLASS])]
+    if all(output is None for output in outputs):
+        notes.warn(f"No label ({some(unknown)}) is named like a class, so the images count as unlabelled.")
+        return np.full(len(labels), UNLABELLED)
+    if unknown:
         notes.warn(
-            f"The model has no class {some(unknown)}, so {np.sum(labels == UNLABELLED):,} images count as unlabelled. "
-            "Any answer to an image of another class is wrong, and the figures by the labels leave that out."
+            f"The model has no class {some(unknown)}, so {np.sum(labels == OTHER_CLASS):,} images count as mistakes. "
+            "If that is no class, move them, or pass --unlabelled."
         )
     return labels
 
@@ -112,7 +118,7 @@ def _labelled_data(model: Served, data: str, config: CheckConfig, notes: Notes) 
     labels = np.full(len(source.labels), UNLABELLED) if config.unlabelled else _labels_of(source, model.classes, notes)
     entries = ((source.describe(row), labels[row]) for row in range(len(labels)))
     batches = _batches(model, source.stream(model.preprocessing.geometry), entries, config.skip_damaged, notes)
-    return NewData(len(labels), bool((labels != UNLABELLED).any()), batches)
+    return NewData(len(labels), bool((labels != UNLABELLED).any()), batches, groups=source.groups)
 
 
 def images_in_place(model: Served, config: CheckConfig, notes: Notes) -> NewData:
@@ -129,7 +135,7 @@ def images_in_place(model: Served, config: CheckConfig, notes: Notes) -> NewData
     return unlabelled or _labelled_data(model, data, config, notes)
 
 
-def images_in_memory(model: Served, images: Any, labels: Any, skip_damaged: bool, notes: Notes) -> NewData:
+def images_in_memory(model: Served, images: Any, labels: Any, groups: Any, skip_damaged: bool, notes: Notes) -> NewData:
     encoded = list(each_encoded(images))
     if not encoded:
         raise TstError("There are no images.")
@@ -139,7 +145,9 @@ def images_in_memory(model: Served, images: Any, labels: Any, skip_damaged: bool
         positions[positions == IGNORED] = UNLABELLED
     if len(positions) != len(encoded):
         raise TstError(f"There are {len(encoded):,} images and {len(positions):,} labels.")
+    if groups is not None and len(groups := grouping_of(groups)) != len(encoded):
+        raise TstError(f"There are {len(encoded):,} images and {len(groups):,} entries in `groups`.")
     names = (str(image) if isinstance(image, Path) else f"Image {row}" for row, image in enumerate(encoded))
     blocks = decode_blocks(encoded, len(encoded), model.preprocessing.geometry)
     batches = _batches(model, blocks, zip(names, positions.tolist(), strict=True), skip_damaged, notes)
-    return NewData(len(encoded), labels is not None, batches)
+    return NewData(len(encoded), labels is not None, batches, groups=groups)
