@@ -116,10 +116,10 @@ def rounded(population: Population, rounding: Callable[[np.ndarray], np.ndarray]
 
 
 ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "4 decimals": partial(np.round, decimals=4),
+    "4 decimals": lambda probabilities: probabilities.round(4),
     "float16": lambda probabilities: probabilities.astype(np.float16),
     "8 bits": lambda probabilities: np.floor(256 * probabilities).clip(0, 255) / 256,
-    "2 decimals": partial(np.round, decimals=2),
+    "2 decimals": lambda probabilities: probabilities.round(2),
 }
 
 
@@ -152,6 +152,7 @@ def error_rate_trials(
 def served_run_trials(data_dir: Path, draws: int) -> dict[str, float]:
     """Each draw tunes the paper's CNN on its own sample of CIFAR-10, whose validation images pick the epoch."""
     source, trials = built_in_source("cifar10", "test", data_dir, False), []
+    blocks: list[np.ndarray] = []
     for seed in range(draws):
         with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
             words = f"--model cnn --limit {SIZES[1]} --epochs 3 --seed {seed} --split-seed {seed}".split()
@@ -166,7 +167,7 @@ def served_run_trials(data_dir: Path, draws: int) -> dict[str, float]:
             served = tst_utils.load(f"{scratch}/run", error_rate=RUN_ERROR_RATE, device="cpu")._served
             network, geometry = served.network, served.preprocessing.geometry
             assert isinstance(network, TorchNetwork)
-            if not trials:
+            if not blocks:
                 images = source.load(np.arange(len(source.labels)), geometry, Path(scratch))[0]
                 blocks = list(images.blocks(geometry))
             verdicts = Verdicts.joined(map(network, blocks))  # In blocks, which is quicker than it is served.

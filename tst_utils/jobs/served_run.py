@@ -13,10 +13,9 @@ from tst_utils.config.names import row_name, split_row_name
 from tst_utils.config.promise import DEFAULT_ERROR_RATE, Promise
 from tst_utils.config.stage_settings import EvalConfig
 from tst_utils.data.feature_set import in_chunks
-from tst_utils.data.groups import one_of_each
 from tst_utils.decisions.guarantee import ThresholdSetter
 from tst_utils.decisions.held_out import HeldOut
-from tst_utils.errors import unknown_name
+from tst_utils.errors import TstError, unknown_name
 from tst_utils.evaluation.run_models import material_of_run, needs_head, reestimates_bn, usable_heads
 from tst_utils.models.devices import checked_device
 from tst_utils.registry import CALIBRATORS, ENSEMBLE, FIRST_SEED, TEMPERATURE
@@ -70,12 +69,15 @@ def serve_run(folder: Path, options: ServingOptions, trust: Trust, runtime: Runt
     fitted = fit_calibrator(calibrator, material, warn)
     if device.type != runtime.device.type:
         fitted = fitted.rebuilt()
-    val, [score] = material.data, feature_scores(workspace.reference(reestimates_bn(head)), with_mahalanobis=False)
+    val, [score] = material.data, feature_scores(workspace.reference(reestimates_bn(head)), False, material.classifier)
     ood = OodReference.of(score, without_statistics(val, material.channels))
     store, images = workspace.store(reestimates_bn(head), reads_layers(calibrator)), workspace.splits.sets["test"]
-    test = store.of(images, "test")
-    rows = one_of_each(test.grouping)
-    test = test.subset(rows)
+    if not len(rows := workspace.held_out_rows()):
+        raise TstError(
+            f"Every test image of {run.folder} is in a group with an image that it learnt from. "
+            f"Give it new ones: `tst calibrate --model {run.folder} --data DATA --out NEW`."
+        )
+    test = store.of(images, "test").subset(rows)
     held_out = HeldOut.of(in_chunks(fitted, test.values), test.labels, "set-aside", len(test))
     scores = in_chunks(ood.score, without_statistics(test, material.channels).values)
     held_out = with_images(held_out, scores, images, rows, workspace.geometry)

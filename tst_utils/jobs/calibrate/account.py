@@ -12,6 +12,7 @@ from tst_utils.evaluation.tryout import Tryout
 from tst_utils.jobs.calibrate.chosen import Choice
 from tst_utils.registry import BASE_MODEL, SHIFT_TEMPERATURE, TEMPERATURE
 from tst_utils.report.tabulation import REFERENCES, model_name, shift_name
+from tst_utils.report.verdict import is_trifle
 
 GROUPS = "Images of one group, such as a patient, count as one, so the promise is for a random image of a new group."
 MEANINGS = {
@@ -146,6 +147,8 @@ class Account:
                 change, judgement = self.row.versus[model]["nll"], "within noise"
                 if change.excludes_zero:
                     judgement = f"{'better' if change.value < 0 else 'worse'}, beyond noise"
+                    if is_trifle(abs(change.value), "nll", other.mean("test", "nll")):
+                        judgement = "the same but for a trifle"
                 figures = f"ECE {other.mean('test', 'ece'):.2f}%, NLL {other.mean('test', 'nll'):.4f}"
                 nll = self.row.mean("test", "nll")
                 sentences.append(f"Against {name} ({figures}), the served test NLL of {nll:.4f} is {judgement}.")

@@ -10,7 +10,7 @@ from tst_utils.calibrators.choice import Candidates, Contest
 from tst_utils.calibrators.classifier import CalibratedClassifier
 from tst_utils.config.calibrate_settings import CalibrateConfig
 from tst_utils.config.job_settings import FitConfig
-from tst_utils.data.feature_set import FeatureSet, in_chunks
+from tst_utils.data.feature_set import REFERENCE_IMAGES, FeatureSet, in_chunks
 from tst_utils.data.groups import one_of_each, rows_with
 from tst_utils.decisions.held_out import HeldOut
 from tst_utils.decisions.sample_size import divide_pool
@@ -32,15 +32,19 @@ class Division:
     """The number of independent images in both."""
 
     @classmethod
-    def of(cls, groups: np.ndarray, config: FitConfig | CalibrateConfig) -> Self:
-        # The shift-aware temperature is in no contest, whose folds could stand in for images that are set aside.
-        always = isinstance(config, CalibrateConfig) and config.shift_aware
+    def of(cls, groups: np.ndarray, config: FitConfig | CalibrateConfig, may_prove: np.ndarray | None = None) -> Self:
+        """Images have a mask of those that `may_prove` a promise. Where some may not, those alone are the fit's."""
         single = one_of_each(groups, config.split_seed)
         if len(single) < FEWEST_GROUPS:
             raise TstError(
                 f"The {len(groups):,} calibration images are of only {len(single)} groups, such as patients or copies "
                 f"of one image, and at least {FEWEST_GROUPS} are needed. Give images of more."
             )
+        if may_prove is not None and not may_prove.all():
+            return cls(np.flatnonzero(~may_prove), single[may_prove[single]], len(single))
+        # Folds cannot stand in for the shift-aware temperature, or for the OOD scores of a sampled reference.
+        is_shift_aware = isinstance(config, CalibrateConfig) and config.shift_aware
+        always = is_shift_aware or (may_prove is not None and len(groups) > REFERENCE_IMAGES)
         fit, aside = divide_pool(config.promise(), len(single), config.split_seed, always)
         return cls(rows_with(groups, single[fit]), single[aside], len(single))
 

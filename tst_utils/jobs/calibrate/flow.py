@@ -24,6 +24,7 @@ from tst_utils.jobs.calibrate.earlier import earlier_origin, reason_to_redo
 from tst_utils.report.page import check_replaceable, write_page
 from tst_utils.serving.model_record import read_model_record
 from tst_utils.storage.files import remove, remove_partial_files, writing
+from tst_utils.storage.formats import MODEL_FORMAT
 from tst_utils.storage.ownership import CALIBRATING_MARKER, MODEL_RECORD
 from tst_utils.system.console import Notes, descriptions_in, say, warn
 from tst_utils.system.processes import Processes
@@ -130,9 +131,10 @@ def calibrate_once(config: CalibrateConfig, processes: Processes, prepare: Calla
         if not earlier:
             return job.run()
         if earlier.get("inputs") != job.inputs_digest:
+            is_old = MODEL_FORMAT.is_outdated(config.out / MODEL_RECORD)
             raise TstError(
-                f"{config.out} was calibrated from another model, on other images or for other classes. "
-                "Choose another --out."
+                f"{config.out} was calibrated from another model, on other images or for other classes"
+                f"{', or its release divided the images otherwise' if is_old else ''}. Choose another --out."
             )
         if reason := processes.on_main(lambda: reason_to_redo(config.out, earlier, job.ood_digests, job.open_saved)):
             check_replaceable(config.out)

@@ -93,8 +93,8 @@ class ImageCalibration(Calibration):
 
         splits = splits.without({"test": splits.sets["test"].labels < 0})
         ineligible = ineligible_images(splits, subject.run, access, self.notes)
-        self.left_out = sum(int(mask.sum()) for mask in ineligible.values())
-        splits = splits.without(ineligible)
+        splits, count = splits.without(ineligible), len(splits.sets["val"])
+        self.left_out = count + int(ineligible["test"].sum()) - len(np.unique(splits.sets["val"].grouping))
         fitness.check_enough_to_calibrate(config.data, len(splits.sets["val"]))
         if not len(splits.sets["test"]):
             raise TstError(
@@ -103,8 +103,7 @@ class ImageCalibration(Calibration):
         if data not in DATASETS:
             self.notes.lines += data_warnings(splits)
         self.classes, self.sets, self.test_part = splits.classes, splits.sets, splits.parts["test"]
-        val = self.sets["val"]
-        self.division = Division.of(np.arange(len(val)) if val.groups is None else val.groups, config)
+        self.division = Division.of(self.sets["val"].grouping, config, splits.may_prove)
 
         self.extra = ExtraData(backbone.preprocessing.geometry, access)
         self.extra.add_ood(data, config.ood, self.notes.warn)
@@ -156,7 +155,7 @@ class ImageCalibration(Calibration):
         if not self.has_features:
             return []
         reference = self._train or self.pool.subset(self.division.fit)
-        return feature_scores(reference, with_mahalanobis=bool(self.extra.ood))
+        return feature_scores(reference, bool(self.extra.ood), self.classifier)
 
     def choose(self) -> Choice:
         if self.subject.name is None:
@@ -199,8 +198,8 @@ class ImageCalibration(Calibration):
         if self.has_features:
             ood = self._ood_reference()
             thresholds, score = ood.thresholds, ood.score
-            # Shared images are few, so `familiar` has a score for every one of them.
-            familiarity = ood.familiar if held_out.role == "shared" else in_chunks(score, self.pool.values[rows])
+            is_shared = held_out.role == "shared"  # Then `familiar` has a score for every image of the pool.
+            familiarity = ood.familiar[rows] if is_shared else in_chunks(score, self.pool.values[rows])
         geometry = self.subject.backbone.preprocessing.geometry
         held_out = with_images(held_out, familiarity, self.sets["val"], rows, geometry)
         held_out = replace(held_out, knows_shift=knows_shift(chosen.calibrator))
