@@ -11,6 +11,7 @@ from helpers import (
     NO_HEADS,
     NO_PROMISE,
     QUICK_HEAD,
+    ROOT,
     as_released,
     call_tst,
     encode,
@@ -167,6 +168,19 @@ def test_group_columns_of_parquet_splits_are_read_together_and_doubtful_ones_are
     assert "in 3 groups by group" in refused("--group-column", "group", group=["a", "b", "c"] * 8)
     assert "groups by" not in refused("--group-column", "none", group=["a", "b", "c"] * 8)
     assert "names 'donor'" in refused("--group-column", "donor")
+
+
+def test_new_photos_of_a_runs_patients_and_copies_of_its_photos_do_not_calibrate_it(tmp_path):
+    """Its data is not at hand. It was trained on the patients 0 and 3, and on the first of these photos."""
+    trained_on = min(write_class_folders(tmp_path / "old", 1, ["Trouser"], part="train").rglob("*.png"))
+    photos = sorted(write_class_folders(tmp_path / "new", 20, ["Trouser", "Sandal"]).rglob("*.png"))
+    ids = [0, 0, 3, *range(100, 137)]
+    rows = [(file, file.parent.name, patient) for file, patient in zip(photos, ids, strict=True)]
+    table = write_table(
+        tmp_path / "new.csv", "path label patient_id", [*rows, (save_copy(trained_on, 2), "Trouser", 99)]
+    )
+    sizes, _ = calibrated_sizes(ROOT / "tests/stored/v6/run-by-groups", table, tmp_path / "model", *NO_PROMISE)
+    assert sizes["val"] + sizes["test"] == 37
 
 
 def test_a_runs_temperature_is_not_fitted_on_copies_of_its_training_images(images, tmp_path):

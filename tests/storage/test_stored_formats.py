@@ -8,7 +8,18 @@ from dataclasses import make_dataclass, replace
 
 import numpy as np
 import pytest
-from helpers import QUICK_EVALUATION, ROOT, TINY, contents, in_pytorch, refusal, results, run_tst, same_tensors
+from helpers import (
+    QUICK_EVALUATION,
+    ROOT,
+    TINY,
+    contents,
+    in_pytorch,
+    mean_result,
+    refusal,
+    results,
+    run_tst,
+    same_tensors,
+)
 from safetensors.numpy import load_file, save_file
 
 import tst_utils
@@ -17,7 +28,7 @@ from tst_utils.evaluation.results import Evaluation
 from tst_utils.jobs.study import plan
 from tst_utils.training.run import Run
 
-V1, V2, V3, V4, V5 = (ROOT / f"tests/stored/v{version}" for version in (1, 2, 3, 4, 5))
+V1, V2, V3, V4, V5, V6 = (ROOT / f"tests/stored/v{version}" for version in range(1, 7))
 
 
 def test_a_version_1_run_gives_its_results_again_and_can_be_extended(tmp_path):
@@ -215,3 +226,10 @@ def test_a_version_3_run_gives_its_answer_again():
     run = Run.open(V3 / "run")
     assert (run.config.recipe, run.config.init) == ("quick", "paper")
     assert tst_utils.load(V3 / "run").predict(V1 / "image.png").probabilities == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_version_4_run_keeps_the_splits_that_it_cut_by_groups(tmp_path):
+    run = shutil.copytree(V6 / "run-by-groups", tmp_path / "run")
+    run_tst("evaluate", run, "--data-dir", V6, *QUICK_EVALUATION)
+    assert json.loads((run / "evaluation.json").read_text())["images"] == {"train": 39, "val": 9, "test": 12}
+    assert mean_result(run, "base", "val", "nll") == pytest.approx(0.0929, abs=1e-3)

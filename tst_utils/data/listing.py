@@ -92,8 +92,7 @@ def _plain(name: str) -> str:
 def group_ids(table: Table, asked_for: str | None, labels: Column | None = None) -> dict[str, np.ndarray]:
     """For `Source.group_ids`. A digest means the same in any table, and a run can store it without naming anyone."""
     if asked_for is None:
-        usual = group_columns([name.rpartition(".")[2] for name in table.header], None)
-        columns = [column for column in table.columns if column.name.rpartition(".")[2] in usual]
+        columns = [c for c in table.columns if group_columns([c.name.rpartition(".")[2].removesuffix("s")], None)]
         is_one_hot = labels is not None and labels not in table.columns  # Then `person` may be a class.
         columns = [c for c in columns if c is not labels and not c.is_matrix and not (is_one_hot and c.is_yes_or_no)]
         columns = [column for column in columns if not all(map(split_named, set(column.texts)))]
