@@ -85,6 +85,13 @@ def test_a_header_that_claims_a_huge_array_meets_the_limit(features, tmp_path):
     assert "over the limit" in refusal(*features())
 
 
+@pytest.mark.parametrize(("name", "flags"), [("patient_id", ()), ("scan", ("--group-column", "scan"))])
+def test_an_array_gives_the_groups_across_splits(features, name, flags):
+    arrays = {"x_val": GRAY, "y_val": LABELS, f"val_{name}": np.arange(24) // 2}
+    arrays |= {"x_test": COLOUR, "y_test": LABELS, f"{name}_test": 10 + np.arange(24) // 2}
+    assert f"22 groups by {name}" in run_tst(*features(**arrays), *flags).stderr
+
+
 def test_medmnists_splits_train_a_model_and_calibrate_it(tmp_path):
     labels = np.arange(130) % 2
     images = random_images(130, 28)[..., 0] // 2 + (120 * labels).astype(np.uint8)[:, None, None]

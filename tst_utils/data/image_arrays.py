@@ -14,7 +14,7 @@ from tst_utils.data.columns import Column, Table, names_of, row_of
 from tst_utils.data.decoding import EncodedSource, SomeRows
 from tst_utils.data.groups import group_columns
 from tst_utils.data.images import Source, fingerprints_of, number_classes
-from tst_utils.data.listing import Listing
+from tst_utils.data.listing import Listing, group_ids
 from tst_utils.data.row_labels import row_labels
 from tst_utils.data.vocabulary import (
     IMAGE_COLUMNS,
@@ -101,7 +101,8 @@ def _check_plain(table: Table, array: Column) -> None:
 
 def _columns_beside(images: Column, table: Table, settings: DataSettings) -> Table:
     """The arrays with a value an image. Labels, splits and groups must be among them, and others need not."""
-    needed = (*TRUTH_COLUMNS, "split", *map(column_key, (*settings.named_columns, *group_columns(table.header, None))))
+    groups = [] if settings.group_column else group_columns(table.header, None)
+    needed = (*TRUTH_COLUMNS, "split", *map(column_key, (*settings.named_columns, *groups)))
     for array in table.all_named(needed):
         _check_plain(table, array)
         if array is not images and (len(array) != len(images) or array.cells.ndim > 2):
@@ -132,9 +133,11 @@ def _listing(images: Column, table: Table, declared: Column | None, settings: Da
     whole = ArrayImages(table.name, _pixels(f"The array {images.name} of {table.name}", images.cells))
     table = _columns_beside(images, table, settings)
     rows = row_labels(table, (), settings)
+    ids = group_ids(table, settings.group_column, rows.column)
     sources: dict[str, Source] = {}
     for split, of_split in rows.splits.items():
         sources[split] = SomeRows(table.name, whole, of_split, *_numbered([rows.labels[r] for r in of_split], declared))
+        sources[split].group_ids = {name: own[of_split] for name, own in ids.items()}
     return Listing(sources, rows.evidence, rows.warnings)
 
 
@@ -151,7 +154,7 @@ def array_listing(path: Path, settings: DataSettings) -> Listing:
         )
     if list(found) == [None]:
         return _listing(found[None], tables[None], declared, settings)
-    if None in tables and (loose := group_columns(tables[None].header, None)):
+    if settings.group_column is None and None in tables and (loose := group_columns(tables[None].header, None)):
         raise TstError(f"{loose[0]} in {path} belongs to no split. Save one for each, such as train_{loose[0]}.")
     whole = Listing({}, "in arrays that are named for their splits")
     for split, images in found.items():
