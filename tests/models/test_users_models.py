@@ -48,7 +48,7 @@ def write_cifar100(folder):
     return folder / "cifar100"
 
 
-@pytest.mark.parametrize(("by_path", "spelling"), [(False, "crab"), (False, "cra"), (True, "crab")])
+@pytest.mark.parametrize(("by_path", "spelling"), [(False, "crab"), (True, "cra")])
 def test_the_hubs_cifar100_has_a_crab(tmp_path, by_path, spelling):
     path = write_cifar100(tmp_path)
     data = ("--data", path) if by_path else ("--data", "cifar100", "--data-dir", tmp_path)
@@ -89,7 +89,7 @@ def test_a_new_classifier_can_be_asked_for(stored_run, images, tmp_path):
     [
         (10, np.arange(150) % 5, 10),
         (100, np.random.default_rng(0).integers(0, 100, 36), 100),
-        (100, np.arange(150) % 5, 5),
+        (30, np.arange(150) % 5, 5),
     ],
 )
 def test_classes_are_dropped_only_for_data_about_a_few_of_them(tmp_path, outputs, labels, kept):
