@@ -306,6 +306,15 @@ def test_new_images_are_checked_as_they_are_predicted(shipped):
     assert copied["intervals"]["accuracy"] == found["intervals"]["accuracy"]
 
 
+def test_a_file_of_images_is_checked_and_one_of_predictions_is_refused(shipped, tmp_path):
+    files = sorted((shipped / "new").rglob("*.png"))
+    images, labels = np.stack([Image.open(file) for file in files]), [file.parent.name for file in files]
+    np.savez(tmp_path / "images.npz", images=images, labels=labels)
+    assert tst_utils.check(shipped / "model", tmp_path / "images.npz")["labelled"] == 120
+    np.savez(tmp_path / "logits.npz", logits=NEW, labels=NEW_LABELS)
+    assert "Predictions go with" in refusal("check", shipped / "model", tmp_path / "logits.npz")
+
+
 def test_a_patients_photos_count_once_also_after_a_damaged_one(shipped, tmp_path):
     data = shutil.copytree(shipped / "new", tmp_path / "data")
     files = sorted(data.rglob("*.png"))

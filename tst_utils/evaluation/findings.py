@@ -104,7 +104,7 @@ class Findings:
 
     def drifted_within_classes(self, held_out: HeldOut) -> list[str]:
         """The signals whose drift the new class shares do not explain. With labels, the accuracy is one."""
-        sample, weights = self.survey.sample, self.share_change and self.share_change.growth[held_out.labels]
+        sample, weights = self.survey.sample, self.share_change.growth[held_out.labels] if self.share_change else None
         changes = changes_in_signals(held_out.signals, sample.signals, weights)
         if (labelled := sample.labels != UNLABELLED).any():
             correct = (likeliest(sample.probabilities) == sample.labels)[labelled]

@@ -150,7 +150,7 @@ class SeenImages:
     def add(self, fingerprints: np.ndarray) -> np.ndarray:
         """Returns the positions of the first of each that is new."""
         distinct, first = np.unique(fingerprints, return_index=True)
-        slots = distinct[:, None] * np.arange(1, 2 * PROBES, 2, np.uint64) >> np.uint64(64 - SEEN_BITS)
+        slots = distinct[:, None] * np.arange(1, 2 * PROBES, 2, dtype=np.uint64) >> np.uint64(64 - SEEN_BITS)
         places, masks = slots // 8, (1 << slots % 8).astype(np.uint8)
         is_new = ~(self._bits[places] & masks).all(1)
         np.bitwise_or.at(self._bits, places, masks)

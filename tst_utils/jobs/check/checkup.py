@@ -8,6 +8,7 @@ from tst_utils.config.input_settings import LABEL_FLAGS, DataSettings
 from tst_utils.config.job_settings import CheckConfig
 from tst_utils.config.names import printable
 from tst_utils.config.promise import PromiseSettings
+from tst_utils.decisions.held_out import CONFIDENCE
 from tst_utils.decisions.statements import promise_sentences
 from tst_utils.errors import TstError, some
 from tst_utils.evaluation.findings import Findings
@@ -61,7 +62,7 @@ def _examine(model: Shipped, data: NewData, notes: Notes) -> Findings:
     if survey.independent < FEW_IMAGES:
         notes.warn(f"With fewer than {FEW_IMAGES} images, only a large drift shows, and the estimates are rough.")
     findings = Findings.of(survey, notes.lines)
-    if data.is_rounded and findings.comparison and findings.comparison.drifted:
+    if data.is_rounded and findings.comparison and CONFIDENCE in findings.comparison.drifted:
         notes.warn(
             "Many probabilities were rounded to 0, which alone can show as drift, and changes the calibrated ones. "
             "Save them as precisely as those that were calibrated, or save logits."
@@ -126,10 +127,12 @@ def write_reweighted(findings: Findings, config: CheckConfig) -> Shipped:
     adjusted = reweighted(model, change, settings, warn) if change else with_promise(model, settings, warn)
     adjusted.save(folder)
     if change:
+        kept = len(adjusted.held_out or ())
         say(
-            f"Wrote {folder}, which is adjusted to the new class shares. {len(adjusted.held_out or ()):,} of the "
-            f"{len(held_out):,} held-out images stand for those shares, and the new images allow {change.worth:,.0f}."
+            f"Wrote {folder}, adjusted to the new class shares. {kept:,} of {len(held_out):,} held-out images fit them."
         )
+        if kept > 0.9 * change.worth and adjusted.thresholds.promise.error_rate:
+            say("More new images would tell the shares more exactly, so that more held-out ones count in the proof.")
     else:
         say(f"The class shares have not changed significantly, so {folder} holds the model with no adjustment.")
     for sentence in promise_sentences(adjusted.thresholds, adjusted.held_out, adjusted.classes):

@@ -12,7 +12,6 @@ from tst_utils.config.input_settings import LABEL_FLAGS, PredictionSettings
 from tst_utils.config.job_settings import CheckConfig
 from tst_utils.config.names import locate_dataset
 from tst_utils.data.archives import is_archive, unpacked_folder
-from tst_utils.data.array_files import ARRAY_SUFFIXES
 from tst_utils.data.class_columns import positions_in
 from tst_utils.data.class_folders import possible_classes
 from tst_utils.data.class_matching import outputs_of_classes
@@ -124,7 +123,7 @@ def _labelled_data(model: Served, data: str, config: CheckConfig, notes: Notes) 
 def images_in_place(model: Served, config: CheckConfig, notes: Notes) -> NewData:
     data = locate_dataset(config.data)
     path = Path(data)
-    if config.kind != "auto" or path.suffix.lower() in ARRAY_SUFFIXES:
+    if config.kind != "auto":
         raise TstError("This model takes images. Predictions go with a folder from `tst calibrate --predictions`.")
     PredictionSettings.refuse(config, "applies to predictions, and this model takes images", but=LABEL_FLAGS)
     if is_archive(path):
