@@ -167,6 +167,7 @@ def test_group_columns_of_parquet_splits_are_read_together_and_doubtful_ones_are
     assert "only 3 different ids" in refused(group=["a", "b", "c"] * 8)
     assert "in 3 groups by group" in refused("--group-column", "group", group=["a", "b", "c"] * 8)
     assert "groups by" not in refused("--group-column", "none", group=["a", "b", "c"] * 8)
+    assert "look like one class" in refused(label=["Coat", "Shirt", "Coat."] * 8)
     assert "names 'donor'" in refused("--group-column", "donor")
 
 

@@ -1,6 +1,7 @@
 """What a folder or a table turned out to hold: each split's files and labels, and how that was found."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -89,6 +90,19 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
+def _folded(text: str) -> str:
+    """Without a final full stop, and with plain letters for such as full-width ones."""
+    return unicodedata.normalize("NFKC", text).removesuffix(".")
+
+
+def refuse_twin_classes(classes: Iterable[str]) -> None:
+    """Not while reading, since a stored run may have such classes."""
+    first: dict[str, str] = {}
+    for name in classes:
+        if (twin := first.setdefault(_folded(name), name)) != name:
+            raise TstError(f"'{twin}' and '{name}' look like one class. Spell it one way, or pass --as-is.")
+
+
 def group_ids(table: Table, asked_for: str | None, labels: Column | None = None) -> dict[str, np.ndarray]:
     """For `Source.group_ids`. A digest means the same in any table, and a run can store it without naming anyone."""
     if asked_for is None:
@@ -100,8 +114,11 @@ def group_ids(table: Table, asked_for: str | None, labels: Column | None = None)
         columns = table.all_named([column_key(asked_for)])
     found = {}
     for column in columns:
-        ids, name = (re.sub(r"^(-?\d+)[.,]0+$", r"\1", cell) for cell in column.texts), _plain(column.name)
-        digests = (0 if id.lower() in NO_ID else xxhash.xxh3_64_intdigest(f"{name}={id}".encode()) for id in ids)
+        ids, name = (
+            (re.sub(r"^(-?\d+)[.,]0+$", r"\1", _folded(cell).lower()) for cell in column.texts),
+            _plain(column.name),
+        )
+        digests = (0 if id in NO_ID else xxhash.xxh3_64_intdigest(f"{name}={id}".encode()) for id in ids)
         found[column.name] = np.fromiter(digests, np.uint64)
     return found
 

@@ -8,9 +8,9 @@ from tst_utils.config.stage_settings import BaseConfig
 from tst_utils.data.catalog import DATASETS
 from tst_utils.data.flaws import data_warnings
 from tst_utils.data.independence import cut_by_groups, note_groups, repeated_in_val, shared_with_earlier, with_groups
-from tst_utils.data.listing import refuse_few_groups
+from tst_utils.data.listing import refuse_few_groups, refuse_twin_classes
 from tst_utils.data.preprocessing import Geometry
-from tst_utils.data.splits import DataAccess, Part, Splits, fitted_classes
+from tst_utils.data.splits import DataAccess, Part, Splits, classes_of, fitted_classes
 from tst_utils.errors import TstError
 from tst_utils.models.backbones.feature_extractor import Backbone
 from tst_utils.models.backbones.saving import has_its_weights, save_backbone
@@ -156,6 +156,7 @@ def training_splits(
         files = access.digests(parts)
         return access.load(config.dataset, parts, geometry, classes), files
     refuse_few_groups([part.source for part in parts.values()], config.group_column)
+    refuse_twin_classes(() if config.as_is else classes_of(list(parts.values())))
     splits = with_groups(access.load(config.dataset, parts, geometry, fitted_classes(parts)), inherited_traces(config))
     splits = cut_by_groups(splits, config.split_seed)
     note_groups(splits, Notes().warn)

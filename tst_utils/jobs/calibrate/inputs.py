@@ -9,9 +9,9 @@ from tst_utils.config.input_settings import DataSettings
 from tst_utils.config.names import locate_dataset, same_dataset
 from tst_utils.data.images import ArraySource, ImageSet
 from tst_utils.data.independence import cut_by_groups, note_groups, with_groups
-from tst_utils.data.listing import refuse_few_groups
+from tst_utils.data.listing import refuse_few_groups, refuse_twin_classes
 from tst_utils.data.sampling import TEST_FRACTION, stratified_split
-from tst_utils.data.splits import DataAccess, Part, Splits, fitted_classes
+from tst_utils.data.splits import DataAccess, Part, Splits, classes_of, fitted_classes
 from tst_utils.errors import TstError
 from tst_utils.jobs.subject import Subject
 from tst_utils.storage.digests import digest
@@ -113,6 +113,7 @@ def load_images(
         access = DataAccess.of(config, processes)
         parts = _parts(access, data)
         refuse_few_groups([part.source for part in parts.values()], config.group_column)
+        refuse_twin_classes(() if config.as_is else classes_of(list(parts.values())))
         splits = _new_images(run, access.load(data, parts, geometry), access, notes)
     if len(classes := fitted_classes(splits.parts)) < 2:
         raise TstError(f"{config.data} has a single class, '{classes[0]}'. Calibration needs at least two.")
