@@ -161,7 +161,7 @@ class ExportConfig(ServingOptions):
     out: Path | None = None
     """Write a calibrated model's folder, which needs neither the run nor its data."""
     overwrite: bool = False
-    """Replace a file that this command did not write. An input is never replaced."""
+    """Replace a file that this command did not write, or another model in --out. An input is never replaced."""
 
     def validate(self) -> None:
         super().validate()

@@ -13,6 +13,7 @@ from tst_utils.serving.model_folder import check_onnx_output, current_onnx_file,
 from tst_utils.serving.onnx import OnnxNetwork
 from tst_utils.serving.served import Served
 from tst_utils.serving.streaming import Reading, answered, read
+from tst_utils.storage.files import real_path
 from tst_utils.storage.ownership import stored_files
 from tst_utils.system.console import warn
 
@@ -74,7 +75,7 @@ class CalibratedModel:
         An existing file that is no earlier export is replaced only with `overwrite`, and the model's own never.
         """
         path, network = Path(path), self._served.network
-        if isinstance(network, OnnxNetwork) and path.resolve() == current_onnx_file(self._served):
+        if isinstance(network, OnnxNetwork) and real_path(path) == current_onnx_file(self._served):
             return network.difference
         source = self._served.opened.folder if self._served.opened else self._served.file
         check_onnx_output(path, overwrite, stored_files(source) if source else ())

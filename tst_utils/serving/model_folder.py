@@ -17,7 +17,15 @@ from tst_utils.serving.onnx import OnnxNetwork
 from tst_utils.serving.onnx_metadata import describes, is_export, with_metadata
 from tst_utils.serving.shipped import Shipped
 from tst_utils.storage.digests import digest, file_digest
-from tst_utils.storage.files import atomic_path, files_in, open_output, remove, write_atomically, write_new_folder
+from tst_utils.storage.files import (
+    atomic_path,
+    files_in,
+    open_output,
+    real_path,
+    remove,
+    write_atomically,
+    write_new_folder,
+)
 from tst_utils.storage.local_paths import strip_onnx_paths, without_paths
 from tst_utils.storage.ownership import (
     CLASSIFIER_ONNX,
@@ -111,7 +119,7 @@ def current_onnx_file(served: "Served") -> Path | None:
     network = served.network
     if not (served.opened and isinstance(network, OnnxNetwork)):
         return None
-    path = (served.opened.folder / MODEL_ONNX).resolve()
+    path = real_path(served.opened.folder / MODEL_ONNX)
     same_thresholds = served.opened.record["thresholds"] == served.thresholds.to_dict()
     if not (same_thresholds and describes(network, served.classes, served.preprocessing)):
         return None
@@ -171,7 +179,10 @@ def _remove_model(folder: Path) -> None:
         for file in (folder / MODEL_RECORD, folder / HELD_OUT, *stale):
             remove(file)
     for path in filter(is_of_a_report, (folder / name for name in REPORT)):
-        clear_report_folder(path) if path.is_dir() else remove(path)
+        if path.is_dir():
+            clear_report_folder(path)
+        if not any(path.glob("[!.]*")):
+            remove(path)
 
 
 def save_as_asked(model: Shipped, folder: Path, overwrite: bool) -> None:

@@ -84,8 +84,10 @@ def _replace(path: Path, new: Path) -> None:
 
 
 def real_path(path: Path) -> Path:
-    """The path with its links followed. A loop of links is left for the first use to report."""
-    return Path(os.path.realpath(path))
+    """The path with its links followed, also to what does not exist yet."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        path.stat()  # A loop of links gives an OSError here, where `resolve` would give a RuntimeError.
+    return path.resolve()
 
 
 def standard_stream(path: Path) -> int | None:

@@ -74,7 +74,7 @@ def owner_of(folder: Path) -> str | None:
         return STUDY
     if not (folder / "tables" / REPORT_MARKER).exists():
         return None
-    if is_of_a_report(folder / CHECK_FIGURES):
+    if is_of_a_report(figures := folder / CHECK_FIGURES) or (figures.exists() and not (folder / SCORED_FILE).exists()):
         return CHECK
     parent = folder.resolve().parent
     return STUDY_REPORT if parent.name == "reports" and (parent.parent / "evaluations").is_dir() else SCORE
