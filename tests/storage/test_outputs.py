@@ -277,7 +277,8 @@ def test_a_users_calibrator_is_exported_by_its_files_name(here):
 
 
 def test_a_users_fp16_onnx_model_is_exported_and_without_its_paths(here, images):
-    model = onnx.load(write_onnx(here / "net.onnx", np.random.default_rng(0).normal(size=(3, 3, 8, 8))))
+    weight = np.random.default_rng(0).normal(size=(3, 3, 8, 8)) / 20 + 0.2  # Large logits, which lie close together.
+    model = onnx.load(write_onnx(here / "net.onnx", weight))
     graph = model.graph
     graph.initializer[0].CopyFrom(
         onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(graph.initializer[0]).astype(np.float16), "weight")
@@ -290,5 +291,5 @@ def test_a_users_fp16_onnx_model_is_exported_and_without_its_paths(here, images)
         part.metadata_props.add(key="trace", value=f'File "{here}/my code/net.py", line 3')
     onnx.save(model, "net.onnx")
     settings = {"classes": ["Coat", "Sandal", "Trouser"], "mean": 0.5, "std": 0.5, "error_rate": "none"}
-    tst_utils.calibrate(here / "net.onnx", images, "half", **settings)
+    assert 1e-4 < tst_utils.calibrate(here / "net.onnx", images, "half", **settings).export_onnx("half.onnx") < 0.02
     assert_no_paths("half", here)
