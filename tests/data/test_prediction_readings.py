@@ -109,6 +109,11 @@ def test_copies_narrow_no_interval_and_lower_no_noise_floor():
         assert five_times.intervals[name] == pytest.approx(interval, rel=0.02)
 
 
+def test_a_data_frames_group_column_is_no_class():
+    frame = pd.DataFrame(named("{}", FOUR, Z) | {"patient_id": ROWS // 4})
+    assert tst_utils.score(frame, Y) == tst_utils.score(Z, Y, groups=ROWS // 4) != tst_utils.score(Z, Y)
+
+
 def test_an_interval_over_unequal_groups_covers_the_accuracy(tmp_path):
     covered = 0
     for seed in range(40):
@@ -121,7 +126,7 @@ def test_an_interval_over_unequal_groups_covers_the_accuracy(tmp_path):
         )
         low, high = scored(path)["intervals"]["accuracy"]
         covered += low <= 70 <= high
-    assert covered >= 35  # Over rows, it is about 20.
+    assert covered >= 35
 
 
 def test_a_calibrator_reads_new_files_as_it_read_its_own(tmp_path):
@@ -223,6 +228,8 @@ def test_ranks_that_cannot_serve_are_refused(tmp_path):
     assert "each class's probability" in refusal("predict", tmp_path / "calibrator", few)
     logits = save(tmp_path / "z.csv", in_columns(*ranked(Z + 9, 2), prob="score_{}") | {"label": Y})
     assert "no probabilities" in refusal("score", logits, "--json")
+    guess = {"filename": FILES, "index": P.argmax(1), "label": FOUR[P.argmax(1)], "prob": P.max(1)}
+    assert "--labels" in refusal("score", save(tmp_path / "one.csv", guess), "--json")
     bare = save(tmp_path / "bare.csv", named("prob_{}", range(4), ranked(P)[1]) | {"label": Y})
     assert "top classes" in refusal("score", bare, "--json", "--score-columns", "prob_*")
 
@@ -234,7 +241,7 @@ def test_eight_bit_probabilities_calibrate_almost_as_exact_ones(tmp_path):
     floored = np.floor(256 * probs).clip(0, 255) / 256
     tst_utils.fit(floored[:1000], labels[:1000], method="temperature").save(tmp_path / "calibrator")
     served = tst_utils.load_calibrator(tmp_path / "calibrator").predict_proba(floored[1000:])
-    assert tst_utils.score(served, labels[1000:]).ece < 5  # With zeros as 1e-12, it is over 10.
+    assert tst_utils.score(served, labels[1000:]).ece < 5  # With zeros as 1e-12, it is 18.
     for values in (floored, np.float32(1.00001) * softmax(20 * logits, 1).astype(np.float32)):
         found = scored(save(tmp_path / "p.npz", {"probs": values, "labels": labels}))
         assert found["accuracy"] == pytest.approx(100 * np.mean(values.argmax(1) == labels))

@@ -20,7 +20,7 @@ from tst_utils.data.class_columns import (
 )
 from tst_utils.data.columns import NUMBER
 from tst_utils.data.feature_set import chunk_rows
-from tst_utils.data.groups import grouping_of
+from tst_utils.data.groups import group_columns, grouping_of, merged
 from tst_utils.data.prediction_groups import grouping_by_values
 from tst_utils.data.truth import IGNORED, hot_positions
 from tst_utils.data.vocabulary import distinct_names
@@ -235,6 +235,13 @@ def from_python(
     groups: Any = None,
 ) -> GivenPredictions:
     """With `by_position`, a number as a label is a column's position, unless the columns are named 0, 1, 2..."""
+    titles = [title for title in getattr(predictions, "columns", ()) if isinstance(title, str)]
+    if {"index_0", "index_1"} <= set(titles):
+        raise TstError("The predictions are ranked. Give each class's own column, or save them as a file for `tst`.")
+    # A class may be called person too, but then its scores have fractions.
+    if own := [title for title in group_columns(titles, None) if np.asarray(predictions[title]).dtype.kind != "f"]:
+        groups = merged(*(grouping_of(predictions[title]) for title in own)) if groups is None else groups
+        predictions = predictions[[title for title in predictions.columns if title not in own]]
     values, kind = as_array(predictions, "predictions"), coerce("kind", kind, PredictionKind)
     names = _headers(predictions)
     if classes is not None:

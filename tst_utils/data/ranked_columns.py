@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -96,11 +96,12 @@ def _top_one(columns: Sequence[Column]) -> Ranks | None:
     index, score = columns[1], columns[-1]
     if index.numbers is None or not index.is_whole or score.width > 1 or np.all(np.diff(index.numbers.ravel()) == 1):
         return None
-    # Beside class 1's probability, a shuffled table has an index that never repeats.
-    if "label" in keys and len(set(index.texts)) > len(set(columns[2].texts)) + 1:
+    if (distinct := len(set(index.texts))) == len(index) >= SURELY_PROBABILITIES:  # The numbers of shuffled rows.
         return None
-    guesses = columns[1:-1]
-    return Ranks([score], list(columns[1:]), [*guesses, score], None, False)
+    # A label that follows from the index is its name. Any other is the true class.
+    spelt = [column for column in columns[1:-1] if len(set(zip(index.texts, column.texts, strict=True))) == distinct]
+    guesses = [replace(column, name="the first rank") for column in spelt]
+    return Ranks([score], [*spelt, score], [*guesses, score], None, False)
 
 
 def find_ranks(columns: Sequence[Column], chosen: Collection[Column], source: str) -> Ranks | None:
