@@ -132,28 +132,33 @@ def load_calibrator(folder: str | Path, *, trust_code: bool = False) -> "FittedC
 
 @naming_missing_libraries()
 def check(
-    model: "CalibratedModel | FittedCalibrator | str | Path", data: Any, labels: Any = None, **settings: Any
+    model: "CalibratedModel | FittedCalibrator | str | Path",
+    data: Any,
+    labels: Any = None,
+    *,
+    groups: Any = None,
+    **settings: Any,
 ) -> dict[str, Any]:
     """Do what `tst check` does, and return what its --json prints.
 
     `data` is a path as the command takes it. Or it is a list of images, or for a calibrator an array of predictions,
-    with `labels` if there are any. `settings` are the command's other flags, such as `out="report"`.
+    with any `labels` and `groups`. `settings` are the command's other flags, such as `out="report"`.
     """
     from tst_utils.jobs.check.checkup import check_model, write_reweighted
     from tst_utils.serving.model_record import takes_predictions
 
     name, is_place = model if isinstance(model, str | Path) else "the model", isinstance(data, str | Path)
-    if data is None or (is_place and labels is not None):
-        raise TstError("Give `data` as a path, without `labels`, or as images or predictions in memory.")
+    if data is None or (is_place and (labels is not None or groups is not None)):
+        raise TstError("Give `data` as a path, without `labels` and `groups`, or as images or predictions in memory.")
     config = CheckConfig.from_dict(settings | {"folder": name, "data": str(data) if is_place else "new data"})
     if config.fail_on_drift:
-        raise TstError("fail_on_drift is for the command. Here, read the result's `drift`.")
+        raise TstError("fail_on_drift is for the command. Here, read the result's `drift` and `promise_contradicted`.")
     if isinstance(model, str | Path):
         opener = load_calibrator if takes_predictions(config.folder) else partial(load, device=config.device)
         model = opener(config.folder, trust_code=config.trust_code)
     if not hasattr(model, "_served"):
         raise TstError(f"Expected a calibrated model, a fitted calibrator or a path, not {type(model).__name__}.")
-    findings = check_model(model._served, config, None if is_place else data, labels)
+    findings = check_model(model._served, config, None if is_place else data, labels, groups)
     if config.reweight:
         write_reweighted(findings, config)
     return findings.to_dict()

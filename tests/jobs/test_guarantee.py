@@ -142,7 +142,9 @@ def test_repeated_rows_and_rows_of_one_patient_count_once(tmp_path):
         assert "and there are 40." in run_tst(*words, tmp_path / name, status=4).stderr
     run_tst(*words, tmp_path / "apart", "--group-column", "none", status=0)
     assert not tst_utils.fit(jittered, labels, groups=patients, error_rate=0.05).guaranteed
-    assert tst_utils.fit(logits, labels, groups=range(250), error_rate=0.05).guaranteed
+    calibrator = tst_utils.fit(logits, labels, groups=range(250), error_rate=0.05)
+    assert calibrator.guaranteed
+    assert tst_utils.check(calibrator, jittered, labels, groups=patients)["independent"] == 50
 
 
 def test_a_group_is_on_one_side_of_every_fold(tmp_path):

@@ -150,6 +150,21 @@ def test_an_int8_softmax_gives_its_logits_and_an_int8_sigmoid_is_refused(tmp_pat
         np.testing.assert_allclose(list(answer.probabilities.values()), softmax(logits[0]), atol=0.05)
 
 
+def test_a_dynamically_quantised_model_gives_an_image_the_same_logits_in_any_batch(tmp_path):
+    words = pattern_model(tmp_path)[1 : -len(QUICK)]
+    model = onnx.load(words[0])
+    model.graph.node[0].input[0] = "rounded"
+    model.graph.node.insert(0, helper.make_node("DequantizeLinear", ["bytes", "step", "zero"], ["rounded"]))
+    model.graph.node.insert(0, helper.make_node("DynamicQuantizeLinear", ["image"], ["bytes", "step", "zero"]))
+    onnx.save(model, words[0])
+    labels = np.arange(100)
+    images = pattern_images(labels)[0]
+    for name, others in (("alone", images[1:]), ("beside", random_images(99, 8)[..., 0])):
+        np.savez(tmp_path / "data.npz", images=np.concatenate([images[:1], others]), labels=labels)
+        run_tst("features", *words, "--data", tmp_path / "data.npz", "--out", tmp_path / f"{name}.npz")
+    np.testing.assert_array_equal(*(np.load(tmp_path / f"{name}.npz")["logits"][0] for name in ("alone", "beside")))
+
+
 @pytest.fixture(scope="module")
 def flipping(tmp_path_factory):
     """Red and blue images, and a model behind MobileViT's processor that tells them apart in BGR."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar
 from tst_utils.cli.shutdown import skip_last_collection, skip_teardown
 from tst_utils.cli.startup import new_runtime, start_runtime
 from tst_utils.config.settings import Settings
-from tst_utils.errors import Finding, TstError, unknown_name
+from tst_utils.errors import AnswersNothing, CheckFailed, Finding, TstError, unknown_name
 from tst_utils.system.console import outlast_readers, write_lines
 from tst_utils.system.libraries import naming_missing_libraries
 from tst_utils.version import VERSION
@@ -72,7 +72,7 @@ def _exit_after(work: Callable[[], object]) -> NoReturn:
     status = _status_of(work)
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
-        if status == 0:
+        if status in (0, CheckFailed.status, AnswersNothing.status):
             new_runtime().barrier()  # The others may still be reading from this process.
             distributed.destroy_process_group()
         atexit.register(skip_teardown, status)

@@ -31,7 +31,7 @@ class CalibrateConfig(ModelSettings, PixelSettings, PredictionSettings, DataSett
     model: str | None = None
     """hf:ID_OR_FOLDER, timm:NAME, torchvision:NAME, py:FILE.py:NAME, FILE.onnx, or a run's folder."""
     data: str | None = None
-    """Class folders, a table of paths and labels, parquet files, or a Hub id. Use images that the model never saw."""
+    """Class folders, a table of paths and labels, parquet files, an .npz or a Hub id. The model must not have seen them."""
     predictions: Path | None = None
     """In place of --model and --data: labelled predictions, in a file that `tst score` reads. It needs no torch."""
     out: Path
@@ -57,7 +57,7 @@ class CalibrateConfig(ModelSettings, PixelSettings, PredictionSettings, DataSett
     ood: tuple[str, ...] = ("none",)
     """Data sets or folders of OOD images. A third of them choose the served OOD score, and the rest test it."""
     keep_all_classes: bool = False
-    """Keep all of the model's classes, even if the data has images of only half of them or fewer."""
+    """Keep all of the model's classes, even if the data has only a third of them or fewer."""
     limit: int | None = None
     """Use a seeded, stratified sample of at most this many images from each split."""
     split_seed: int = 0

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from scipy.special import softmax
 
 from tst_utils.decisions.held_out import PROBABILITY_FLOOR, HeldOut
+from tst_utils.metrics.array_ops import softmax
 from tst_utils.storage.digests import derive_seed
 
 MOST_STEPS, SETTLED = 200, 1e-5
@@ -30,7 +30,7 @@ def _shrunk(estimates: np.ndarray, variances: np.ndarray) -> np.ndarray:
     """
     priors = np.append(0, 4 * np.max(estimates**2) / 4.0 ** np.arange(6))
     totals = variances[:, None] + priors
-    likelihoods = softmax(-(estimates[:, None] ** 2 / totals + np.log(totals)) / 2, 1)
+    likelihoods = softmax(-(estimates[:, None] ** 2 / totals + np.log(totals)) / 2)
     mixture = np.ones(len(priors))
     for _ in range(MOST_STEPS):
         posteriors = likelihoods * mixture / (likelihoods @ mixture)[:, None]

@@ -19,7 +19,7 @@ from tst_utils.system.console import Note
 NAMED_CLASSES = 20
 WHY_NO_PROOF = {
     "shared": "No images were held out of the fit. Give the promise to `tst calibrate` or to `fit`.",
-    "resampled": "Its held-out images also fitted its class shares. Reweight the original model again.",
+    "resampled": "Its held-out images cannot stand for its new class shares. Calibrate on new labelled images.",
 }
 WITHOUT_PROMISE = "Its probabilities are still calibrated, and --error-rate none answers without a promise."
 

@@ -37,7 +37,7 @@ def _guesses(classifier: Classifier, pool: FeatureSet) -> tuple[np.ndarray, np.n
     return plain, centred
 
 
-def note_mismatch(classifier: Classifier, pool: FeatureSet, classes: Sequence[str], note: Note) -> None:
+def check_match(classifier: Classifier, pool: FeatureSet, classes: Sequence[str], note: Note) -> None:
     """Refuse a good model whose classes are in the wrong order. Any other mismatch looks just like a poor model."""
     guesses, centred = _guesses(classifier, pool)
     usual = {label: int(np.bincount(guesses[pool.labels == label]).argmax()) for label in np.unique(pool.labels)}

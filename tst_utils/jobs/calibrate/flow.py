@@ -36,7 +36,8 @@ class Calibrated:
     sentences: list[str]
     choice: str
     """The table behind the choice, as text."""
-    answers_nothing: bool
+    is_unproved: bool
+    """Whether an error rate was asked for, and has no proof."""
 
 
 class Calibration(ABC):

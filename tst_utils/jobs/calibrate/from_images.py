@@ -162,7 +162,7 @@ class ImageCalibration(Calibration):
             check_exportable(self.subject.backbone)  # It can only be stored as ONNX.
         if self.classifier:
             fitness.note_training_data(self.classifier, self.pool, self.notes.warn)
-            fitness.note_mismatch(self.classifier, self.pool, self.classes, self.notes.warn)
+            fitness.check_match(self.classifier, self.pool, self.classes, self.notes.warn)
         fit = self.pool.subset(self.division.fit)
         material = Material(fit, len(self.classes), self.classifier, str(self.runtime.device))
         heads = HeadCandidates(self.config, material, self._train, self.runtime)

@@ -42,6 +42,8 @@ class OnnxClassifier(nn.Module):
         self.output_names = [output.name for output in self._session.get_outputs() if output.type in INPUT_TYPES]
         graph = onnx.load_from_string(content).graph
         self.score_kinds = {name: _kind_by_graph(graph, name) for name in self.output_names}
+        # Dynamic quantisation scales by the whole batch, and images are served one at a time.
+        self._one_by_one = any(node.op_type.startswith("DynamicQuantize") for node in graph.node)
         self._row_shapes: dict[str, tuple[int, ...]] = {}
 
     def __reduce__(self) -> tuple[type, tuple[bytes], dict[str, Any]]:
@@ -55,7 +57,7 @@ class OnnxClassifier(nn.Module):
         images = (pixels.permute(0, 2, 3, 1) if self.channels_last else pixels).to(INPUT_TYPES[self.input.type])
         if torch.compiler.is_exporting():
             return self._placeholder(images)
-        batches = images.cpu().contiguous().split(self.fixed_batch or len(images))
+        batches = images.cpu().contiguous().split(self.fixed_batch or (1 if self._one_by_one else len(images)))
         columns = zip(*map(self._run, batches), strict=True)
         outputs = dict(zip(self.output_names, map(np.concatenate, columns), strict=True))
         self._row_shapes = {name: values.shape[1:] for name, values in outputs.items()}
