@@ -31,7 +31,7 @@ class CalibrateConfig(ModelSettings, PixelSettings, PredictionSettings, DataSett
     model: str | None = None
     """hf:ID_OR_FOLDER, timm:NAME, torchvision:NAME, py:FILE.py:NAME, FILE.onnx, or a run's folder."""
     data: str | None = None
-    """Class folders, a table of paths and labels, parquet files, an .npz or a Hub id. The model must not have seen them."""
+    """Class folders, a table of paths and labels, parquet files, an .npz or a Hub id, with images new to the model."""
     predictions: Path | None = None
     """In place of --model and --data: labelled predictions, in a file that `tst score` reads. It needs no torch."""
     out: Path
