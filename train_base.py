@@ -41,7 +41,14 @@ from tst_utils.storage.files import writing
 from tst_utils.storage.tensors import Tensors, load_tensors, load_weights, snapshot
 from tst_utils.system.console import progress, say, show
 from tst_utils.system.stopping import StopRequest
-from tst_utils.training.base_run import begin_run, find_earlier_run, finish_run, is_already_trained, require_room
+from tst_utils.training.base_run import (
+    begin_run,
+    find_earlier_run,
+    finish_run,
+    is_already_trained,
+    require_room,
+    training_splits,
+)
 from tst_utils.training.checkpoint import CheckpointSchedule, Selection, restore_checkpoint, save_checkpoint
 from tst_utils.training.compiling import GraphedStep, SpeedUps, choose_speed_ups, compiled
 from tst_utils.training.recipe import learning_rate, make_optimizer, say_expected_time
@@ -95,8 +102,7 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
     require_room(config, earlier, backbone)
 
     # Batches
-    files = access.digests(parts)
-    splits = access.load(config.dataset, parts, backbone.preprocessing.geometry, classes)
+    splits, files = training_splits(config, earlier, access, parts, backbone.preprocessing.geometry)
     run = begin_run(config, earlier, splits, files, precision, runtime)
     train_set, val_set = (
         Batches(images, backbone.preprocessing, runtime.home_for(images.store.nbytes), device)

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import yaml
 from helpers import (
     NO_HEADS,
     NO_PROMISE,
@@ -184,16 +185,25 @@ def test_new_photos_of_a_runs_patients_and_copies_of_its_photos_do_not_calibrate
     assert sizes["val"] + sizes["test"] == 37
 
 
-def test_a_runs_temperature_is_not_fitted_on_copies_of_its_training_images(images, tmp_path):
-    run_tst(*training(double(images), tmp_path / "run"))
-    workspace = workspace_of(tmp_path / "run")
-    train, val = ([image.tobytes() for image in workspace.splits.sets[name].read(0, 999)] for name in ("train", "val"))
-    assert len(set(val) - set(train)) == len(val) > 0
-    assert "validation images are copies" in "".join(workspace.notes.lines)
-    as_released(tmp_path / "run")  # It must keep its answers, so it is only warned of.
-    workspace = workspace_of(tmp_path / "run")
-    assert len(workspace.splits.sets["val"]) == workspace.run.split["val"]["images"]
-    assert "Identical images in two splits" in "".join(workspace.notes.lines)
+def test_a_new_run_keeps_patients_and_copies_in_one_split_and_a_released_run_keeps_its_splits(tmp_path):
+    photos = sorted(write_class_folders(tmp_path / "images", 25, ["Trouser", "Sandal"]).rglob("*.png"))
+    rows = [(file, file.parent.name, number // 2) for number, file in enumerate(photos)]
+    table = write_table(tmp_path / "plain.csv", "path label patient", rows)
+    run_tst(*training(table, tmp_path / "old"), "--group-column", "none")
+    record = yaml.safe_load((tmp_path / "old/config.yaml").read_text())
+    del record["sources"], record["settings"]["group_column"]
+    (tmp_path / "old/config.yaml").write_text(yaml.safe_dump(record | {"format_version": 3}))
+    assert "already trained" in run_tst(*training(table, tmp_path / "old")).stderr
+    assert "Going on" in run_tst(*training(table, tmp_path / "old", epochs=2)).stderr
+
+    copies = [(save_copy(file, 1), label, "") for file, label, _ in rows]
+    table = write_table(tmp_path / "copies.csv", "path label patient", rows + copies)
+    run_tst(*training(table, tmp_path / "new"))
+    patients = {split: set(own % 50 // 2) for split, own in np.load(tmp_path / "new/split.npz").items()}
+    assert [len(patients[split]) for split in ("train", "val", "test")] == [16, 4, 5]
+    assert "Going on" in run_tst(*training(table, tmp_path / "new", epochs=2)).stderr
+    write_table(table, "path label patient", rows + copies + copies[:1])
+    assert "have changed" in refusal(*training(table, tmp_path / "new", epochs=2))
 
 
 def test_a_run_inherits_the_training_images_of_the_weights_that_it_starts_from(images, tmp_path):
