@@ -88,7 +88,9 @@ class ImageCalibration(Calibration):
         self.classifier, splits = align(subject, splits, config.keep_all_classes, self.notes)
         self._check_requests()
         contents = [(images.digest, images.labels.tolist()) for images in splits.sets.values()]
-        named = [subject.outputs] if config.classes else []
+        named: list[object] = [subject.outputs] if config.classes else []
+        if any(part.source.groups is not None for part in splits.parts.values()):
+            named += [images.grouping.data for images in splits.sets.values()]
         self.inputs_digest = digest(backbone.digest(), splits.classes, contents, *named)
 
         splits = splits.without({"test": splits.sets["test"].labels < 0})
