@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import NO_HEADS, contents, mean_result, refusal, run_tst, write_class_folders
+from helpers import NO_HEADS, contents, mean_result, refusal, run_tst, workspace_of, write_class_folders
 from safetensors.torch import load_file, save_file
 
 from tst_utils import TstError, calibrate, load
@@ -170,9 +170,12 @@ def test_a_run_is_calibrated_on_its_own_validation_images_whatever_the_path_and_
     (tmp_path / "link").symlink_to(images)
     shutil.copytree(images, tmp_path / "copy")
     config = CalibrateConfig(model=str(run), data=str(tmp_path / spelling), out="", limit=21)
-    rows = load_images(Subject.named(str(run), NO_TRUST, ALONE), config, Notes(), ALONE)[0].parts["val"].rows
-    assert len(rows) == 21
-    assert set(rows) < set(np.load(run / "split.npz")["val"])
+    splits, own = load_images(Subject.named(str(run), NO_TRUST, ALONE), config, Notes(), ALONE)[0], workspace_of(run)
+    val, test = (set(own.splits.sets[name].fingerprints) for name in ("val", "test"))
+    used = splits.sets["val"].fingerprints
+    assert len(used) == 21
+    assert set(used[~splits.may_prove]) < val
+    assert set() < set(used[splits.may_prove]) <= test - set(splits.sets["test"].fingerprints)
 
 
 def test_very_unequal_classes_stand_in_the_report(stored_run, tmp_path):
