@@ -117,3 +117,4 @@ def test_medmnists_splits_train_a_model_and_calibrate_it(tmp_path):
         "none",
     )
     assert tst_utils.load(tmp_path / "out").classes == ("0", "1")
+    assert tst_utils.check(tmp_path / "out", data)["accuracy"] is not None

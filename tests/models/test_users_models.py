@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from helpers import NO_HEADS, assert_onnx_agrees, encode, in_pytorch, random_images, refusal, run_tst
+import yaml
+from helpers import NO_HEADS, QUICK_EVALUATION, assert_onnx_agrees, encode, in_pytorch, random_images, refusal, run_tst
 from onnx import helper, numpy_helper
 from onnx_models import write_onnx
 from PIL import Image
@@ -55,6 +56,20 @@ def test_the_hubs_cifar100_has_a_crab(tmp_path, by_path, spelling):
     model = pattern_model(tmp_path, [name.replace("crab", spelling) for name in NAMES])
     run_tst("calibrate", *model, *data, "--out", tmp_path / "out")
     assert tst_utils.load(tmp_path / "out").classes == tuple(NAMES)
+
+
+def test_a_run_that_holds_the_hubs_spelling_goes_on_and_is_evaluated(tmp_path):
+    write_cifar100(tmp_path)
+    run = tmp_path / "run"
+    training = "train-base", "--model", "cnn", "--dataset", "cifar100", "--data-dir", tmp_path, "--out", run
+    run_tst(*training, "--epochs", 1)
+    record = yaml.safe_load((run / "config.yaml").read_text())
+    assert record["classes"] == NAMES
+    record["classes"][26], record["files"] = "cra", dict.fromkeys(record["files"], "of other names")
+    (run / "config.yaml").write_text(yaml.safe_dump(record))
+    run_tst(*training, "--epochs", 2)
+    run_tst("evaluate", run, *QUICK_EVALUATION)
+    assert '"cra"' in (run / "evaluation.json").read_text()
 
 
 @pytest.mark.parametrize(

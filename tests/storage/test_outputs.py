@@ -293,3 +293,24 @@ def test_a_users_fp16_onnx_model_is_exported_and_without_its_paths(here, images)
     settings = {"classes": ["Coat", "Sandal", "Trouser"], "mean": 0.5, "std": 0.5, "error_rate": "none"}
     assert 1e-4 < tst_utils.calibrate(here / "net.onnx", images, "half", **settings).export_onnx("half.onnx") < 0.02
     assert_no_paths("half", here)
+
+
+def test_a_check_replaces_a_users_files_only_when_asked_and_no_input(here):
+    Path("figures").mkdir()
+    for name in ("report.html", "figures/mine.pdf", "results.csv"):
+        Path(name).write_text("mine")
+    words = "check", "calibrator", "p.npz"
+    assert "--overwrite" in refusal(*words, "--out", ".")
+    run_tst(*words, "--out", ".", "--overwrite")
+    assert Path("report.html").read_text() != Path("figures/mine.pdf").read_text() == Path("results.csv").read_text()
+    assert "--overwrite" in refusal(*words, "--reweight", "model")
+    run_tst(*words, "--reweight", "model", "--overwrite")
+    assert tst_utils.load_calibrator("model").method == "temperature"
+    assert "is an input" in refusal(*words, "--reweight", "calibrator", "--overwrite")
+    shutil.copy("p.npz", "tables")
+    assert "is an input" in refusal("check", "calibrator", "tables/p.npz", "--out", ".", "--overwrite")
+
+
+def test_training_spares_a_users_split(here):
+    np.savez("photos/split.npz", train=[0], val=[1])
+    assert "not a run" in refusal("train-base", "--dataset", "demo", "--model", "cnn", "--out", "photos")

@@ -132,13 +132,6 @@ def test_a_model_from_before_version_5_estimates_accuracy_as_its_method_did(tmp_
     assert tst_utils.load(record.parent)._served.held_out.knows_shift == (method == "shift-temperature")
 
 
-def test_an_export_that_version_1_wrote_can_be_repeated_and_is_left_as_it_is(tmp_path):
-    out = shutil.copytree(V1 / "model-head", tmp_path / "out")
-    run_tst("export", V2 / "model-head", "--out", out)
-    assert "not empty" in refusal("export", V2 / "model-shift", "--out", out)
-    assert contents(out) == contents(V1 / "model-head")
-
-
 @pytest.mark.parametrize("record", ["run/config.yaml", "run/heads/vtst-z2/config.yaml", "model-linear/calibrated.yaml"])
 def test_a_format_from_a_newer_release_is_named(tmp_path, record):
     name, _, inner = record.partition("/")

@@ -12,6 +12,7 @@ from tst_utils.config.input_settings import DataSettings
 from tst_utils.config.shift_choices import locate_shift
 from tst_utils.config.stage_settings import Locations
 from tst_utils.data.catalog import DATASETS, built_in_source, dataset_spec, demo_source
+from tst_utils.data.class_matching import respelt
 from tst_utils.data.groups import NO_GROUPS
 from tst_utils.data.images import ImageSet, Source, sorted_classes
 from tst_utils.data.listing import number_groups
@@ -175,9 +176,9 @@ class DataAccess:
         """Decode the parts. Of classes that are not among `classes`, test images are left out and others get -1."""
         parts = {split: part.limited(self.limit, self.split_seed) for split, part in parts.items()}
         classes = classes or classes_of(list(parts.values()))
-        index = {name: label for label, name in enumerate(classes)}
+        index = {name: label for names in (classes, respelt(classes)) for label, name in enumerate(names)}
         if "test" in parts:
-            parts["test"] = parts["test"].only(classes)
+            parts["test"] = parts["test"].only(index)
         test_only = parts["test"].dropped if "test" in parts else ()
         if empty := [split for split, part in parts.items() if not len(part.rows)]:
             others = f" Its classes {some(test_only)} are in no other split." if test_only else ""

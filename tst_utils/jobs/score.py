@@ -15,8 +15,8 @@ from tst_utils.evaluation.results import Evaluation, Row
 from tst_utils.evaluation.rows import EvaluationFeatures, row_of_guesses, score_row
 from tst_utils.metrics.definitions import OF_ALL_CLASSES
 from tst_utils.storage.files import sole_writer, write_atomically
-from tst_utils.storage.ownership import SCORED_FILE, holds_another_score, scored_file_note
-from tst_utils.system.console import descriptions_in, warn
+from tst_utils.storage.ownership import SCORED_FILE, scored_file_note
+from tst_utils.system.console import descriptions_in
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,5 @@ def write_score_report(folder: Path, score: Score, evaluation: Evaluation, predi
     section = evaluation_section(evaluation, [Topic("The figures", tables=headline_tables(evaluation))])
     page = evaluation_page(evaluation, answers, section, evaluation.rows[0])
     with sole_writer(folder):
-        if holds_another_score(folder, predictions):
-            warn(f"{folder} held the report of another file, which this one replaces.")
         write_page(folder, page)
         write_atomically(folder / SCORED_FILE, scored_file_note(predictions))

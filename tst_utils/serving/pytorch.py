@@ -108,17 +108,6 @@ class TorchNetwork:
         decider = replace(self.decider, classifier=self.decider.classifier.rebuilt())
         return replace(self, backbone=plain_copy(self.backbone), decider=decider)
 
-    def is_like(self, other: "TorchNetwork") -> bool:
-        """The same weights, thresholds and probabilities, up to rounding."""
-        ours, theirs, probe = self.decider, other.decider, self.decider.probe(self.backbone.width)
-        return (
-            self.backbone.digest() == other.backbone.digest()
-            and self.precision == other.precision
-            and self.thresholds.promise == other.thresholds.promise
-            and np.allclose(np.concatenate(self.cutoffs), np.concatenate(other.cutoffs), atol=1e-4)
-            and np.allclose(ours(probe).probabilities, theirs(probe).probabilities, atol=1e-4)
-        )
-
 
 def plain_copy(backbone: Backbone) -> Backbone:
     """On the CPU and in the usual memory layout, as the exporter wants it."""

@@ -16,10 +16,11 @@ from tst_utils.evaluation.survey import Survey
 from tst_utils.jobs.check.new_data import NewData
 from tst_utils.jobs.check.new_predictions import predictions_in_file, predictions_in_memory
 from tst_utils.serving.fitted_calibrator import ServedLogits
+from tst_utils.serving.model_folder import save_as_asked
 from tst_utils.serving.revision import reweighted, with_promise
 from tst_utils.serving.shipped import NO_HELD_OUT, RECALIBRATE, Shipped, held_out_for
-from tst_utils.storage.files import sole_writer, write_atomically
-from tst_utils.storage.ownership import CHECK, CHECK_FIGURES, check_owner
+from tst_utils.storage.files import is_free, sole_writer, write_atomically
+from tst_utils.storage.ownership import CHECK, CHECK_FIGURES, check_new_model, check_owner
 from tst_utils.system.console import Notes, progress, say, warn
 from tst_utils.system.libraries import require
 
@@ -87,19 +88,19 @@ def check_model(
 
 def _check_requests(model: Shipped, config: CheckConfig) -> None:
     """Before the long pass."""
+    source = opened.folder if (opened := getattr(model, "opened", None)) else config.folder
     if config.fail_on_drift:
         held_out_for("--fail-on-drift", model)
     if config.reweight:
         held_out_for("--reweight", model)
         if not isinstance(model, ServedLogits):
             require("--reweight", "onnx")
-        if config.reweight.exists() and any(config.reweight.iterdir()):
-            raise TstError(f"{config.reweight} is not empty. Choose a new folder for --reweight.")
+        check_new_model(config.reweight, config.overwrite, source)
+        if not (config.overwrite or is_free(config.reweight)):
+            raise TstError(f"{config.reweight} is not empty. Choose a new folder for --reweight, or pass --overwrite.")
     if config.out:
-        from tst_utils.report.page import check_replaceable
-
-        check_owner(config.out, CHECK, config.overwrite)
-        check_replaceable(config.out)
+        inputs = [Path(config.data).expanduser(), *filter(None, [config.labels, config.images and Path(config.images)])]
+        check_owner(config.out, CHECK, config.overwrite, inputs)
 
 
 def _write_report(folder: Path, title: str, findings: Findings) -> None:
@@ -125,7 +126,7 @@ def write_reweighted(findings: Findings, config: CheckConfig) -> Shipped:
             "Calibrate on new labelled images instead."
         )
     adjusted = reweighted(model, change, settings, warn) if change else with_promise(model, settings, warn)
-    adjusted.save(folder)
+    save_as_asked(adjusted, folder, config.overwrite)
     if change:
         kept = len(adjusted.held_out or ())
         say(
