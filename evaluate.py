@@ -54,8 +54,7 @@ def main(config: EvalConfig, runtime: Runtime) -> None:
         evaluation = evaluate_run(run, config, runtime, config.trust)
         runtime.on_main(lambda: write_report(run, evaluation))
     places = f"Report: {run.folder / 'report.html'}\nDiagram: {run.folder / 'figures' / 'reliability.png'}"
-    tables = (table.in_percent().text() for table in headline_tables(evaluation))
-    show("\n".join(verdict(evaluation)), *tables, places)
+    show("\n".join(verdict(evaluation)), *(table.text() for table in headline_tables(evaluation)), places)
     if config.save_predictions:
         show(f"Predictions: {run.predictions}")
 

@@ -4,11 +4,13 @@ import json
 import shutil
 import zipfile
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import yaml
 from helpers import QUICK_EVALUATION, encode, random_images, refusal, run_tst, training, write_images
+from onnx_models import write_onnx
 from prediction_forms import write_table
 
 from tst_utils import TstError
@@ -177,6 +179,11 @@ def test_splits_that_cannot_be_read_are_never_dropped_in_silence(table, tmp_path
     (folder / "test.txt").write_text("cat/cat2.png\n")
     assert read(folder) == {"train": ALL}
     assert "may hold splits, and is not read" in capsys.readouterr().err
+    (tmp_path / "classes.txt").write_text("cat\ndog")
+    model = "--model", write_onnx(tmp_path / "m.onnx", np.eye(2, 192).reshape(2, 3, 8, 8)), "--output-name", "scores"
+    words = "calibrate", *model, "--classes", tmp_path / "classes.txt", "--mean", 0, "--std", 1, "--data", folder
+    assert "may have learnt from" in refusal(*words, "--out", tmp_path / "out")
+    assert "at least 20" in refusal(*words, "--out", tmp_path / "out", "--split-column", "none")
 
 
 @pytest.mark.parametrize("mark", ["NA", "-1", "", "?"])

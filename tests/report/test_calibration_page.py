@@ -105,7 +105,7 @@ def test_the_pictures_are_the_mistaken_images(stored_run, tmp_path):
             assert (answer.label, answer.confidence) == (mistake.Predicted, pytest.approx(mistake.Confidence, abs=1e-4))
         assert mistake.Predicted != mistake.Labelled == mistake.Image.split("/")[-2]
     warnings = re.search('<div class="warnings">.*?</div>', page)[0]
-    assert ("not a promise" in warnings, "labelled by" in warnings) == (True, False)
+    assert ("answers nothing" in warnings, "labelled by" in warnings) == (True, False)
     assert page.index(warnings) < page.index("What was chosen")
 
 
@@ -156,14 +156,14 @@ def tst(line):
     except SystemExit as end:
         assert not end.code
 
-tst("calibrate --predictions given.npz --out out")
+tst("calibrate --predictions given.npz --out out --error-rate 0.3")
 tst("score given.npz --out scored")
 tst("check out given.npz --out checked")
 for name in [name for name in sys.modules if name.startswith(("jinja2", "tst_utils"))]:
     del sys.modules[name]
 sys.modules["jinja2"] = None
 from tst_utils.cli import main
-tst("calibrate --predictions given.npz --out out")
+tst("calibrate --predictions given.npz --out out --error-rate 0.3")
 tst("check out given.npz")
 """
 

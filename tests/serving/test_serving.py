@@ -22,6 +22,7 @@ from helpers import (
     write_class_folders,
 )
 from PIL import Image
+from scipy.stats import binom
 from sklearn.metrics import roc_auc_score
 from torch import nn
 
@@ -51,7 +52,7 @@ def with_head(stored_run, tmp_path_factory):
 
 @pytest.mark.parametrize(("head", "row"), [("temperature", "temperature"), ("vtst-z8", "vtst-z8+first-seed")])
 def test_a_runs_row_is_served_as_evaluated_and_stands_alone(with_head, tmp_path, head, row):
-    run_tst("export", with_head, "--head", head, "--error-rate", 0.25, "--out", tmp_path / "model")
+    run_tst("export", with_head, "--head", head, "--error-rate", 0.45, "--out", tmp_path / "model", status=0)
     model, workspace = tst_utils.load(tmp_path / "model"), workspace_of(with_head)
     sets = workspace.splits.sets | {"ood": workspace.access.load_ood("demo-held-out", workspace.geometry)}
     val, test, ood = (
@@ -65,11 +66,11 @@ def test_a_runs_row_is_served_as_evaluated_and_stands_alone(with_head, tmp_path,
     auroc = roc_auc_score([1] * 300 + [0] * 300, [answer.ood_score for answer in test + ood])
     assert auroc == pytest.approx(mean_result(with_head, "base", "ood", "auroc_knn"), abs=1e-4)
 
-    # Both thresholds are exact on the validation images, give or take the one image that lies on each.
-    confidence = np.array([answer.confidence for answer in val])
-    wrong = np.array([answer.label for answer in val]) != np.array(model.classes)[sets["val"].labels]
-    rates = (wrong[np.argsort(-confidence)].cumsum() + 1) / np.arange(2, 302)
-    assert np.flatnonzero(rates <= 0.25)[-1] + 1 - sum(not answer.abstain for answer in val) in (0, 1)
+    # The test images prove the rate, and the validation images set the OOD threshold.
+    truth = np.array(model.classes)[sets["test"].labels]
+    wrong = [answer.label != name for answer, name in zip(test, truth, strict=True) if answer.decision == "answer"]
+    assert len(wrong) > 100
+    assert binom.cdf(sum(wrong), len(wrong), 0.45) <= 0.05
     assert sum(answer.ood for answer in val) in (15, 16)
 
 

@@ -226,3 +226,17 @@ def test_a_version_4_run_keeps_the_splits_that_it_cut_by_groups(tmp_path):
     run_tst("evaluate", run, "--data-dir", V6, *QUICK_EVALUATION)
     assert json.loads((run / "evaluation.json").read_text())["images"] == {"train": 39, "val": 9, "test": 12}
     assert mean_result(run, "base", "val", "nll") == pytest.approx(0.0929, abs=1e-3)
+
+
+def test_a_version_6_calibrator_reads_a_file_as_it_read_its_own():
+    lines = run_tst("predict", V6 / "calibrator", V6 / "new.csv", "--json").stdout.splitlines()
+    for line, expected in zip(lines, json.loads((V6 / "answers.json").read_text())["calibrator"], strict=True):
+        assert json.loads(line)["probabilities"] == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_version_6_model_keeps_its_channel_order_and_its_rare_class_in_its_weights_too():
+    expected = json.loads((V6 / "answers.json").read_text())["model-rare"]
+    answer = in_pytorch(V6 / "model-rare").predict(V1 / "image.png")
+    assert (answer.confidence, answer.ood_score) == pytest.approx(
+        (expected["confidence"], expected["ood_score"]), abs=1e-3
+    )

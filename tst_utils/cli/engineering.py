@@ -55,7 +55,7 @@ def calibrate(config: CalibrateConfig) -> None:
         return
     from tst_utils.report.tabulation import headline_tables
 
-    tables = (table.in_percent().text() for table in headline_tables(result.evaluation))
+    tables = (table.text() for table in headline_tables(result.evaluation))
     show(
         "\n".join(result.sentences),
         result.choice,
@@ -188,7 +188,7 @@ def score(config: ScoreConfig) -> None:
     else:
         show(
             "\n".join(score_sentences(result, evaluation)),
-            *(table.in_percent().text() for table in headline_tables(evaluation) + evidence_tables(evaluation)),
+            *(table.text() for table in headline_tables(evaluation) + evidence_tables(evaluation)),
             f"Report: {out}/report.html",
         )
 

@@ -10,7 +10,7 @@ from tst_utils.data.class_folders import FolderReader, are_batches
 from tst_utils.data.file_contents import format_suffix
 from tst_utils.data.image_files import entries
 from tst_utils.data.image_tables import add_groups, table_listing
-from tst_utils.data.listing import Listing, NoLabels
+from tst_utils.data.listing import UNREAD_SPLITS, Listing, NoLabels
 from tst_utils.data.parquet import holds_images, parquet_listing
 from tst_utils.data.table_files import TABLE_SUFFIXES, read_table
 from tst_utils.data.vocabulary import IMAGES_FOLDERS, SPLITS, split_named, words_of
@@ -143,8 +143,9 @@ def _folders_or_table(folders: Listing, tables: list[Path], settings: DataSettin
             return listed
         folders.warnings.append(f"{some(tables)} gives other labels or splits. To use those, give it as the data.")
     splitting = [path for path in tables if split_named(path.stem) or "split" in path.stem.lower()]
-    if splitting and len(folders.sources) == 1:
-        folders.warnings.append(f"{some(splitting)} may hold splits, and is not read. For that, give it as the data.")
+    splitting = splitting or (tables if listed and len(listed.sources) > 1 else [])
+    if splitting and len(folders.sources) == 1 and not settings.split_column:
+        folders.warnings.append(f"{some(splitting)} {UNREAD_SPLITS}")
     for path in tables:
         add_groups(folders, path, settings)
     used = " for labels" if any(source.group_ids for source in folders.sources.values()) else ""

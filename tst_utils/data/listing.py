@@ -19,6 +19,7 @@ from tst_utils.system.console import Description
 
 NO_ID = (*NO_LABEL, "none", "unknown", "-", "-1")
 FEW_GROUPS = 10  # Up to this, a column such as `group` may as well hold a study's arms.
+UNREAD_SPLITS = "may hold splits, and is not read. For that, give it as the data. --split-column none passes over it."
 
 Pairs = list[tuple[str, str]]
 """Paths with their labels."""

@@ -9,7 +9,7 @@ from tst_utils.config.input_settings import DataSettings
 from tst_utils.config.names import locate_dataset, same_dataset
 from tst_utils.data.images import ArraySource, ImageSet
 from tst_utils.data.independence import cut_by_groups, note_groups, with_groups
-from tst_utils.data.listing import refuse_few_groups, refuse_twin_classes
+from tst_utils.data.listing import UNREAD_SPLITS, refuse_few_groups, refuse_twin_classes
 from tst_utils.data.sampling import TEST_FRACTION, stratified_split
 from tst_utils.data.splits import DataAccess, Part, Splits, classes_of, fitted_classes
 from tst_utils.errors import TstError
@@ -112,6 +112,9 @@ def load_images(
     else:
         access = DataAccess.of(config, processes)
         parts = _parts(access, data)
+        for note in () if run else parts["val"].source.notes:  # A run knows its training images.
+            if note.endswith(UNREAD_SPLITS):
+                raise TstError(f"The model may have learnt from some of these images: {note}")
         refuse_few_groups([part.source for part in parts.values()], config.group_column)
         refuse_twin_classes(() if config.as_is else classes_of(list(parts.values())))
         splits = _new_images(run, access.load(data, parts, geometry), access, notes)

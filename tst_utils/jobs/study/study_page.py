@@ -96,5 +96,4 @@ def write_study_report(plan: Plan) -> list[str]:
     results = [(name, *result) for name, evaluation in evaluations.items() for result in evaluation.results()]
     write_csv(folder / "results.csv", [("base", *Result._fields), *results])
     write_atomically(plan.out / "report.html", (folder / "report.html").read_bytes())
-    paragraphs += [table.in_percent().text() for table in shown]
-    return [*_banner(plan), *paragraphs, f"Tables and figures: {folder}"]
+    return [*_banner(plan), *paragraphs, *(table.text() for table in shown), f"Tables and figures: {folder}"]
