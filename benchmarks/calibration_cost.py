@@ -82,7 +82,7 @@ def many_classes(scratch: Path) -> Table:
     (scratch / "numbers.txt").write_text("\n".join(map(str, range(MANY_CLASSES))))
     model = "--model", f"py:{__file__}:wide_network", "--image-size", 8, "--mean", 0.5, "--std", 0.25
     places = "--data", scratch / "many", "--out", scratch / "many.out", "--cache-dir", scratch / "cache"
-    run = run_tst("calibrate", *model, "--classes", scratch / "numbers.txt", *places)
+    run = run_tst("calibrate", *model, "--classes", scratch / "numbers.txt", *places, "--error-rate", 0.9)
     cells: list[Cell] = [Number(run.seconds, 0), Number(run.cpu_seconds, 0), size_on_disk(run.peak_bytes)]
     title = f"{MANY_CLASSES:,} classes, and {MANY_IMAGES:,} images of {MANY_FEATURES:,} features"
     return Table("many", title, ["Seconds", "CPU seconds", "Peak memory"], [cells])

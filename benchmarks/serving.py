@@ -48,9 +48,8 @@ def _resnet18(scratch: Path, photos: Path) -> tuple[Path, Path]:
     names.write_text("\n".join(classes))
     torch.onnx.export(network, (torch.zeros(1, 3, 224, 224),), bare, input_names=["pixels"], verbose=False)
     model = "--model", "torchvision:resnet18", "--weights", weights, "--classes", names
-    run_tst(
-        "calibrate", *model, "--data", photos, "--latent-dims", "--cache-dir", scratch / "cache", "--out", calibrated
-    )
+    flags = "--latent-dims", "--error-rate", "none", "--cache-dir", scratch / "cache"
+    run_tst("calibrate", *model, "--data", photos, *flags, "--out", calibrated)
     return calibrated, bare
 
 
@@ -93,7 +92,7 @@ def _small_model(scratch: Path, photos: Path) -> Path:
     """100,000 photos would keep the ResNet-18 busy for half an hour. The stream around the network is the same."""
     run, cache = scratch / "small", ("--cache-dir", scratch / "cache")
     run_tst("train-base", "--model", "cnn", "--dataset", photos, "--epochs", 1, *cache, "--out", run)
-    run_tst("export", run, *cache, "--out", scratch / "small-served")
+    run_tst("export", run, *cache, "--error-rate", "none", "--out", scratch / "small-served")
     return scratch / "small-served"
 
 

@@ -43,7 +43,7 @@ for model in model model/model.onnx; do
   tst check "$model" photos --out check
 done
 tst score given.npz --out score
-tst calibrate --predictions given.npz --out calibrator
+tst calibrate --predictions given.npz --error-rate 0.4 --out calibrator
 tst predict calibrator given.npz --csv answers.csv
 for folder in check score calibrator; do
   test -s "$folder/report.html"

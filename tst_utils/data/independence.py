@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tst_utils.data.copies import copies_among, thumbnails_of
-from tst_utils.data.groups import merged
+from tst_utils.data.groups import merged, one_of_each
 from tst_utils.data.images import ImageSet, fingerprints_of
 from tst_utils.data.sampling import stratified_order, stratified_split
 from tst_utils.data.splits import Splits
@@ -84,6 +84,14 @@ def repeated_in_val(splits: Splits) -> np.ndarray:
     order = stratified_order(np.zeros_like(part.source.labels), "copies")[part.rows].argsort()
     first = order[np.unique(splits.sets["val"].fingerprints[order], return_index=True)[1]]
     return ~np.isin(np.arange(len(order)), first)
+
+
+def ineligible_images(splits: Splits, seed: int) -> dict[str, np.ndarray]:
+    """Masks that leave each group in one split, each image once in val, and one image of each group in test."""
+    masks, test = shared_with_earlier(splits), splits.sets["test"]
+    masks["val"] |= repeated_in_val(splits)
+    masks["test"] |= ~np.isin(range(len(test)), one_of_each(test.grouping, seed))
+    return masks
 
 
 def note_groups(splits: Splits, note: Note) -> None:

@@ -16,6 +16,7 @@ from tst_utils.config.names import DATASETS, locate_dataset
 from tst_utils.data.feature_set import FeatureSet, in_chunks
 from tst_utils.data.flaws import data_warnings
 from tst_utils.data.images import ImageSet
+from tst_utils.data.independence import ineligible_images
 from tst_utils.decisions.guarantee import ThresholdSetter
 from tst_utils.decisions.held_out import HeldOut
 from tst_utils.decisions.mahalanobis import MOST_FEATURES
@@ -28,7 +29,6 @@ from tst_utils.jobs.calibrate import fitness, summary
 from tst_utils.jobs.calibrate.account import Circumstances
 from tst_utils.jobs.calibrate.alignment import align
 from tst_utils.jobs.calibrate.chosen import Choice, Division
-from tst_utils.jobs.calibrate.eligible import ineligible_images
 from tst_utils.jobs.calibrate.flow import Calibrated, Calibration, calibrate_once
 from tst_utils.jobs.calibrate.head_candidates import HeadCandidates
 from tst_utils.jobs.calibrate.inputs import load_images
@@ -94,7 +94,7 @@ class ImageCalibration(Calibration):
         self.inputs_digest = digest(backbone.digest(), splits.classes, contents, *named)
 
         splits = splits.without({"test": splits.sets["test"].labels < 0})
-        ineligible = ineligible_images(splits, subject.run, access, self.notes)
+        ineligible = ineligible_images(splits, access.split_seed)
         splits, count = splits.without(ineligible), len(splits.sets["val"])
         self.left_out = count + int(ineligible["test"].sum()) - len(np.unique(splits.sets["val"].grouping))
         fitness.check_enough_to_calibrate(config.data, len(splits.sets["val"]))

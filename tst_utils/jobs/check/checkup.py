@@ -99,7 +99,7 @@ def _check_requests(model: Shipped, config: CheckConfig) -> None:
         if not (config.overwrite or is_free(config.reweight)):
             raise TstError(f"{config.reweight} is not empty. Choose a new folder for --reweight, or pass --overwrite.")
     if config.out:
-        inputs = [Path(config.data).expanduser(), *filter(None, [config.labels, config.images and Path(config.images)])]
+        inputs = [Path(place).expanduser() for place in (config.data, config.labels, config.images) if place]
         check_owner(config.out, CHECK, config.overwrite, inputs)
 
 
