@@ -88,7 +88,7 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
 
     # Data: the files and their classes. The images are decoded below, at the size that the model takes.
     access = DataAccess.of(config, runtime)
-    parts = access.divide(config.dataset, access.sources(config.dataset))
+    parts = access.divide(config.dataset, access.sources(config.dataset), by_groups=not earlier)
     classes = earlier.classes if earlier else fitted_classes(parts)
     if len(classes) < 2:
         raise TstError(f"{config.dataset} has a single class, '{classes[0]}'. A classifier needs at least two.")

@@ -185,7 +185,7 @@ def coverage_trials(
     logits, labels = population.values, population.labels
     by_class, sizes, own = [], [], softmax(logits.astype(np.float64), 1)
     for rows, answers in calibrations(population, images, draws, coverage=coverage, per_class=per_class):
-        aside = rows[divide_pool(Promise(coverage=coverage), images, 0)[1]]
+        aside = rows[divide_pool(Promise(coverage=coverage), np.ones(images, bool), 0)[1]]
         same, whole = reference(answers.probabilities, labels, aside, coverage), reference(own, labels, rows, coverage)
         by_class.append(np.bincount(labels, answers.shortlist[np.arange(len(labels)), labels]))
         with_top = same | (np.arange(logits.shape[1]) == answers.label[:, None])

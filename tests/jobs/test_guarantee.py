@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import (
+    NO_HEADS,
     NO_PROMISE,
     ROOT,
     assert_onnx_agrees,
@@ -20,10 +22,12 @@ from helpers import (
     overconfident_logits,
     refusal,
     run_tst,
+    training,
     workspace_of,
     write_class_folders,
 )
 from safetensors.numpy import load_file
+from scipy.special import softmax
 
 import tst_utils
 from tst_utils import TstError
@@ -301,3 +305,66 @@ def test_the_csv_holds_what_the_json_does_and_outlives_a_damaged_image(stored_ru
 
 def test_a_prediction_can_be_built_as_in_the_first_release():
     assert tst_utils.Prediction("cat", 0.9, False, False, 0.5, {"cat": 0.9, "dog": 0.1}).label == "cat"
+
+
+def test_equal_outputs_of_different_images_all_count():
+    """A tree's unsure leaves have full precision. Merging them would hide its mistakes behind its sure leaves."""
+    random = np.random.default_rng(0)
+    leaves = np.r_[np.ones(30), random.uniform(0.5, 0.9, 30)]
+    chance = random.choice(leaves, 4000)
+    probabilities, labels = np.c_[1 - chance, chance], 1 * (random.random(4000) < chance)
+    answered = tst_utils.fit(probabilities, labels, error_rate=0.05).decide(probabilities).decision == "answer"
+    assert answered.mean() > 0.45
+    assert (1 - chance[answered]).mean() <= 0.05
+
+
+def test_saturated_rows_of_a_repeated_file_do_not_outweigh_its_mistakes(tmp_path):
+    probabilities = np.where(np.arange(300)[:, None] % 2, np.eye(3)[LABELS[:300]], softmax(LOGITS[:300] / 3, 1))
+    np.savez(tmp_path / "given.npz", probs=np.tile(probabilities, (5, 1)), labels=np.tile(LABELS[:300], 5))
+    assert "1,500 rows count as 300 independent" in run_tst("score", tmp_path / "given.npz", "--json").stderr
+
+
+def test_a_limit_does_not_favour_large_groups(tmp_path):
+    """Lone images are hard, and those of large groups easy. A new group is mostly a lone image."""
+    groups = np.r_[np.arange(1600), 1600 + np.arange(400).repeat(40)]
+    rows = groups % 2000
+    logits = np.where(groups[:, None] < 1600, LOGITS[rows] / 9 * [1, 0, 0], 9 * np.eye(3)[LABELS[rows]])
+    np.savez(tmp_path / "given.npz", logits=logits, labels=LABELS[rows], patient=groups)
+    run_tst("calibrate", "--predictions", tmp_path / "given.npz", "--limit", 1000, "--out", tmp_path / "out")
+    answered = tst_utils.load_calibrator(tmp_path / "out").decide(logits[:1600]).decision == "answer"
+    assert answered.mean() < 0.1
+
+
+def test_a_column_of_a_studys_arms_cannot_blind_a_check(tmp_path):
+    tst_utils.fit(LOGITS, LABELS, error_rate=0.2).save(tmp_path / "model")
+    labels = np.where(np.arange(2000) % 3, LABELS, (LABELS + 1) % 3)
+    np.savez(tmp_path / "new.npz", logits=LOGITS, labels=labels, group=np.tile(["control", "treated"], 1000))
+    words = "check", tmp_path / "model", tmp_path / "new.npz", "--fail-on-drift"
+    assert "only 2 groups" in refusal(*words)
+    run_tst(*words, "--group-column", "none", status=3)
+
+
+def test_a_dataframes_ids_are_no_class_even_as_floats():
+    frame = pd.DataFrame(LOGITS).assign(patient_id=np.r_[np.nan, np.arange(1999) // 2])
+    assert tst_utils.score(frame, LABELS).accuracy == tst_utils.score(LOGITS, LABELS).accuracy
+
+
+def test_a_runs_groups_and_validation_images_are_known_among_new_images(tmp_path):
+    def table(name, files, first_case):
+        cells = {"path": files, "label": [file.parent.name for file in files]}
+        pd.DataFrame(cells | {"case": first_case + np.arange(len(files)) // 2}).to_csv(tmp_path / name, index=False)
+        return tmp_path / name
+
+    files, run = sorted(write_class_folders(tmp_path / "images", 90).rglob("*.png")), tmp_path / "run"
+    run_tst(*training(table("old.csv", files[::3], 0), run), "--group-column", "case")
+    words = "calibrate", "--model", run, *NO_HEADS, "--error-rate", 0.5, "--data"
+    assert "Leaving out" in call_tst(*words, table("same.csv", files[1::3], 0), "--out", tmp_path / "same").stderr
+
+    picked_the_epoch = files[::3][np.load(run / "split.npz")["val"][0]]
+    new = table("new.csv", [*files[1::3], *files[2::3], picked_the_epoch], 1000)
+    run_tst(*words, new, "--out", tmp_path / "new")
+    assert pd.read_csv(tmp_path / "new/tables/choice.csv")["Images"].min() > 30
+
+    run_tst("features", run, "--data", new, "--group-column", "case", "--out", tmp_path / "arrays.npz")
+    assert "count as 91 independent" in run_tst("score", tmp_path / "arrays.npz", "--json").stderr
+    assert "is an input" in refusal("predict", run, files[0], "--csv", tmp_path / "old.csv", "--overwrite")

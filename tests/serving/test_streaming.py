@@ -98,6 +98,11 @@ def test_two_processes_share_the_images_and_write_what_one_does(photos, tmp_path
     assert (tmp_path / "one.csv").read_text().count("\n") == 601
 
 
+def test_of_two_processes_one_exports(tmp_path):
+    finish(start(*LAUNCH_TWO, "-m", "tst_utils", "export", FOLDER, "--out", tmp_path / "copy"))
+    assert tst_utils.load(tmp_path / "copy").classes == tst_utils.load(FOLDER).classes
+
+
 def test_a_gpu_that_is_asked_for_must_be_there(photos):
     assert "finds no GPU" in refusal("predict", FOLDER, photos, "--device", "cuda")
 

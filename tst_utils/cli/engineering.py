@@ -174,6 +174,8 @@ def score(config: ScoreConfig) -> None:
     from tst_utils.report.tabulation import evidence_tables, headline_tables
     from tst_utils.storage.ownership import SCORE, check_owner, default_score_folder
 
+    if not speaks():  # Under a launcher, one process does it.
+        return
     out = config.out or (None if config.json else default_score_folder(config.predictions))
     if out:
         check_owner(out, SCORE, inputs=[config.predictions, *filter(None, [config.labels])])

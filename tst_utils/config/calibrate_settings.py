@@ -59,7 +59,7 @@ class CalibrateConfig(ModelSettings, PixelSettings, PredictionSettings, DataSett
     keep_all_classes: bool = False
     """Keep all of the model's classes, even if the data has only a third of them or fewer."""
     limit: int | None = None
-    """Use a seeded, stratified sample of at most this many images from each split."""
+    """Use a seeded, stratified sample of at most this many images from each split, and of as many groups as it can."""
     split_seed: int = 0
     """Seeds the splits that the data lacks, and the folds."""
     skip_damaged: bool = False

@@ -4,16 +4,20 @@ A grouping is an integer for each image. Images with the same integer are one gr
 """
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 import scipy  # Its parts load on first use, which serving never makes.
 
+from tst_utils.data.vocabulary import NO_LABEL
 from tst_utils.errors import unknown_name
 from tst_utils.storage.digests import derive_seed
 
 USUAL_NAME = re.compile(r"(patient|subject|participant|person|video|group|lesion|slide)(id|uid|no|number|name)?")
 NO_GROUPS = "none"
+NO_ID = (*NO_LABEL, "none", "unknown", "-", "-1")
+FEW_GROUPS = 10  # Up to this, a column such as `group` may as well hold a study's arms.
 
 
 def group_columns(columns: Sequence[str], asked_for: str | None) -> list[str]:
@@ -25,6 +29,12 @@ def group_columns(columns: Sequence[str], asked_for: str | None) -> list[str]:
     if asked_for == NO_GROUPS:
         return []
     raise unknown_name("--group-column", asked_for, columns)
+
+
+def plain_id(cell: str) -> str:
+    """One spelling for a group's id, such as 7 for 7.0 and p1 for P1. Empty where the cell says that there is none."""
+    text = re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFKC", cell).removesuffix(".").lower())
+    return "" if text in NO_ID else text
 
 
 def grouping_of(ids: Iterable[object]) -> np.ndarray:

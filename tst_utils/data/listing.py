@@ -11,14 +11,12 @@ import xxhash
 
 from tst_utils.data.columns import Column, Table
 from tst_utils.data.decoding import FileSource
-from tst_utils.data.groups import NO_GROUPS, group_columns, merged
+from tst_utils.data.groups import FEW_GROUPS, NO_GROUPS, group_columns, merged, plain_id
 from tst_utils.data.images import Source, number_classes, sorted_classes
-from tst_utils.data.vocabulary import NO_LABEL, SPLITS, column_key, split_named
+from tst_utils.data.vocabulary import SPLITS, column_key, split_named
 from tst_utils.errors import TstError, some
 from tst_utils.system.console import Description
 
-NO_ID = (*NO_LABEL, "none", "unknown", "-", "-1")
-FEW_GROUPS = 10  # Up to this, a column such as `group` may as well hold a study's arms.
 UNREAD_SPLITS = "may hold splits, and is not read. For that, give it as the data. --split-column none passes over it."
 
 Pairs = list[tuple[str, str]]
@@ -115,11 +113,8 @@ def group_ids(table: Table, asked_for: str | None, labels: Column | None = None)
         columns = table.all_named([column_key(asked_for)])
     found = {}
     for column in columns:
-        ids, name = (
-            (re.sub(r"^(-?\d+)[.,]0+$", r"\1", _folded(cell).lower()) for cell in column.texts),
-            _plain(column.name),
-        )
-        digests = (0 if id in NO_ID else xxhash.xxh3_64_intdigest(f"{name}={id}".encode()) for id in ids)
+        ids, name = map(plain_id, column.texts), _plain(column.name)
+        digests = (xxhash.xxh3_64_intdigest(f"{name}={id}".encode()) if id else 0 for id in ids)
         found[column.name] = np.fromiter(digests, np.uint64)
     return found
 
@@ -139,7 +134,10 @@ def number_groups(sources: Sequence[Source], asked_for: str | None) -> list[str]
     """Set the `groups` of a data set's splits from their ids, and say what was found."""
     columns, lines = _ids_by_column(sources), []
     if asked_for not in (None, NO_GROUPS) and not columns:
-        raise TstError(f"--group-column names '{asked_for}', and no table of {sources[0].name} has such a column.")
+        raise TstError(
+            f"--group-column names '{asked_for}', and no table of {sources[0].name} has such a column. "
+            "Add it, or pass --group-column none."
+        )
     classes = np.concatenate([np.array(source.classes)[source.labels] for source in sources]) if columns else ()
     for name, ids in list(columns.items()):
         pairs = set(zip(ids.tolist(), classes, strict=True))

@@ -165,7 +165,7 @@ class LabelledLogits:
 
 def groups_of(given: GivenPredictions) -> np.ndarray | None:
     """None where all rows are independent."""
-    groups = grouping_by_values(checked_values(given)) if given.groups is None else given.groups
+    groups = grouping_by_values(checked_values(given), given.labels) if given.groups is None else given.groups
     return groups if len(np.unique(groups)) < len(groups) else None
 
 
@@ -226,6 +226,11 @@ def _headers(predictions: Any) -> tuple[str, ...] | None:
     return None if headers == list(range(len(headers))) else tuple(map(str, headers))
 
 
+def _are_scores(column: np.ndarray) -> bool:
+    """A class may be called person too. Ids become floats where one is missing, but they are whole."""
+    return column.dtype.kind == "f" and bool((np.nan_to_num(column) % 1).any() or np.isin(column, (0, 1)).all())
+
+
 def from_python(
     predictions: Any,
     labels: Any = None,
@@ -238,8 +243,7 @@ def from_python(
     titles = [title for title in getattr(predictions, "columns", ()) if isinstance(title, str)]
     if {"index_0", "index_1"} <= set(titles):
         raise TstError("The predictions are ranked. Give each class's own column, or save them as a file for `tst`.")
-    # A class may be called person too, but then its scores have fractions.
-    if own := [title for title in group_columns(titles, None) if np.asarray(predictions[title]).dtype.kind != "f"]:
+    if own := [title for title in group_columns(titles, None) if not _are_scores(np.asarray(predictions[title]))]:
         groups = merged(*(grouping_of(predictions[title]) for title in own)) if groups is None else groups
         predictions = predictions[[title for title in predictions.columns if title not in own]]
     values, kind = as_array(predictions, "predictions"), coerce("kind", kind, PredictionKind)

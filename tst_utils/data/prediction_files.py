@@ -174,7 +174,9 @@ def _from_guesses(
     description += " Without the other classes' probabilities, there is no NLL and no Brier score."
     notes: list[str] = [Description(description)]
     notes += [] if kept.all() else [ignored_rows_note(int(np.sum(~kept)))]
-    groups = groups_of(GivenPredictions(confidence[kept], groups=None if groups is None else groups[kept]))
+    groups = groups_of(
+        GivenPredictions(confidence[kept], labels[kept], groups=None if groups is None else groups[kept])
+    )
     notes += [] if groups is None else [groups_note(groups)]
     return Guesses(confidence[kept], (guesses == labels)[kept], notes, groups)
 

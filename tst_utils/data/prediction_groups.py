@@ -25,22 +25,32 @@ def grouping_by_id(ids: Sequence[str], classes: np.ndarray) -> np.ndarray | None
     return first if differ <= by_chance / 2 and np.sum(~repeats) > len(shares) else None
 
 
-def grouping_by_values(values: np.ndarray) -> np.ndarray:
-    """Equal rows are one image, unless they are so rounded or saturated that other images would give them too."""
-    alone, values = np.arange(len(values)), np.ascontiguousarray(values)
+def _first_equal(values: np.ndarray) -> np.ndarray:
     firsts: dict[int, int] = {}
-    first = np.array([firsts.setdefault(hash(row.tobytes()), at) for at, row in enumerate(values)])
-    if len(firsts) == len(values):
+    return np.array([firsts.setdefault(hash(row.tobytes()), at) for at, row in enumerate(np.ascontiguousarray(values))])
+
+
+def grouping_by_values(values: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
+    """Equal rows are one image, unless they are so rounded or saturated that other images would give them too."""
+    alone, first = np.arange(len(values)), _first_equal(values)
+    if np.array_equal(first, alone):
         return alone
     distinct, which, counts = np.unique(first, return_inverse=True, return_counts=True)
     rows = np.nan_to_num(values[distinct]).clip(-1e30, 1e30)
     are_shares = bool(rows.min() >= 0 and (rows.max() < 1 + EDGE or np.allclose(rows.sum(1), 100, 0.1)))
     rows = rows / 100 if are_shares and rows.max() > 2 else rows
-    is_copied = counts > 1
-    is_copied[is_copied] = ~_are_saturated(rows[is_copied], are_shares, len(rows))
-    if not is_copied.any() or _tie_by_chance(rows, are_shares, int(np.sum(counts[is_copied] - 1))):
+    is_saturated = _are_saturated(rows, are_shares, len(rows))
+    copies = (first != alone) & ~is_saturated[which]
+    if not copies.any() or _tie_by_chance(rows, are_shares, int(copies.sum())):
         return alone
-    return np.where(is_copied[which], first, alone)
+    classes = np.zeros(len(values), np.int64) if labels is None else _first_equal(labels)
+    if np.mean(classes[copies] != classes[first[copies]]) > FEW_TIES:  # The steps of a tree or of an isotonic fit.
+        return alone
+    # Saturated rows are repeated as often as the others. If they all counted, the mistakes would weigh too little.
+    _, kinds, sizes = np.unique(first * len(first) + classes, return_inverse=True, return_counts=True)
+    ranks = kinds.argsort(kind="stable").argsort() - (sizes.cumsum() - sizes)[kinds]
+    images = ((ranks + 0.5) / counts[~is_saturated].mean()).astype(np.int64)
+    return np.unique(np.where(is_saturated[which], (1 + kinds) * len(first) + images, first), return_inverse=True)[1]
 
 
 def _is_multiple(values: np.ndarray, step: float | np.ndarray) -> np.ndarray:

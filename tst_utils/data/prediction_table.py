@@ -14,7 +14,7 @@ from tst_utils.config.names import PredictionKind
 from tst_utils.data.array_files import ARRAY_SUFFIXES
 from tst_utils.data.class_columns import class_key, named_families
 from tst_utils.data.columns import Column, Table, names_of
-from tst_utils.data.groups import group_columns, grouping_of, merged
+from tst_utils.data.groups import group_columns, grouping_of, merged, plain_id
 from tst_utils.data.prediction_arrays import SURELY_PROBABILITIES, Reading, are_surely_probabilities
 from tst_utils.data.prediction_groups import grouping_by_id
 from tst_utils.data.ranked_columns import Ranks, find_ranks
@@ -25,7 +25,6 @@ from tst_utils.data.vocabulary import (
     GUESS_COLUMNS,
     ID_COLUMNS,
     LOGIT_WORDS,
-    NO_LABEL,
     PATH_COLUMNS,
     PROBABILITY_WORDS,
     TRUTH_COLUMNS,
@@ -177,7 +176,7 @@ class PredictionTable:
                     "Mend it, or pass --group-column none."
                 )
             if any(ids := labels_in(column) if column.is_matrix else column.texts):
-                found[column] = grouping_of("" if cell.lower() in NO_LABEL else cell for cell in ids)
+                found[column] = grouping_of(map(plain_id, ids))
         plain = [column for column in self._beside(taken) if len(column) == len(classes) and column.width == 1]
         for column in (column for column in plain if column.key.removesuffix("s") in IMAGE_IDS):
             # An id may hold only within its folder, and a file's name is only the end of its path.

@@ -25,10 +25,13 @@ def random_order(count: int, *purpose: str | int) -> np.ndarray:
     return stratified_order(np.zeros(count, np.int64), *purpose)
 
 
-def stratified_sample(labels: np.ndarray, limit: int | None, seed: int) -> np.ndarray:
+def stratified_sample(labels: np.ndarray, limit: int | None, seed: int, groups: np.ndarray | None = None) -> np.ndarray:
+    """An image of each group comes before any second one, since a sample of rows would favour large groups."""
     if limit is None or limit >= len(labels):
         return np.arange(len(labels))
-    return np.sort(stratified_order(labels, seed, "limit")[:limit])
+    firsts = np.arange(len(labels)) if groups is None else one_of_each(groups, derive_seed("limit", seed))
+    parts = firsts, np.setdiff1d(np.arange(len(labels)), firsts)
+    return np.sort(np.concatenate([rows[stratified_order(labels[rows], seed, "limit")] for rows in parts])[:limit])
 
 
 def stratified_split(

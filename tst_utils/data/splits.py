@@ -36,10 +36,16 @@ class Part:
     rows: np.ndarray
     dropped: tuple[str, ...] = ()
     """Classes of the source that it has given up."""
+    by_groups: bool = False
+    """Whether it is cut and sampled by the source's groups. The splits of earlier runs were not."""
 
     @classmethod
-    def whole(cls, source: Source) -> "Part":
-        return cls(source, np.arange(len(source.labels)))
+    def whole(cls, source: Source, by_groups: bool = False) -> "Part":
+        return cls(source, np.arange(len(source.labels)), by_groups=by_groups)
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        return self.source.groups[self.rows] if self.by_groups and self.source.groups is not None else None
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -48,15 +54,15 @@ class Part:
     def only(self, classes: Collection[str]) -> "Part":
         known, labels = np.isin(self.source.classes, list(classes)), self.source.labels[self.rows]
         dropped = (self.source.classes[label] for label in np.unique(labels[~known[labels]]))
-        return Part(self.source, self.rows[known[labels]], (*self.dropped, *dropped))
+        return replace(self, rows=self.rows[known[labels]], dropped=(*self.dropped, *dropped))
 
     def divide(self, fraction: float, *purpose: str | int) -> tuple["Part", "Part"]:
         """That fraction of the rows, and the rest."""
-        taken, rest = stratified_split(self.source.labels[self.rows], fraction, *purpose)
+        taken, rest = stratified_split(self.source.labels[self.rows], fraction, *purpose, groups=self.groups)
         return replace(self, rows=self.rows[taken]), replace(self, rows=self.rows[rest])
 
     def limited(self, limit: int | None, seed: int) -> "Part":
-        return replace(self, rows=self.rows[stratified_sample(self.source.labels[self.rows], limit, seed)])
+        return replace(self, rows=self.rows[stratified_sample(self.source.labels[self.rows], limit, seed, self.groups)])
 
 
 @dataclass(frozen=True)
@@ -86,7 +92,7 @@ class Splits:
         return replace(self, sets=sets, parts=parts)
 
     def limited(self, limit: int | None, seed: int) -> "Splits":
-        samples = {split: stratified_sample(images.labels, limit, seed) for split, images in self.sets.items()}
+        samples = {name: stratified_sample(own.labels, limit, seed, own.groups) for name, own in self.sets.items()}
         return self.without({name: ~np.isin(range(len(self.sets[name])), rows) for name, rows in samples.items()})
 
 
@@ -131,7 +137,8 @@ class DataAccess:
 
     def _sources(self, dataset: str) -> dict[str, Source]:
         if dataset in DATASETS:
-            DataSettings.refuse(self.layout, f"is for your own data, not {dataset}", but=("as_is",))
+            harmless = ("as_is", "group_column") if self.layout.group_column == NO_GROUPS else ("as_is",)
+            DataSettings.refuse(self.layout, f"is for your own data, not {dataset}", but=harmless)
             splits = DATASETS[dataset].splits
             return {split: built_in_source(dataset, split, self.data, self.fetch_built_in) for split in splits}
         if self.data and not Path(dataset).exists():  # A Hub id, or a run's data that has moved.
@@ -147,9 +154,9 @@ class DataAccess:
                 say(line)
         return sources
 
-    def divide(self, dataset: str, sources: dict[str, Source]) -> dict[str, Part]:
+    def divide(self, dataset: str, sources: dict[str, Source], by_groups: bool = False) -> dict[str, Part]:
         """Make the splits that the data lacks."""
-        parts = {split: Part.whole(source) for split, source in sources.items()}
+        parts = {split: Part.whole(source, by_groups) for split, source in sources.items()}
         if "train" not in parts:
             raise TstError(f"{dataset} has no training split, only {some(list(parts))}.")
         if "val" in parts and "test" not in parts:

@@ -105,7 +105,8 @@ def _places(labels: np.ndarray) -> np.ndarray:
 class ShareChange:
     """From the held-out images' class shares to new ones.
 
-    Of the images that may prove a promise, the bias has seen the labels alone. Given those, it is independent of them.
+    The images that may prove a promise fit no class bias. Their confusion matrix does help to estimate the shares, so
+    the proof is approximate: `benchmarks/drift.py` simulates it.
     """
 
     shares: np.ndarray

@@ -34,13 +34,14 @@ def too_few(promise: Promise, classes: int, pool: int, usable: float, of_a_run: 
     return f"To promise {goal} takes {images}, and there are {pool:,}. Give at least {times:,.1f} times as many."
 
 
-def divide_pool(promise: Promise, pool: int, seed: int, always: bool = False) -> tuple[np.ndarray, np.ndarray]:
+def divide_pool(promise: Promise, may_prove: np.ndarray, seed: int, always: bool = False) -> tuple[np.ndarray, ...]:
     """The rows that fit and choose the calibrator, and those that are set aside: half, unless that proves nothing.
 
-    The draw ignores the labels, so that the halves are independent.
+    Only those that `may_prove` are set aside. The draw ignores the labels, so that the halves are independent.
     """
+    pool = len(may_prove)
     provable = promise.error_rate and pool // 2 >= images_to_prove(promise.error_rate, 1 - promise.confidence)
     divided = always or promise.coverage or provable or (promise.error_rate and pool >= ALWAYS_DIVIDED)
     order = np.random.PCG64(derive_seed("split", seed, "set aside")).random_raw(pool).argsort(kind="stable")
-    aside = pool // 2 if divided else 0
-    return np.sort(order[aside:]), np.sort(order[:aside])
+    aside = np.sort(order[may_prove[order]][: pool // 2 if divided else 0])
+    return np.setdiff1d(order, aside), aside

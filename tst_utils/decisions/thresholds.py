@@ -42,7 +42,7 @@ class Cutoffs(NamedTuple):
 class Thresholds:
     promise: Promise = NO_PROMISE
     guaranteed: bool = False
-    """Whether all of the promise is proved. If not, it is an estimate."""
+    """Whether the promise is proved. If not, the model answers nothing, unless an earlier release stored it."""
     abstain_below: ByClass = 0.0
     """Of the confidence, by the predicted class."""
     shortlist_from: ByClass = TOP_CLASS_ONLY

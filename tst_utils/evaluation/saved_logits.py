@@ -33,4 +33,5 @@ def save_predictions(
                 chunks = [predictions.logits for _, _, predictions in Passes(predict, ALONE).predictions("test", test)]
                 for logits in np.concatenate(chunks, 1, dtype=np.float32):
                     arrays = {"logits": logits, "labels": test.labels, "classes": np.array(classes)}
+                    arrays |= {} if test.groups is None else {"groups": test.groups}
                     write_npz(scratch / _file_name(predictor, next(seeds)), arrays)

@@ -1,7 +1,6 @@
 """`tst export`: a folder that stands alone, an ONNX model, or both."""
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,16 +10,16 @@ from tst_utils.config.names import holds_a_run
 from tst_utils.decisions.held_out import FAMILIARITY
 from tst_utils.decisions.statements import promise_sentences
 from tst_utils.errors import AnswersNothing, TstError
-from tst_utils.jobs.open_folder import open_served
+from tst_utils.jobs.open_folder import files_behind, open_served
 from tst_utils.serving.calibrated_model import CalibratedModel
 from tst_utils.serving.decider import ANSWER, decision_of
 from tst_utils.serving.fitted_calibrator import ServedLogits
 from tst_utils.serving.model_folder import check_onnx_output, save_as_asked
 from tst_utils.serving.onnx import OnnxNetwork
 from tst_utils.serving.shipped import RECALIBRATE, Shipped
-from tst_utils.storage.files import files_in, real_path
-from tst_utils.storage.ownership import MODEL_ONNX, check_new_model, stored_files
-from tst_utils.system.console import ignore, warn
+from tst_utils.storage.files import real_path
+from tst_utils.storage.ownership import MODEL_ONNX, check_new_model
+from tst_utils.system.console import ignore, speaks, warn
 
 if TYPE_CHECKING:
     from tst_utils.training.runtime import Runtime
@@ -38,21 +37,13 @@ def _new_promise(model: Shipped) -> Iterator[str]:
     yield line
 
 
-def _inputs(place: Path) -> Iterator[Path]:
-    yield from stored_files(place)
-    if holds_a_run(place):
-        from tst_utils.training.run import Run
-
-        yield from files_in(Path(Run.open(place).config.dataset))
-
-
 def _check_outputs(config: ExportConfig) -> None:
     """Before the model is opened, which for a run takes a pass over its images."""
     if config.out:
         check_new_model(config.out, config.overwrite, config.folder)
     # The folder's own ONNX model may be what is asked for, and then `export_onnx` has nothing to do.
     if config.onnx and real_path(config.onnx) != real_path(config.folder / MODEL_ONNX):
-        check_onnx_output(config.onnx, config.overwrite, _inputs(config.folder))
+        check_onnx_output(config.onnx, config.overwrite, files_behind(config.folder))
 
 
 def _export_folder(model: Shipped, config: ExportConfig) -> Iterator[str]:
@@ -73,6 +64,8 @@ def export_calibrator(config: ExportConfig) -> Iterator[str]:
     """Of predictions."""
     if config.onnx:
         raise TstError(f"{config.folder} was calibrated from predictions, so it has no network for --onnx.")
+    if not speaks():
+        return
     _check_outputs(config)
     model = ServedLogits.open_with(config.folder, config)
     yield from _export_folder(model, config)
@@ -81,8 +74,11 @@ def export_calibrator(config: ExportConfig) -> Iterator[str]:
 
 def export_model(config: ExportConfig, start_runtime: Callable[[], "Runtime"]) -> Iterator[str]:
     """Yields a line for each thing that it has written."""
-    _check_outputs(config)
+    if speaks():
+        _check_outputs(config)
     model = open_served(config.folder, config, config.trust, start_runtime, "cpu", ignore)
+    if not speaks():  # Under a launcher, all processes serve a run, and one writes.
+        return
     yield from _export_folder(model, config)
     if config.onnx:
         line = f"Wrote {config.onnx}."

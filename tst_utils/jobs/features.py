@@ -11,6 +11,7 @@ from tst_utils.config.model_settings import ModelSettings
 from tst_utils.config.names import locate_dataset, same_dataset
 from tst_utils.data.class_matching import outputs_by_name
 from tst_utils.data.feature_set import in_chunks
+from tst_utils.data.independence import with_groups
 from tst_utils.data.sampling import stratified_sample
 from tst_utils.data.splits import DataAccess, Part, Splits, chosen_split
 from tst_utils.data.user_data import is_flat_folder
@@ -66,6 +67,7 @@ def write_features(config: FeaturesConfig, runtime: Runtime) -> dict[str, tuple[
     subject, classifier = _open(config, runtime)
     access = DataAccess.of(config, runtime)
     splits, split = _images(config, subject, access)
+    splits = with_groups(replace(splits, sets={split: splits.sets[split]}), {})
     rows = stratified_sample(splits.sets[split].labels, config.limit, 0)
     images, part = splits.sets[split].subset(rows), splits.parts[split]
     cache = subject.run.data_access(config).cache if subject.run else access.cache
@@ -73,6 +75,8 @@ def write_features(config: FeaturesConfig, runtime: Runtime) -> dict[str, tuple[
     features = store.of_all({split: images})[split].values
     paths = np.array([part.source.describe(row) for row in part.rows[rows]])
     arrays = {"features": features_in(features, subject.backbone.channels), "paths": paths}
+    if len(np.unique(images.grouping)) < len(images):
+        arrays["groups"] = images.grouping
     if not subject.backbone.has_features:
         warn(f"{config.model} gives no features, so they are left out.")
         del arrays["features"]

@@ -1,6 +1,6 @@
 """Open what is to be served or exported: a calibrated model, an ONNX file, or a run with one of its rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,8 @@ from tst_utils.errors import TstError
 from tst_utils.serving.opening import open_model, open_onnx_file
 from tst_utils.serving.revision import with_promise
 from tst_utils.serving.served import Served
-from tst_utils.storage.ownership import MODEL_RECORD
+from tst_utils.storage.files import files_in
+from tst_utils.storage.ownership import MODEL_RECORD, stored_files
 from tst_utils.system.console import Note, say, warn
 from tst_utils.system.libraries import require
 from tst_utils.system.machine import may_have_gpu
@@ -18,6 +19,15 @@ from tst_utils.system.user_code import Trust
 
 if TYPE_CHECKING:
     from tst_utils.training.runtime import Runtime
+
+
+def files_behind(place: Path) -> Iterator[Path]:
+    """What serving it reads."""
+    yield from stored_files(place)
+    if holds_a_run(place):
+        from tst_utils.training.run import Run
+
+        yield from files_in(Path(Run.open(place).config.dataset))
 
 
 def _default_device() -> str:

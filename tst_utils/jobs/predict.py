@@ -20,12 +20,13 @@ from tst_utils.data.image_files import each_image
 from tst_utils.data.remarks import FirstRemarks
 from tst_utils.data.table_files import TABLE_SUFFIXES
 from tst_utils.errors import TstError
+from tst_utils.jobs.open_folder import files_behind
 from tst_utils.serving.decider import Prediction
 from tst_utils.serving.fitted_calibrator import ServedLogits
 from tst_utils.serving.served import Served
 from tst_utils.serving.shipped import Shipped
 from tst_utils.serving.streaming import Reading, answered
-from tst_utils.storage.ownership import check_output, stored_files
+from tst_utils.storage.ownership import check_output
 from tst_utils.system.console import counted, warn
 from tst_utils.system.processes import Processes
 
@@ -47,7 +48,7 @@ def _is_our_table(path: Path) -> bool:
 
 def check_csv(config: PredictConfig) -> None:
     if config.csv:
-        inputs = itertools.chain(stored_files(config.folder), *map(_images_in, config.images))
+        inputs = itertools.chain(files_behind(config.folder), *map(_images_in, config.images))
         check_output(config.csv, "predict", _is_our_table, config.overwrite, inputs)
 
 

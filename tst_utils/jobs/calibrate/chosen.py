@@ -33,19 +33,21 @@ class Division:
 
     @classmethod
     def of(cls, groups: np.ndarray, config: FitConfig | CalibrateConfig, may_prove: np.ndarray | None = None) -> Self:
-        """Images have a mask of those that `may_prove` a promise. Where some may not, those alone are the fit's."""
+        """Images have a mask of those that `may_prove` a promise."""
         single = one_of_each(groups, config.split_seed)
         if len(single) < FEWEST_GROUPS:
             raise TstError(
                 f"The {len(groups):,} calibration images are of only {len(single)} groups, such as patients or copies "
-                f"of one image, and at least {FEWEST_GROUPS} are needed. Give images of more."
+                f"of one image, and at least {FEWEST_GROUPS} are needed. Give more. "
+                "If a column only seems to name groups, pass --group-column none."
             )
-        if may_prove is not None and not may_prove.all():
-            return cls(np.flatnonzero(~may_prove), single[may_prove[single]], len(single))
+        if may_prove is not None and not may_prove.any():
+            raise TstError("These images picked the run's epoch, so they can prove nothing. Give new ones.")
         # Folds cannot stand in for the shift-aware temperature, or for the OOD scores of a sampled reference.
         is_shift_aware = isinstance(config, CalibrateConfig) and config.shift_aware
         always = is_shift_aware or (may_prove is not None and len(groups) > REFERENCE_IMAGES)
-        fit, aside = divide_pool(config.promise(), len(single), config.split_seed, always)
+        eligible = np.ones(len(single), bool) if may_prove is None else may_prove[single]
+        fit, aside = divide_pool(config.promise(), eligible, config.split_seed, always)
         return cls(rows_with(groups, single[fit]), single[aside], len(single))
 
     def held_out(self, chosen: CalibratedClassifier, contest: Contest, pool: FeatureSet) -> tuple[HeldOut, np.ndarray]:

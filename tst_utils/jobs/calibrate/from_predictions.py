@@ -10,6 +10,7 @@ from tst_utils.calibrators.fitting import check_offered, inputs_offered
 from tst_utils.config.calibrate_settings import CalibrateConfig
 from tst_utils.config.input_settings import PredictionSettings
 from tst_utils.config.names import printable
+from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.groups import one_of_each
 from tst_utils.data.guesses import Guesses
 from tst_utils.data.prediction_arrays import labelled_logits
@@ -54,13 +55,14 @@ class PredictionCalibration(Calibration):
         self.inputs_digest = digest(np.ascontiguousarray(whole.values).data, whole.labels.data, self.classes)
         test, pool = stratified_split(whole.labels, TEST_FRACTION, config.split_seed, "test", groups=whole.groups)
         test = test[one_of_each(whole.grouping[test], config.split_seed)]
-        self.test_rows, pool_rows = self._limited(test), self._limited(pool)
+        self.test_rows, pool_rows = self._limited(whole, test), self._limited(whole, pool)
         self.left_out = len(whole) - len(np.unique(whole.grouping))
         self.test, self.pool = whole.subset(self.test_rows), whole.subset(pool_rows)
         fitness.check_enough_to_calibrate(str(config.predictions), len(self.pool))
 
-    def _limited(self, rows: np.ndarray) -> np.ndarray:
-        return rows[stratified_sample(self.predictions.labels[rows], self.config.limit, self.config.split_seed)]
+    def _limited(self, whole: FeatureSet, rows: np.ndarray) -> np.ndarray:
+        limit, seed = self.config.limit, self.config.split_seed
+        return rows[stratified_sample(whole.labels[rows], limit, seed, whole.grouping[rows])]
 
     def choose(self) -> Choice:
         names = [*SCALINGS, *self.config.calibrators]

@@ -7,6 +7,7 @@ import numpy as np
 from tst_utils.config.calibrate_settings import CalibrateConfig
 from tst_utils.config.input_settings import DataSettings
 from tst_utils.config.names import locate_dataset, same_dataset
+from tst_utils.data.groups import NO_GROUPS
 from tst_utils.data.images import ArraySource, ImageSet
 from tst_utils.data.independence import cut_by_groups, note_groups, with_groups
 from tst_utils.data.listing import UNREAD_SPLITS, refuse_few_groups, refuse_twin_classes
@@ -31,7 +32,7 @@ from tst_utils.training.run_images import (
 
 def _parts(access: DataAccess, data: str) -> dict[str, Part]:
     """`val` is for the fit and the choice, `test` for the report, and `train`, if given, for heads."""
-    parts = {split: Part.whole(source) for split, source in access.sources(data).items()}
+    parts = {split: Part.whole(source, by_groups=True) for split, source in access.sources(data).items()}
     if len(parts) == 1:
         test, val = parts.popitem()[1].divide(TEST_FRACTION, access.split_seed, "test")
         return {"val": val, "test": test}
@@ -104,6 +105,8 @@ def load_images(
     if run:
         access = run.data_access(config, processes)
         asked_for = config.group_column or run.config.group_column
+        if asked_for != NO_GROUPS:  # New data may hold the people that the run learnt from.
+            config = replace(config, group_column=asked_for)
         access = replace(access, layout=replace(access.layout, group_column=asked_for))
     if run and (whole := _splits_of_run(run, data, access, config, notes)):
         refuse_few_groups([part.source for part in whole.parts.values()], asked_for)

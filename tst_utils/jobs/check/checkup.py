@@ -4,10 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tst_utils.config.input_settings import LABEL_FLAGS, DataSettings
 from tst_utils.config.job_settings import CheckConfig
 from tst_utils.config.names import printable
 from tst_utils.config.promise import PromiseSettings
+from tst_utils.data.groups import FEW_GROUPS
 from tst_utils.decisions.held_out import CONFIDENCE
 from tst_utils.decisions.statements import promise_sentences
 from tst_utils.errors import TstError, some
@@ -78,8 +81,14 @@ def check_model(
     _check_requests(model, config)
     notes = Notes()
     data = _new_data(model, config, values, None if config.unlabelled else labels, groups, notes)
-    if config.reweight and data.count < FEW_IMAGES:
-        raise TstError(f"--reweight needs at least {FEW_IMAGES} images to tell the class shares, not {data.count}.")
+    count = data.count if data.groups is None else len(np.unique(data.groups))
+    if count <= min(FEW_GROUPS, data.count / 2) and groups is None and not config.group_column:
+        raise TstError(
+            f"The {data.count:,} images are of only {count} groups, so a check could find nothing. If they do belong "
+            "together, name their column with --group-column. If not, pass --group-column none."
+        )
+    if config.reweight and count < FEW_IMAGES:
+        raise TstError(f"--reweight needs at least {FEW_IMAGES} images to tell the class shares, not {count}.")
     findings = _examine(model, data, notes)
     if config.out:
         _write_report(config.out, f"Check of {config.folder} on {config.data}", findings)
