@@ -220,6 +220,7 @@ CASES = {
     **{f"{count:,} rows": _case(count) for count in (60, 120, 200, *SIZES)},
     "3,000 rows, per class": _case(3000, per_class=True),
     "300 rows, each 2 to 6 times": _case(300, repeated),
+    "The same, to 6 decimals": _case(300, lambda whole: repeated(rounded(whole, lambda values: values.round(6)))),
     "300 groups of unequal size": _case(300, in_unequal_groups),
     **{f"1,000 rows, {name}": _case(1000, partial(rounded, rounding=rounding)) for name, rounding in ROUNDINGS.items()},
 }

@@ -340,13 +340,14 @@ def test_a_column_of_a_studys_arms_cannot_blind_a_check(tmp_path):
     labels = np.where(np.arange(2000) % 3, LABELS, (LABELS + 1) % 3)
     np.savez(tmp_path / "new.npz", logits=LOGITS, labels=labels, group=np.tile(["control", "treated"], 1000))
     words = "check", tmp_path / "model", tmp_path / "new.npz", "--fail-on-drift"
-    assert "only 2 groups" in refusal(*words)
+    assert "count as only 2" in refusal(*words)
     run_tst(*words, "--group-column", "none", status=3)
 
 
 def test_a_dataframes_ids_are_no_class_even_as_floats():
     frame = pd.DataFrame(LOGITS).assign(patient_id=np.r_[np.nan, np.arange(1999) // 2])
     assert tst_utils.score(frame, LABELS).accuracy == tst_utils.score(LOGITS, LABELS).accuracy
+    assert tst_utils.fit(LOGITS, LABELS, groups=frame["patient_id"].astype("Int64"), error_rate=0.4).guaranteed
 
 
 def test_a_runs_groups_and_validation_images_are_known_among_new_images(tmp_path):

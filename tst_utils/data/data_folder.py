@@ -38,11 +38,11 @@ def has_metadata(folder: Path) -> bool:
     return True
 
 
-def _tables(reader: FolderReader) -> list[Path]:
+def _tables(reader: FolderReader, passed_over: set[str] = NO_TABLES) -> list[Path]:
     """Those near the top, where a data set keeps its own."""
     near = [path for path in reader.others if len(path.relative_to(reader.whole.path).parts) <= TABLES_WITHIN_LEVELS]
     tables = [path for path in near if format_suffix(path) in TABLE_SUFFIXES]
-    return [path for path in tables if _is_metadata(path) or NO_TABLES.isdisjoint(words_of(path.name))]
+    return [path for path in tables if _is_metadata(path) or passed_over.isdisjoint(words_of(path.name))]
 
 
 def _split_of_table(path: Path) -> str | None:
@@ -146,8 +146,6 @@ def _folders_or_table(folders: Listing, tables: list[Path], settings: DataSettin
     splitting = splitting or (tables if listed and len(listed.sources) > 1 else [])
     if splitting and len(folders.sources) == 1 and not settings.split_column:
         folders.warnings.append(f"{some(splitting)} {UNREAD_SPLITS}")
-    for path in tables:
-        add_groups(folders, path, settings)
     used = " for labels" if any(source.group_ids for source in folders.sources.values()) else ""
     return replace(folders, evidence=f"{folders.evidence}. Not used{used}: {some([path.name for path in tables])}")
 
@@ -174,7 +172,11 @@ def folder_listing(folder: Path, settings: DataSettings) -> Listing:
     if names_columns and not tables:
         raise TstError(f"{folder} has no table, so a flag cannot name a column of it.")
     if not names_columns and (folders := _class_folders(reader, bool(tables))):
-        tables = _add_listed_splits(folders, tables, settings)
+        listed, tables = tables, _add_listed_splits(folders, tables, settings)
+        # A file such as patient_info.csv gives no labels, but may give groups.
+        about = [] if settings.as_is else [path for path in _tables(reader, NO_TABLES - {"info"}) if path not in listed]
+        for path in (*tables, *about):
+            add_groups(folders, path, settings)
         listing = _folders_or_table(folders, tables, settings) if tables else folders
         files = listing.files if reader.unlabelled else set()
         if left := [tree.path for tree in reader.unlabelled if files.isdisjoint(tree.files)]:

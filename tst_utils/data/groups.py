@@ -14,8 +14,12 @@ from tst_utils.data.vocabulary import NO_LABEL
 from tst_utils.errors import unknown_name
 from tst_utils.storage.digests import derive_seed
 
-USUAL_NAME = re.compile(r"(patient|subject|participant|person|video|group|lesion|slide)(id|uid|no|number|name)?")
+USUAL_NAME = re.compile(
+    r"(patient|subject|participant|person|video|group|lesion|slide)(id|uid|no|number|name)?"
+    r"|(subj|case|study|exam|scan|series|specimen|clip|sequence)(id|uid|instanceuid)"
+)
 NO_GROUPS = "none"
+MISSING = ("", "None", "nan", "<NA>", "NaT")
 NO_ID = (*NO_LABEL, "none", "unknown", "-", "-1")
 FEW_GROUPS = 10  # Up to this, a column such as `group` may as well hold a study's arms.
 
@@ -40,8 +44,8 @@ def plain_id(cell: str) -> str:
 def grouping_of(ids: Iterable[object]) -> np.ndarray:
     """By equal ids. An image whose id is missing or blank is a group of its own."""
     first: dict[str, int] = {}
-    texts = ("" if value is None or value != value else str(value).strip() for value in ids)
-    return np.array([first.setdefault(text, row) if text else row for row, text in enumerate(texts)], np.int64)
+    texts = enumerate(str(value).strip() for value in ids)
+    return np.array([row if text in MISSING else first.setdefault(text, row) for row, text in texts], np.int64)
 
 
 def merged(*groupings: np.ndarray) -> np.ndarray:

@@ -38,7 +38,7 @@ class Neighbours:
     @classmethod
     def of(cls, features: np.ndarray, labels: np.ndarray) -> Self:
         """Small classes get a lower rank, or a familiar image's neighbour would be of another class."""
-        return cls(unit_length(features), int(np.clip(usual_class_size(np.bincount(labels)) // 2, 1, NEIGHBOURS)))
+        return cls(unit_length(features), int(np.clip(usual_class_size(np.bincount(labels)) // 8, 1, NEIGHBOURS)))
 
     @property
     def width(self) -> int:

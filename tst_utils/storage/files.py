@@ -170,7 +170,7 @@ def write_new_folder(folder: Path, write: Callable[[Path], None], make_room: Cal
         if not (make_room or is_free(folder)):
             names = [file.relative_to(scratch) for file in files_in(scratch)]
             if len(filecmp.cmpfiles(scratch, folder, names, shallow=False)[0]) < len(names):
-                raise TstError(f"{folder} is not empty. Choose a new folder.")
+                raise TstError(f"{folder} is not empty. Choose a new folder, or with `tst export`, pass --overwrite.")
             return
         (folder / UNFINISHED_MARKER).touch()
         if make_room:

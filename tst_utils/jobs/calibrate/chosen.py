@@ -37,8 +37,8 @@ class Division:
         single = one_of_each(groups, config.split_seed)
         if len(single) < FEWEST_GROUPS:
             raise TstError(
-                f"The {len(groups):,} calibration images are of only {len(single)} groups, such as patients or copies "
-                f"of one image, and at least {FEWEST_GROUPS} are needed. Give more. "
+                f"The {len(groups):,} calibration images count as only {len(single)}, by their groups or as copies "
+                f"of each other, and at least {FEWEST_GROUPS} are needed. Give more. "
                 "If a column only seems to name groups, pass --group-column none."
             )
         if may_prove is not None and not may_prove.any():

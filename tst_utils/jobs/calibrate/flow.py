@@ -146,6 +146,15 @@ def calibrate_once(config: CalibrateConfig, processes: Processes, prepare: Calla
                 f"{config.out} was calibrated on images that are not independent, or that the model was trained on, "
                 "so its promise does not hold. Calibrate with another --out."
             )
+        if MODEL_FORMAT.is_outdated(config.out / MODEL_RECORD):
+            if config.class_names or config.positive_class or config.score_columns:
+                raise TstError(
+                    f"{config.out} is from a release that forgot how its file was read, so it misreads new files. "
+                    "Calibrate with another --out."
+                )
+            warn(
+                f"{config.out} is from an earlier release, and stays as it is. Another --out gets today's corrections."
+            )
         return _repeated(config.out, earlier, job.notes)
 
 

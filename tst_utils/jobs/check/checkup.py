@@ -84,7 +84,7 @@ def check_model(
     count = data.count if data.groups is None else len(np.unique(data.groups))
     if count <= min(FEW_GROUPS, data.count / 2) and groups is None and not config.group_column:
         raise TstError(
-            f"The {data.count:,} images are of only {count} groups, so a check could find nothing. If they do belong "
+            f"The {data.count:,} images count as only {count} by their groups, so a check could find nothing. If they do belong "
             "together, name their column with --group-column. If not, pass --group-column none."
         )
     if config.reweight and count < FEW_IMAGES:
@@ -123,7 +123,9 @@ def _write_report(folder: Path, title: str, findings: Findings) -> None:
 def write_reweighted(findings: Findings, config: CheckConfig) -> Shipped:
     model, change, folder = findings.survey.model, findings.share_change, config.reweight
     assert folder is not None
-    held_out, settings = held_out_for("--reweight", model), PromiseSettings(error_rate=config.error_rate)
+    unproved_rate = None if model.thresholds.guaranteed else model.thresholds.promise.error_rate
+    held_out = held_out_for("--reweight", model)
+    settings = PromiseSettings(error_rate=config.error_rate or unproved_rate)
     causes = [f"the {name} changed" for name in findings.drifted_within_classes(held_out)]
     if findings.survey.labelled.of_other_classes:
         causes.append("some images are of a class that the model lacks")
