@@ -11,6 +11,7 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 from helpers import (
     NO_HEADS,
     NO_PROMISE,
@@ -369,3 +370,24 @@ def test_a_runs_groups_and_validation_images_are_known_among_new_images(tmp_path
     run_tst("features", run, "--data", new, "--group-column", "case", "--out", tmp_path / "arrays.npz")
     assert "count as 91 independent" in run_tst("score", tmp_path / "arrays.npz", "--json").stderr
     assert "is an input" in refusal("predict", run, files[0], "--csv", tmp_path / "old.csv", "--overwrite")
+
+
+def test_a_table_about_the_images_gives_their_groups(stored_run, images, tmp_path):
+    names = [file.name for file in sorted(images.rglob("*.png"))]
+    pd.DataFrame({"filename": names, "case_id": np.arange(120) // 2}).to_csv(images / "patient_info.csv", index=False)
+    words = "calibrate", "--model", stored_run, "--data", images, *NO_HEADS, "--out", tmp_path / "model"
+    assert "and there are 48." in run_tst(*words, status=4).stderr
+
+
+def test_a_folder_of_the_release_is_not_vouched_for_where_it_is_wrong(tmp_path):
+    np.savez(tmp_path / "given.npz", logits=LOGITS[:60], labels=LABELS[:60])
+    for name, flags, status in (("estimated", (), 4), ("forgetful", ("--class-names", 0, 1, 2), 2)):
+        words = "calibrate", "--predictions", tmp_path / "given.npz", *flags, "--out", tmp_path / name
+        run_tst(*words, status=4)
+        record = yaml.safe_load((file := tmp_path / name / "calibrated.yaml").read_text())
+        record["thresholds"]["abstain_below"] = 0.5
+        file.write_text(yaml.safe_dump(record | {"format_version": 5}))
+        before = contents(tmp_path / name)
+        assert "another --out" in run_tst(*words, status=status).stderr
+        assert contents(tmp_path / name) == before
+        assert "answer" in tst_utils.load_calibrator(tmp_path / name).decide(LOGITS).decision

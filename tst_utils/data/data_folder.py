@@ -146,6 +146,8 @@ def _folders_or_table(folders: Listing, tables: list[Path], settings: DataSettin
     splitting = splitting or (tables if listed and len(listed.sources) > 1 else [])
     if splitting and len(folders.sources) == 1 and not settings.split_column:
         folders.warnings.append(f"{some(splitting)} {UNREAD_SPLITS}")
+    for path in tables:
+        add_groups(folders, path, settings)
     used = " for labels" if any(source.group_ids for source in folders.sources.values()) else ""
     return replace(folders, evidence=f"{folders.evidence}. Not used{used}: {some([path.name for path in tables])}")
 
@@ -172,11 +174,10 @@ def folder_listing(folder: Path, settings: DataSettings) -> Listing:
     if names_columns and not tables:
         raise TstError(f"{folder} has no table, so a flag cannot name a column of it.")
     if not names_columns and (folders := _class_folders(reader, bool(tables))):
-        listed, tables = tables, _add_listed_splits(folders, tables, settings)
-        # A file such as patient_info.csv gives no labels, but may give groups.
-        about = [] if settings.as_is else [path for path in _tables(reader, NO_TABLES - {"info"}) if path not in listed]
-        for path in (*tables, *about):
-            add_groups(folders, path, settings)
+        for path in () if settings.as_is else _tables(reader, NO_TABLES - {"info"}):
+            if path not in tables:  # A file such as patient_info.csv gives no labels, but may give groups.
+                add_groups(folders, path, settings)
+        tables = _add_listed_splits(folders, tables, settings)
         listing = _folders_or_table(folders, tables, settings) if tables else folders
         files = listing.files if reader.unlabelled else set()
         if left := [tree.path for tree in reader.unlabelled if files.isdisjoint(tree.files)]:

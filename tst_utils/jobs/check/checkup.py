@@ -84,8 +84,8 @@ def check_model(
     count = data.count if data.groups is None else len(np.unique(data.groups))
     if count <= min(FEW_GROUPS, data.count / 2) and groups is None and not config.group_column:
         raise TstError(
-            f"The {data.count:,} images count as only {count} by their groups, so a check could find nothing. If they do belong "
-            "together, name their column with --group-column. If not, pass --group-column none."
+            f"The {data.count:,} images count as only {count} by their groups, so a check could find nothing. "
+            "If they do belong together, name their column with --group-column. If not, pass --group-column none."
         )
     if config.reweight and count < FEW_IMAGES:
         raise TstError(f"--reweight needs at least {FEW_IMAGES} images to tell the class shares, not {count}.")
