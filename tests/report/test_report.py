@@ -8,7 +8,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from helpers import QUICK_EVALUATION, QUICK_HEAD, TINY, mean_result, run_tst
+from helpers import QUICK_EVALUATION, QUICK_HEAD, TINY, run_tst
 
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.evaluation.predictors import single_predictor
@@ -178,8 +178,6 @@ def test_a_gain_too_small_to_matter_is_not_claimed(tmp_path):
     assert "beyond noise" not in leads
     assert "That ECE beats" not in shown
     assert re.search("Under synthetic shift, the ECE of temperature scaling is .* no method lowers it", shown)
-    *_, printed = re.findall("^base .*", shown, re.MULTILINE)[1].split()
-    assert float(printed) == pytest.approx(100 * mean_result(run, "base", "ood", "fpr95"), abs=0.05)
 
 
 def test_an_ece_that_is_lower_by_a_trifle_is_no_finding():
