@@ -126,8 +126,10 @@ def extract_features(
     stored = store.of_all(extra.with_splits(workspace.splits.sets))
     # As in the paper, the train NLL is over the official training set, its validation part included.
     train = [stored["train"], stored["val"]] if workspace.splits.val_from_train else [stored["train"]]
-    reference, classifier = workspace.reference(reestimated_bn), LastLayer.of(store.backbone.classifier)
-    scores = feature_scores(reference, with_mahalanobis=True, classifier=classifier) if extra.ood else []
+    scores = []
+    if extra.ood:
+        classifier = LastLayer.of(store.backbone.classifier)
+        scores = feature_scores(workspace.reference(reestimated_bn), with_mahalanobis=True, classifier=classifier)
     return extra.features(stored, {"train": train, "val": [stored["val"]]}, scores, store.backbone.channels)
 
 

@@ -4,13 +4,12 @@ A grouping is an integer for each image. Images with the same integer are one gr
 """
 
 import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 import scipy  # Its parts load on first use, which serving never makes.
 
-from tst_utils.data.vocabulary import NO_LABEL
+from tst_utils.data.vocabulary import NO_LABEL, folded, letters_and_digits
 from tst_utils.errors import unknown_name
 from tst_utils.storage.digests import derive_seed
 
@@ -27,7 +26,7 @@ FEW_GROUPS = 10  # Up to this, a column such as `group` may as well hold a study
 def group_columns(columns: Sequence[str], asked_for: str | None) -> list[str]:
     """The column that --group-column names, or else all that have a usual name."""
     if asked_for is None:
-        return [name for name in columns if USUAL_NAME.fullmatch(re.sub(r"[\W_]", "", name.lower()))]
+        return [name for name in columns if USUAL_NAME.fullmatch(letters_and_digits(name))]
     if asked_for in columns:
         return [asked_for]
     if asked_for == NO_GROUPS:
@@ -37,7 +36,7 @@ def group_columns(columns: Sequence[str], asked_for: str | None) -> list[str]:
 
 def plain_id(cell: str) -> str:
     """One spelling for a group's id, such as 7 for 7.0 and p1 for P1. Empty where the cell says that there is none."""
-    text = re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFKC", cell).removesuffix(".").lower())
+    text = re.sub(r"^(-?\d+)[.,]0+$", r"\1", folded(cell).lower())
     return "" if text in NO_ID else text
 
 

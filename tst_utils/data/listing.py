@@ -1,7 +1,5 @@
 """What a folder or a table turned out to hold: each split's files and labels, and how that was found."""
 
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +11,7 @@ from tst_utils.data.columns import Column, Table
 from tst_utils.data.decoding import FileSource
 from tst_utils.data.groups import FEW_GROUPS, NO_GROUPS, group_columns, merged, plain_id
 from tst_utils.data.images import Source, number_classes, sorted_classes
-from tst_utils.data.vocabulary import SPLITS, column_key, split_named
+from tst_utils.data.vocabulary import SPLITS, column_key, folded, letters_and_digits, split_named
 from tst_utils.errors import TstError, some
 from tst_utils.system.console import Description
 
@@ -85,20 +83,11 @@ def case_twins(labels: Iterable[str]) -> tuple[str, str] | None:
     return next(((first, label) for first, label in pairs if first != label), None)
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
-
-
-def _folded(text: str) -> str:
-    """Without a final full stop, and with plain letters for such as full-width ones."""
-    return unicodedata.normalize("NFKC", text).removesuffix(".")
-
-
 def refuse_twin_classes(classes: Iterable[str]) -> None:
     """Not while reading, since a stored run may have such classes."""
     first: dict[str, str] = {}
     for name in classes:
-        if (twin := first.setdefault(_folded(name), name)) != name:
+        if (twin := first.setdefault(folded(name), name)) != name:
             raise TstError(f"'{twin}' and '{name}' look like one class. Spell it one way, or pass --as-is.")
 
 
@@ -113,7 +102,7 @@ def group_ids(table: Table, asked_for: str | None, labels: Column | None = None)
         columns = table.all_named([column_key(asked_for)])
     found = {}
     for column in columns:
-        ids, name = map(plain_id, column.texts), _plain(column.name)
+        ids, name = map(plain_id, column.texts), letters_and_digits(column.name)
         digests = (xxhash.xxh3_64_intdigest(f"{name}={id}".encode()) if id else 0 for id in ids)
         found[column.name] = np.fromiter(digests, np.uint64)
     return found
@@ -121,8 +110,8 @@ def group_ids(table: Table, asked_for: str | None, labels: Column | None = None)
 
 def _ids_by_column(sources: Sequence[Source]) -> dict[str, np.ndarray]:
     """Of all splits together. Their tables may spell a column's name differently, or lack it."""
-    ids = [{_plain(name): ids for name, ids in source.group_ids.items()} for source in sources]
-    names = {_plain(name): name for source in sources for name in source.group_ids}
+    ids = [{letters_and_digits(name): ids for name, ids in source.group_ids.items()} for source in sources]
+    names = {letters_and_digits(name): name for source in sources for name in source.group_ids}
     blanks = [np.zeros(len(source.labels), np.uint64) for source in sources]
     return {
         name: np.concatenate([own.get(key, blank) for own, blank in zip(ids, blanks, strict=True)])
@@ -148,8 +137,9 @@ def number_groups(sources: Sequence[Source], asked_for: str | None) -> list[str]
             lines.append(f"The column {name} only repeats the labels, so it is not taken for groups.")
         if repeats_labels or not ids.any():
             del columns[name]
+    kept = set(map(letters_and_digits, columns))
     for source in sources:
-        source.group_ids = {name: ids for name, ids in source.group_ids.items() if _plain(name) in map(_plain, columns)}
+        source.group_ids = {name: ids for name, ids in source.group_ids.items() if letters_and_digits(name) in kept}
     if columns:
         groups = merged(*(np.where(ids > 0, ids, np.arange(len(ids), dtype=np.uint64)) for ids in columns.values()))
         for source, own in zip(sources, np.split(groups, np.cumsum([len(s.labels) for s in sources])), strict=False):

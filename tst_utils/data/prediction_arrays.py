@@ -263,8 +263,8 @@ def from_python(
     if labels is None:
         return GivenPredictions(values, None, kind, names, groups=groups)
     texts = _text_labels(labels)
-    are_numbers = texts is None or all(NUMBER.fullmatch(label) for label in set(texts))
-    if are_numbers and (names is None or (by_position and not numbers_of_columns(names))):
+    are_numbered = texts is None or all(NUMBER.fullmatch(label) for label in set(texts))
+    if are_numbered and (names is None or (by_position and not numbers_of_columns(names))):
         return GivenPredictions(values, as_array(labels, "labels"), kind, groups=groups)
     if names is None:
         raise TstError("Labels that are names need the columns' names: pass a DataFrame, or `classes` to `fit`.")

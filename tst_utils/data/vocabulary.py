@@ -1,6 +1,7 @@
 """What people call their splits, columns and folders, in order of preference, and how classes are told apart."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
@@ -82,6 +83,15 @@ IMAGES_FOLDERS = ("images", "image", "imgs", "img", "photos", "pictures", "data"
 
 def column_key(header: str) -> str:
     return re.sub(r"[\s-]+", "_", header.strip().lower())
+
+
+def letters_and_digits(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def folded(text: str) -> str:
+    """Without a final full stop, and with plain letters for such as full-width ones."""
+    return unicodedata.normalize("NFKC", text).removesuffix(".")
 
 
 def words_of(name: str) -> list[str]:

@@ -29,7 +29,7 @@ class Change:
 
 
 def change_in_values(old: np.ndarray, new: np.ndarray, weights: np.ndarray | None = None) -> Change:
-    """By the Kolmogorov-Smirnov test, with any `weights` of the old values."""
+    """By the Kolmogorov-Smirnov test, with `weights` of the old values. scipy.stats fails where torch is blocked."""
     weights = np.ones(len(old)) if weights is None else weights[np.argsort(old)]
     old, new = np.sort(old.round(DECIMALS)), np.sort(new.round(DECIMALS))
     points, below = np.concatenate([old, new]), np.append(0, weights.cumsum()) / weights.sum()

@@ -29,20 +29,23 @@ def note_training_data(classifier: Classifier, pool: FeatureSet, note: Note) -> 
         )
 
 
-def _guesses(classifier: Classifier, pool: FeatureSet) -> tuple[np.ndarray, np.ndarray]:
-    """As they are, and without each class's mean logit: a model that merely favours a class is in the right order."""
+def _guesses(classifier: Classifier, pool: FeatureSet, offset: np.ndarray | float = 0) -> np.ndarray:
+    return np.concatenate([likeliest(np.asarray(classifier(chunk.values)) - offset) for chunk in pool.chunks()])
+
+
+def _centred_guesses(classifier: Classifier, pool: FeatureSet) -> np.ndarray:
+    """Without each class's mean logit: a model that merely favours a class is in the right order."""
     mean = sum(np.asarray(classifier(chunk.values)).sum(0) for chunk in pool.chunks()) / len(pool)
-    chunks = (np.asarray(classifier(chunk.values)) for chunk in pool.chunks())
-    plain, centred = np.concatenate([[likeliest(logits), likeliest(logits - mean)] for logits in chunks], 1)
-    return plain, centred
+    return _guesses(classifier, pool, mean)
 
 
 def check_match(classifier: Classifier, pool: FeatureSet, classes: Sequence[str], note: Note) -> None:
     """Refuse a good model whose classes are in the wrong order. Any other mismatch looks just like a poor model."""
-    guesses, centred = _guesses(classifier, pool)
+    guesses = _guesses(classifier, pool)
     usual = {label: int(np.bincount(guesses[pool.labels == label]).argmax()) for label in np.unique(pool.labels)}
     accuracy, chance = np.mean(guesses == pool.labels), 1 / len(usual)
-    if guesses_contradict_order(guesses, pool.labels) and guesses_contradict_order(centred, pool.labels):
+    looks_misordered = guesses_contradict_order(guesses, pool.labels)
+    if looks_misordered and guesses_contradict_order(_centred_guesses(classifier, pool), pool.labels):
         swaps = [f"{classes[label]} for {classes[guess]}" for label, guess in usual.items() if label != guess]
         finding = (
             f"The model is far more accurate with its classes in another order: it mostly takes {some(swaps)}. "

@@ -131,8 +131,8 @@ def calibrate_once(config: CalibrateConfig, processes: Processes, prepare: Calla
         job = prepare()
         if not earlier:
             return job.run()
+        is_old = MODEL_FORMAT.is_outdated(config.out / MODEL_RECORD)
         if earlier.get("inputs") != job.inputs_digest:
-            is_old = MODEL_FORMAT.is_outdated(config.out / MODEL_RECORD)
             raise TstError(
                 f"{config.out} was calibrated from another model, on other images or for other classes"
                 f"{', or its release divided the images otherwise' if is_old else ''}. Choose another --out."
@@ -146,7 +146,7 @@ def calibrate_once(config: CalibrateConfig, processes: Processes, prepare: Calla
                 f"{config.out} was calibrated on images that are not independent, or that the model was trained on, "
                 "so its promise does not hold. Calibrate with another --out."
             )
-        if MODEL_FORMAT.is_outdated(config.out / MODEL_RECORD):
+        if is_old:
             if config.class_names or config.positive_class or config.score_columns:
                 raise TstError(
                     f"{config.out} is from a release that forgot how its file was read, so it misreads new files. "
