@@ -57,4 +57,5 @@ def test_what_cannot_be_written_is_refused(run, tmp_path):
     assert "with --data" in refusal("features", stored / "model-head", *out)
     assert "stored as ONNX" in refusal("features", stored / "model-onnx", "--data", "demo", *out)
     assert "part of a run" in refusal("features", run, "--out", run / "split.npz")
+    assert "part of a run" in refusal("features", run, "--out", run / "seen.npz")
     assert ".npz file" in refusal("features", run, "--out", tmp_path / "arrays.csv")

@@ -311,6 +311,7 @@ def test_a_check_replaces_a_users_files_only_when_asked_and_no_input(here):
     assert "is an input" in refusal("check", "calibrator", "tables/p.npz", "--out", ".", "--overwrite")
 
 
-def test_training_spares_a_users_split(here):
-    np.savez("photos/split.npz", train=[0], val=[1])
+@pytest.mark.parametrize("name", ["split.npz", "seen.npz"])
+def test_training_spares_a_users_split(here, name):
+    np.savez(f"photos/{name}", train=[0], val=[1])
     assert "not a run" in refusal("train-base", "--dataset", "demo", "--model", "cnn", "--out", "photos")

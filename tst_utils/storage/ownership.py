@@ -31,7 +31,7 @@ from tst_utils.storage.files import (
 RUN, MODEL, STUDY, STUDY_REPORT, SCORE = "a run", "a calibrated model", "a study", "a study's report", "a score report"
 CHECK = "a check's report"
 CHECK_FIGURES = "check.json"
-RUN_SPLIT = "split.npz"
+RUN_SPLIT, TRAINED_ON, SEEN = IMAGE_RECORDS = "split.npz", "trained-on.npy", "seen.npz"
 MODEL_ONNX = "model.onnx"
 CLASSIFIER_ONNX, USERS_ONNX = "classifier.onnx", "onnx-classifier"  # A user's own file, and its `architecture`.
 CALIBRATING_MARKER = ".calibrating"
@@ -43,7 +43,7 @@ REPORT = (*PAGE, "results.csv", "evaluation.json")
 STORED = (*REPORT, "model.safetensors", "model", "code")
 PARTS = {
     MODEL: (*STORED, MODEL_RECORD, MODEL_ONNX, CLASSIFIER_ONNX, "calibrator.safetensors", "held-out.safetensors"),
-    RUN: (*STORED, RUN_RECORD, RUN_SPLIT, "trained-on.npy", "checkpoint.safetensors", "heads", "batch-norm"),
+    RUN: (*STORED, RUN_RECORD, *IMAGE_RECORDS, "checkpoint.safetensors", "heads", "batch-norm"),
     STUDY: ("report.html", "bases", "evaluations", "reports"),
 }
 SIGNATURES = {

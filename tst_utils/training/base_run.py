@@ -17,7 +17,7 @@ from tst_utils.models.backbones.saving import has_its_weights, save_backbone
 from tst_utils.storage.cache import cache_root, files_digest
 from tst_utils.storage.digests import file_digest
 from tst_utils.storage.files import remove, remove_partial_files, require_disk
-from tst_utils.storage.ownership import RUN, RUN_SPLIT, check_owner
+from tst_utils.storage.ownership import IMAGE_RECORDS, RUN, check_owner
 from tst_utils.system.console import Notes, say
 from tst_utils.training.checkpoint import Selection, checkpoint_info
 from tst_utils.training.run import FREE_SETTINGS, Run, Trained, remembering_locations
@@ -66,7 +66,7 @@ def _run_to_continue(config: BaseConfig, names_init: bool) -> Run | None:
     """The run in the folder, or None if there is nothing to keep. Other settings than its own are an error."""
     folder = config.folder
     if (run := Run.find(folder)) is None:
-        for name in ("model.safetensors", "model", "checkpoint.safetensors", "heads", RUN_SPLIT, "trained-on.npy"):
+        for name in ("model.safetensors", "model", "checkpoint.safetensors", "heads", *IMAGE_RECORDS):
             if (folder / name).exists():
                 raise TstError(f"{folder} holds {name} but no config.yaml, so it is not a run. Choose another --out.")
         return None

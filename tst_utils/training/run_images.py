@@ -20,12 +20,10 @@ from tst_utils.data.vocabulary import SPLITS
 from tst_utils.errors import NotAvailable, TstError, reading
 from tst_utils.storage.digests import digest
 from tst_utils.storage.files import write_atomically
-from tst_utils.storage.ownership import RUN_SPLIT
+from tst_utils.storage.ownership import RUN_SPLIT, SEEN, TRAINED_ON
 from tst_utils.system.console import warn
 from tst_utils.system.processes import Processes
 from tst_utils.training.run import Run
-
-TRAINED_ON, SEEN = "trained-on.npy", "seen.npz"
 
 
 def describe_split(splits: Splits) -> dict[str, dict[str, Any]]:

@@ -20,11 +20,10 @@ from tst_utils.scripts.evaluate import evaluate_run
 from tst_utils.scripts.train_base import train_base
 from tst_utils.scripts.train_head import train_head
 from tst_utils.storage.files import atomic_path, writing
-from tst_utils.storage.ownership import RUN_SPLIT, STUDY, check_owner
+from tst_utils.storage.ownership import IMAGE_RECORDS, STUDY, check_owner
 from tst_utils.system.console import ignore, say
 from tst_utils.training.head_trainer import try_head
 from tst_utils.training.run import Run
-from tst_utils.training.run_images import SEEN, TRAINED_ON
 from tst_utils.training.runtime import Runtime
 
 
@@ -86,7 +85,7 @@ def _check_methods(base: PlannedBase, runtime: Runtime) -> None:
 def _adopt(base: PlannedBase) -> None:
     """Copy the trained base, so that the study's heads never touch the user's run."""
     if base.adopted_run and not base.config.folder.exists():
-        wanted = (RUN_RECORD, RUN_SPLIT, TRAINED_ON, SEEN, "model.safetensors", "model", "code", "tensorboard/base")
+        wanted = (RUN_RECORD, *IMAGE_RECORDS, "model.safetensors", "model", "code", "tensorboard/base")
         with atomic_path(base.config.folder) as scratch:
             scratch.mkdir()
             for name in wanted:
