@@ -49,7 +49,7 @@ $(OLDEST)/.installed: pyproject.toml requirements.txt
 	touch $@
 
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/pytest -n 2 --dist loadfile tests/data tests/system tests/jobs/test_paper.py \
+	$(OLDEST)/bin/pytest -n 2 --dist loadfile tests/data tests/test_machine.py tests/commands/test_paper.py \
 		tests/training/test_distributed.py tests/training/test_checkpoints.py tests/cli/test_shutdown.py tests/test_notebook.py
 
 gpu-check:

@@ -4,8 +4,8 @@
 """
 
 from tst_utils.cli import read_flags, run_script
-from tst_utils.config.stage_settings import EvalConfig
-from tst_utils.system.evaluate_library import import_evaluate
+from tst_utils.config.stages import EvalConfig
+from tst_utils.libraries import import_evaluate
 
 if __name__ == "__main__":
     settings = read_flags(EvalConfig)  # First, so that --help and a mistake need not wait for torch.
@@ -17,29 +17,24 @@ from pathlib import Path
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
-from tst_utils.calibrators.classifier import LastLayer
-from tst_utils.calibrators.fitting import calibrator_class
+from tst_utils.calibrators.base import LastLayer, calibrator_class
 from tst_utils.config.names import printable
+from tst_utils.console import Notes, descriptions_in, show, warn
 from tst_utils.errors import TstError
 from tst_utils.evaluation.extra_data import ExtraData
-from tst_utils.evaluation.head_seeds import HeadSeeds
-from tst_utils.evaluation.predictors import Predictor
 from tst_utils.evaluation.results import Evaluation, TrainingCurves, write_results
-from tst_utils.evaluation.rows import EvaluationFeatures, score_all
-from tst_utils.evaluation.run_models import run_predictors, usable_heads
-from tst_utils.evaluation.saved_logits import save_predictions
+from tst_utils.evaluation.rows import EvaluationFeatures, Predictor, save_predictions, score_all
+from tst_utils.evaluation.run_models import HeadSeeds, run_predictors, usable_heads
+from tst_utils.plugins import Trust
 from tst_utils.registry import BASE_MODEL, CALIBRATORS
-from tst_utils.report.content import Section
 from tst_utils.report.evaluation_page import run_page
 from tst_utils.report.figures import SHIFT_SHEETS
-from tst_utils.report.page import check_replaceable, write_page
-from tst_utils.report.tabulation import headline_tables
+from tst_utils.report.html import Section, check_replaceable, write_page
+from tst_utils.report.tables import headline_tables
 from tst_utils.report.verdict import verdict
 from tst_utils.serving.assembly import feature_scores
 from tst_utils.storage.files import remove, remove_partial_files, writing
 from tst_utils.storage.ownership import REPORT_MARKER, check_made_by_report
-from tst_utils.system.console import Notes, descriptions_in, show, warn
-from tst_utils.system.user_code import Trust
 from tst_utils.training.features import Workspace
 from tst_utils.training.run import Run
 from tst_utils.training.runtime import Runtime
@@ -76,9 +71,9 @@ def evaluate_run(run: Run, config: EvalConfig, runtime: Runtime, trust: Trust) -
 
     # Score: the backbone sees each image once, and every model reads those features.
     kinds = sorted({predictor.reestimated_bn for predictor in predictors})
-    with_taps = any(predictor.reads_layers for predictor in predictors)
+    with_hooks = any(predictor.reads_layers for predictor in predictors)
     features = {
-        reestimated_bn: extract_features(workspace, extra, reestimated_bn, with_taps) for reestimated_bn in kinds
+        reestimated_bn: extract_features(workspace, extra, reestimated_bn, with_hooks) for reestimated_bn in kinds
     }
 
     def features_for(predictor: Predictor) -> EvaluationFeatures:
@@ -120,9 +115,9 @@ def check_requests(run: Run, config: EvalConfig, heads: list[HeadSeeds]) -> None
 
 
 def extract_features(
-    workspace: Workspace, extra: ExtraData, reestimated_bn: bool, with_taps: bool
+    workspace: Workspace, extra: ExtraData, reestimated_bn: bool, with_hooks: bool
 ) -> EvaluationFeatures:
-    store = workspace.store(reestimated_bn, with_taps)
+    store = workspace.store(reestimated_bn, with_hooks)
     stored = store.of_all(extra.with_splits(workspace.splits.sets))
     # As in the paper, the train NLL is over the official training set, its validation part included.
     train = [stored["train"], stored["val"]] if workspace.splits.val_from_train else [stored["train"]]

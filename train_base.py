@@ -9,7 +9,7 @@ pickles, which `save_state` does not give. `runtime` is Accelerate's PartialStat
 """
 
 from tst_utils.cli import read_flags, run_script
-from tst_utils.config.stage_settings import BaseConfig
+from tst_utils.config.stages import BaseConfig
 
 if __name__ == "__main__":
     settings = read_flags(BaseConfig)  # First, so that --help and a mistake need not wait for torch.
@@ -28,19 +28,16 @@ from accelerate.utils import DistributedDataParallelKwargs, broadcast
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from tst_utils.data.batches import Batches
+from tst_utils.console import progress, say, show
+from tst_utils.data.augment import Batches, draw_augmentation
 from tst_utils.data.splits import DataAccess, fitted_classes
-from tst_utils.data.transforms import draw_augmentation
 from tst_utils.errors import TstError
-from tst_utils.models.backbones.building import new_backbone
-from tst_utils.models.backbones.feature_extractor import Backbone
+from tst_utils.models.backbone import Backbone
+from tst_utils.models.build import new_backbone
 from tst_utils.models.devices import autocast, seed_generators
 from tst_utils.models.losses import Loss, load_loss
-from tst_utils.storage.digests import derive_seed
-from tst_utils.storage.files import writing
+from tst_utils.storage.files import derive_seed, writing
 from tst_utils.storage.tensors import Tensors, load_tensors, load_weights, snapshot
-from tst_utils.system.console import progress, say, show
-from tst_utils.system.stopping import StopRequest
 from tst_utils.training.base_run import (
     begin_run,
     find_earlier_run,
@@ -49,11 +46,23 @@ from tst_utils.training.base_run import (
     require_room,
     training_splits,
 )
-from tst_utils.training.checkpoint import CheckpointSchedule, Selection, restore_checkpoint, save_checkpoint
-from tst_utils.training.compiling import GraphedStep, SpeedUps, choose_speed_ups, compiled
+from tst_utils.training.checkpoint import (
+    CheckpointSchedule,
+    Selection,
+    StopRequest,
+    restore_checkpoint,
+    save_checkpoint,
+)
 from tst_utils.training.recipe import learning_rate, make_optimizer, say_expected_time
 from tst_utils.training.run import Run
-from tst_utils.training.runtime import Runtime, explaining_out_of_memory
+from tst_utils.training.runtime import (
+    GraphedStep,
+    Runtime,
+    SpeedUps,
+    choose_speed_ups,
+    compiled,
+    explaining_out_of_memory,
+)
 from tst_utils.training.tracking import Meter, tagged
 
 

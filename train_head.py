@@ -9,7 +9,7 @@ To try another loop, copy this file and edit `train_step` or `train_epoch`.
 """
 
 from tst_utils.cli import read_flags, run_script
-from tst_utils.config.stage_settings import HeadConfig
+from tst_utils.config.stages import HeadConfig
 
 if __name__ == "__main__":
     settings = read_flags(HeadConfig)  # First, so that --help and a mistake need not wait for torch.
@@ -27,22 +27,27 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from tst_utils.config.names import format_seeds
+from tst_utils.console import progress, say, show, warn
 from tst_utils.data.feature_set import chunk_rows
 from tst_utils.errors import some
 from tst_utils.models.devices import CPU
-from tst_utils.models.heads.stack import HeadShape, Objective, head_class, seeded_generators
+from tst_utils.models.heads import HeadShape, Objective, head_class, seeded_generators
+from tst_utils.plugins import Trust
 from tst_utils.storage.files import remove_partial_files, require_disk, writing
 from tst_utils.storage.tensors import send
-from tst_utils.system.console import progress, say, show, warn
-from tst_utils.system.stopping import StopRequest
-from tst_utils.system.user_code import Trust
-from tst_utils.training.checkpoint import STORED_BYTES_A_PARAMETER, CheckpointSchedule
-from tst_utils.training.compiling import GraphedStep, SpeedUps, choose_speed_ups, compiled
+from tst_utils.training.checkpoint import STORED_BYTES_A_PARAMETER, CheckpointSchedule, StopRequest
 from tst_utils.training.features import Workspace
 from tst_utils.training.head_trainer import Figures, HeadTrainer, try_head
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import check_unchanged
-from tst_utils.training.runtime import Runtime, explaining_out_of_memory
+from tst_utils.training.runtime import (
+    GraphedStep,
+    Runtime,
+    SpeedUps,
+    choose_speed_ups,
+    compiled,
+    explaining_out_of_memory,
+)
 from tst_utils.training.stored_head import StoredHead, head_events, head_folder, head_to_continue
 from tst_utils.training.tracking import Meter, tagged
 

@@ -21,18 +21,17 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchvision import transforms
 
-from tst_utils.config.stage_settings import Locations
+from tst_utils.config.stages import Locations
 from tst_utils.data.images import ImageSet
 from tst_utils.data.preprocessing import Preprocessing
-from tst_utils.metrics.calibration_error import Tally
-from tst_utils.metrics.definitions import tally_figures
+from tst_utils.machine import own_cores
 from tst_utils.metrics.outcomes import ModelOutputs
-from tst_utils.models.backbones.architectures import SmallCnn
-from tst_utils.models.backbones.building import new_backbone
+from tst_utils.metrics.scores import Tally, tally_figures
+from tst_utils.models.build import new_backbone
 from tst_utils.models.devices import convolutions_in
-from tst_utils.models.heads.stack import HeadShape
-from tst_utils.storage.digests import derive_seed
-from tst_utils.system.machine import own_cores
+from tst_utils.models.heads import HeadShape
+from tst_utils.models.networks import SmallCnn
+from tst_utils.storage.files import derive_seed
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import load_splits
 

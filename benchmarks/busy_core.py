@@ -12,9 +12,9 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.processes import run_tst
-from tst_utils.report.table import Cell, Table
+from tst_utils.console import say
+from tst_utils.report.tables import Cell, Table
 from tst_utils.storage.files import remove
-from tst_utils.system.console import say
 from tst_utils.training.tracking import read_curves
 
 # 300,000 rounds is GNU OpenMP's default. Setting either variable turns the product's own policy off.

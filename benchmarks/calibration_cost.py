@@ -17,9 +17,9 @@ import tst_utils
 from benchmarks import cifar_resnet
 from benchmarks.cifar_resnet import PREPROCESSING, trained_resnet, write_unseen_splits
 from benchmarks.processes import run_tst
-from tst_utils.models.onnx_runtime import open_session
-from tst_utils.report.table import Cell, Number, Table
-from tst_utils.system.console import size_on_disk
+from tst_utils.console import size_on_disk
+from tst_utils.parallel import open_session
+from tst_utils.report.tables import Cell, Number, Table
 from tst_utils.training.runtime import tune_process
 
 FLOWERS_MODEL = "resnet18.a1_in1k"

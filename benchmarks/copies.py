@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from tst_utils.data.catalog import built_in_source, demo_source
-from tst_utils.data.copies import copies_among, thumbnails_of
+from tst_utils.data.datasets import built_in_source, demo_source
+from tst_utils.data.groups import copies_among, thumbnails_of
 from tst_utils.data.images import ImageSet, Source
 from tst_utils.data.preprocessing import Geometry
 

@@ -5,9 +5,9 @@ import argparse
 import numpy as np
 from scipy import stats
 
-from tst_utils.metrics.bootstrap import resample
+from tst_utils.metrics.intervals import resample
 from tst_utils.metrics.outcomes import Outcomes
-from tst_utils.report.table import Cell, Number, Table
+from tst_utils.report.tables import Cell, Number, Table
 
 CONFIDENCE = stats.beta(3, 1, loc=0.3, scale=0.699)
 

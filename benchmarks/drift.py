@@ -19,11 +19,10 @@ import pyarrow.parquet as pq
 
 import tst_utils
 from benchmarks.cifar_resnet import PREPROCESSING, trained_resnet, write_unseen_splits
-from tst_utils.data.parquet import built_in_parquet
-from tst_utils.evaluation.findings import Comparison
-from tst_utils.evaluation.survey import UNLABELLED, Batch, Survey
-from tst_utils.report.table import Cell, Number, Table
-from tst_utils.serving.decider import Verdicts
+from tst_utils.data.image_tables import built_in_parquet
+from tst_utils.evaluation.monitor import UNLABELLED, Batch, Comparison, StreamingStats
+from tst_utils.report.tables import Cell, Number, Table
+from tst_utils.serving.postprocess import BatchOutput
 from tst_utils.serving.served import Served
 
 CLEAN_SIZES = (120, 2000)
@@ -56,7 +55,7 @@ class Judged:
 
     model: Served
     pixels: np.ndarray
-    verdicts: Verdicts
+    verdicts: BatchOutput
     labels: np.ndarray
 
     @classmethod
@@ -71,7 +70,10 @@ class Judged:
 
     def check(self, rows: np.ndarray) -> Comparison:
         assert self.model.held_out is not None
-        survey, verdicts = Survey(self.model, len(rows)), Verdicts(*(values[rows] for values in self.verdicts))
+        survey, verdicts = (
+            StreamingStats(self.model, len(rows)),
+            BatchOutput(*(values[rows] for values in self.verdicts)),
+        )
         survey.add(Batch(verdicts, np.full(len(rows), UNLABELLED), str, self.pixels[rows]))
         return Comparison.of(survey, self.model.held_out)
 

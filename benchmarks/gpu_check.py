@@ -19,11 +19,11 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tst_utils.cli import run_command
-from tst_utils.config.stage_settings import BaseConfig, Locations
-from tst_utils.data.catalog import dataset_spec
+from tst_utils.config.stages import BaseConfig, Locations
+from tst_utils.console import duration, say, size_on_disk
+from tst_utils.data.datasets import dataset_spec
 from tst_utils.models.devices import why_no_gpu
-from tst_utils.report.table import Cell, Table
-from tst_utils.system.console import duration, say, size_on_disk
+from tst_utils.report.tables import Cell, Table
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import load_splits
 

@@ -30,26 +30,24 @@ from benchmarks.gpu_check import tst
 from benchmarks.kernels import median_seconds
 from benchmarks.serving import made_up_photos
 from tst_utils import CalibratedModel, Preprocessing
-from tst_utils.calibrators.classifier import LastLayer
-from tst_utils.calibrators.fitting import Material, fit_calibrator
-from tst_utils.config.stage_settings import HeadConfig
+from tst_utils.calibrators.base import FitInputs, LastLayer, fit_calibrator
+from tst_utils.config.stages import HeadConfig
+from tst_utils.console import duration, ignore, say
 from tst_utils.data.feature_set import FeatureSet
-from tst_utils.models.backbones.feature_extractor import Backbone
+from tst_utils.machine import own_cores
+from tst_utils.models.backbone import Backbone
 from tst_utils.models.devices import DTYPES, autocast, why_no_gpu
-from tst_utils.models.heads.stack import HeadShape
+from tst_utils.models.heads import HeadShape
 from tst_utils.registry import TEMPERATURE
-from tst_utils.report.table import Cell, Table
+from tst_utils.report.tables import Cell, Table
 from tst_utils.scripts.train_head import train_group
 from tst_utils.serving.assembly import OodReference, feature_scores
-from tst_utils.serving.decider import Decider
+from tst_utils.serving.postprocess import Postprocessor
 from tst_utils.serving.pytorch import TorchNetwork
 from tst_utils.serving.served import Served
-from tst_utils.system.console import duration, ignore, say
-from tst_utils.system.machine import own_cores
-from tst_utils.training.compiling import SpeedUps, compiled, has_compiler
 from tst_utils.training.head_trainer import HeadTrainer
 from tst_utils.training.run import Run
-from tst_utils.training.runtime import Runtime, tune_process
+from tst_utils.training.runtime import Runtime, SpeedUps, compiled, has_compiler, tune_process
 from tst_utils.training.stored_head import StoredHead
 from tst_utils.training.tracking import read_curves
 
@@ -197,7 +195,7 @@ class Benchmark:
         backbone = Backbone(network, Preprocessing.of(224, HALF, HALF))
         reference = random_features(4096, backbone.width)
         fitted = fit_calibrator(
-            TEMPERATURE, Material(reference, CLASSES, LastLayer.of(backbone.classifier), "cpu"), ignore
+            TEMPERATURE, FitInputs(reference, CLASSES, LastLayer.of(backbone.classifier), "cpu"), ignore
         )
         ood = OodReference.of(feature_scores(reference, with_mahalanobis=False)[0], reference)
         backbone.place(self.device)
@@ -217,7 +215,7 @@ class Benchmark:
                     model(pixels.to(self.device, non_blocking=True)).logits.float().softmax(1).cpu()
 
         for precision in ("fp32", self.half):
-            ours = TorchNetwork(backbone, Decider(fitted, ood.thresholds, ood.score), precision)
+            ours = TorchNetwork(backbone, Postprocessor(fitted, ood.thresholds, ood.score), precision)
             served = Served(ours, tuple(map(str, range(CLASSES))), backbone.preprocessing, TEMPERATURE, None)
             loops = partial(loop, network, precision), partial(loop, self.compiled(network), precision)
             predict = partial(CalibratedModel(served).predict_many, [path for path, _ in photos.samples])

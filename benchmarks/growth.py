@@ -16,20 +16,19 @@ from torch import nn
 import tst_utils
 from benchmarks.kernels import median_seconds
 from benchmarks.processes import run_python
-from tst_utils.calibrators.classifier import LastLayer
-from tst_utils.config.stage_settings import BaseConfig, EvalConfig, HeadConfig
-from tst_utils.data import catalog
+from tst_utils.calibrators.base import LastLayer
+from tst_utils.config.stages import BaseConfig, EvalConfig, HeadConfig
+from tst_utils.console import say, size_on_disk
+from tst_utils.data import datasets
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.images import ArraySource, Source
-from tst_utils.evaluation.predictors import single_predictor
-from tst_utils.evaluation.rows import EvaluationFeatures, score_all
-from tst_utils.report.table import Cell, Table
+from tst_utils.evaluation.rows import EvaluationFeatures, score_all, single_predictor
+from tst_utils.plugins import NO_TRUST
+from tst_utils.report.tables import Cell, Table
 from tst_utils.scripts.evaluate import main as evaluate
 from tst_utils.scripts.train_base import train_base
 from tst_utils.scripts.train_head import train_head
-from tst_utils.storage.mapped_array import cached_array
-from tst_utils.system.console import say, size_on_disk
-from tst_utils.system.user_code import NO_TRUST
+from tst_utils.storage.arrays import cached_array
 from tst_utils.training.runtime import Runtime, tune_process
 
 RNG = np.random.default_rng(0)
@@ -45,7 +44,7 @@ def all_stages(scratch: Path, images: int = 5000, classes: int = 10, seeds: int 
         return ArraySource(split, pixels, np.arange(count) % classes, tuple(map(str, range(classes))))
 
     sources = {split: source(split) for split in ("train", "test")}
-    catalog.DATASETS["svhn"] = catalog.DatasetSpec(original_files=lambda _, split: sources[split])
+    datasets.DATASETS["svhn"] = datasets.DatasetSpec(original_files=lambda _, split: sources[split])
     runtime = Runtime()
     run, started = scratch / "run", time.perf_counter()
     train_base(

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tst_utils.config.stage_settings import HeadConfig, Locations
+from tst_utils.config.stages import HeadConfig, Locations
+from tst_utils.data.augment import ToInput
 from tst_utils.data.feature_set import FeatureSet
-from tst_utils.data.transforms import ToInput
-from tst_utils.models.backbones.feature_extractor import Backbone
+from tst_utils.models.backbone import Backbone
 from tst_utils.models.devices import default_device, uses_gpu
-from tst_utils.models.heads.stack import HeadShape
+from tst_utils.models.heads import HeadShape
 from tst_utils.scripts.train_head import epochs
 from tst_utils.training.features import FeatureStore
 from tst_utils.training.head_trainer import HeadTrainer

@@ -6,10 +6,10 @@ batch sizes and extended in a straight line, plus the weights, their gradients a
 
 import torch
 
-from tst_utils.config.stage_settings import BaseConfig
-from tst_utils.models.backbones.building import new_backbone
-from tst_utils.models.backbones.feature_extractor import Backbone
-from tst_utils.system.console import size_on_disk
+from tst_utils.config.stages import BaseConfig
+from tst_utils.console import size_on_disk
+from tst_utils.models.backbone import Backbone
+from tst_utils.models.build import new_backbone
 
 
 def saved_bytes(backbone: Backbone, batch: int) -> int:

@@ -24,12 +24,12 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 
 import tst_utils
 from tst_utils.cli import run_command
+from tst_utils.config.commands import Promise
 from tst_utils.config.names import PredictionKind
-from tst_utils.config.promise import Promise
-from tst_utils.data.catalog import built_in_source
-from tst_utils.decisions.sample_size import divide_pool
-from tst_utils.report.table import Cell, Number, Table
-from tst_utils.serving.decider import ANSWER, Verdicts
+from tst_utils.data.datasets import built_in_source
+from tst_utils.decisions.guarantee import divide_pool
+from tst_utils.report.tables import Cell, Number, Table
+from tst_utils.serving.postprocess import ANSWER, BatchOutput
 from tst_utils.serving.pytorch import TorchNetwork
 
 ERROR_RATE, COVERAGE = 0.05, 0.95
@@ -170,7 +170,7 @@ def served_run_trials(data_dir: Path, draws: int) -> dict[str, float]:
             if not blocks:
                 images = source.load(np.arange(len(source.labels)), geometry, Path(scratch))[0]
                 blocks = list(images.blocks(geometry))
-            verdicts = Verdicts.joined(map(network, blocks))  # In blocks, which is quicker than it is served.
+            verdicts = BatchOutput.joined(map(network, blocks))  # In blocks, which is quicker than it is served.
         answered = verdicts.decision == ANSWER
         wrong = answered & (verdicts.probabilities.argmax(1) != source.labels)
         trials.append([wrong.sum() > RUN_ERROR_RATE * answered.sum(), answered.mean()])

@@ -16,9 +16,9 @@ import torchvision
 from PIL import Image
 
 from benchmarks.processes import run_python, run_tst
-from tst_utils.data.image_files import image_files
-from tst_utils.report.table import Cell, Table
-from tst_utils.system.console import say, size_on_disk
+from tst_utils.console import say, size_on_disk
+from tst_utils.data.pixels import image_files
+from tst_utils.report.tables import Cell, Table
 from tst_utils.training.runtime import Runtime
 
 PHOTOS, CLASSES = 400, 5

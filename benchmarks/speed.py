@@ -11,9 +11,9 @@ from typing import Any
 from benchmarks import kernels, serving
 from benchmarks.baseline import LATENT_DIM
 from benchmarks.processes import Measured, run_python, run_tst
-from tst_utils.report.table import Cell, Table
+from tst_utils.console import say, size_on_disk
+from tst_utils.report.tables import Cell, Table
 from tst_utils.storage.files import remove
-from tst_utils.system.console import say, size_on_disk
 from tst_utils.training.runtime import Runtime, tune_process
 from tst_utils.training.tracking import read_curves
 

@@ -8,8 +8,8 @@ import numpy as np
 from scipy.special import softmax
 
 from benchmarks.processes import run_tst
-from tst_utils.report.table import Cell, Table
-from tst_utils.system.console import size_on_disk
+from tst_utils.console import size_on_disk
+from tst_utils.report.tables import Cell, Table
 
 CLASSES = 1000
 BLOCK_ROWS = 1000

@@ -85,7 +85,7 @@ def images(tmp_path):
 @pytest.fixture
 def brief_heads(monkeypatch):
     """`tst calibrate` trains its heads for a few epochs only."""
-    monkeypatch.setattr("tst_utils.jobs.calibrate.head_candidates.MOST_EPOCHS", 4)
+    monkeypatch.setattr("tst_utils.commands.calibrate.head_candidates.MOST_EPOCHS", 4)
 
 
 @pytest.fixture
@@ -103,7 +103,7 @@ def weights_alone(request, monkeypatch):
 @pytest.fixture
 def backbone_passes(monkeypatch):
     """The size of every batch that goes through a backbone for its features."""
-    from tst_utils.models.backbones.feature_extractor import Backbone
+    from tst_utils.models.backbone import Backbone
 
     sizes, features = [], Backbone.features
     monkeypatch.setattr(Backbone, "features", lambda self, pixels: sizes.append(len(pixels)) or features(self, pixels))

@@ -78,8 +78,8 @@ def mean_result(folder, model, data, metric, mc_samples=""):
 
 
 def workspace_of(run):
-    from tst_utils.config.stage_settings import EvalConfig
-    from tst_utils.system.user_code import Trust
+    from tst_utils.config.stages import EvalConfig
+    from tst_utils.plugins import Trust
     from tst_utils.training.features import Workspace
     from tst_utils.training.run import Run
     from tst_utils.training.runtime import Runtime
@@ -140,7 +140,7 @@ def write_images(root, *names):
 
 def write_class_folders(folder, per_class, classes=("Trouser", "Sandal", "Coat"), part="test", skip=0):
     """Real images of the demo's classes."""
-    from tst_utils.data.catalog import demo_source
+    from tst_utils.data.datasets import demo_source
 
     source = demo_source(part)
     for name in classes:
@@ -205,8 +205,8 @@ def as_released(run):
 
 def in_pytorch(folder):
     """From its weights, as a GPU serves it."""
+    from tst_utils.plugins import Trust
     from tst_utils.serving.opening import open_weights
-    from tst_utils.system.user_code import Trust
 
     return tst_utils.CalibratedModel(open_weights(folder, "cpu", Trust(everything=True)))
 

@@ -29,11 +29,10 @@ from helpers import (
 from PIL import Image
 
 import tst_utils
-from tst_utils.data.batches import Batches
+from tst_utils.data.augment import Batches, ToInput
 from tst_utils.data.preprocessing import Geometry
-from tst_utils.data.transforms import ToInput
 from tst_utils.scripts import train_base, train_head
-from tst_utils.serving.decider import Decider
+from tst_utils.serving.postprocess import Postprocessor
 from tst_utils.training import checkpoint
 from tst_utils.training.run import Run
 from tst_utils.training.runtime import Runtime
@@ -211,8 +210,10 @@ def test_a_model_is_calibrated_and_served(stored_run, tmp_path, flags):
 
 
 def test_predict_fills_the_gpu_and_decides_once_a_batch(tmp_path, monkeypatch, backbone_passes):
-    images, decided, decide = write_class_folders(tmp_path / "images", 100), [], Decider.__call__
-    monkeypatch.setattr(Decider, "__call__", lambda self, values: decided.append(len(values)) or decide(self, values))
+    images, decided, decide = write_class_folders(tmp_path / "images", 100), [], Postprocessor.__call__
+    monkeypatch.setattr(
+        Postprocessor, "__call__", lambda self, values: decided.append(len(values)) or decide(self, values)
+    )
     model = ROOT / "tests/stored/v2/model-scaling"
     lines = run_tst("predict", model, images, "--json").stdout.splitlines()
     batch = backbone_passes[0]

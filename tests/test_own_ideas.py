@@ -23,7 +23,7 @@ from PIL import Image
 
 import tst_utils
 from tst_utils.evaluation.results import Evaluation
-from tst_utils.system.user_code import Trust, load_code
+from tst_utils.plugins import Trust, load_code
 from tst_utils.training.run import Run
 
 [IDEA], [STUDY] = doc_blocks("docs/extending.md", "python"), doc_blocks("docs/extending.md", "yaml")

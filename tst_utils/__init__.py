@@ -4,18 +4,18 @@ import functools
 from typing import TYPE_CHECKING
 
 from tst_utils.errors import TstError
-from tst_utils.system.lazy_names import import_on_use
+from tst_utils.libraries import import_on_use
 from tst_utils.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from tst_utils.api import calibrate, check, fit, load, load_calibrator, score
-    from tst_utils.calibrators.interface import Calibrator
+    from tst_utils.calibrators.base import Calibrator
+    from tst_utils.commands.score import Score
     from tst_utils.data.preprocessing import Preprocessing
-    from tst_utils.jobs.hf_metric import CalibrationMetric
-    from tst_utils.jobs.score import Score
+    from tst_utils.hf_metric import CalibrationMetric
     from tst_utils.serving.calibrated_model import CalibratedModel
-    from tst_utils.serving.decider import Prediction
     from tst_utils.serving.fitted_calibrator import Answers, FittedCalibrator
+    from tst_utils.serving.postprocess import Prediction
 
 __all__ = [
     "Answers",
@@ -40,12 +40,12 @@ __all__ = [
 _HOMES = {
     "Answers": "serving.fitted_calibrator",
     "CalibratedModel": "serving.calibrated_model",
-    "CalibrationMetric": "jobs.hf_metric",
-    "Calibrator": "calibrators.interface",
+    "CalibrationMetric": "hf_metric",
+    "Calibrator": "calibrators.base",
     "FittedCalibrator": "serving.fitted_calibrator",
-    "Prediction": "serving.decider",
+    "Prediction": "serving.postprocess",
     "Preprocessing": "data.preprocessing",
-    "Score": "jobs.score",
+    "Score": "commands.score",
     "calibrate": "api",
     "check": "api",
     "fit": "api",

@@ -5,20 +5,18 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tst_utils.config.calibrate_settings import CalibrateConfig
-from tst_utils.config.job_settings import CheckConfig, FitConfig, ServingOptions
+from tst_utils.config.commands import CalibrateConfig, CheckConfig, ErrorRate, FitConfig, ServingOptions
 from tst_utils.config.names import PredictionKind
-from tst_utils.config.promise import ErrorRate
-from tst_utils.config.stage_settings import DEFAULT_BINS, checked_bins
-from tst_utils.data.prediction_arrays import from_python
+from tst_utils.config.stages import DEFAULT_BINS, checked_bins
+from tst_utils.data.predictions import from_python
 from tst_utils.errors import TstError
-from tst_utils.system.libraries import naming_missing_libraries
+from tst_utils.libraries import naming_missing_libraries
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from tst_utils.commands.score import Score
     from tst_utils.data.preprocessing import Preprocessing
-    from tst_utils.jobs.score import Score
     from tst_utils.serving.calibrated_model import CalibratedModel
     from tst_utils.serving.fitted_calibrator import FittedCalibrator
     from tst_utils.training.runtime import Runtime
@@ -48,9 +46,9 @@ def calibrate(
     """
     from torch import nn
 
-    from tst_utils.jobs.calibrate.from_images import calibrate_images
-    from tst_utils.jobs.open_folder import open_served
-    from tst_utils.jobs.subject import Subject
+    from tst_utils.commands.calibrate.from_images import calibrate_images
+    from tst_utils.commands.load import LoadedModel
+    from tst_utils.commands.open_folder import open_served
     from tst_utils.serving.calibrated_model import CalibratedModel
 
     module = model if isinstance(model, nn.Module) else None
@@ -59,7 +57,7 @@ def calibrate(
     config = CalibrateConfig.from_dict(settings | {"model": name, "data": str(data), "out": out, "classes": file})
     config.check_limits()
     runtime = _new_runtime()
-    calibrate_images(config, lambda: Subject.of(config, runtime, module, names, preprocessing), runtime)
+    calibrate_images(config, lambda: LoadedModel.of(config, runtime, module, names, preprocessing), runtime)
     return CalibratedModel(open_served(config.out, ServingOptions(), config.trust, _new_runtime))
 
 
@@ -76,7 +74,7 @@ def load(
 
     The default device is a GPU if there is one. On a CPU, a calibrated model runs in onnxruntime, without torch.
     """
-    from tst_utils.jobs.open_folder import open_served
+    from tst_utils.commands.open_folder import open_served
     from tst_utils.serving.calibrated_model import CalibratedModel
 
     options = ServingOptions(head=head, error_rate=error_rate, trust_code=trust_code)
@@ -109,7 +107,7 @@ def fit(
     With `error_rate` or `coverage`, half of the rows are set aside to prove them. `confidence` is 0.95 by default. If
     the rate cannot be proved, the calibrator answers nothing, and its `guaranteed` is false.
     """
-    from tst_utils.jobs.calibrate.from_arrays import fit_predictions
+    from tst_utils.commands.calibrate.from_arrays import fit_predictions
 
     config = FitConfig(
         method=method,
@@ -144,7 +142,7 @@ def check(
     `data` is a path as the command takes it. Or it is a list of images, or for a calibrator an array of predictions,
     with any `labels` and `groups`. `settings` are the command's other flags, such as `out="report"`.
     """
-    from tst_utils.jobs.check.checkup import check_model, write_reweighted
+    from tst_utils.commands.check.checkup import check_model, write_reweighted
     from tst_utils.serving.model_record import takes_predictions
 
     name, is_place = model if isinstance(model, str | Path) else "the model", isinstance(data, str | Path)
@@ -169,7 +167,7 @@ def score(
     predictions: Any, labels: Any, *, kind: PredictionKind = "auto", bins: int = DEFAULT_BINS, groups: Any = None
 ) -> "Score":
     """Metrics and intervals for predictions of (images, classes), or of (images,) for the second of two classes."""
-    from tst_utils.jobs.score import score_predictions
+    from tst_utils.commands.score import score_predictions
 
     given = from_python(predictions, labels, kind, by_position=True, groups=groups)
     return score_predictions(given, checked_bins(bins))[0]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tst_utils.errors import TstError, unknown_name
-from tst_utils.system.user_code import is_reference, load_code, locate_code, name_in
+from tst_utils.plugins import is_reference, load_code, locate_code, name_in
 
 
 @dataclass(frozen=True)
@@ -67,23 +67,23 @@ ENSEMBLE, FIRST_SEED = "ensemble", "first-seed"
 CALIBRATORS = Registry(
     "calibrator",
     {
-        BASE_MODEL: "calibrators.unchanged:Unchanged",
-        TEMPERATURE: "calibrators.temperature:Temperature",
-        "temperature-truncated": "calibrators.truncated_fit:TruncatedTemperature",
-        "vector-scaling": "calibrators.vector_scaling:VectorScaling",
-        "matrix-scaling": "calibrators.matrix_scaling:MatrixScaling",
-        "matrix-scaling-loose": "calibrators.matrix_scaling:LooseMatrixScaling",
-        SHIFT_TEMPERATURE: "calibrators.shift_temperature:ShiftTemperature",
-        FIRST_SEED: "calibrators.ensemble:FirstSeed",
-        ENSEMBLE: "calibrators.ensemble:Ensemble",
+        BASE_MODEL: "calibrators.scaling:Unchanged",
+        TEMPERATURE: "calibrators.scaling:Temperature",
+        "temperature-truncated": "calibrators.networks:TruncatedTemperature",
+        "vector-scaling": "calibrators.scaling:VectorScaling",
+        "matrix-scaling": "calibrators.scaling:MatrixScaling",
+        "matrix-scaling-loose": "calibrators.scaling:LooseMatrixScaling",
+        SHIFT_TEMPERATURE: "calibrators.shift:ShiftTemperature",
+        FIRST_SEED: "calibrators.networks:FirstSeed",
+        ENSEMBLE: "calibrators.networks:Ensemble",
     },
-    retired={"feature-temperature": "calibrators.feature_temperature:FeatureTemperature"},
+    retired={"feature-temperature": "calibrators.retired:FeatureTemperature"},
 )
 HEADS = Registry(
     "method",
     {
-        "tst": "models.heads.deterministic:TstHead",
-        "vtst": "models.heads.variational:VariationalHead",
+        "tst": "models.heads:TstHead",
+        "vtst": "models.heads:VariationalHead",
     },
 )
 LOSSES = Registry(
@@ -97,10 +97,10 @@ LOSSES = Registry(
 BACKBONES = Registry(
     "model",
     {
-        "cnn": "models.backbones.architectures:SmallCnn",
-        "resnet50": "models.backbones.architectures:resnet50",
-        "efficientnet-b5": "models.backbones.architectures:efficientnet_b5",
-        "vit-b16": "models.backbones.from_transformers:vit_b16",
+        "cnn": "models.networks:SmallCnn",
+        "resnet50": "models.networks:resnet50",
+        "efficientnet-b5": "models.networks:efficientnet_b5",
+        "vit-b16": "models.pretrained:vit_b16",
     },
     code_prefix="py:",
     patterns=("wrn-28-10", "wrn-D-K", "hf:ID_OR_FOLDER", "timm:NAME"),

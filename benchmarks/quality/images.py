@@ -9,21 +9,21 @@ import pyarrow.parquet as pq
 
 from benchmarks.cifar_resnet import PREPROCESSING, trained_resnet, write_unseen_splits
 from benchmarks.quality.reference import NAME, fit_probmetrics
-from tst_utils.calibrators.classifier import Classifier, outcomes_of, without_statistics
-from tst_utils.config.calibrate_settings import CalibrateConfig
-from tst_utils.config.shift_choices import SEVERITIES, SYNTHETIC
+from tst_utils.calibrators.base import Classifier, outcomes_of, without_statistics
+from tst_utils.commands.calibrate.from_images import ImageCalibration
+from tst_utils.commands.load import LoadedModel
+from tst_utils.config.commands import CalibrateConfig
+from tst_utils.config.names import SEVERITIES, SYNTHETIC
 from tst_utils.data.corruptions import CorruptedSet
 from tst_utils.data.feature_set import FeatureSet
+from tst_utils.data.image_tables import built_in_parquet
 from tst_utils.data.images import ImageSet
-from tst_utils.data.parquet import built_in_parquet
-from tst_utils.decisions.ood_scores import TITLES
-from tst_utils.jobs.calibrate.from_images import ImageCalibration
-from tst_utils.jobs.subject import Subject
-from tst_utils.metrics.bootstrap import Resampled, resample
-from tst_utils.metrics.definitions import OOD_METRICS
+from tst_utils.decisions.ood import TITLES
+from tst_utils.metrics.intervals import Resampled, resample
 from tst_utils.metrics.outcomes import ModelOutputs, Outcomes
+from tst_utils.metrics.scores import OOD_METRICS
 from tst_utils.registry import SHIFT_TEMPERATURE, TEMPERATURE
-from tst_utils.report.table import Cell, Number, Table
+from tst_utils.report.tables import Cell, Number, Table
 from tst_utils.training.runtime import Runtime
 
 FLOWERS = {"flowers-resnet18": ("timm:resnet18.a1_in1k", 224), "flowers-dinov2": ("hf:facebook/dinov2-small", 112)}
@@ -45,7 +45,7 @@ class Case:
             model, side = FLOWERS[self.name]
             given = {"model": model, "image_size": side, "data": str(self.data_dir / "flowers.zip")}
             config = CalibrateConfig.from_dict(common | given | settings)
-            return ImageCalibration(config, Subject.of(config, runtime), runtime)
+            return ImageCalibration(config, LoadedModel.of(config, runtime), runtime)
         folder = self.scratch / f"data-{len(list(self.scratch.glob('data-*')))}"
         classes = write_unseen_splits(self.data_dir, folder)
         if settings.get("latent_dims"):  # Only heads need the training images.
@@ -53,7 +53,7 @@ class Case:
                 (folder / file.name).symlink_to(file)
         config = CalibrateConfig.from_dict(common | {"model": self.name, "data": str(folder)} | settings)
         network = trained_resnet(int(self.name.removeprefix("resnet")), self.data_dir)
-        return ImageCalibration(config, Subject.of(config, runtime, network, classes, PREPROCESSING), runtime)
+        return ImageCalibration(config, LoadedModel.of(config, runtime, network, classes, PREPROCESSING), runtime)
 
     def corrupted(self, job: ImageCalibration) -> dict[str, list[ImageSet]]:
         """By kind. Of the flowers, each severity gets its own fifth of the test images."""

@@ -9,7 +9,7 @@ from scipy.stats import t
 
 import tst_utils
 from benchmarks.quality.reference import NAME, fit_probmetrics
-from tst_utils.report.table import Cell, Number, Table
+from tst_utils.report.tables import Cell, Number, Table
 
 METHODS = ("base", "temperature", "matrix-scaling", "auto")
 SIZES = (200, 1000, None)

@@ -7,22 +7,21 @@ from scipy.optimize import minimize_scalar
 from scipy.special import softmax
 from torch import nn
 
-from tst_utils.calibrators import matrix_scaling, vector_scaling
-from tst_utils.calibrators.classifier import LastLayer, given_logits
-from tst_utils.calibrators.ensemble import AveragedSeeds
-from tst_utils.calibrators.fitting import Material, fit_calibrator
-from tst_utils.calibrators.temperature import best_temperature
+from tst_utils.calibrators import scaling
+from tst_utils.calibrators.base import FitInputs, LastLayer, fit_calibrator, given_logits
+from tst_utils.calibrators.networks import AveragedSeeds
+from tst_utils.calibrators.scaling import best_temperature
 from tst_utils.data.feature_set import FeatureSet
-from tst_utils.models.heads.stack import HeadShape
+from tst_utils.models.heads import HeadShape
 
 
 def fitted(name, logits, labels, note=print):
-    return fit_calibrator(name, Material(FeatureSet(logits, labels), logits.shape[1], given_logits), note)
+    return fit_calibrator(name, FitInputs(FeatureSet(logits, labels), logits.shape[1], given_logits), note)
 
 
 @pytest.mark.parametrize("truth", [0.2, 1, 3, 20])
 def test_temperature_is_the_true_optimum(truth, monkeypatch):
-    monkeypatch.setattr("tst_utils.calibrators.temperature.BLOCK_VALUES", 30_000)
+    monkeypatch.setattr("tst_utils.calibrators.scaling.BLOCK_VALUES", 30_000)
     logits, labels = overconfident_logits(20_000, temperature=truth)
 
     def nll(log_t):
@@ -58,7 +57,7 @@ def test_vector_scalings_objective_and_gradient_equal_autograds():
     parameters = torch.linspace(-1, 1, 10, dtype=torch.float64, requires_grad=True)
     scaled = torch.tensor(logits) * (0.2 * parameters[:5]).exp() / 2.5 + 0.5 * parameters[5:]
     expected = F.cross_entropy(scaled, torch.tensor(labels), reduction="sum") + parameters.square().sum() / 2
-    value, gradient = vector_scaling.objective(parameters.detach().numpy(), 2.5, logits, labels)
+    value, gradient = scaling.objective(parameters.detach().numpy(), 2.5, logits, labels)
     assert value == pytest.approx(expected.item())
     np.testing.assert_allclose(gradient, torch.autograd.grad(expected, parameters)[0])
 
@@ -66,8 +65,8 @@ def test_vector_scalings_objective_and_gradient_equal_autograds():
 @pytest.mark.parametrize(("name", "strength"), [("matrix-scaling", 1), ("matrix-scaling-loose", 0.1)])
 @pytest.mark.parametrize("is_full", [True, False])
 def test_matrix_scaling_reaches_the_optimum_of_the_published_objective(name, strength, is_full, monkeypatch):
-    monkeypatch.setattr(matrix_scaling, "MOST_CLASSES_FOR_A_MATRIX", 5 if is_full else 4)
-    monkeypatch.setattr("tst_utils.calibrators.temperature.BLOCK_VALUES", 700)
+    monkeypatch.setattr(scaling, "MOST_CLASSES_FOR_A_MATRIX", 5 if is_full else 4)
+    monkeypatch.setattr("tst_utils.calibrators.scaling.BLOCK_VALUES", 700)
     logits, labels = overconfident_logits(400)
     logits[:, 0] += logits[:, 1] + 2
     n, k = logits.shape

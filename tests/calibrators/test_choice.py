@@ -2,15 +2,14 @@ import numpy as np
 import pytest
 from helpers import overconfident_logits
 
-from tst_utils.calibrators.choice import SCALINGS, fit_each, hold_contest
-from tst_utils.calibrators.classifier import given_logits, outcomes_of
-from tst_utils.calibrators.fitting import Material
+from tst_utils.calibrators.base import FitInputs, given_logits, outcomes_of
+from tst_utils.calibrators.selection import SCALINGS, fit_each, hold_contest
 from tst_utils.data.feature_set import FeatureSet
 
 
 def contest_of(logits, labels):
     def fit(data, note):
-        return fit_each(SCALINGS, Material(data, logits.shape[1], given_logits), note)
+        return fit_each(SCALINGS, FitInputs(data, logits.shape[1], given_logits), note)
 
     return hold_contest(FeatureSet(logits, labels), fit, 0, print)
 

@@ -4,12 +4,10 @@ from helpers import overconfident_logits
 from scipy.optimize import approx_fprime
 from scipy.special import softmax
 
-from tst_utils.calibrators.classifier import LastLayer, outcomes_of
-from tst_utils.calibrators.fitting import Material, fit_calibrator
-from tst_utils.calibrators.layer_distances import LayerDistances
-from tst_utils.calibrators.softening import Examples, Objective
-from tst_utils.calibrators.temperature import best_temperature
-from tst_utils.data.distortions import kinds_in_view
+from tst_utils.calibrators.base import FitInputs, LastLayer, fit_calibrator, outcomes_of
+from tst_utils.calibrators.scaling import best_temperature
+from tst_utils.calibrators.shift import Examples, LayerDistances, Objective
+from tst_utils.data.corruptions import kinds_in_view
 from tst_utils.data.feature_set import FeatureSet
 
 CHANNELS = (3, 2)
@@ -24,10 +22,10 @@ def with_statistics(logits, seed, offset=0.0):
 def fitted(logits, labels, harmed, noticed, note=print):
     """In the one distorted view, the `harmed` images get another's logits, and the `noticed` odd statistics."""
     view = with_statistics(np.where(harmed, np.roll(logits, 1, 0), logits), 1, 3.0 * noticed)
-    material = Material(
+    fit_inputs = FitInputs(
         FeatureSet(with_statistics(logits, 0), labels), 5, OWN_LOGITS, distorted=lambda: [view], channels=CHANNELS
     )
-    return fit_calibrator("shift-temperature", material, note)
+    return fit_calibrator("shift-temperature", fit_inputs, note)
 
 
 def test_it_softens_unusual_images_alone_and_never_changes_the_class():
@@ -58,7 +56,7 @@ def test_with_few_images_it_is_a_plain_temperature():
 
 
 def test_the_objectives_gradient_equals_finite_differences(monkeypatch):
-    monkeypatch.setattr("tst_utils.calibrators.temperature.BLOCK_VALUES", 400)
+    monkeypatch.setattr("tst_utils.calibrators.scaling.BLOCK_VALUES", 400)
     random = np.random.default_rng(0)
     signals = random.random((300, 2)), random.standard_normal((300, 3))
     objective = Objective(Examples(*overconfident_logits(300), *signals, np.arange(300) < 100))
@@ -68,8 +66,8 @@ def test_the_objectives_gradient_equals_finite_differences(monkeypatch):
 
 
 def test_each_depths_distance_is_what_it_adds_to_the_mahalanobis_distance_of_the_earlier_ones(monkeypatch):
-    monkeypatch.setattr("tst_utils.calibrators.layer_distances.shrunk_covariance", lambda rows: np.cov(rows[0].T))
-    monkeypatch.setattr("tst_utils.calibrators.layer_distances.FLOOR_SHARE", 0)
+    monkeypatch.setattr("tst_utils.calibrators.shift.shrunk_covariance", lambda rows: np.cov(rows[0].T))
+    monkeypatch.setattr("tst_utils.calibrators.shift.FLOOR_SHARE", 0)
     random = np.random.default_rng(0)
     values = random.standard_normal((200, 10)) @ (np.eye(10) + random.random((10, 10)) / 4)
     statistics = np.hstack([values[:, :5], np.exp(values[:, 5:])])

@@ -9,7 +9,7 @@ from helpers import ROOT, TINY, finish, refusal, start
 from tst_utils.cli.commands import COMMANDS
 from tst_utils.cli.parsing import parse
 from tst_utils.config.names import format_seeds, parse_seeds
-from tst_utils.config.stage_settings import BaseConfig, EvalConfig
+from tst_utils.config.stages import BaseConfig, EvalConfig
 
 
 @pytest.mark.parametrize(

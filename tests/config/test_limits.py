@@ -7,11 +7,11 @@ import pytest
 from helpers import ROOT, refusal
 
 import tst_utils
+from tst_utils import limits
 from tst_utils.cli.commands import COMMANDS
 from tst_utils.cli.parsing import parse
-from tst_utils.config import limits
-from tst_utils.config.stage_settings import HeadConfig
-from tst_utils.storage.yaml_text import parse_yaml
+from tst_utils.config.stages import HeadConfig
+from tst_utils.storage.formats import parse_yaml
 
 CALIBRATE = "calibrate --model hf:x --data demo --out x"
 DOUBLING = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 60))

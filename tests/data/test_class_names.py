@@ -5,10 +5,8 @@ import sys
 import pytest
 
 from tst_utils import TstError
-from tst_utils.data.class_files import read_classes
-from tst_utils.data.class_matching import match_classes, match_further
-from tst_utils.data.imagenet import imagenet_names
-from tst_utils.system.console import ignore
+from tst_utils.console import ignore
+from tst_utils.data.classes import imagenet_names, match_classes, match_further, read_classes
 
 TENCH, CRANE_BIRD, CRANE_MACHINE, TISSUE = "n01440764", "n02012849", "n03126707", "n15075141"
 needs_timm = pytest.mark.skipif(not importlib.util.find_spec("timm"), reason="ImageNet's list is timm's")

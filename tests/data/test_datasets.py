@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from layouts import HUB, split_of, write_hub_layout, write_tiny_imagenet_zip, write_torchvision_layout
 
 from tst_utils import TstError
-from tst_utils.data import decoding
-from tst_utils.data.catalog import DATASETS, DEMO_SAMPLE, DatasetSpec
+from tst_utils.data import images as decoding
+from tst_utils.data.datasets import DATASETS, DEMO_SAMPLE, DatasetSpec
+from tst_utils.data.groups import stratified_order
 from tst_utils.data.preprocessing import Geometry
-from tst_utils.data.sampling import stratified_order
 from tst_utils.data.splits import DataAccess
 
 

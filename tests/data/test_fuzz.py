@@ -13,7 +13,7 @@ from helpers import call_tst, encode, random_images, write_images
 from prediction_forms import draw, random_predictions, write_table
 
 from tst_utils import TstError
-from tst_utils.config.input_settings import DataSettings
+from tst_utils.config.inputs import DataSettings
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.data.splits import DataAccess
 

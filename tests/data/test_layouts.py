@@ -13,11 +13,10 @@ from helpers import QUICK_EVALUATION, encode, random_images, refusal, run_tst, t
 from onnx_models import write_onnx
 from prediction_forms import write_table
 
-from tst_utils import TstError
-from tst_utils.config import limits
-from tst_utils.config.input_settings import DataSettings
-from tst_utils.data.data_folder import has_metadata
+from tst_utils import TstError, limits
+from tst_utils.config.inputs import DataSettings
 from tst_utils.data.splits import DataAccess
+from tst_utils.data.user_data import has_metadata
 from tst_utils.training.run import Run
 
 CLASSES = ("cat", "dog")

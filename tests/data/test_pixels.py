@@ -12,9 +12,8 @@ from PIL import Image
 
 import tst_utils
 from tst_utils.data import pixels
-from tst_utils.data.pixels import DamagedImage, open_image
+from tst_utils.data.pixels import BLANK, CLIPPED, DARK, PAGES, DamagedImage, open_image
 from tst_utils.data.preprocessing import Geometry
-from tst_utils.data.remarks import BLANK, CLIPPED, DARK, PAGES
 
 RAMP = np.tile(np.linspace(0, 1, 32), (32, 1))
 GREY = (255 * RAMP).round().astype(np.uint8)

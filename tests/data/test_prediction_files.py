@@ -12,11 +12,10 @@ from helpers import refusal, run_tst
 from prediction_forms import NAMES, draw, named, plain_figures, random_predictions, write_table
 
 import tst_utils
-from tst_utils.config import limits
-from tst_utils.config.input_settings import PredictionSettings
-from tst_utils.data.guesses import Guesses
-from tst_utils.data.prediction_arrays import labelled_logits
+from tst_utils import limits
+from tst_utils.config.inputs import PredictionSettings
 from tst_utils.data.prediction_files import read_predictions
+from tst_utils.data.predictions import Guesses, labelled_logits
 
 Z, P, Y = draw(3)
 Z2, P2, Y2 = draw(2)

@@ -11,7 +11,7 @@ from helpers import contents, loopback_server, random_images, results, run_tst
 from layouts import write_torchvision_layout
 
 from tst_utils import TstError, __version__
-from tst_utils.config.shift_choices import OFFICIAL, corruption_names
+from tst_utils.config.names import OFFICIAL, corruption_names
 from tst_utils.data.download import download, unpack_folder
 from tst_utils.data.shift import BENCHMARKS, official_sets
 from tst_utils.data.splits import DataAccess

@@ -7,12 +7,11 @@ from torchvision import transforms
 from torchvision.transforms import functional
 
 from tst_utils import Preprocessing
-from tst_utils.config.shift_choices import SYNTHETIC
-from tst_utils.data.catalog import demo_source
-from tst_utils.data.corruptions import CORRUPTIONS, CorruptedSet
-from tst_utils.data.distortions import distorted_views
+from tst_utils.config.names import SYNTHETIC
+from tst_utils.data.augment import ToInput, draw_augmentation
+from tst_utils.data.corruptions import CORRUPTIONS, CorruptedSet, distorted_views
+from tst_utils.data.datasets import demo_source
 from tst_utils.data.preprocessing import Geometry
-from tst_utils.data.transforms import ToInput, draw_augmentation
 
 MEAN, STD, CPU = (0.5, 0.4, 0.3), (0.2, 0.25, 0.3), torch.device("cpu")
 

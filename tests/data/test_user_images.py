@@ -25,11 +25,10 @@ from helpers import (
 from PIL import Image
 
 from tst_utils import TstError
-from tst_utils.data import decoding
-from tst_utils.data.flaws import data_warnings
+from tst_utils.data import images as decoding
 from tst_utils.data.pixels import open_image
 from tst_utils.data.preprocessing import Geometry
-from tst_utils.data.splits import DataAccess
+from tst_utils.data.splits import DataAccess, data_warnings
 from tst_utils.training.run import Run
 
 RGB = random_images(1, 12)[0][:8]

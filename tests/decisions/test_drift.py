@@ -9,11 +9,16 @@ from scipy.ndimage import gaussian_filter
 from scipy.special import softmax
 from scipy.stats import chi2_contingency, ks_2samp
 
-from tst_utils.data.appearance import appearance
-from tst_utils.decisions.accuracy_estimate import estimated_accuracy
-from tst_utils.decisions.class_shares import ShareChange
-from tst_utils.decisions.drift import change_in_classes, change_in_values, changes_in_signals, drifted
-from tst_utils.decisions.held_out import FAMILIARITY, HeldOut
+from tst_utils.data.images import appearance
+from tst_utils.decisions.drift import (
+    ShareChange,
+    change_in_classes,
+    change_in_values,
+    changes_in_signals,
+    drifted,
+    estimated_accuracy,
+)
+from tst_utils.decisions.thresholds import FAMILIARITY, HeldOut
 
 
 def gaussian_classes(shares, images, seed, spread=2.0):

@@ -11,14 +11,17 @@ from scipy.special import softmax
 from scipy.stats import binom
 
 from benchmarks.promises import Population, coverage_trials, error_rate_trials, in_unequal_groups, mapie_sets, repeated
-from tst_utils.config.promise import Promise
-from tst_utils.decisions.abstention import Ladder, images_to_prove
-from tst_utils.decisions.guarantee import ThresholdSetter
-from tst_utils.decisions.held_out import FAMILIARITY, HeldOut
-from tst_utils.decisions.shortlists import images_to_cover, shortlist_threshold
-from tst_utils.decisions.thresholds import ALL_CLASSES, NEVER, Thresholds, just_below
+from tst_utils.config.commands import Promise
+from tst_utils.console import ignore
+from tst_utils.decisions.guarantee import (
+    RiskCoverageCurve,
+    ThresholdSetter,
+    images_to_cover,
+    images_to_prove,
+    shortlist_threshold,
+)
+from tst_utils.decisions.thresholds import ALL_CLASSES, FAMILIARITY, NEVER, HeldOut, Thresholds, just_below
 from tst_utils.metrics.outcomes import ModelOutputs
-from tst_utils.system.console import ignore
 
 LOGITS, LABELS = overconfident_logits(6000, 4, seed=99)
 
@@ -47,11 +50,13 @@ def test_the_proved_threshold_is_that_of_a_plain_walk(seed, images, rate):
             expected = threshold
         else:
             level = 0
-    assert Ladder.of(confidence, correct).proved(rate, 0.05) == expected
+    assert RiskCoverageCurve.of(confidence, correct).proved(rate, 0.05) == expected
 
 
 def test_59_right_answers_prove_5_percent_and_58_do_not():
-    proved = [Ladder.of(np.linspace(0.5, 1, count), np.ones(count, bool)).proved(0.05, 0.05) for count in (58, 59)]
+    proved = [
+        RiskCoverageCurve.of(np.linspace(0.5, 1, count), np.ones(count, bool)).proved(0.05, 0.05) for count in (58, 59)
+    ]
     assert (images_to_prove(0.05, 0.05), proved) == (59, [NEVER, 0.5])
 
 
@@ -62,7 +67,7 @@ def test_the_error_rate_is_broken_no_more_often_than_the_risk(error_at, images):
     rng, broken = np.random.default_rng(0), 0
     for _ in range(2000):
         rank = rng.random(images)
-        threshold = Ladder.of(1 - rank, rng.random(images) > error_at(rank)).proved(0.1, 0.05)
+        threshold = RiskCoverageCurve.of(1 - rank, rng.random(images) > error_at(rank)).proved(0.1, 0.05)
         broken += threshold != NEVER and error_at((1 - threshold) / 2) > 0.1
     assert 0 < broken / 2000 <= 0.06
 
@@ -70,14 +75,14 @@ def test_the_error_rate_is_broken_no_more_often_than_the_risk(error_at, images):
 def test_a_few_confident_errors_do_not_silence_the_model():
     correct = np.ones(600, bool)
     correct[:150:30] = False
-    assert Ladder.of(np.linspace(1, 0.5, 600), correct).proved(0.03, 0.05) == 0.5
+    assert RiskCoverageCurve.of(np.linspace(1, 0.5, 600), correct).proved(0.03, 0.05) == 0.5
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_the_rate_that_is_offered_can_be_promised_and_none_before_it(seed):
-    ladder = Ladder.of(*tied_outcomes(seed, 150))
-    provable = [rate / 1000 for rate in range(21, 400) if ladder.proved(rate / 1000, 0.05) != NEVER]
-    assert ladder.next_provable_rate(0.02, 0.05) == provable[0]
+    curve = RiskCoverageCurve.of(*tied_outcomes(seed, 150))
+    provable = [rate / 1000 for rate in range(21, 400) if curve.proved(rate / 1000, 0.05) != NEVER]
+    assert curve.next_provable_rate(0.02, 0.05) == provable[0]
 
 
 SKEWED = Population(LOGITS + np.array([3.0, 0, 0, 0]), LABELS)

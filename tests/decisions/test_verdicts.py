@@ -5,8 +5,7 @@ from sklearn.covariance import LedoitWolf
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
 
-from tst_utils.decisions.mahalanobis import Mahalanobis
-from tst_utils.decisions.neighbours import Neighbours, nearest_similarities, unit_length
+from tst_utils.decisions.ood import Mahalanobis, Neighbours, nearest_similarities, unit_length
 
 
 @pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
@@ -23,7 +22,7 @@ def test_nearest_neighbours_equal_scikit_learn_on_arrays_and_on_tensors(convert)
 
 @pytest.mark.parametrize("convert", [np.asarray, torch.tensor])
 def test_the_mahalanobis_score_equals_scikit_learns_distance_to_the_nearest_class(convert, monkeypatch):
-    monkeypatch.setattr("tst_utils.decisions.mahalanobis.BLOCK_IMAGES", 32)
+    monkeypatch.setattr("tst_utils.decisions.ood.BLOCK_IMAGES", 32)
     random, labels = np.random.default_rng(0), 2 * (np.arange(120) % 3)
     features = (random.standard_normal((120, 12)) @ random.random((12, 12)) + 5 * np.eye(12)[labels]).astype(np.float32)
     unit, queries = normalize(features[:90]), features[90:]

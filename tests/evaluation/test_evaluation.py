@@ -24,13 +24,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 import tst_utils
-from tst_utils.config.stage_settings import EvalConfig
+from tst_utils.config.stages import EvalConfig
 from tst_utils.data.corruptions import CorruptedSet
 from tst_utils.evaluation import run_models
 from tst_utils.evaluation.results import Evaluation
-from tst_utils.models.heads import stack
+from tst_utils.models import heads
+from tst_utils.plugins import NO_TRUST
 from tst_utils.registry import CALIBRATORS
-from tst_utils.system.user_code import NO_TRUST
 from tst_utils.training.run import Run
 
 
@@ -119,7 +119,7 @@ def test_calibrators_are_fitted_on_validation(evaluated):
 
 
 def test_that_check_fails_for_a_calibrator_that_is_fitted_on_the_test_split(run, monkeypatch):
-    honest = run_models.material_of_run
+    honest = run_models.fit_inputs_of_run
 
     def leaking(workspace, *others):
         return replace(honest(workspace, *others), data=workspace.store().of(workspace.splits.sets["test"], "test"))
@@ -184,7 +184,7 @@ def test_tensorboard_gets_diagrams_metrics_and_hyperparameters(evaluated):
 def test_a_moved_run_without_events_or_cache_gives_the_same_results(evaluated, tmp_path, monkeypatch):
     run, _ = evaluated
     moved = shutil.copytree(run, tmp_path / "moved [1]", ignore=shutil.ignore_patterns("tensorboard", "checkpoint*"))
-    monkeypatch.setattr(stack, "GROUP_SEEDS", 1)
+    monkeypatch.setattr(heads, "GROUP_SEEDS", 1)
     run_tst("evaluate", moved, *QUICK_EVALUATION, "--cache-dir", tmp_path / "cache")
     before = results(run)
     assert results(moved) == pytest.approx({key: before[key] for key in results(moved)}, abs=1e-4)

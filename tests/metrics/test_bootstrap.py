@@ -3,10 +3,9 @@ import pytest
 from scipy import stats
 
 from benchmarks.coverage import CONFIDENCE, outcomes, simulate
-from tst_utils.metrics.bootstrap import noise_floor, resample
-from tst_utils.metrics.calibration_error import Tally
-from tst_utils.metrics.definitions import tally_figures
+from tst_utils.metrics.intervals import noise_floor, resample
 from tst_utils.metrics.outcomes import Outcomes, joined
+from tst_utils.metrics.scores import Tally, tally_figures
 
 
 def sample(seed, images=1000):

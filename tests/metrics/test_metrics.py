@@ -9,10 +9,9 @@ from sklearn import metrics
 from sklearn.calibration import calibration_curve
 from torchmetrics.functional.classification import binary_calibration_error, multiclass_calibration_error
 
-from tst_utils.metrics import calibration_error, ood
-from tst_utils.metrics.calibration_error import FullOutcomes, Tally
-from tst_utils.metrics.definitions import tally_figures
+from tst_utils.metrics import scores
 from tst_utils.metrics.outcomes import ModelOutputs, Outcomes
+from tst_utils.metrics.scores import FullOutcomes, Tally, tally_figures
 
 
 def sample(seed, images=600, classes=5):
@@ -68,7 +67,7 @@ def test_streamed_tallies_equal_one_pass_and_keep_seeds_apart(cut):
 def test_equal_mass_ece_equals_scikit_learns_quantile_bins():
     outcomes = outcomes_of(*sample(0))
     accuracy, confidence = calibration_curve(outcomes.correct, outcomes.confidence, n_bins=10, strategy="quantile")
-    assert calibration_error.equal_mass_ece(FullOutcomes(outcomes, None, 10)) == pytest.approx(
+    assert scores.equal_mass_ece(FullOutcomes(outcomes, None, 10)) == pytest.approx(
         100 * np.abs(accuracy - confidence).mean()
     )
 
@@ -76,8 +75,8 @@ def test_equal_mass_ece_equals_scikit_learns_quantile_bins():
 def test_tied_confidences_give_the_same_figures_in_any_order():
     for correct in ([1.0] * 8 + [0] * 2, [0.0] * 2 + [1] * 8):
         outcomes = Outcomes(np.full(10, 0.8), np.array(correct), np.zeros(10), np.zeros(10))
-        assert calibration_error.equal_mass_ece(FullOutcomes(outcomes, None, 5)) == pytest.approx(0)
-        assert calibration_error.risk_coverage_area(FullOutcomes(outcomes, None, 10)) == pytest.approx(0.2)
+        assert scores.equal_mass_ece(FullOutcomes(outcomes, None, 5)) == pytest.approx(0)
+        assert scores.risk_coverage_area(FullOutcomes(outcomes, None, 10)) == pytest.approx(0.2)
 
 
 def test_classwise_ece_is_the_mean_of_torchmetrics_binary_errors():
@@ -87,7 +86,7 @@ def test_classwise_ece_is_the_mean_of_torchmetrics_binary_errors():
         [binary_calibration_error(probs[:, c].contiguous(), torch.from_numpy(labels == c), 10) for c in range(5)]
     )
     gaps = ModelOutputs(logits).classwise_gaps(labels, 10)
-    assert calibration_error.classwise_ece(FullOutcomes(outcomes_of(logits, labels), gaps, 10)) == pytest.approx(
+    assert scores.classwise_ece(FullOutcomes(outcomes_of(logits, labels), gaps, 10)) == pytest.approx(
         100 * expected, rel=1e-4
     )
 
@@ -98,16 +97,14 @@ def test_debiased_error_recovers_a_known_gap_where_the_plain_one_overshoots():
     outcomes = Outcomes(confidence, 1.0 * (rng.random((400, 500)) < confidence - 0.08), confidence, confidence)
     tally = Tally.of(outcomes, 10)
     plain = 100 * np.sqrt((tally.gaps**2 * tally.count).sum(-1).mean() / 500)
-    assert np.sqrt((calibration_error.debiased_error(FullOutcomes(outcomes, None, 10)) ** 2).mean()) == pytest.approx(
-        8, abs=0.3
-    )
+    assert np.sqrt((scores.debiased_error(FullOutcomes(outcomes, None, 10)) ** 2).mean()) == pytest.approx(8, abs=0.3)
     assert plain > 9
 
 
 def test_risk_coverage_area_equals_its_definition():
     outcomes = outcomes_of(*sample(0))
     risks = [1 - outcomes.correct[outcomes.confidence >= threshold].mean() for threshold in outcomes.confidence]
-    assert calibration_error.risk_coverage_area(FullOutcomes(outcomes, None, 10)) == pytest.approx(np.mean(risks))
+    assert scores.risk_coverage_area(FullOutcomes(outcomes, None, 10)) == pytest.approx(np.mean(risks))
 
 
 @given(st.integers(0, 1000), st.integers(1, 300), st.sampled_from([0, 1, 8]))
@@ -116,14 +113,14 @@ def test_auroc_and_fpr95_equal_scikit_learn_with_ties(seed, count, decimals):
     inside, outside = rng.normal(1, size=count).round(decimals), rng.normal(size=150).round(decimals)
     truth, scores = np.r_[np.ones(count), np.zeros(150)], np.r_[inside, outside]
     fpr, tpr, _ = metrics.roc_curve(truth, scores, drop_intermediate=False)
-    assert ood.auroc(inside, outside) == pytest.approx(metrics.roc_auc_score(truth, scores))
-    assert ood.fpr95(inside, outside) == pytest.approx(fpr[np.argmax(tpr >= 0.95)])
+    assert scores.auroc(inside, outside) == pytest.approx(metrics.roc_auc_score(truth, scores))
+    assert scores.fpr95(inside, outside) == pytest.approx(fpr[np.argmax(tpr >= 0.95)])
 
 
 def test_roc_curve_has_the_auroc_as_its_area():
     inside, outside = np.random.default_rng(0).normal([[1], [0]], size=(2, 2000))
-    assert 1 - np.trapezoid(ood.roc_curve(inside, outside), dx=0.01) == pytest.approx(
-        ood.auroc(inside, outside), abs=0.005
+    assert 1 - np.trapezoid(scores.roc_curve(inside, outside), dx=0.01) == pytest.approx(
+        scores.auroc(inside, outside), abs=0.005
     )
 
 
@@ -137,4 +134,4 @@ def test_ood_scores_equal_their_definitions():
 
 def test_saturated_probabilities_still_rank():
     inside, outside = (ModelOutputs(np.array([[gap, 0.0]])).ood_scores()["msp"] for gap in (90, 60))
-    assert ood.auroc(inside, outside) == 1
+    assert scores.auroc(inside, outside) == 1

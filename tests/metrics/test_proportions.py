@@ -3,8 +3,8 @@ import pytest
 from scipy.stats import betabinom, binomtest
 
 from benchmarks.coverage import CONFIDENCE, chance_right, outcomes
-from tst_utils.metrics.calibration_error import Tally
-from tst_utils.metrics.proportions import beta_binomial_cdf, ece_interval, share_interval
+from tst_utils.metrics.intervals import beta_binomial_cdf, ece_interval, share_interval
+from tst_utils.metrics.scores import Tally
 
 
 @pytest.mark.parametrize(("count", "total"), [(0, 7), (3, 7), (7, 7), (51, 1000)])

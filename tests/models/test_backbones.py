@@ -8,10 +8,10 @@ from helpers import QUICK_EVALUATION, QUICK_HEAD, mean_result, refusal, run_tst
 from torch import nn
 
 from tst_utils import Preprocessing, TstError
-from tst_utils.config.stage_settings import BaseConfig
-from tst_utils.jobs.study.dry_run import model_size
-from tst_utils.models.backbones import architectures, building, from_transformers
-from tst_utils.models.backbones.feature_extractor import Backbone
+from tst_utils.commands.study_dry_run import model_size
+from tst_utils.config.stages import BaseConfig
+from tst_utils.models import build, networks, pretrained
+from tst_utils.models.backbone import Backbone
 from tst_utils.registry import BACKBONES
 from tst_utils.training.run import Run
 from tst_utils.training.stored_head import stored_heads
@@ -27,12 +27,12 @@ def test_networks_have_the_papers_sizes():
     with torch.device("meta"):
         x = torch.empty(2, 3, 32, 32)
         wrn, resnet, efficientnet = (
-            architectures.wide_resnet(10, 28, 10, 0.01),
-            architectures.resnet50(10),
-            architectures.efficientnet_b5(10),
+            networks.wide_resnet(10, 28, 10, 0.01),
+            networks.resnet50(10),
+            networks.efficientnet_b5(10),
         )
         assert parameters(wrn) == 36_479_194
-        assert round(parameters(architectures.efficientnet_b5(1000)) / 1e6, 1) == 30.4
+        assert round(parameters(networks.efficientnet_b5(1000)) / 1e6, 1) == 30.4
         assert nn.Sequential(*list(resnet.children())[:-2])(x).shape[1:] == (2048, 4, 4)
         assert efficientnet.features(x).shape[1:] == (2048, 2, 2)
     for name, network in {"wrn-28-10": wrn, "resnet50": resnet, "efficientnet-b5": efficientnet}.items():
@@ -41,8 +41,8 @@ def test_networks_have_the_papers_sizes():
 
 @pytest.mark.parametrize("has_avx512", [False, True])
 def test_the_cnn_and_its_gradients_equal_the_papers_layers(monkeypatch, has_avx512):
-    monkeypatch.setattr(architectures, "HAS_AVX512", has_avx512)
-    cnn, x = architectures.SmallCnn(10), torch.randn(4, 3, 32, 32)
+    monkeypatch.setattr(networks, "HAS_AVX512", has_avx512)
+    cnn, x = networks.SmallCnn(10), torch.randn(4, 3, 32, 32)
     maps = F.max_pool2d(F.relu(cnn.conv2(F.max_pool2d(F.relu(cnn.conv1(x)), 2))), 2)
     fast, plain = cnn(x), cnn.fc3(F.relu(cnn.fc2(F.relu(cnn.fc1(maps.flatten(1))))))
     torch.testing.assert_close(fast, plain)
@@ -53,7 +53,7 @@ def test_the_cnn_and_its_gradients_equal_the_papers_layers(monkeypatch, has_avx5
 
 @pytest.mark.parametrize("model", [*BACKBONES, "wrn-10-2"])
 def test_every_backbone_goes_through_all_three_scripts(model, tiny_vit, tmp_path, monkeypatch):
-    monkeypatch.setattr(from_transformers, "VIT_B16", str(tiny_vit))
+    monkeypatch.setattr(pretrained, "VIT_B16", str(tiny_vit))
     run_tst("train-base", "--dataset", "demo", "--model", model, "--limit", 9, "--epochs", 1, "--out", tmp_path)
     run_tst("train-head", "--base", tmp_path, *QUICK_HEAD)
     run_tst("evaluate", tmp_path, *QUICK_EVALUATION)
@@ -69,15 +69,15 @@ def test_every_backbone_goes_through_all_three_scripts(model, tiny_vit, tmp_path
 
 
 def test_vit_features_are_the_cls_token_after_the_last_layer_norm(tiny_vit):
-    backbone, x = building.load_pretrained(f"hf:{tiny_vit}").backbone, torch.randn(2, 3, 224, 224)
+    backbone, x = build.load_pretrained(f"hf:{tiny_vit}").backbone, torch.randn(2, 3, 224, 224)
     torch.testing.assert_close(backbone.features(x), backbone.network.vit(x).last_hidden_state[:, 0])
 
 
 def test_a_pretrained_classifier_is_kept_only_for_the_same_classes(tiny_vit):
-    config, own = BaseConfig(model=f"hf:{tiny_vit}"), building.load_pretrained(f"hf:{tiny_vit}")
-    assert torch.equal(building.new_backbone(config, own.classes).classifier.weight, own.backbone.classifier.weight)
+    config, own = BaseConfig(model=f"hf:{tiny_vit}"), build.load_pretrained(f"hf:{tiny_vit}")
+    assert torch.equal(build.new_backbone(config, own.classes).classifier.weight, own.backbone.classifier.weight)
     assert not torch.equal(
-        building.new_backbone(config, ("a", "b", "c")).classifier.weight, own.backbone.classifier.weight
+        build.new_backbone(config, ("a", "b", "c")).classifier.weight, own.backbone.classifier.weight
     )
 
 
@@ -102,8 +102,8 @@ def test_image_processors_are_restated_exactly(name, options):
     from helpers import random_images
     from PIL import Image
 
-    from tst_utils.data.transforms import ToInput
-    from tst_utils.models.backbones.image_processors import from_processor
+    from tst_utils.data.augment import ToInput
+    from tst_utils.models.pretrained import from_processor
 
     processor = getattr(transformers, name)(**options)
     preprocessing = from_processor(name, processor)

@@ -10,9 +10,9 @@ from safetensors.torch import save_file
 from torch import nn
 
 from tst_utils import TstError
-from tst_utils.config.model_settings import ModelSettings
-from tst_utils.models.backbones.given_weights import with_given_weights
-from tst_utils.models.backbones.supplied import Supplied
+from tst_utils.config.inputs import ModelSettings
+from tst_utils.models.supplied import Supplied
+from tst_utils.models.weights import with_given_weights
 
 
 class HyperParameters(dict):

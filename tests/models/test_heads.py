@@ -5,11 +5,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributions import Normal, kl_divergence
 
-from tst_utils.config.stage_settings import HeadConfig
+from tst_utils.config.stages import HeadConfig
 from tst_utils.data.feature_set import FeatureSet
-from tst_utils.models.heads import stacked_linear
-from tst_utils.models.heads.stack import HeadShape, seeded_generators
-from tst_utils.models.heads.stacked_linear import StackedLinear
+from tst_utils.models import heads
+from tst_utils.models.heads import HeadShape, StackedLinear, seeded_generators
 from tst_utils.registry import HEADS
 from tst_utils.scripts.train_head import epochs
 from tst_utils.training.head_trainer import HeadTrainer
@@ -156,8 +155,8 @@ def test_a_prediction_is_the_mean_of_m_softmax_outputs():
 def test_stacked_product_and_gradients_equal_autograds(shared_input, onednn, monkeypatch):
     if onednn and not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(stacked_linear, "onednn_is_faster", lambda: onednn)
-    monkeypatch.setattr(stacked_linear, "ONEDNN_FROM_PRODUCTS", 0)
+    monkeypatch.setattr(heads, "onednn_is_faster", lambda: onednn)
+    monkeypatch.setattr(heads, "ONEDNN_FROM_PRODUCTS", 0)
     torch.manual_seed(0)
     layer = StackedLinear(20, 11, seeded_generators(range(3), CPU))
     inputs = [torch.randn(1 if shared_input else 3, 37, 20, requires_grad=True), layer.weight, layer.bias]

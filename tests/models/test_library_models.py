@@ -12,10 +12,10 @@ from helpers import NO_HEADS, refusal, saved_timm
 from timm.models._hub import save_for_hf
 
 from tst_utils import TstError
-from tst_utils.config.calibrate_settings import FeaturesConfig
-from tst_utils.jobs.subject import Subject
-from tst_utils.models.backbones.saving import load_backbone, save_backbone
-from tst_utils.system.processes import ALONE
+from tst_utils.commands.load import LoadedModel
+from tst_utils.config.commands import FeaturesConfig
+from tst_utils.models.build import load_backbone, save_backbone
+from tst_utils.parallel import ALONE
 
 SHAPE = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8, "patch_size": 56}
 EFFICIENT = {"width_coefficient": 0.1, "depth_coefficient": 0.1, "hidden_dim": 128, "initializer_range": 0.5}
@@ -24,7 +24,7 @@ POOLS = {"hidden_sizes": [4] * 4, "depths": [1] * 4}
 
 
 def subject_of(model, **flags):
-    return Subject.of(FeaturesConfig(model=str(model), out="unused.npz", **flags), ALONE)
+    return LoadedModel.of(FeaturesConfig(model=str(model), out="unused.npz", **flags), ALONE)
 
 
 def assert_stored_logits(subject, own_logits, folder):

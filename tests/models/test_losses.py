@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.distributions import Normal, kl_divergence
 
-from tst_utils.models.heads.variational import kl_per_dimension
+from tst_utils.models.heads import kl_per_dimension
 from tst_utils.models.losses import focal_cost
 from tst_utils.registry import LOSSES
 

@@ -9,7 +9,7 @@ from helpers import QUICK_EVALUATION, QUICK_HEAD, mean_result, run_tst, write_cl
 from PIL import Image
 
 import tst_utils
-from tst_utils.models.backbones.building import load_pretrained
+from tst_utils.models.build import load_pretrained
 from tst_utils.training.run import Run
 
 pytestmark = pytest.mark.download

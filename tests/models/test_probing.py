@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from tst_utils import Preprocessing, TstError
-from tst_utils.models.backbones.feature_extractor import Backbone
-from tst_utils.models.backbones.probing import OutputHints
+from tst_utils.models.backbone import Backbone
+from tst_utils.models.probing import OutputHints
 
 PLAIN = Preprocessing.of(8, [0] * 3, [1] * 3)
 PIXELS = torch.randn(5, 3, 8, 8, generator=torch.Generator().manual_seed(1))

@@ -5,8 +5,8 @@ from torch import nn
 
 from benchmarks.cifar_resnet import CifarResNet
 from tst_utils import Preprocessing
-from tst_utils.models.backbones.architectures import SmallCnn
-from tst_utils.models.backbones.feature_extractor import Backbone
+from tst_utils.models.backbone import Backbone
+from tst_utils.models.networks import SmallCnn
 
 
 def backbone_of(network, side=32, foreign=False):
@@ -16,8 +16,13 @@ def backbone_of(network, side=32, foreign=False):
 def test_a_resnet_is_tapped_after_its_stem_and_in_its_early_stages_within_the_one_pass():
     network, pixels, passes = CifarResNet(20), torch.randn(3, 3, 32, 32), []
     plain = backbone_of(network)
-    tapped = plain.with_taps()
-    assert [tap.layer.removesuffix(".conv1") for tap in tapped.taps] == ["layer1.0", "layer1.1", "layer2.0", "layer3.0"]
+    tapped = plain.with_hooks()
+    assert [hook.layer.removesuffix(".conv1") for hook in tapped.hooks] == [
+        "layer1.0",
+        "layer1.1",
+        "layer2.0",
+        "layer3.0",
+    ]
     network.register_forward_hook(lambda *_: passes.append(1))
     values = tapped.features(pixels)
     assert len(passes) == 1
@@ -38,8 +43,8 @@ def test_a_resnet_is_tapped_after_its_stem_and_in_its_early_stages_within_the_on
     ],
 )
 def test_other_families_get_several_taps_that_describe_each_image_by_itself(name, settings):
-    tapped, pixels = backbone_of(timm.create_model(name, **settings)).with_taps(), torch.randn(3, 3, 32, 32)
-    assert len(tapped.taps) >= 3
+    tapped, pixels = backbone_of(timm.create_model(name, **settings)).with_hooks(), torch.randn(3, 3, 32, 32)
+    assert len(tapped.hooks) >= 3
     together = tapped.features(pixels)
     assert together.shape == (3, tapped.width + 2 * sum(tapped.channels))
     torch.testing.assert_close(together[1:2], tapped.features(pixels[1:2]), atol=1e-4, rtol=1e-4)
@@ -63,16 +68,18 @@ def test_a_transformer_gives_the_same_statistics_with_its_tokens_first():
             return self.head(self.blocks(self.patches(pixels).flatten(2).permute(self.order)).mean(self.order.index(2)))
 
     pixels = torch.randn(3, 3, 32, 32)
-    usual, tokens_first = (backbone_of(Encoder(batch_first), foreign=True).with_taps() for batch_first in (True, False))
-    assert len(tokens_first.taps) == 4
+    usual, tokens_first = (
+        backbone_of(Encoder(batch_first), foreign=True).with_hooks() for batch_first in (True, False)
+    )
+    assert len(tokens_first.hooks) == 4
     torch.testing.assert_close(tokens_first.features(pixels), usual.features(pixels), atol=1e-4, rtol=1e-4)
 
 
 def test_a_layer_that_runs_twice_is_passed_over_and_vectors_serve_where_there_are_no_maps():
     twice = nn.Conv2d(4, 4, 1)
     network = nn.Sequential(nn.Conv2d(3, 4, 1), twice, twice, nn.Conv2d(4, 2, 1), nn.Flatten(), nn.Linear(2048, 2))
-    assert [tap.layer for tap in backbone_of(network).with_taps().taps] == ["3"]
-    assert [tap.layer for tap in backbone_of(SmallCnn(3)).with_taps().taps] == ["fc1", "fc2", "fc3"]
+    assert [hook.layer for hook in backbone_of(network).with_hooks().hooks] == ["3"]
+    assert [hook.layer for hook in backbone_of(SmallCnn(3)).with_hooks().hooks] == ["fc1", "fc2", "fc3"]
 
 
 def test_the_mirror_averages_the_logits_of_an_image_and_its_mirror_image():

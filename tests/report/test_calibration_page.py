@@ -15,9 +15,9 @@ from helpers import NO_HEADS, ROOT, overconfident_logits, run_tst, write_class_f
 from PIL import Image
 
 import tst_utils
-from tst_utils.data.sampling import stratified_split
-from tst_utils.decisions.statements import threshold_text
-from tst_utils.jobs.calibrate.account import explained
+from tst_utils.commands.calibrate.account import explained
+from tst_utils.data.groups import stratified_split
+from tst_utils.decisions.thresholds import threshold_text
 
 NAMES = ["cat", "<i>dog", "base"]
 LOGITS, LABELS = overconfident_logits(3000, 3)

@@ -11,14 +11,12 @@ import pytest
 from helpers import QUICK_EVALUATION, QUICK_HEAD, TINY, run_tst
 
 from tst_utils.data.feature_set import FeatureSet
-from tst_utils.evaluation.predictors import single_predictor
 from tst_utils.evaluation.results import Evaluation
-from tst_utils.evaluation.rows import EvaluationFeatures, score_all
-from tst_utils.metrics.bootstrap import Interval
+from tst_utils.evaluation.rows import EvaluationFeatures, score_all, single_predictor
+from tst_utils.metrics.intervals import Interval
 from tst_utils.report.evaluation_page import run_page
-from tst_utils.report.page import short_paths
-from tst_utils.report.table import Number, Table
-from tst_utils.report.tabulation import headline_tables
+from tst_utils.report.html import short_paths
+from tst_utils.report.tables import Number, Table, headline_tables
 from tst_utils.report.verdict import verdict
 
 NAME = "=<b id=injected>$x_1$ & 100%|"

@@ -27,11 +27,10 @@ from sklearn.metrics import roc_auc_score
 from torch import nn
 
 import tst_utils
-from tst_utils.config.stage_settings import BaseConfig
-from tst_utils.models.backbones import from_timm
-from tst_utils.models.backbones.building import new_backbone
-from tst_utils.models.backbones.feature_extractor import Backbone
-from tst_utils.models.backbones.saving import load_backbone, save_backbone
+from tst_utils.config.stages import BaseConfig
+from tst_utils.models import pretrained
+from tst_utils.models.backbone import Backbone
+from tst_utils.models.build import load_backbone, new_backbone, save_backbone
 from tst_utils.serving import onnx
 
 pytestmark = pytest.mark.usefixtures("onnx_copies")
@@ -202,9 +201,9 @@ def test_a_timm_models_own_arguments_survive_a_new_classifier_and_storing(tmp_pa
 
 
 def test_a_timm_model_that_cannot_be_built_again_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(from_timm, "_model_args", lambda _: {})
+    monkeypatch.setattr(pretrained, "_model_args", lambda _: {})
     with pytest.raises(tst_utils.TstError, match="build another network"):
-        from_timm.load_timm(saved_timm(tmp_path, 3, global_pool="max")[1].removeprefix("timm:"))
+        pretrained.load_timm(saved_timm(tmp_path, 3, global_pool="max")[1].removeprefix("timm:"))
 
 
 @pytest.mark.usefixtures("brief_heads")

@@ -10,7 +10,7 @@ from helpers import LAUNCH_TWO, ROOT, call_tst, encode, finish, in_pytorch, rand
 from PIL import Image
 
 import tst_utils
-from tst_utils.data.transforms import ToInput
+from tst_utils.data.augment import ToInput
 from tst_utils.serving.pytorch import TorchNetwork
 from tst_utils.serving.streaming import answered
 
@@ -54,7 +54,7 @@ def test_an_endless_stream_is_read_only_a_little_ahead(model):
 
 @pytest.mark.parametrize(("asked", "threads"), [("1", 1), ("3", 3), ("", 8)])
 def test_the_users_limit_on_threads_holds(asked, threads, monkeypatch):
-    monkeypatch.setattr("tst_utils.system.machine.usable_cores", lambda: 8)
+    monkeypatch.setattr("tst_utils.machine.usable_cores", lambda: 8)
     monkeypatch.setenv("OMP_NUM_THREADS", asked)
     network = tst_utils.load(FOLDER)._served.network
     assert (network.threads, network._session.get_session_options().intra_op_num_threads) == (threads, threads)

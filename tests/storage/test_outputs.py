@@ -268,7 +268,7 @@ def test_a_read_only_folder_is_exported_without_the_paths_in_it(here, stored):
 
 def test_a_users_calibrator_is_exported_by_its_files_name(here):
     (code := here / "my ideas/idea.py").parent.mkdir()
-    code.write_text("from tst_utils.calibrators.temperature import Temperature as Mine\n")
+    code.write_text("from tst_utils.calibrators.scaling import Temperature as Mine\n")
     tst_utils.fit(LOGITS, LABELS, method=f"{code}:Mine").save("saved")
     shutil.rmtree(code.parent)
     run_tst("export", "saved", "--out", "passed", "--trust-code")

@@ -8,10 +8,9 @@ import pytest
 from helpers import contents, run_tst
 
 from tst_utils import TstError
-from tst_utils.storage.digests import derive_seed
-from tst_utils.storage.files import atomic_path
+from tst_utils.storage.arrays import map_array
+from tst_utils.storage.files import atomic_path, derive_seed
 from tst_utils.storage.formats import Format, Migration
-from tst_utils.storage.mapped_array import map_array
 
 OLDER, OLD, NEW = (f"{digit * 32}.npy" for digit in "012")
 

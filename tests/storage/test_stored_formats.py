@@ -23,9 +23,9 @@ from helpers import (
 from safetensors.numpy import load_file, save_file
 
 import tst_utils
-from tst_utils.config.job_settings import StudyConfig
+from tst_utils.commands import study_plan
+from tst_utils.config.commands import StudyConfig
 from tst_utils.evaluation.results import Evaluation
-from tst_utils.jobs.study import plan
 from tst_utils.training.run import Run
 
 V1, V2, V3, V4, V5, V6 = (ROOT / f"tests/stored/v{version}" for version in range(1, 7))
@@ -144,8 +144,10 @@ def test_a_format_from_a_newer_release_is_named(tmp_path, record):
 def settings(request, monkeypatch):
     if request.param == "with a new setting":
         for name in ("BaseConfig", "HeadConfig", "EvalConfig"):
-            grown = make_dataclass(name, [("novel", int, 7)], bases=(getattr(plan, name),), frozen=True, kw_only=True)
-            monkeypatch.setattr(plan, name, grown)
+            grown = make_dataclass(
+                name, [("novel", int, 7)], bases=(getattr(study_plan, name),), frozen=True, kw_only=True
+            )
+            monkeypatch.setattr(study_plan, name, grown)
     return request.param
 
 
@@ -153,9 +155,9 @@ def test_the_shipped_studies_keep_their_names(settings):
     for study, expected in json.loads((V1 / "study-names.json").read_text()).items():
         assert expected == {
             base.config.folder.name: {"evaluation": base.key, "heads": " ".join(head.label for head in base.heads)}
-            for base in plan.make_plan(StudyConfig(study=study, set=("base.init=torch",))).bases
+            for base in study_plan.make_plan(StudyConfig(study=study, set=("base.init=torch",))).bases
         }
-        for base in plan.make_plan(StudyConfig(study=study)).bases:
+        for base in study_plan.make_plan(StudyConfig(study=study)).bases:
             has_new_weights = base.config.model in ("wrn-28-10", "resnet50")
             assert (base.config.folder.name in expected) != has_new_weights
 
@@ -163,7 +165,7 @@ def test_the_shipped_studies_keep_their_names(settings):
 @pytest.mark.parametrize("settings", ["with a new setting"], indirect=True)
 def test_a_new_setting_enters_a_name_where_it_is_used(settings):
     def planned(*changes):
-        return plan.make_plan(StudyConfig(study="cnn", set=changes)).bases[0]
+        return study_plan.make_plan(StudyConfig(study="cnn", set=changes)).bases[0]
 
     usual = planned()
     assert planned("base.novel=7") == usual

@@ -7,10 +7,10 @@ import pytest
 import torch
 from helpers import QUICK_HEAD, TINY, call_tst, refusal, run_tst, same_tensors, tensorboard_steps
 
-from tst_utils.models.backbones import architectures
+from tst_utils.models import networks as architectures
 from tst_utils.scripts import train_base
-from tst_utils.system import stopping
 from tst_utils.training import checkpoint
+from tst_utils.training import checkpoint as stopping
 from tst_utils.training.checkpoint import CheckpointSchedule, checkpoint_info
 from tst_utils.training.head_trainer import HeadTrainer
 from tst_utils.training.tracking import read_curves

@@ -109,7 +109,7 @@ def test_the_launchers_defaults_are_told_from_the_users_choices(tmp_path, monkey
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setenv("HF_HOME", str(tmp_path))
     script = tmp_path / "show.py"
-    script.write_text("from tst_utils.system.launcher import launcher_choices as c\nprint(c().precision, c().threads)")
+    script.write_text("from tst_utils.machine import launcher_choices as c\nprint(c().precision, c().threads)")
     assert finish(start(*LAUNCH, *flags.split(), script)).stdout.strip() == expected
 
 

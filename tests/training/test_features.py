@@ -7,10 +7,10 @@ import torch
 from helpers import random_images
 
 from tst_utils import Preprocessing, TstError
+from tst_utils.data.augment import ToInput, draw_augmentation
 from tst_utils.data.images import ImageSet
-from tst_utils.data.transforms import ToInput, draw_augmentation
-from tst_utils.models.backbones.architectures import wide_resnet
-from tst_utils.models.backbones.feature_extractor import Backbone
+from tst_utils.models.backbone import Backbone
+from tst_utils.models.networks import wide_resnet
 from tst_utils.training.features import FeatureStore
 from tst_utils.training.runtime import Runtime
 

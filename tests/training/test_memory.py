@@ -9,11 +9,11 @@ SCRIPT = """
 import sys
 from functools import partial
 import numpy as np, torch
-from tst_utils.config.stage_settings import HeadConfig
+from tst_utils.config.stages import HeadConfig
 from tst_utils.data.feature_set import FeatureSet
-from tst_utils.evaluation.head_seeds import sampled_logits
-from tst_utils.evaluation.passes import Passes
-from tst_utils.models.heads.stack import HeadShape
+from tst_utils.evaluation.run_models import sampled_logits
+from tst_utils.evaluation.rows import Passes
+from tst_utils.models.heads import HeadShape
 from tst_utils.training.runtime import Runtime
 from tst_utils.scripts.train_head import epochs
 from tst_utils.training.head_trainer import HeadTrainer

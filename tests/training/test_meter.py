@@ -2,9 +2,8 @@ import pytest
 import torch
 from helpers import overconfident_logits
 
-from tst_utils.metrics.calibration_error import Tally
-from tst_utils.metrics.definitions import tally_figures
 from tst_utils.metrics.outcomes import ModelOutputs
+from tst_utils.metrics.scores import Tally, tally_figures
 from tst_utils.training.tracking import Meter
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import TINY, refusal, run_tst
 
-from tst_utils.config.stage_settings import RECIPES, BaseConfig
+from tst_utils.config.stages import RECIPES, BaseConfig
 from tst_utils.training.recipe import learning_rate, make_optimizer, orthogonalised
 from tst_utils.training.run import Run
 

@@ -9,12 +9,11 @@ from helpers import TINY, call_tst, contents, refusal, run_tst, same_tensors, te
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tst_utils.config.stage_settings import BaseConfig, Locations
-from tst_utils.data.transforms import ToInput, draw_augmentation
-from tst_utils.models.backbones.building import new_backbone
+from tst_utils.config.stages import BaseConfig, Locations
+from tst_utils.data.augment import ToInput, draw_augmentation
+from tst_utils.models.build import new_backbone
 from tst_utils.scripts import train_base
-from tst_utils.storage.digests import derive_seed
-from tst_utils.storage.files import sole_writer
+from tst_utils.storage.files import derive_seed, sole_writer
 from tst_utils.training.recipe import learning_rate
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import load_splits

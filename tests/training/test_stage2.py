@@ -16,8 +16,8 @@ from helpers import (
 )
 from safetensors.torch import load_file
 
-from tst_utils.config.stage_settings import BaseConfig, HeadConfig
-from tst_utils.models.heads import stack
+from tst_utils.config.stages import BaseConfig, HeadConfig
+from tst_utils.models import heads
 from tst_utils.training.run import Run
 from tst_utils.training.stored_head import stored_heads
 from tst_utils.training.tracking import read_curves
@@ -49,7 +49,7 @@ def test_a_second_head_and_a_second_evaluation_run_no_backbone_pass(run, tmp_pat
 
 def test_more_seeds_and_epochs_extend_a_head(run, monkeypatch):
     head(run, "--method", "vtst", "--name", "once", "--seeds", "0-4", "--epochs", 4)
-    monkeypatch.setattr(stack, "GROUP_SEEDS", 2)
+    monkeypatch.setattr(heads, "GROUP_SEEDS", 2)
     head(run, "--method", "vtst", "--name", "twice")
     head(run, "--method", "vtst", "--name", "twice", "--seeds", "2-4", "--epochs", 4)
     for seed in range(5):

@@ -9,23 +9,24 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tst_utils.cli.startup import launched_processes, start_runtime, tune_torch
-from tst_utils.config.calibrate_settings import CalibrateConfig, FeaturesConfig
-from tst_utils.config.input_settings import PredictionSettings
-from tst_utils.config.job_settings import (
+from tst_utils.config.commands import (
     CacheConfig,
+    CalibrateConfig,
     CheckConfig,
     ExportConfig,
+    FeaturesConfig,
     PredictConfig,
     ScoreConfig,
     ServingOptions,
 )
+from tst_utils.config.inputs import PredictionSettings
 from tst_utils.config.names import check_trained_model, locate_dataset, printable
+from tst_utils.console import reader_left, say, show, size_on_disk, speaks, tab_separated
 from tst_utils.errors import AnswersNothing, CheckFailed
-from tst_utils.system.console import reader_left, say, show, size_on_disk, speaks, tab_separated
 
 if TYPE_CHECKING:
-    from tst_utils.jobs.calibrate.flow import Calibrated
-    from tst_utils.jobs.predict import Answered
+    from tst_utils.commands.calibrate.flow import Calibrated
+    from tst_utils.commands.predict import Answered
     from tst_utils.serving.served import Served
     from tst_utils.serving.shipped import Shipped
 
@@ -38,22 +39,22 @@ def calibrate_images(config: CalibrateConfig) -> "Calibrated":
     locate_dataset(str(config.data))
     check_trained_model(model)
     runtime = start_runtime()
-    from tst_utils.jobs.calibrate import from_images
-    from tst_utils.jobs.subject import Subject
+    from tst_utils.commands.calibrate import from_images
+    from tst_utils.commands.load import LoadedModel
 
-    return from_images.calibrate_images(config, lambda: Subject.of(config, runtime), runtime)
+    return from_images.calibrate_images(config, lambda: LoadedModel.of(config, runtime), runtime)
 
 
 def calibrate(config: CalibrateConfig) -> None:
     if config.predictions is None:
         result = calibrate_images(config)
     elif speaks():  # Under a launcher, one process does it.
-        from tst_utils.jobs.calibrate.from_predictions import calibrate_predictions
+        from tst_utils.commands.calibrate.from_predictions import calibrate_predictions
 
         result = calibrate_predictions(config)
     else:
         return
-    from tst_utils.report.tabulation import headline_tables
+    from tst_utils.report.tables import headline_tables
 
     tables = (table.text() for table in headline_tables(result.evaluation))
     show(
@@ -91,7 +92,7 @@ def _print_answers(answers: "Answered", as_json: bool, needs_reader: bool) -> No
 
 
 def _open_images_model(config: PredictConfig | CheckConfig, options: ServingOptions) -> "Served":
-    from tst_utils.jobs.open_folder import open_served
+    from tst_utils.commands.open_folder import open_served
     from tst_utils.serving.onnx import OnnxNetwork
 
     start = partial(start_runtime, repeatable=True, cpu=config.device == "cpu")
@@ -102,8 +103,8 @@ def _open_images_model(config: PredictConfig | CheckConfig, options: ServingOpti
 
 
 def predict(config: PredictConfig, needs_reader: bool = True) -> None:
-    from tst_utils.data.remarks import report_damaged
-    from tst_utils.jobs.predict import answer_images, answer_rows, check_csv, csv_rows
+    from tst_utils.commands.predict import answer_images, answer_rows, check_csv, csv_rows
+    from tst_utils.data.pixels import report_damaged
     from tst_utils.serving.model_record import takes_predictions
     from tst_utils.storage.files import write_csv
 
@@ -135,8 +136,8 @@ def check(config: CheckConfig) -> None:
     model = model_to_check(config)
     if not speaks():  # Under a launcher, one process does it.
         return
-    from tst_utils.jobs.check.checkup import check_model, write_reweighted
-    from tst_utils.report.check_report import check_sentences, check_tables
+    from tst_utils.commands.check.checkup import check_model, write_reweighted
+    from tst_utils.report.check_page import check_sentences, check_tables
 
     findings = check_model(model, config)
     adjusted = write_reweighted(findings, config) if config.reweight else None
@@ -153,14 +154,14 @@ def check(config: CheckConfig) -> None:
 
 def features(config: FeaturesConfig) -> None:
     runtime = start_runtime()
-    from tst_utils.jobs.features import write_features
+    from tst_utils.commands.features import write_features
 
     shapes = write_features(config, runtime)
     _teller(config.out)(f"Wrote {config.out}: {', '.join(f'{name} {shape}' for name, shape in shapes.items())}.")
 
 
 def export(config: ExportConfig) -> None:
-    from tst_utils.jobs.export import export_calibrator, export_model
+    from tst_utils.commands.export import export_calibrator, export_model
     from tst_utils.serving.model_record import takes_predictions
 
     lines = export_calibrator(config) if takes_predictions(config.folder) else export_model(config, start_runtime)
@@ -169,9 +170,9 @@ def export(config: ExportConfig) -> None:
 
 
 def score(config: ScoreConfig) -> None:
+    from tst_utils.commands.score import score_predictions, score_sentences, write_score_report
     from tst_utils.data.prediction_files import read_predictions
-    from tst_utils.jobs.score import score_predictions, score_sentences, write_score_report
-    from tst_utils.report.tabulation import evidence_tables, headline_tables
+    from tst_utils.report.tables import evidence_tables, headline_tables
     from tst_utils.storage.ownership import SCORE, check_owner, default_score_folder
 
     if not speaks():  # Under a launcher, one process does it.

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from tst_utils.cli.shutdown import skip_last_collection, skip_teardown
 from tst_utils.cli.startup import new_runtime, start_runtime
-from tst_utils.config.settings import Settings
+from tst_utils.config.options import Settings
+from tst_utils.console import outlast_readers, write_lines
 from tst_utils.errors import AnswersNothing, CheckFailed, Finding, TstError, unknown_name
-from tst_utils.system.console import outlast_readers, write_lines
-from tst_utils.system.libraries import naming_missing_libraries
+from tst_utils.libraries import naming_missing_libraries
 from tst_utils.version import VERSION
 
 if TYPE_CHECKING:

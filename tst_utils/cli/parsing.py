@@ -14,8 +14,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import tyro
 
-from tst_utils.config.promise import ErrorRate
-from tst_utils.config.settings import Settings, flag
+from tst_utils.config.commands import ErrorRate
+from tst_utils.config.options import Settings, flag
 from tst_utils.errors import TstError, unknown_name
 
 S = TypeVar("S", bound=Settings)
@@ -53,7 +53,7 @@ def _hiding_a_blocked_torch() -> Iterator[None]:
 def _config_file(words: Sequence[str]) -> dict[str, Any]:
     if "--config" not in words[:-1]:
         return {}
-    from tst_utils.storage.yaml_text import read_yaml  # A fifth of the time that --help would take.
+    from tst_utils.storage.formats import read_yaml  # A fifth of the time that --help would take.
 
     return read_yaml(Path(words[words.index("--config") + 1]))
 

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from tst_utils.cli.startup import start_runtime
-from tst_utils.config.job_settings import DemoConfig, StudyConfig
+from tst_utils.config.commands import DemoConfig, StudyConfig
 from tst_utils.config.names import locate_dataset
-from tst_utils.config.stage_settings import BaseConfig, EvalConfig, HeadConfig
-from tst_utils.system.console import show
+from tst_utils.config.stages import BaseConfig, EvalConfig, HeadConfig
+from tst_utils.console import show
 
 
 def _check_run(folder: Path) -> None:
@@ -43,27 +43,27 @@ def evaluate(config: EvalConfig) -> None:
 
 
 def demo(config: DemoConfig) -> None:
-    from tst_utils.report.page import check_replaceable
+    from tst_utils.report.html import check_replaceable
 
     check_replaceable(config.out)  # Not only after training.
     runtime = start_runtime()
     from tst_utils.cli.tour import ship
-    from tst_utils.jobs.demo import run_demo
+    from tst_utils.commands.demo import run_demo
 
     run_demo(config, runtime)
     ship(config, runtime)
 
 
 def study(config: StudyConfig) -> None:
-    from tst_utils.jobs.study.plan import make_plan
+    from tst_utils.commands.study_plan import make_plan
 
     plan = make_plan(config)
     if config.dry_run:
-        from tst_utils.jobs.study.dry_run import work_table
+        from tst_utils.commands.study_dry_run import work_table
 
         show(work_table(plan).text())
         return
     runtime = start_runtime()
-    from tst_utils.jobs.study.execution import run_study
+    from tst_utils.commands.study import run_study
 
     show(*run_study(plan, runtime), f"Report: {config.out / 'report.html'}")

@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING
 
-from tst_utils.system.processes import ALONE, Processes
+from tst_utils.parallel import ALONE, Processes
 
 if TYPE_CHECKING:
     from tst_utils.training.runtime import Runtime

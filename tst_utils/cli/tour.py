@@ -5,13 +5,12 @@ from typing import TYPE_CHECKING
 
 from tst_utils.cli import engineering
 from tst_utils.cli.parsing import S, parse
-from tst_utils.config.calibrate_settings import CalibrateConfig
-from tst_utils.config.job_settings import CheckConfig, DemoConfig, PredictConfig
-from tst_utils.jobs.calibrate.fitness import FEWEST_IMAGES
-from tst_utils.jobs.check.checkup import check_model
-from tst_utils.jobs.demo import write_new_images
-from tst_utils.report.check_report import check_sentences
-from tst_utils.system.console import say, show
+from tst_utils.commands.calibrate.fitness import FEWEST_IMAGES
+from tst_utils.commands.check.checkup import check_model
+from tst_utils.commands.demo import write_new_images
+from tst_utils.config.commands import CalibrateConfig, CheckConfig, DemoConfig, PredictConfig
+from tst_utils.console import say, show
+from tst_utils.report.check_page import check_sentences
 
 if TYPE_CHECKING:
     from tst_utils.training.runtime import Runtime

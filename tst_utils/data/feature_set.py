@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tst_utils.data.sampling import stratified_sample
+from tst_utils.data.groups import stratified_sample
 
 CHUNK_IMAGES = 512
 REFERENCE_IMAGES = 4096

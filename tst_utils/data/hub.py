@@ -8,18 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from tst_utils.config.input_settings import DataSettings
+from tst_utils.config.inputs import DataSettings
+from tst_utils.console import warn
+from tst_utils.data.download import retrying_hub_requests
+from tst_utils.data.image_tables import BATCH_ROWS, ImageColumn, encoded_rows, image_column, is_small
 from tst_utils.data.listing import Listing
-from tst_utils.data.parquet import BATCH_ROWS, ImageColumn, encoded_rows, image_column, is_small
 from tst_utils.data.pixels import Encoded
 from tst_utils.data.vocabulary import LABEL_COLUMNS, SPLIT_NAMES
 from tst_utils.errors import NotAvailable, TstError, first_line, reading, some
+from tst_utils.parallel import Processes
 from tst_utils.storage.cache import files_digest, mark_used
-from tst_utils.storage.digests import digest
-from tst_utils.storage.files import write_atomically
-from tst_utils.system.console import warn
-from tst_utils.system.processes import Processes
-from tst_utils.system.retries import retrying_hub_requests
+from tst_utils.storage.files import digest, write_atomically
 
 # A WebDataset's columns are the extensions of its files.
 WEBDATASET_IMAGES = ("jpg", "jpeg", "png", "webp", "tif", "tiff", "bmp", "ppm")

@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import xxhash
 
-from tst_utils.data.columns import Column, Table
-from tst_utils.data.decoding import FileSource
+from tst_utils.console import Description
 from tst_utils.data.groups import FEW_GROUPS, NO_GROUPS, group_columns, merged, plain_id
-from tst_utils.data.images import Source, number_classes, sorted_classes
+from tst_utils.data.images import FileSource, Source, number_classes, sorted_classes
+from tst_utils.data.tables import Column, Table
 from tst_utils.data.vocabulary import SPLITS, column_key, folded, letters_and_digits, split_named
 from tst_utils.errors import TstError, some
-from tst_utils.system.console import Description
 
 UNREAD_SPLITS = "may hold splits, and is not read. For that, give it as the data. --split-column none passes over it."
 

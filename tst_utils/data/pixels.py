@@ -1,9 +1,15 @@
-"""One image's file to RGB pixels, as a viewer shows them."""
+"""Which files are images, and how one becomes RGB pixels as a viewer shows them."""
 
 import functools
 import importlib
 import io
+import os
+import re
+import struct
+import unicodedata
 import warnings
+import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,11 +17,119 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from tst_utils.data.image_repair import repaired
+from tst_utils.config.names import printable
+from tst_utils.console import say, warn
 from tst_utils.data.preprocessing import Geometry
-from tst_utils.data.remarks import BLANK, CLIPPED, DARK, PAGES
 from tst_utils.errors import TstError, first_line
-from tst_utils.system.threads import SharedContext
+from tst_utils.parallel import SharedContext
+
+# What is odd or wrong about images. Each kind is said once for a whole set.
+
+
+DARK, BLANK, CLIPPED, PAGES = "dark", "blank", "clipped", "pages"
+STORED = "It is set when training or calibrating, and stored with the model."
+SENTENCES = {
+    DARK: (
+        "use at most a quarter of their range of values, and so are nearly black",
+        f"--value-range gives the values of black and white, such as 0 4095 for 12 bits. {STORED}",
+    ),
+    BLANK: (
+        "are blank, since what is not transparent has the background's colour",
+        f"--background sets another, such as black. {STORED}",
+    ),
+    CLIPPED: ("have values outside --value-range", "Those count as black or white."),
+    PAGES: ("have several pages or frames", "Only the first is read."),
+}
+
+
+class FirstRemarks:
+    """Where images come one at a time, the first of a kind stands for all."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def warn(self, image: str, kinds: Iterable[str]) -> None:
+        for kind in sorted(set(kinds) - self._said):
+            self._said.add(kind)
+            fact, remedy = SENTENCES[kind]
+            warn(f"{printable(image)}, and perhaps later images, {fact}. {remedy}")
+
+
+class Remarks:
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._examples: dict[str, str] = {}
+
+    def add(self, image: str, kinds: Iterable[str]) -> None:
+        for kind in kinds:
+            self._counts[kind] += 1
+            self._examples.setdefault(kind, printable(image))
+
+    def sentences(self) -> list[str]:
+        return [
+            f"{self._counts[kind]:,} of the images, such as {self._examples[kind]}, {fact}. {remedy}"
+            for kind, (fact, remedy) in SENTENCES.items()
+            if kind in self._counts
+        ]
+
+
+def report_damaged(problems: list[str], skip: bool) -> None:
+    listing = "".join(f"\n  {problem}" for problem in sorted(problems))
+    if problems and not skip:
+        raise TstError(f"Cannot read {len(problems)} of the images. Mend them, or pass --skip-damaged:{listing}")
+    if problems:
+        say(f"Skipping {len(problems)} of the images:{listing}")
+
+
+# Files that Pillow refuses although every pixel is there.
+
+
+PNG_START = b"\x89PNG\r\n\x1a\n"
+PNG_CHUNKS_THAT_SHOW = (b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"IDAT", b"IEND")
+JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
+JPEG_FRAMES = (b"\xff\xc0\0", b"\xff\xc1\0", b"\xff\xc2\0")
+JPEG_SCAN = rb"\xff\xda\0.([\1-\4])"
+FILLER_BYTES = 64
+
+
+def _without_text_chunks(content: bytes) -> bytes | None:
+    """None if a chunk that the picture depends on is damaged."""
+    kept, start = [PNG_START], len(PNG_START)
+    while start + 12 <= len(content):
+        length, kind = struct.unpack_from(">I4s", content, start)
+        chunk = content[start : start + length + 12]
+        if kind in PNG_CHUNKS_THAT_SHOW:
+            if zlib.crc32(chunk[4:-4]).to_bytes(4) != chunk[-4:]:
+                return None
+            kept.append(chunk)
+        start += len(chunk)
+    return b"".join(kept)
+
+
+def _has_every_scan(jpeg: bytes) -> bool:
+    """A progressive JPEG that is cut between two scans decodes, to a blurred picture."""
+    frame = jpeg[max(jpeg.rfind(marker) for marker in JPEG_FRAMES) :]  # An earlier one is the thumbnail's.
+    finished = 0
+    for scan in re.finditer(JPEG_SCAN, frame, re.DOTALL):
+        channels = scan[1][0]
+        if len(band := frame[scan.end() + 2 * channels :][:3]) == 3 and not band[2] & 15:  # No lower bits follow.
+            finished += channels * (band[1] - band[0] + 1)
+    return len(frame) > 9 and finished >= 64 * frame[9]
+
+
+def repaired(content: bytes) -> list[bytes]:
+    """Mended copies of a file. They count only if all give the same pixels.
+
+    A JPEG gets its end marker after different fillers, so that a pixel which is missing would differ.
+    """
+    if content.startswith(JPEG_START) and _has_every_scan(content):
+        return [content + filler * FILLER_BYTES + JPEG_END for filler in (b"\x00", b"\x5a", b"\xb7")]
+    mended = _without_text_chunks(content) if content.startswith(PNG_START) else None
+    return [mended] if mended else []
+
+
+# One image's file to RGB pixels, as a viewer shows them.
+
 
 MAX_PIXELS = 256_000_000  # The largest phone cameras take 200 million.
 MAX_FILE_BYTES = 1 << 30
@@ -192,3 +306,68 @@ def _over_background(image: Image.Image, geometry: Geometry, remarks: list[str])
     if np.min(image.getchannel("A").getextrema()) < 128 and np.ptp(flat.getextrema(), axis=1).max() < BLANK_CONTRAST:
         remarks.append(BLANK)
     return flat
+
+
+# Which files under a folder are images.
+
+
+IMAGE_SUFFIXES = frozenset(
+    {
+        ".jpg",
+        ".jpeg",
+        ".jpe",
+        ".jfif",
+        ".png",
+        ".webp",
+        ".tif",
+        ".tiff",
+        ".bmp",
+        ".gif",
+        ".ppm",
+        ".pgm",
+        ".avif",
+        ".jp2",
+    }
+    | {".heic", ".heif"}
+)
+SYSTEM_FILES = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"})
+
+
+def entries(folder: Path) -> Iterator[Path]:
+    """Only the names are held, since a million paths would take a gigabyte."""
+    names = [name for name in os.listdir(folder) if name[0] != "." and name.lower() not in SYSTEM_FILES]  # noqa: PTH208
+    names.sort(key=lambda name: unicodedata.normalize("NFC", name))
+    return (folder / name for name in names)
+
+
+def walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    ancestors = ancestors or frozenset(parent.resolve() for parent in Path(os.path.abspath(folder)).parents)  # noqa: PTH100
+    if (real := folder.resolve()) in ancestors:  # A link back to a parent.
+        return
+    for path in entries(folder):
+        yield from walk(path, ancestors | {real}) if path.is_dir() else [path]
+
+
+def has_image_suffix(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES
+
+
+def is_image(path: Path) -> bool:
+    """By its extension, or without one, by its first bytes. `scan.001` has none."""
+    if has_image_suffix(path):
+        return True
+    if (path.suffix[1:2].isalpha() and len(path.suffix) <= 5) or not path.is_file():
+        return False
+    return starts_like_an_image(path)
+
+
+def each_image(folder: Path) -> Iterator[Path]:
+    return filter(is_image, walk(folder))
+
+
+def image_files(folder: Path) -> list[Path]:
+    return list(each_image(folder))
+
+
+def loose_images(folder: Path) -> Iterator[Path]:
+    return filter(is_image, entries(folder))

@@ -9,8 +9,8 @@ from typing import Any, Literal, Self
 import numpy as np
 from PIL import Image, ImageColor
 
-from tst_utils.config import limits
-from tst_utils.config.input_settings import PixelSettings
+from tst_utils import limits
+from tst_utils.config.inputs import PixelSettings
 from tst_utils.errors import TstError
 
 CHANNEL_RANGE = 1e9  # Far beyond any mean or deviation, and well within float32.

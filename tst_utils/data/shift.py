@@ -6,16 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from tst_utils.config.shift_choices import SEVERITIES, corruption_names
+from tst_utils.config.names import SEVERITIES, corruption_names
 from tst_utils.data.corruptions import CorruptedSet
 from tst_utils.data.download import download, file_md5, unpack_folder
+from tst_utils.data.groups import stratified_sample
 from tst_utils.data.images import ImageSet
-from tst_utils.data.sampling import stratified_sample
 from tst_utils.data.splits import DataAccess
 from tst_utils.errors import NotAvailable, TstError, reading
+from tst_utils.storage.arrays import map_array
 from tst_utils.storage.cache import mark_used
 from tst_utils.storage.files import require_disk, waiting_lock
-from tst_utils.storage.mapped_array import map_array
 
 ShiftSets = dict[tuple[str, int], ImageSet]
 

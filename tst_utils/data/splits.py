@@ -1,31 +1,40 @@
-"""Training, validation and test sets: seeded, stratified, and the same in every stage."""
+"""Training, validation and test sets: seeded, stratified, independent of each other, and the same in every stage."""
 
 import dataclasses
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from tst_utils.config.input_settings import DataSettings
-from tst_utils.config.shift_choices import locate_shift
-from tst_utils.config.stage_settings import Locations
-from tst_utils.data.catalog import DATASETS, built_in_source, dataset_spec, demo_source
-from tst_utils.data.class_matching import respelt
-from tst_utils.data.groups import NO_GROUPS
-from tst_utils.data.images import ImageSet, Source, sorted_classes
+from tst_utils.config.inputs import DataSettings
+from tst_utils.config.names import locate_shift
+from tst_utils.config.stages import Locations
+from tst_utils.console import Description, Note, say, warn
+from tst_utils.data.classes import respelt
+from tst_utils.data.datasets import DATASETS, built_in_source, dataset_spec, demo_source
+from tst_utils.data.groups import (
+    NO_GROUPS,
+    TEST_FRACTION,
+    copies_among,
+    merged,
+    one_of_each,
+    stratified_order,
+    stratified_sample,
+    stratified_split,
+    thumbnails_of,
+)
+from tst_utils.data.images import ImageSet, Source, fingerprints_of, sorted_classes
 from tst_utils.data.listing import number_groups
+from tst_utils.data.pixels import Remarks, report_damaged
 from tst_utils.data.preprocessing import Geometry
-from tst_utils.data.remarks import Remarks, report_damaged
-from tst_utils.data.sampling import TEST_FRACTION, stratified_sample, stratified_split
 from tst_utils.data.user_data import NO_FLAGS, unlabelled_source, user_sources
 from tst_utils.data.vocabulary import SPLITS
 from tst_utils.errors import TstError, some
+from tst_utils.parallel import ALONE, Processes
 from tst_utils.storage.cache import cache_root
-from tst_utils.storage.digests import digest
-from tst_utils.system.console import say, warn
-from tst_utils.system.processes import ALONE, Processes
+from tst_utils.storage.files import digest
 
 
 @dataclass(frozen=True)
@@ -269,3 +278,145 @@ def classes_of(parts: list[Part]) -> tuple[str, ...]:
     """One list for all splits, so that labels keep their meaning where a split lacks a class."""
     names = {name for part in parts for name in part.classes}
     return next((part.classes for part in parts if set(part.classes) == names), None) or sorted_classes(names)
+
+
+# Splits that share no group: no patient, video or photo has images in two of them.
+
+
+Traces = dict[str, np.ndarray]
+"""What some images are known by without their pixels: any of `thumbnails`, `fingerprints` and their groups' `ids`."""
+
+
+def traces_of(splits: Splits, name: str, blocks: Iterable[np.ndarray] | None = None) -> Traces:
+    """With a row for each image of a split. `blocks` are its pixels at another size."""
+    part = splits.parts[name]
+    found = [(thumbnails_of(block), fingerprints_of(block)) for block in blocks or splits.sets[name].blocks()]
+    thumbnails, fingerprints = map(np.concatenate, zip(*found, strict=True))
+    ids = np.array([ids[part.rows] for ids in part.source.group_ids.values()], np.uint64).reshape(-1, len(part.rows))
+    return {"thumbnails": thumbnails, "fingerprints": fingerprints, "ids": ids.T}
+
+
+def with_groups(splits: Splits, seen: Mapping[str, Traces], own: Sequence[Traces] = ()) -> Splits:
+    """With the groups that columns, copies and chains of both make, across all splits.
+
+    `seen` are the images that a run knows, as in `Splits.seen`. `own` has each split at the size of those.
+    """
+    own = own or [traces_of(splits, name) for name in splits.sets]
+    ends = np.cumsum([len(images) for images in splits.sets.values()])
+    thumbnails = [traces.get("thumbnails", own[0]["thumbnails"][:0]) for traces in (*own, *seen.values())]
+    starts = np.cumsum([*map(len, thumbnails)])[len(own) - 1 : -1]
+    copies, *theirs = np.split(copies_among(np.concatenate(thumbnails)), starts)
+    fingerprints = np.concatenate([traces["fingerprints"] for traces in own])
+    parts = [splits.parts[name] for name in splits.sets]
+    named = [part.source.groups[part.rows] for part in parts if part.source.groups is not None]
+    groups, known = merged(copies, fingerprints, np.concatenate(named or [copies])), {}
+    for (role, traces), their_copies in zip(seen.items(), theirs, strict=True):
+        is_seen = np.isin(copies, their_copies) | np.isin(fingerprints, traces.get("fingerprints", fingerprints[:0]))
+        ids = traces.get("ids", fingerprints[:0])
+        is_seen |= np.concatenate([np.isin(ours["ids"], ids[ids > 0]).any(1) for ours in own])
+        known[role] = np.unique(groups[is_seen])
+    of_splits = zip(splits.sets.items(), np.split(groups, ends[:-1]), strict=True)
+    return replace(splits, sets={name: replace(images, groups=part) for (name, images), part in of_splits}, seen=known)
+
+
+def cut_by_groups(splits: Splits, seed: int) -> Splits:
+    """Splits that were cut from one source, and share a group, are cut again. They keep their shares, of the groups."""
+    sets, parts = dict(splits.sets), dict(splits.parts)
+    for source in dict.fromkeys(part.source for part in parts.values()):
+        names = [name for name in reversed(sets) if parts[name].source is source]
+        distinct = np.concatenate([np.unique(sets[name].grouping) for name in names])
+        if len(np.unique(distinct)) == len(distinct):
+            continue
+        rows = np.concatenate([parts[name].rows for name in names])
+        pool = ImageSet.joined([sets[name] for name in names]).subset(rows.argsort())
+        rows, left = np.sort(rows), np.arange(len(rows))
+        for done, name in enumerate(names):
+            share = len(splits.sets[name]) / sum(len(splits.sets[other]) for other in names[done:])
+            taken, rest = stratified_split(pool.labels[left], share, seed, name, groups=pool.grouping[left])
+            sets[name], parts[name] = pool.subset(left[taken]), replace(parts[name], rows=rows[left[taken]])
+            left = left[rest]
+    return replace(splits, sets=sets, parts=parts)
+
+
+def shared_with_earlier(splits: Splits) -> dict[str, np.ndarray]:
+    """For val and test, a mask of the images whose group the model has learnt from, or an earlier split has."""
+    earlier, masks = splits.seen.get("train", np.zeros(0, np.int64)), {}
+    for name, images in splits.sets.items():
+        if name != "train":
+            masks[name] = np.isin(images.grouping, earlier)
+        earlier = np.union1d(earlier, images.grouping)
+    return masks
+
+
+def repeated_in_val(splits: Splits) -> np.ndarray:
+    """A mask of all but one of each set of identical images. Stored runs' answers depend on which one stays."""
+    part = splits.parts["val"]
+    order = stratified_order(np.zeros_like(part.source.labels), "copies")[part.rows].argsort()
+    first = order[np.unique(splits.sets["val"].fingerprints[order], return_index=True)[1]]
+    return ~np.isin(np.arange(len(order)), first)
+
+
+def ineligible_images(splits: Splits, seed: int) -> dict[str, np.ndarray]:
+    """Masks that leave each group in one split, each image once in val, and one image of each group in test."""
+    masks, test = shared_with_earlier(splits), splits.sets["test"]
+    masks["val"] |= repeated_in_val(splits)
+    masks["test"] |= ~np.isin(range(len(test)), one_of_each(test.grouping, seed))
+    return masks
+
+
+def note_groups(splits: Splits, note: Note) -> None:
+    """Say what was found, with examples to look at."""
+    groups = np.concatenate([images.grouping for images in splits.sets.values()])
+    if (counts := np.bincount(groups)).max() > 1:
+        largest = [
+            splits.parts[name].source.describe(row)
+            for name, images in splits.sets.items()
+            for row in splits.parts[name].rows[images.grouping == counts.argmax()]
+        ]
+        note(
+            Description(
+                f"The {len(groups):,} images count as {np.count_nonzero(counts):,} independent ones, since the copies "
+                f"of a photo are one group, as are images with the same id. The largest group is {some(largest, 2)}."
+            )
+        )
+    for name, mask in shared_with_earlier(splits).items():
+        part, other = splits.parts[name], "a training image" if name == "val" else "a training or val image"
+        if mask.any():
+            note(
+                f"Leaving out {mask.sum():,} of the {len(mask):,} {name} images, such as "
+                f"{part.source.describe(part.rows[mask.argmax()])}. Each is {other}, a copy of one, or in its group."
+            )
+
+
+# What in a user's data would make its figures misleading.
+
+
+UNEQUAL_RATIO = 5
+
+
+def _unequal_classes(splits: Splits) -> list[str]:
+    counts = np.bincount(splits.sets["val"].labels)
+    present = np.flatnonzero(counts)
+    rare, common = present[counts[present].argmin()], counts.argmax()
+    if counts[common] < UNEQUAL_RATIO * counts[rare]:
+        return []
+    return [
+        f"The classes are very unequal: the val split has {counts[common]:,} images of {splits.classes[common]} and "
+        f"{counts[rare]:,} of {splits.classes[rare]}. The probabilities are calibrated for these shares, and the "
+        "figures say little about the rare classes."
+    ]
+
+
+def data_warnings(splits: Splits) -> list[str]:
+    """Warn of each flaw, and return the warnings after the notes on how the data was read."""
+    warnings = []
+    in_any = {label for images in splits.sets.values() for label in np.unique(images.labels).tolist()}
+    for split, images in splits.sets.items():
+        if absent := [splits.classes[label] for label in sorted(in_any - set(images.labels.tolist()))]:
+            warnings.append(f"The {split} split has no image of {some(absent)}.")
+    if splits.test_only:
+        warnings.append(f"Test images of {some(splits.test_only)} are left out: no other split has that class.")
+    warnings += _unequal_classes(splits)
+    for warning in warnings:
+        warn(warning)
+    return [*splits.notes, *warnings]

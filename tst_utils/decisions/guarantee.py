@@ -1,20 +1,181 @@
-"""Set the thresholds that keep a promise, and say where it cannot be kept. Every job comes through here."""
+"""Set the thresholds that keep a promise, and say where it cannot be kept."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
+import scipy  # Its parts load on first use, which serving never makes.
 
-from tst_utils.config.promise import Promise
-from tst_utils.decisions.abstention import Ladder, images_to_prove
-from tst_utils.decisions.held_out import FAMILIARITY, HeldOut
-from tst_utils.decisions.sample_size import risk_of, too_few, usable_share
-from tst_utils.decisions.shortlists import images_to_cover, shortlist_threshold, true_class_scores
-from tst_utils.decisions.statements import percent
-from tst_utils.decisions.thresholds import ALL_CLASSES, NEVER, TOP_CLASS_ONLY, ByClass, Thresholds, just_below
+from tst_utils.config.commands import Promise
+from tst_utils.console import Note
+from tst_utils.decisions.thresholds import (
+    ALL_CLASSES,
+    FAMILIARITY,
+    NEVER,
+    TOP_CLASS_ONLY,
+    ByClass,
+    HeldOut,
+    Thresholds,
+    just_below,
+    percent,
+)
 from tst_utils.errors import some
-from tst_utils.metrics.array_ops import as_float32
-from tst_utils.system.console import Note
+from tst_utils.metrics.outcomes import ModelOutputs, as_float32
+from tst_utils.storage.files import derive_seed
+
+# The confidence below which to abstain: proved by Learn then Test (Angelopoulos et al., 2021).
+
+
+STARTS = (1 / 8, 1 / 4, 1 / 2, 3 / 4)  # Shares of the images. They must not depend on the labels.
+MOST_IMAGES = 10**15
+RATES = np.arange(1, 1000) / 1000
+
+
+def images_to_prove(error_rate: float, risk: float) -> int:
+    """So many answers without an error prove the rate. Fewer prove nothing."""
+    return math.ceil(min(math.log(risk) / math.log1p(-error_rate), MOST_IMAGES))
+
+
+def _starts(images: int, error_rate: float, risk: float) -> list[int]:
+    """One start is fragile where a few confident answers are wrong. With few images, several cost too much."""
+    fewest = images_to_prove(error_rate, risk)
+    if images < len(STARTS) * fewest:
+        return [fewest]
+    fewest = images_to_prove(error_rate, risk / len(STARTS))
+    return [max(math.ceil(share * images), fewest) for share in STARTS]
+
+
+@dataclass(frozen=True)
+class RiskCoverageCurve:
+    """Every threshold that some labelled images tell apart, from the strictest down. Equal confidences go together."""
+
+    thresholds: np.ndarray
+    answered: np.ndarray
+    errors: np.ndarray
+
+    @classmethod
+    def of(cls, confidence: np.ndarray, correct: np.ndarray) -> Self:
+        negated, level, counts = np.unique(-confidence, return_inverse=True, return_counts=True)
+        errors = np.bincount(level, 1 - correct, len(counts)).cumsum().astype(np.int64)
+        return cls(-negated, counts.cumsum(), errors)
+
+    @property
+    def images(self) -> int:
+        return int(self.answered.max(initial=0))
+
+    def _first_steps(self, error_rate: float, risk: float) -> np.ndarray:
+        return np.searchsorted(self.answered, _starts(self.images, error_rate, risk))
+
+    def proved(self, error_rate: float, risk: float) -> float:
+        """A threshold whose true error exceeds the rate with a chance of at most `risk`.
+
+        A threshold's p-value is the chance of so few errors if the true rate were `error_rate`. From each start, the
+        thresholds are tested downwards until one fails. The starts share the risk, and a run of tests that reaches
+        the next start hands its share on (the fallback procedure of Wiens, 2003).
+        """
+        p_values = scipy.special.bdtr(self.errors, self.answered, error_rate)
+        starts = self._first_steps(error_rate, risk)
+        loosest, level = NEVER, 0.0
+        for start, end in zip(starts, [*starts[1:], len(p_values)], strict=True):
+            level += risk / len(starts)
+            failures = np.flatnonzero(p_values[start:end] > level)
+            passed = failures[0] if len(failures) else end - start
+            if passed:
+                loosest = float(self.thresholds[start + passed - 1])
+            if len(failures):
+                level = 0.0
+        return loosest
+
+    def next_provable_rate(self, above: float, risk: float) -> float | None:
+        """To a tenth of a percent. Each is tried, since the starts move with the rate and a looser one can fail."""
+        for rate in RATES[above < RATES].tolist():
+            steps = self._first_steps(rate, risk)
+            steps = steps[steps < len(self.answered)]
+            may_start = (scipy.special.bdtr(self.errors[steps], self.answered[steps], rate) <= risk).any()
+            if may_start and self.proved(rate, risk) != NEVER:
+                return rate
+        return None
+
+    def answered_at(self, threshold: float) -> int:
+        return int(self.answered[self.thresholds >= threshold].max(initial=0))
+
+
+# Shortlists by split conformal prediction, with the score that gives the smallest sets (Sadinle et al., 2019).
+
+
+LOG_ROUNDING = 1e-3
+
+
+def true_class_scores(outputs: ModelOutputs, labels: np.ndarray) -> np.ndarray:
+    """The highest threshold at which each image's shortlist holds its true class.
+
+    The top class is on every list. So only probabilities of up to a half are compared, and their logarithms never
+    saturate.
+    """
+    log_true = outputs.log_probabilities[np.arange(len(labels)), labels]
+    return np.where(outputs.predicted == labels, TOP_CLASS_ONLY, log_true)
+
+
+def conformal_rank(images: int, coverage: float) -> int:
+    """So many of the images must be covered."""
+    return math.ceil(round((images + 1) * coverage, 9))
+
+
+def images_to_cover(coverage: float) -> int:
+    """With fewer, the rank exceeds their number."""
+    return math.ceil(round(coverage / (1 - coverage), 9))
+
+
+def shortlist_threshold(scores: np.ndarray, coverage: float) -> float:
+    rank = conformal_rank(len(scores), coverage)
+    if rank > len(scores):
+        return ALL_CLASSES
+    threshold = float(np.sort(scores)[-rank])
+    return threshold if threshold == TOP_CLASS_ONLY else just_below(threshold, scores, LOG_ROUNDING)
+
+
+# How many images a promise takes, and which are set aside for it.
+
+
+ALWAYS_DIVIDED = 118  # From here on, half is set aside even if it cannot prove this rate. It may prove a later one.
+FAMILIAR_SHARE = 0.88  # 5% of the images are rejected on average, and among few it can well be more.
+
+
+def risk_of(promise: Promise, classes: int) -> float:
+    """Classes share it, so that all keep the rate at once. Then the whole does too."""
+    return (1 - promise.confidence) / (classes if promise.per_class else 1)
+
+
+def usable_share(rejects: bool) -> float:
+    return FAMILIAR_SHARE if rejects else 1.0
+
+
+def too_few(promise: Promise, classes: int, pool: int, usable: float, of_a_run: bool = False) -> str:
+    """`usable` is the share of the `pool` that counts in a proof."""
+    assert promise.error_rate is not None
+    needed = math.ceil(round(images_to_prove(promise.error_rate, risk_of(promise, classes)) / usable, 6))
+    goal = f"an error rate of {percent(promise.error_rate)} at {percent(promise.confidence)} confidence"
+    images = f"{needed:,} independent {'test images' if of_a_run else 'calibration images beside any test images'}"
+    if promise.per_class:
+        return f"To promise {goal}, each class needs {images}, and none has so many."
+    times = math.ceil(10 * needed / pool) / 10
+    return f"To promise {goal} takes {images}, and there are {pool:,}. Give at least {times:,.1f} times as many."
+
+
+def divide_pool(promise: Promise, may_prove: np.ndarray, seed: int, always: bool = False) -> tuple[np.ndarray, ...]:
+    """The rows that fit and choose the calibrator, and those that are set aside: half, unless that proves nothing.
+
+    Only those that `may_prove` are set aside. The draw ignores the labels, so that the halves are independent.
+    """
+    pool = len(may_prove)
+    provable = promise.error_rate and pool // 2 >= images_to_prove(promise.error_rate, 1 - promise.confidence)
+    divided = always or promise.coverage or provable or (promise.error_rate and pool >= ALWAYS_DIVIDED)
+    order = np.random.PCG64(derive_seed("split", seed, "set aside")).random_raw(pool).argsort(kind="stable")
+    aside = np.sort(order[may_prove[order]][: pool // 2 if divided else 0])
+    return np.setdiff1d(order, aside), aside
+
 
 NAMED_CLASSES = 20
 WHY_NO_PROOF = {
@@ -54,11 +215,11 @@ class ThresholdSetter:
     def _named(self, labels: Sequence[int]) -> str:
         return some([self.classes[label] for label in labels], NAMED_CLASSES)
 
-    def _ladders(self, eligible: np.ndarray) -> list[Ladder]:
+    def _ladders(self, eligible: np.ndarray) -> list[RiskCoverageCurve]:
         outputs = self.held_out.outputs
         confidence, correct = as_float32(outputs.confidence), self.held_out.correct
         masks = (mask & eligible for mask in self._masks(outputs.predicted))
-        return [Ladder.of(confidence[mask], correct[mask]) for mask in masks]
+        return [RiskCoverageCurve.of(confidence[mask], correct[mask]) for mask in masks]
 
     def _abstention(self, earlier: Thresholds) -> ByClass:
         rate, risk, held_out = self.promise.error_rate, risk_of(self.promise, len(self.classes)), self.held_out
@@ -70,33 +231,35 @@ class ThresholdSetter:
         if reason := self._why_no_proof(ladders, rate, risk):
             self.note(f"The model answers nothing. {reason} {WITHOUT_PROMISE}")
             return NEVER
-        thresholds = [ladder.proved(rate, risk) for ladder in ladders]
+        thresholds = [curve.proved(rate, risk) for curve in ladders]
         self._note_out_of_reach(rate, risk, thresholds, ladders)
         cleared = [
-            NEVER if threshold == NEVER else just_below(threshold, ladder.thresholds)
-            for threshold, ladder in zip(thresholds, ladders, strict=True)
+            NEVER if threshold == NEVER else just_below(threshold, curve.thresholds)
+            for threshold, curve in zip(thresholds, ladders, strict=True)
         ]
         return self._stored(cleared)
 
-    def _why_no_proof(self, ladders: list[Ladder], rate: float, risk: float) -> str | None:
+    def _why_no_proof(self, ladders: list[RiskCoverageCurve], rate: float, risk: float) -> str | None:
         held_out, classes, fewest = self.held_out, len(self.classes), images_to_prove(rate, risk)
         usable = usable_share(rejects=FAMILIARITY in held_out.signals)
         if held_out.role == "shared" and held_out.pool // 2 < fewest:
             return too_few(self.promise, classes, held_out.pool, usable / 2)
         if held_out.role != "set-aside":
             return WHY_NO_PROOF[held_out.role]
-        if any(ladder.images >= fewest for ladder in ladders):
+        if any(curve.images >= fewest for curve in ladders):
             return None
-        familiar = max(1, sum(ladder.images for ladder in ladders))
+        familiar = max(1, sum(curve.images for curve in ladders))
         usable = min(usable * len(held_out), familiar) / held_out.pool
         reason = too_few(self.promise, classes, held_out.pool, usable, of_a_run=held_out.pool == len(held_out))
         if self.promise.per_class or ladders[0].next_provable_rate(rate, risk) is None:
             return reason
         return f"{reason} These can promise {self._offer(ladders[0], rate, risk, 0)}."
 
-    def _note_out_of_reach(self, rate: float, risk: float, thresholds: list[float], ladders: list[Ladder]) -> None:
+    def _note_out_of_reach(
+        self, rate: float, risk: float, thresholds: list[float], ladders: list[RiskCoverageCurve]
+    ) -> None:
         fewest = images_to_prove(rate, risk)
-        scarce = [label for label, ladder in enumerate(ladders) if ladder.images < fewest]
+        scarce = [label for label, curve in enumerate(ladders) if curve.images < fewest]
         failed = [label for label, threshold in enumerate(thresholds) if threshold == NEVER and label not in scarce]
         remedy = "`tst export DIR --error-rate R --out NEW` sets another rate, and more images lower what is possible."
         if scarce:
@@ -120,12 +283,12 @@ class ThresholdSetter:
                 f"{WITHOUT_PROMISE}"
             )
 
-    def _offer(self, ladder: Ladder, above: float, risk: float, label: int) -> str:
-        if (rate := ladder.next_provable_rate(above, risk)) is None:
+    def _offer(self, curve: RiskCoverageCurve, above: float, risk: float, label: int) -> str:
+        if (rate := curve.next_provable_rate(above, risk)) is None:
             return "100%"
         predicted = self.held_out.outputs.predicted
         images = np.sum(predicted == label) if self.promise.per_class else len(predicted)
-        return f"{percent(rate)} (answering {ladder.answered_at(ladder.proved(rate, risk)) / images:.0%})"
+        return f"{percent(rate)} (answering {curve.answered_at(curve.proved(rate, risk)) / images:.0%})"
 
     def _shortlists(self) -> ByClass:
         coverage, held_out = self.promise.coverage, self.held_out

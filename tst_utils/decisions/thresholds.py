@@ -1,14 +1,19 @@
-"""All that follows the calibrator. It can be set anew without images."""
+"""The thresholds that make decisions, the held-out images behind them, and their promise in words."""
 
 import math
-from dataclasses import asdict, dataclass, fields
-from typing import Any, NamedTuple, Self
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from tst_utils.config.promise import NO_PROMISE, Promise
-from tst_utils.metrics.array_ops import Array, as_float32, namespace
-from tst_utils.metrics.outcomes import ModelOutputs
+from tst_utils.config.commands import NO_PROMISE, Promise
+from tst_utils.errors import some
+from tst_utils.metrics.outcomes import Array, ModelOutputs, as_float32, namespace
+
+# All that follows the calibrator. It can be set anew without images.
+
 
 NEVER = 2.0  # A confidence that no image reaches.
 TOP_CLASS_ONLY, ALL_CLASSES = 0.0, -math.inf  # Log-probabilities.
@@ -82,3 +87,139 @@ def just_below(threshold: float, scores: np.ndarray, margin: float = ROUNDING) -
     next_lower = scores[scores < threshold].max(initial=-math.inf)
     lowered = np.float32(max(threshold - margin, (threshold + float(next_lower)) / 2))
     return float(lowered) if lowered > next_lower else threshold
+
+
+# What a model keeps of the images that set its thresholds. New thresholds and checks start from it.
+
+
+CONFIDENCE, FAMILIARITY, NEGATIVE_ENTROPY = "confidence", "familiarity", "negative entropy"
+PROBABILITY_FLOOR = 1e-30  # An ONNX model's float32 probabilities reach this far.
+
+Role = Literal["set-aside", "shared", "resampled"]
+
+
+def outputs_of(probabilities: np.ndarray) -> ModelOutputs:
+    """Every served model gives probabilities, so a check reads the old images and the new ones through them."""
+    return ModelOutputs(np.log(np.maximum(probabilities, PROBABILITY_FLOOR)))
+
+
+def output_signals(probabilities: np.ndarray) -> dict[str, np.ndarray]:
+    """The confidence is in log-odds."""
+    scores = outputs_of(probabilities).ood_scores()
+    return {CONFIDENCE: scores["msp"], NEGATIVE_ENTROPY: scores["entropy"]}
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    logits: np.ndarray
+    """Calibrated, as float32 of (images, classes)."""
+    labels: np.ndarray
+    signals: dict[str, np.ndarray]
+    """By name, a number for each image that a check compares with the new images'."""
+    role: Role
+    """Only images that were set aside can prove anything. Shared ones also fitted or chose the calibrator.
+
+    Resampled ones only approach the class shares of a reweighted model.
+    """
+    pool: int
+    """The number of calibration images, these among them."""
+    fingerprints: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
+    """Of the pixels of all calibration images, sorted."""
+    knows_shift: bool = False
+    """Whether the calibrator lowers its confidence on shifted images."""
+
+    @classmethod
+    def of(cls, logits: np.ndarray, labels: np.ndarray, role: Role, pool: int) -> Self:
+        signals = output_signals(ModelOutputs(logits).probabilities)
+        return cls(logits.astype(np.float32), labels, signals, role, pool)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def classes(self) -> int:
+        return self.logits.shape[1]
+
+    @property
+    def counts(self) -> np.ndarray:
+        """Of the images, by label."""
+        return np.bincount(self.labels, minlength=self.classes)
+
+    @cached_property
+    def outputs(self) -> ModelOutputs:
+        return ModelOutputs(self.logits)
+
+    @property
+    def correct(self) -> np.ndarray:
+        return self.outputs.predicted == self.labels
+
+    def knows(self, fingerprints: np.ndarray) -> np.ndarray:
+        left, right = (np.searchsorted(self.fingerprints, fingerprints, side) for side in ("left", "right"))
+        return right > left
+
+    def with_signals(self, signals: dict[str, np.ndarray]) -> Self:
+        return replace(self, signals=self.signals | signals)
+
+    def with_bias(self, bias: np.ndarray) -> Self:
+        biased = replace(self, logits=self.logits + bias.astype(np.float32))
+        return biased.with_signals(output_signals(biased.outputs.probabilities))
+
+
+# A model's promise in plain sentences.
+
+
+CONDITION = "on new images that are drawn like the calibration images"
+
+
+def percent(rate: float) -> str:
+    return f"{100 * rate:.10g}%"
+
+
+def threshold_text(probability: float) -> str:
+    """With the digits that keep it apart from 0% and 100%."""
+    if probability >= NEVER:
+        return "never"
+    distance = min(probability, 1 - probability)
+    digits = 1 if distance <= 0 else max(1, -math.floor(math.log10(100 * distance)) + 1)
+    return f"{probability:.{min(digits, 6)}%}"
+
+
+def promise_sentences(thresholds: Thresholds, held_out: HeldOut | None, classes: Sequence[str]) -> list[str]:
+    promise, sentences = thresholds.promise, []
+    never = [
+        classes[label] for label in np.flatnonzero(thresholds.cutoffs(len(classes)).abstain_below >= NEVER).tolist()
+    ]
+    condition = f"{CONDITION}, with the new class shares" if np.any(thresholds.class_bias) else CONDITION
+    if promise.error_rate and thresholds.answers_nothing:
+        sentences.append(
+            f"The model answers nothing, since an error rate of {percent(promise.error_rate)} is not proved."
+        )
+    elif promise.error_rate:
+        answers = "the answers of each class" if promise.per_class else "the answers"
+        claim = f"{condition}, at most {percent(promise.error_rate)} of {answers} are wrong"
+        if thresholds.guaranteed:
+            sentences.append(f"Promised with {percent(promise.confidence)} confidence: {claim}.")
+        else:  # As an earlier release stored it.
+            sentences.append(f"Estimated, not promised: {claim}.")
+        if never:
+            names = some([f"'{name}'" for name in never], 10)
+            sentences.append(f"Images that it takes for {names} always go to review.")
+    if promise.coverage and np.max(thresholds.shortlist_from) == ALL_CLASSES:
+        sentences.append(
+            f"Every shortlist holds all classes, since a coverage of {percent(promise.coverage)} is not proved."
+        )
+    elif promise.coverage:
+        images = "each class's images" if promise.per_class else "them"
+        status = "Promised on average" if held_out and held_out.role == "set-aside" else "Estimated, not promised"
+        sentences.append(
+            f"{status}: {condition}, the shortlist holds the true class for at least {percent(promise.coverage)} of "
+            f"{images}."
+        )
+    return sentences
+
+
+def unseen_sentences(held_out: HeldOut, classes: Sequence[str]) -> list[str]:
+    if not (names := [f"'{classes[label]}'" for label in np.setdiff1d(range(len(classes)), held_out.labels).tolist()]):
+        return []
+    which = "that class" if len(names) == 1 else "those classes"
+    return [f"No held-out image is of the class {some(names, 10)}, so no promise covers {which}."]

@@ -6,19 +6,18 @@ from pathlib import Path
 
 import numpy as np
 
-from tst_utils.config.names import OOD_SETS, check_ood, locate_dataset, named_ood, printable
-from tst_utils.config.shift_choices import locate_shift, shift_kind
-from tst_utils.data.catalog import dataset_spec
-from tst_utils.data.class_matching import outputs_by_name
+from tst_utils.config.names import OOD_SETS, check_ood, locate_dataset, locate_shift, named_ood, printable, shift_kind
+from tst_utils.console import Note
+from tst_utils.data.classes import outputs_by_name
+from tst_utils.data.datasets import dataset_spec
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.images import ImageSet, Source
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.data.shift import BENCHMARKS, official_sets, synthetic_sets
 from tst_utils.data.splits import DataAccess, Part, Splits
-from tst_utils.decisions.ood_scores import OodScore
+from tst_utils.decisions.ood import OodScore
 from tst_utils.errors import NotAvailable, TstError, some
 from tst_utils.evaluation.rows import EvaluationFeatures
-from tst_utils.system.console import Note
 
 
 def ood_label(location: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tst_utils.errors import reading
-from tst_utils.metrics.bootstrap import Interval
+from tst_utils.metrics.intervals import Interval
 from tst_utils.storage.files import write_csv
 from tst_utils.storage.formats import EVALUATION_FORMAT
 

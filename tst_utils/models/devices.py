@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tst_utils.console import say
 from tst_utils.errors import TstError
+from tst_utils.machine import launcher_choices, nvidia_driver
 from tst_utils.storage.tensors import read_only_tensor
-from tst_utils.system.console import say
-from tst_utils.system.launcher import launcher_choices
-from tst_utils.system.machine import nvidia_driver
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 CPU = torch.device("cpu")

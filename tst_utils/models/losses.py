@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from tst_utils.errors import TstError
+from tst_utils.plugins import PROBE_IMAGES, blaming, takes
 from tst_utils.registry import LOSSES
-from tst_utils.system.user_code import PROBE_IMAGES, blaming, takes
 
 VECTOR_LANES = 16
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from tst_utils.decisions.statements import percent
+from tst_utils.decisions.thresholds import percent
+from tst_utils.evaluation.decision_metrics import DecisionMetrics
 from tst_utils.evaluation.results import Row
-from tst_utils.evaluation.tryout import Tryout
 from tst_utils.report.chart import Chart, Dot, Label, Line
-from tst_utils.report.tabulation import FEW_IMAGES, model_name
+from tst_utils.report.tables import FEW_IMAGES, model_name
 
 RELIABILITY_KEY = (
     "Each dot is a bin of confidence. On the diagonal, the model is right as often as it says; below, it is "
@@ -45,14 +45,14 @@ def before_and_after(before: Row, after: Row, data: str = "test") -> list[Chart]
     return [reliability_chart(title, row.reliability[data], row.mean(data, "ece")) for title, row in rows.items()]
 
 
-def error_chart(tryout: Tryout, error_rate: float | None) -> Chart:
+def error_chart(decision_metrics: DecisionMetrics, error_rate: float | None) -> Chart:
     """The curve is of one threshold for all classes, and the dot of the decisions that are served."""
-    ladder, test = tryout.ladder, tryout.test
+    curve, test = decision_metrics.curve, decision_metrics.test
     chart = Chart("", "", "Test images answered (%)", "Answers that are wrong (%)", width=400, height=230)
-    steps = np.flatnonzero(ladder.answered >= min(FIRST_SHARE * test.images, test.answered or test.images))
+    steps = np.flatnonzero(curve.answered >= min(FIRST_SHARE * test.images, test.answered or test.images))
     if len(steps) > CURVE_POINTS:
         steps = steps[np.linspace(0, len(steps) - 1, CURVE_POINTS).round().astype(int)]
-    answered, errors = ladder.answered[steps], ladder.errors[steps]
+    answered, errors = curve.answered[steps], curve.errors[steps]
     chart.lines.append(Line("curve", list(zip(100 * answered / test.images, 100 * errors / answered, strict=True))))
     if error_rate:
         chart.lines.append(Line("guide", [(0, 100 * error_rate), (100, 100 * error_rate)]))

@@ -6,10 +6,9 @@ import yaml
 
 from tst_utils.evaluation.results import Evaluation, Row, TrainingCurves
 from tst_utils.registry import TEMPERATURE
-from tst_utils.report.content import Page, Section, Topic
 from tst_utils.report.diagrams import RELIABILITY_KEY, before_and_after
-from tst_utils.report.page import can_draw
-from tst_utils.report.tabulation import detail_tables, evidence_tables, headline_tables
+from tst_utils.report.html import Page, Section, Topic, can_draw
+from tst_utils.report.tables import detail_tables, evidence_tables, headline_tables
 from tst_utils.report.verdict import clean_sentences, featured, finding, ranked, served_ood_sentences, shift_sentence
 
 METRICS_KEY = (

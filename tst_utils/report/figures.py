@@ -8,10 +8,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from tst_utils.decisions.held_out import CONFIDENCE, HeldOut
+from tst_utils.decisions.thresholds import CONFIDENCE, HeldOut
 from tst_utils.evaluation.results import Evaluation, Row, TrainingCurves
 from tst_utils.report.sheet import BLUE, COLOURS, GREY, VERMILION, Sheet
-from tst_utils.report.tabulation import shift_name
+from tst_utils.report.tables import shift_name
 
 SHIFT_SHEETS = SHIFTED_SHEET, SEVERITY_SHEET = "reliability-shift", "ece-by-severity"
 RELIABILITY_CAPTION = (

@@ -8,13 +8,11 @@ import numpy as np
 from PIL import Image
 
 from tst_utils.config.names import printable
-from tst_utils.decisions.statements import threshold_text
-from tst_utils.decisions.thresholds import Thresholds
-from tst_utils.evaluation.survey import MISTAKES, Example, LabelledSums
-from tst_utils.metrics.proportions import share_interval
-from tst_utils.report.content import Picture, Topic
-from tst_utils.report.table import Cell, Number, Table, rate_cell
-from tst_utils.report.tabulation import FEW_IMAGES
+from tst_utils.decisions.thresholds import Thresholds, threshold_text
+from tst_utils.evaluation.monitor import MISTAKES, Example, LabelledSums
+from tst_utils.metrics.intervals import share_interval
+from tst_utils.report.html import Picture, Topic
+from tst_utils.report.tables import FEW_IMAGES, Cell, Number, Table, rate_cell
 
 THUMBNAIL = 192
 SHOWN_CLASSES = 10

@@ -2,14 +2,13 @@
 
 from statistics import NormalDist
 
-from tst_utils.calibrators.choice import TRIFLE
-from tst_utils.decisions.neighbours import Neighbours
-from tst_utils.decisions.ood_scores import TITLES
+from tst_utils.calibrators.selection import TRIFLE
+from tst_utils.decisions.ood import TITLES, Neighbours
 from tst_utils.evaluation.results import Evaluation, Row
-from tst_utils.metrics.bootstrap import LOW, Interval
-from tst_utils.metrics.definitions import METRICS
+from tst_utils.metrics.intervals import LOW, Interval
+from tst_utils.metrics.scores import METRICS
 from tst_utils.registry import BASE_MODEL, TEMPERATURE
-from tst_utils.report.tabulation import REFERENCES, model_name, shift_name
+from tst_utils.report.tables import REFERENCES, model_name, shift_name
 
 FORMS = {"accuracy": "{:.2f}%", "ece": "{:.2f}%", "nll": "{:.4f}"}
 TRIFLE_POINTS, TRIFLE_NLL = 0.1, 0.001

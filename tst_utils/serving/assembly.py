@@ -6,19 +6,14 @@ from typing import Self
 
 import numpy as np
 
-from tst_utils.calibrators.classifier import Classifier, LastLayer
-from tst_utils.data.appearance import appearance_of
+from tst_utils.calibrators.base import Classifier, LastLayer
 from tst_utils.data.feature_set import REFERENCE_IMAGES, FeatureSet, in_chunks
-from tst_utils.data.groups import one_of_each, rows_with
-from tst_utils.data.images import ImageSet
+from tst_utils.data.groups import one_of_each, rows_with, stratified_order, stratified_sample
+from tst_utils.data.images import ImageSet, appearance_of
 from tst_utils.data.preprocessing import Geometry
-from tst_utils.data.sampling import stratified_order, stratified_sample
-from tst_utils.decisions.held_out import FAMILIARITY, HeldOut
-from tst_utils.decisions.mahalanobis import MOST_FEATURES, Mahalanobis
-from tst_utils.decisions.neighbours import Neighbours
-from tst_utils.decisions.ood_scores import Distance, OodScore, WithRareClasses
-from tst_utils.decisions.thresholds import OOD_ACCEPTANCE, Thresholds, just_below
-from tst_utils.metrics.ood import acceptance_threshold
+from tst_utils.decisions.ood import MOST_FEATURES, Distance, Mahalanobis, Neighbours, OodScore, WithRareClasses
+from tst_utils.decisions.thresholds import FAMILIARITY, OOD_ACCEPTANCE, HeldOut, Thresholds, just_below
+from tst_utils.metrics.scores import acceptance_threshold
 from tst_utils.serving.rare_classes import ReferenceClasses
 
 FOLDS = 10

@@ -6,16 +6,15 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from tst_utils.data.pixels import DamagedImage, as_encoded, each_encoded
-from tst_utils.data.remarks import FirstRemarks
-from tst_utils.serving.decider import Prediction
+from tst_utils.console import warn
+from tst_utils.data.pixels import DamagedImage, FirstRemarks, as_encoded, each_encoded
 from tst_utils.serving.model_folder import check_onnx_output, current_onnx_file, write_onnx
 from tst_utils.serving.onnx import OnnxNetwork
+from tst_utils.serving.postprocess import Prediction
 from tst_utils.serving.served import Served
 from tst_utils.serving.streaming import Reading, answered, read
 from tst_utils.storage.files import real_path
 from tst_utils.storage.ownership import stored_files
-from tst_utils.system.console import warn
 
 GivenImage = str | Path | bytes | Image.Image
 

@@ -5,37 +5,37 @@ from typing import Any
 
 import numpy as np
 
-from tst_utils.calibrators.classifier import (
+from tst_utils.calibrators.base import (
     CalibratedClassifier,
     Classifier,
     KeptLogits,
     LastLayer,
+    calibrator_class,
     code_digests_of,
     description,
     given_logits,
     references_in,
 )
-from tst_utils.calibrators.fitting import calibrator_class
-from tst_utils.decisions.ood_scores import arrays_of, score_from_arrays
+from tst_utils.decisions.ood import arrays_of, score_from_arrays
 from tst_utils.decisions.thresholds import Thresholds
 from tst_utils.errors import checking
-from tst_utils.serving.decider import Decider
+from tst_utils.plugins import Trust, blaming
+from tst_utils.serving.postprocess import Postprocessor
 from tst_utils.serving.record_checks import check_class_count
+from tst_utils.storage.arrays import load_arrays, prefixed, save_arrays, section
 from tst_utils.storage.formats import MODEL_FORMAT
 from tst_utils.storage.ownership import MODEL_RECORD
-from tst_utils.storage.safetensors_io import load_arrays, prefixed, save_arrays, section
 from tst_utils.storage.stored_code import StoredCode
-from tst_utils.system.user_code import Trust, blaming
 
 ARRAYS = "calibrator.safetensors"
 
 
-def _probe(decider: Decider, classes: int) -> np.ndarray:
+def _probe(decider: Postprocessor, classes: int) -> np.ndarray:
     base_logits = decider.classifier.base_logits
     return decider.probe(base_logits.outputs.max() + 1 if isinstance(base_logits, KeptLogits) else classes)
 
 
-def save_decider(decider: Decider, classes: int, folder: Path) -> dict[str, Any]:
+def save_decider(decider: Postprocessor, classes: int, folder: Path) -> dict[str, Any]:
     """Write its arrays and any user's code, and return its part of the record."""
     fitted = decider.classifier
     fitted.check_storable(_probe(decider, classes))
@@ -52,7 +52,7 @@ def save_decider(decider: Decider, classes: int, folder: Path) -> dict[str, Any]
     return {"calibrator": calibrator}
 
 
-def load_decider(record: dict[str, Any], folder: Path, trust: Trust) -> Decider:
+def load_decider(record: dict[str, Any], folder: Path, trust: Trust) -> Postprocessor:
     layout = dict(record["calibrator"])
     for key, reference in references_in(layout).items():
         layout[key] = StoredCode(reference, str(layout.pop(f"{key}_digest", None)), folder).open(trust)
@@ -68,8 +68,8 @@ def load_decider(record: dict[str, Any], folder: Path, trust: Trust) -> Decider:
         elif "predictions" not in record:
             stored_layer, ood = section("classifier", arrays), score_from_arrays(section("ood", arrays))
             base_logits = LastLayer(**stored_layer) if stored_layer else None
-        channels = tuple(tap["channels"] for tap in record.get("backbone", {}).get("taps", []))
+        channels = tuple(hook["channels"] for hook in record.get("backbone", {}).get("taps", []))
         fitted = CalibratedClassifier(kind, calibrator, base_logits, code_digests_of(kind, calibrator), channels)
-        decider = Decider(fitted, Thresholds.from_dict(record["thresholds"]), ood)
+        decider = Postprocessor(fitted, Thresholds.from_dict(record["thresholds"]), ood)
         check_class_count(record["classes"], fitted(_probe(decider, len(record["classes"]))).shape[1])
     return decider

@@ -6,25 +6,24 @@ from typing import Any, Self
 
 import numpy as np
 
-from tst_utils.config.input_settings import PredictionSettings
-from tst_utils.config.job_settings import ServingOptions
+from tst_utils.config.commands import ServingOptions
+from tst_utils.config.inputs import PredictionSettings
 from tst_utils.config.names import PredictionKind, printable
-from tst_utils.config.settings import Settings
-from tst_utils.data.image_files import is_image
-from tst_utils.data.prediction_arrays import GivenPredictions, PredictionForm
+from tst_utils.config.options import Settings
+from tst_utils.console import say, warn
+from tst_utils.data.pixels import is_image
 from tst_utils.data.prediction_files import read_new
-from tst_utils.decisions.held_out import HeldOut
-from tst_utils.decisions.thresholds import Thresholds
+from tst_utils.data.predictions import GivenPredictions, PredictionForm
+from tst_utils.decisions.thresholds import HeldOut, Thresholds
 from tst_utils.errors import TstError
 from tst_utils.metrics.outcomes import likeliest
-from tst_utils.serving.decider import DECISIONS, Decider, Verdicts
+from tst_utils.plugins import Trust
 from tst_utils.serving.decider_files import load_decider, save_decider
 from tst_utils.serving.held_out_file import load_held_out
 from tst_utils.serving.model_record import read_model_record, write_model_record
+from tst_utils.serving.postprocess import DECISIONS, BatchOutput, Postprocessor
 from tst_utils.serving.revision import with_promise
 from tst_utils.storage.files import write_new_folder
-from tst_utils.system.console import say, warn
-from tst_utils.system.user_code import Trust
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class Answers:
 class ServedLogits:
     """All that answers for given predictions, and that their folder holds."""
 
-    decider: Decider
+    decider: Postprocessor
     method: str
     classes: tuple[str, ...]
     form: PredictionForm
@@ -89,7 +88,7 @@ class ServedLogits:
     def save(self, folder: Path) -> None:
         write_new_folder(folder, lambda scratch: self.write(scratch, {}))
 
-    def verdicts(self, given: GivenPredictions) -> Verdicts:
+    def verdicts(self, given: GivenPredictions) -> BatchOutput:
         return self.decider(self.form.log_probabilities(given, self.classes))
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tst_utils.decisions.held_out import HeldOut, Role
+from tst_utils.decisions.thresholds import HeldOut, Role
 from tst_utils.errors import TstError, checking, unknown_name
 from tst_utils.serving.record_checks import check_class_count
+from tst_utils.storage.arrays import arrays_digest, load_arrays, prefixed, save_arrays, section
 from tst_utils.storage.formats import checked_field
 from tst_utils.storage.ownership import MODEL_RECORD
-from tst_utils.storage.safetensors_io import arrays_digest, load_arrays, prefixed, save_arrays, section
 
 HELD_OUT = "held-out.safetensors"
 Arrays = dict[str, np.ndarray]

@@ -9,16 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tst_utils.console import warn
 from tst_utils.errors import TstError
+from tst_utils.libraries import require
 from tst_utils.serving.decider_files import ARRAYS
 from tst_utils.serving.held_out_file import HELD_OUT
 from tst_utils.serving.model_record import is_stored_network, read_model_record, write_model_record
 from tst_utils.serving.onnx import OnnxNetwork
 from tst_utils.serving.onnx_metadata import describes, is_export, with_metadata
 from tst_utils.serving.shipped import Shipped
-from tst_utils.storage.digests import digest, file_digest
 from tst_utils.storage.files import (
     atomic_path,
+    digest,
+    file_digest,
     files_in,
     open_output,
     real_path,
@@ -26,7 +29,6 @@ from tst_utils.storage.files import (
     write_atomically,
     write_new_folder,
 )
-from tst_utils.storage.local_paths import strip_onnx_paths, without_paths
 from tst_utils.storage.ownership import (
     CLASSIFIER_ONNX,
     MODEL_ONNX,
@@ -36,10 +38,10 @@ from tst_utils.storage.ownership import (
     check_output,
     clear_report_folder,
     is_of_a_report,
+    strip_onnx_paths,
+    without_paths,
 )
 from tst_utils.storage.stored_code import CODE_FOLDER
-from tst_utils.system.console import warn
-from tst_utils.system.libraries import require
 
 if TYPE_CHECKING:
     from tst_utils.serving.pytorch import TorchNetwork

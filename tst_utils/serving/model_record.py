@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from tst_utils.calibrators.classifier import references_in
+from tst_utils.calibrators.base import references_in
 from tst_utils.errors import checking
 from tst_utils.serving.held_out_file import save_held_out
 from tst_utils.serving.record_checks import check_model_record

@@ -8,10 +8,10 @@ import numpy as np
 
 from tst_utils.decisions.thresholds import Cutoffs, Thresholds
 from tst_utils.errors import TstError
+from tst_utils.machine import own_cores
 from tst_utils.metrics.outcomes import likeliest
-from tst_utils.models.onnx_runtime import open_session
-from tst_utils.serving.decider import Verdicts, decision_of, filled_to
-from tst_utils.system.machine import own_cores
+from tst_utils.parallel import open_session
+from tst_utils.serving.postprocess import BatchOutput, decision_of, filled_to
 
 UNSET = Thresholds()
 
@@ -88,7 +88,7 @@ class OnnxNetwork:
     @property
     def has_all_outputs(self) -> bool:
         """A model from before format version 3 has four, and its thresholds cannot be changed."""
-        return self.outputs == Verdicts._fields
+        return self.outputs == BatchOutput._fields
 
     def check_size(self, size: tuple[int, int]) -> None:
         if (own := tuple(self._session.get_inputs()[0].shape[2:])) != size:
@@ -104,12 +104,12 @@ class OnnxNetwork:
         stored = self._session.get_modelmeta().custom_metadata_map
         return {name: json.loads(stored[name]) for name in names if name in stored}
 
-    def __call__(self, pixels: np.ndarray) -> Verdicts:
+    def __call__(self, pixels: np.ndarray) -> BatchOutput:
         outputs = self._session.run(None, {"pixels": np.ascontiguousarray(filled_to(self.batch, pixels))})
         outputs = [values[: len(pixels)] for values in outputs]
         if self.has_all_outputs:
-            verdicts = Verdicts(*outputs)
+            verdicts = BatchOutput(*outputs)
             return verdicts._replace(ood_score=None, ood=None) if self.thresholds.ood_below is None else verdicts
         probabilities, abstain, ood_score, ood = outputs
         top_class = np.arange(self.classes) == likeliest(probabilities)[:, None]
-        return Verdicts(probabilities, abstain, ood_score, ood, decision_of(abstain, ood), top_class)
+        return BatchOutput(probabilities, abstain, ood_score, ood, decision_of(abstain, ood), top_class)

@@ -12,15 +12,14 @@ import safetensors.numpy
 
 from tst_utils.config.names import check_classes
 from tst_utils.data.preprocessing import Preprocessing
-from tst_utils.decisions.held_out import HeldOut
-from tst_utils.decisions.thresholds import OOD_ACCEPTANCE, Thresholds
+from tst_utils.decisions.thresholds import OOD_ACCEPTANCE, HeldOut, Thresholds
 from tst_utils.errors import TstError
-from tst_utils.serving.decider import DECISIONS, Verdicts
 from tst_utils.serving.held_out_file import packed, unpacked
 from tst_utils.serving.onnx import OnnxNetwork, cutoffs_in
+from tst_utils.serving.postprocess import DECISIONS, BatchOutput
 from tst_utils.serving.shipped import Shipped
 from tst_utils.storage.formats import MODEL_FORMAT
-from tst_utils.storage.local_paths import strip_onnx_paths
+from tst_utils.storage.ownership import strip_onnx_paths
 
 LARGEST_FILE = 2**31 - 1  # Of protobuf.
 UNKNOWN_METHOD = "unknown"
@@ -77,13 +76,13 @@ def is_export(path: Path) -> bool:
         if path.stat().st_size <= LARGEST_FILE:
             model = onnx.load_from_string(path.read_bytes())
             outputs = tuple(output.name for output in model.graph.output[:2])
-            return outputs == Verdicts._fields[:2] and "preprocessing" in {fact.key for fact in model.metadata_props}
+            return outputs == BatchOutput._fields[:2] and "preprocessing" in {fact.key for fact in model.metadata_props}
     return False
 
 
 def record_in(network: OnnxNetwork, path: Path) -> tuple[dict[str, Any], HeldOut | None]:
     """`classes`, `preprocessing`, `method` and `thresholds`, as a folder's record has them."""
-    if network.outputs[:2] != Verdicts._fields[:2]:
+    if network.outputs[:2] != BatchOutput._fields[:2]:
         raise TstError(f"{path} is not calibrated. `tst calibrate --model {path} --data DATA --out FOLDER` does that.")
     facts = network.metadata("classes", "preprocessing", "promise", "tst")
     if not {"classes", "preprocessing"} <= facts.keys():

@@ -3,20 +3,20 @@
 from pathlib import Path
 from typing import Any
 
+from tst_utils.console import Note
 from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.decisions.thresholds import Thresholds
 from tst_utils.errors import TstError, checking, reading
+from tst_utils.libraries import is_installed, require
+from tst_utils.plugins import Trust
 from tst_utils.serving.held_out_file import load_held_out
 from tst_utils.serving.model_record import read_model_record
 from tst_utils.serving.onnx import OnnxNetwork
 from tst_utils.serving.onnx_metadata import record_in
 from tst_utils.serving.record_checks import check_class_count
 from tst_utils.serving.served import Opened, Served
-from tst_utils.storage.digests import file_digest
+from tst_utils.storage.files import file_digest
 from tst_utils.storage.ownership import MODEL_ONNX, MODEL_RECORD
-from tst_utils.system.console import Note
-from tst_utils.system.libraries import is_installed, require
-from tst_utils.system.user_code import Trust
 
 
 def _record_of_images(folder: Path) -> dict[str, Any]:

@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tst_utils.data.transforms import ToInput
-from tst_utils.decisions.ood_scores import arrays_of, score_from_arrays
+from tst_utils.data.augment import ToInput
+from tst_utils.decisions.ood import arrays_of, score_from_arrays
 from tst_utils.decisions.thresholds import Cutoffs, Thresholds
 from tst_utils.errors import TstError
-from tst_utils.models.backbones.feature_extractor import Backbone
-from tst_utils.models.backbones.saving import load_backbone, save_backbone
+from tst_utils.models.backbone import Backbone
+from tst_utils.models.build import load_backbone, save_backbone
 from tst_utils.models.devices import autocast, checked_device, to_device
-from tst_utils.serving.decider import Decider, Verdicts, filled_to
+from tst_utils.parallel import DECIDER, one_thread_after_a_fork, taking_turns
+from tst_utils.plugins import Trust
 from tst_utils.serving.decider_files import load_decider, save_decider
-from tst_utils.serving.turns import DECIDER, one_thread_after_a_fork, taking_turns
-from tst_utils.system.user_code import Trust
+from tst_utils.serving.postprocess import BatchOutput, Postprocessor, filled_to
 
 # For each of a GPU's multiprocessors: a T4 has 40, and an H100 132.
 FILLING_PIXELS, MOST_FILLING_IMAGES = 224 * 224, 8
@@ -31,7 +31,7 @@ ACTIVATION_SHARE = 1 / 16  # Of the GPU's memory, for a batch's largest tensor.
 @dataclass(frozen=True)
 class TorchNetwork:
     backbone: Backbone
-    decider: Decider
+    decider: Postprocessor
     precision: str = "fp32"
     """Of the backbone's pass: that in which the thresholds were proved."""
 
@@ -89,7 +89,7 @@ class TorchNetwork:
     def with_thresholds(self, thresholds: Thresholds) -> "TorchNetwork":
         return replace(self, decider=replace(self.decider, thresholds=thresholds))
 
-    def __call__(self, images: np.ndarray) -> Verdicts:
+    def __call__(self, images: np.ndarray) -> BatchOutput:
         """For uint8 of (count, height, width, 3), which travel to a GPU at a quarter of the size of its input."""
         batch = filled_to(self.batch, images)
         try:
@@ -127,7 +127,7 @@ class Traceable(nn.Module):
         decider = network.decider
         self.backbone = network.backbone
         ood = decider.ood and score_from_arrays(arrays_of(decider.ood), _as_tensor)
-        self.decider = Decider(decider.classifier.rebuilt(_as_tensor), decider.thresholds, ood)
+        self.decider = Postprocessor(decider.classifier.rebuilt(_as_tensor), decider.thresholds, ood)
         # The exporter must know every module that runs.
         self.parts = nn.ModuleList(
             part for part in vars(self.decider.classifier.calibrator).values() if isinstance(part, nn.Module)

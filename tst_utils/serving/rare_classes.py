@@ -13,8 +13,7 @@ import numpy as np
 
 from tst_utils.data.feature_set import FeatureSet, chunk_rows
 from tst_utils.data.groups import one_of_each
-from tst_utils.decisions.neighbours import NEIGHBOURS, unit_length, usual_class_size
-from tst_utils.decisions.ood_scores import Distance, WithRareClasses
+from tst_utils.decisions.ood import NEIGHBOURS, Distance, WithRareClasses, unit_length, usual_class_size
 from tst_utils.decisions.thresholds import OOD_ACCEPTANCE
 
 COMMON_SHARE = 0.75  # Of the usual class size.

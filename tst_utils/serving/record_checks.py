@@ -7,7 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 from tst_utils.config.names import check_classes
-from tst_utils.data.prediction_arrays import PredictionForm, Reading
+from tst_utils.data.predictions import PredictionForm, Reading
 from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.decisions.thresholds import ALL_CLASSES, NEVER, TOP_CLASS_ONLY
 from tst_utils.errors import TstError, unknown_name
@@ -60,9 +60,9 @@ def _check_backbone(backbone: dict[str, Any]) -> None:
     if (precision := backbone.get("precision", "fp32")) not in PRECISIONS:
         raise unknown_name("`precision`", str(precision), PRECISIONS)
     checked_field({"mirror": False} | backbone, "mirror", bool)
-    for tap in checked_field({"taps": []} | backbone, "taps", list):
+    for hook in checked_field({"taps": []} | backbone, "taps", list):
         for name in ("position", "channels"):
-            checked_field(checked_field({"taps": tap}, "taps", dict), name, int)
+            checked_field(checked_field({"taps": hook}, "taps", dict), name, int)
 
 
 def _check_onnx(onnx: dict[str, Any]) -> None:

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import TypeVar
 
-from tst_utils.config.promise import PromiseSettings
-from tst_utils.decisions.class_shares import ShareChange
+from tst_utils.config.commands import PromiseSettings
+from tst_utils.console import Note
+from tst_utils.decisions.drift import ShareChange
 from tst_utils.decisions.guarantee import ThresholdSetter
 from tst_utils.serving.shipped import Shipped, held_out_for
-from tst_utils.system.console import Note
 
 S = TypeVar("S", bound=Shipped)
 

@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Protocol, Self
 
-from tst_utils.decisions.held_out import HeldOut
-from tst_utils.decisions.thresholds import Thresholds
+from tst_utils.decisions.thresholds import HeldOut, Thresholds
 from tst_utils.errors import TstError
 
 NO_HELD_OUT = "This model is from an earlier release, which kept no figures of its calibration images"

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tst_utils.errors import TstError, first_line
-from tst_utils.models.backbones.from_onnx import PLACEHOLDER, OnnxClassifier
+from tst_utils.models.onnx_classifier import PLACEHOLDER, OnnxClassifier
 
 PREFIX = "classifier/"
 

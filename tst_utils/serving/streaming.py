@@ -12,11 +12,10 @@ from PIL import Image
 
 from tst_utils.data.pixels import DamagedImage, Encoded, open_image
 from tst_utils.data.preprocessing import Geometry
-from tst_utils.serving.decider import Prediction
+from tst_utils.machine import own_cores
+from tst_utils.parallel import map_in_threads, taking_turns
+from tst_utils.serving.postprocess import Prediction
 from tst_utils.serving.served import Served
-from tst_utils.serving.turns import taking_turns
-from tst_utils.system.machine import own_cores
-from tst_utils.system.threads import map_in_threads
 
 
 class Reading(NamedTuple):

@@ -12,15 +12,15 @@ from torch import nn
 from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.decisions.thresholds import Cutoffs
 from tst_utils.errors import TstError, first_line
-from tst_utils.models.backbones.feature_extractor import Backbone
-from tst_utils.models.backbones.from_onnx import OnnxClassifier
-from tst_utils.serving.decider import Verdicts
+from tst_utils.libraries import require
+from tst_utils.models.backbone import Backbone
+from tst_utils.models.onnx_classifier import OnnxClassifier
+from tst_utils.plugins import is_reference
 from tst_utils.serving.onnx import OnnxNetwork
 from tst_utils.serving.onnx_metadata import check_fits_one_file
+from tst_utils.serving.postprocess import BatchOutput
 from tst_utils.serving.pytorch import TorchNetwork, Traceable, plain_copy
 from tst_utils.serving.splice import spliced
-from tst_utils.system.libraries import require
-from tst_utils.system.user_code import is_reference
 
 EXPORT_LIBRARIES = ("onnx", "onnxscript", "onnxruntime")
 LARGEST_WEIGHTS = 2 * 10**9  # Leaves room for the graph and the metadata.
@@ -76,7 +76,7 @@ def check_exportable(backbone: Backbone) -> None:
 
 def _graph_of(network: TorchNetwork) -> bytes:
     try:
-        program = _program(Traceable(network), network.backbone.preprocessing, Verdicts._fields, network.cutoffs)
+        program = _program(Traceable(network), network.backbone.preprocessing, BatchOutput._fields, network.cutoffs)
     except TstError as error:
         if is_reference(network.decider.classifier.kind):
             raise TstError(f"{error}\nA calibrator exports only if it uses what arrays and tensors share.") from error

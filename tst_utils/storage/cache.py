@@ -10,8 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tst_utils.storage.digests import digest, file_digest
-from tst_utils.storage.files import remove, remove_partial_files, write_atomically
+from tst_utils.storage.files import digest, file_digest, remove, remove_partial_files, write_atomically
 
 KINDS = ("images", "features", "downloads", "archives", "digests")
 ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.(npy|json|txt|unpacked|\d+-\d+\.shard)|CIFAR-100?-C(\.tar(\.part)?)?")

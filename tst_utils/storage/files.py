@@ -1,23 +1,53 @@
-"""How files are written: atomically, under locks, and through links and pipes. `ownership` says where they may go."""
+"""How files are written (atomically, under locks, through links and pipes), and their digests."""
 
 import csv
 import filecmp
 import io
 import itertools
+import json
 import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import filelock
+import xxhash
 
 from tst_utils.config.names import check_weights_path
-from tst_utils.errors import TstError
-from tst_utils.system.console import escaped, size_on_disk
-from tst_utils.system.processes import Processes
+from tst_utils.console import escaped, size_on_disk
+from tst_utils.errors import TstError, reading
+from tst_utils.parallel import Processes
+
+# Digests of values and files, and the seeds that derive from them.
+
+
+def digest(*parts: Any) -> str:
+    """A digest of buffers and of plain values that JSON can hold."""
+    state = xxhash.xxh3_128()
+    for part in parts:
+        data = part if isinstance(part, bytes | memoryview) else json.dumps(part, sort_keys=True).encode()
+        state.update(xxhash.xxh3_128_digest(data))
+    return state.hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    state = xxhash.xxh3_128()
+    with reading(path), path.open("rb") as stream:
+        while block := stream.read(1 << 20):
+            state.update(block)
+    return state.hexdigest()
+
+
+def derive_seed(*parts: str | int) -> int:
+    """A seed for one purpose, so that nothing random depends on what ran before it or beside it."""
+    return int(digest(*parts)[:15], 16)
+
+
+# How files are written: atomically, under locks, and through links and pipes. `ownership` says where they may go.
+
 
 PARTIAL_SUFFIX = ".partial"
 UNFINISHED_MARKER = ".unfinished"

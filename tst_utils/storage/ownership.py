@@ -1,10 +1,4 @@
-"""The one rule for what a command may replace.
-
-- A new name, an empty file, a pipe or a device is free.
-- An input is never replaced, and neither is a part of a stored model, run or study.
-- A file that the same command wrote is replaced. Its content shows that, and not its name.
-- Any other file is replaced only with --overwrite.
-"""
+"""What a command may replace, and which local paths it may pass on."""
 
 import json
 import os
@@ -12,6 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from tst_utils.config.names import RUN_RECORD, holds_a_run
 from tst_utils.errors import TstError
@@ -27,6 +22,14 @@ from tst_utils.storage.files import (
     scratch_in,
     write_atomically,
 )
+
+# The one rule for what a command may replace.
+#
+# - A new name, an empty file, a pipe or a device is free.
+# - An input is never replaced, and neither is a part of a stored model, run or study.
+# - A file that the same command wrote is replaced. Its content shows that, and not its name.
+# - Any other file is replaced only with --overwrite.
+
 
 RUN, MODEL, STUDY, STUDY_REPORT, SCORE = "a run", "a calibrated model", "a study", "a study's report", "a score report"
 CHECK = "a check's report"
@@ -193,3 +196,35 @@ def default_score_folder(predictions: Path) -> Path:
     """runs/score-NAME, with a number if that holds the report of another file of the same name."""
     folders = numbered(Path("runs") / f"score-{predictions.stem}")
     return next(folder for folder in folders if not holds_another_score(folder, predictions))
+
+
+# Take this machine's paths out of what is passed on to others.
+
+
+FOLDERS = re.compile(r"(?<![\w./\\])(?:file:/|~?/(?![/\s])|[A-Za-z]:[/\\]|\\\\).*[/\\](?=[^\s/\\])")
+ONNX_NOTES = ("doc_string", "producer_name", "producer_version", "domain")
+CLASS_NAMES = ("id2label", "label2id", "label_names")  # Such as /m/01g317, which only looks like a path.
+
+
+def without_paths(value: Any) -> Any:
+    """Text or a record, with each absolute path cut to its file's name."""
+    if isinstance(value, dict):
+        return {key: inner if key in CLASS_NAMES else without_paths(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(without_paths, value))
+    return FOLDERS.sub("", value) if isinstance(value, str) else value
+
+
+def strip_onnx_paths(message: Any) -> None:
+    """Edit an ONNX model or any part of one, where exporters note their sources and stack traces."""
+    for field in message.DESCRIPTOR.fields:  # Not ListFields, which would copy the weights.
+        if field.name in ONNX_NOTES or field.full_name == "onnx.GraphProto.name":
+            if (short := without_paths(text := getattr(message, field.name))) != text:
+                setattr(message, field.name, short)
+        elif field.name == "metadata_props":
+            for entry in message.metadata_props:
+                entry.key, entry.value = without_paths([entry.key, entry.value])
+        elif field.message_type:
+            inner = getattr(message, field.name)
+            for part in [inner] * message.HasField(field.name) if hasattr(inner, "DESCRIPTOR") else inner:
+                strip_onnx_paths(part)

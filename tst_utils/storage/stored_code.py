@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from tst_utils.config.settings import Settings
+from tst_utils.config.options import Settings
+from tst_utils.console import warn
 from tst_utils.errors import TstError
+from tst_utils.plugins import Trust, code_digest, file_in, name_in, source_files
 from tst_utils.storage.files import write_atomically
-from tst_utils.system.console import warn
-from tst_utils.system.user_code import Trust, code_digest, file_in, name_in, source_files
 
 CODE_FOLDER = "code"
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tst_utils.errors import TstError, some
-from tst_utils.storage.safetensors_io import load_arrays, save_arrays
+from tst_utils.storage.arrays import load_arrays, save_arrays
 
 Tensors = dict[str, Tensor]
 

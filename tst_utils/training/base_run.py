@@ -4,21 +4,30 @@ from dataclasses import replace
 from pathlib import Path
 
 from tst_utils.config.names import locate_dataset, same_dataset
-from tst_utils.config.stage_settings import BaseConfig
-from tst_utils.data.catalog import DATASETS
-from tst_utils.data.flaws import data_warnings
-from tst_utils.data.independence import cut_by_groups, note_groups, repeated_in_val, shared_with_earlier, with_groups
+from tst_utils.config.stages import BaseConfig
+from tst_utils.console import Notes, say
+from tst_utils.data.datasets import DATASETS
 from tst_utils.data.listing import refuse_few_groups, refuse_twin_classes
 from tst_utils.data.preprocessing import Geometry
-from tst_utils.data.splits import DataAccess, Part, Splits, classes_of, fitted_classes
+from tst_utils.data.splits import (
+    DataAccess,
+    Part,
+    Splits,
+    classes_of,
+    cut_by_groups,
+    data_warnings,
+    fitted_classes,
+    note_groups,
+    repeated_in_val,
+    shared_with_earlier,
+    with_groups,
+)
 from tst_utils.errors import TstError
-from tst_utils.models.backbones.feature_extractor import Backbone
-from tst_utils.models.backbones.saving import has_its_weights, save_backbone
+from tst_utils.models.backbone import Backbone
+from tst_utils.models.build import has_its_weights, save_backbone
 from tst_utils.storage.cache import cache_root, files_digest
-from tst_utils.storage.digests import file_digest
-from tst_utils.storage.files import remove, remove_partial_files, require_disk
+from tst_utils.storage.files import file_digest, remove, remove_partial_files, require_disk
 from tst_utils.storage.ownership import IMAGE_RECORDS, RUN, check_owner
-from tst_utils.system.console import Notes, say
 from tst_utils.training.checkpoint import Selection, checkpoint_info
 from tst_utils.training.run import FREE_SETTINGS, Run, Trained, remembering_locations
 from tst_utils.training.run_images import (

@@ -10,27 +10,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tst_utils.config.settings import flag
-from tst_utils.config.stage_settings import EvalConfig, HeadConfig
-from tst_utils.data.catalog import DATASETS
-from tst_utils.data.distortions import VIEWS, distorted_views
+from tst_utils.config.options import flag
+from tst_utils.config.stages import EvalConfig, HeadConfig
+from tst_utils.console import Notes, progress
+from tst_utils.data.augment import ToInput, draw_augmentation
+from tst_utils.data.corruptions import VIEWS, distorted_views
+from tst_utils.data.datasets import DATASETS
 from tst_utils.data.feature_set import FeatureSet
-from tst_utils.data.flaws import data_warnings
 from tst_utils.data.groups import one_of_each
 from tst_utils.data.images import ImageSet
-from tst_utils.data.independence import repeated_in_val, shared_with_earlier, with_groups
-from tst_utils.data.splits import Splits
-from tst_utils.data.transforms import ToInput, draw_augmentation
+from tst_utils.data.splits import Splits, data_warnings, repeated_in_val, shared_with_earlier, with_groups
 from tst_utils.data.vocabulary import SPLITS
 from tst_utils.errors import TstError
-from tst_utils.models.backbones.feature_extractor import Backbone
+from tst_utils.models.backbone import Backbone
 from tst_utils.models.devices import autocast, to_device
-from tst_utils.storage.digests import derive_seed, digest
-from tst_utils.storage.files import require_disk
-from tst_utils.storage.mapped_array import cached_array, read_array, write_array
+from tst_utils.plugins import Trust
+from tst_utils.storage.arrays import cached_array, read_array, write_array
+from tst_utils.storage.files import derive_seed, digest, require_disk
 from tst_utils.storage.tensors import load_tensors, save_tensors
-from tst_utils.system.console import Notes, progress
-from tst_utils.system.user_code import Trust
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import load_splits, recorded_traces, recorded_training_images
 from tst_utils.training.runtime import Runtime, explaining_out_of_memory
@@ -57,7 +54,7 @@ class FeatureStore:
     @cached_property
     def tapped(self) -> "FeatureStore":
         """Of the same backbone, with the statistics of its early layers."""
-        return self.with_backbone(self.backbone.with_taps())
+        return self.with_backbone(self.backbone.with_hooks())
 
     def _images(self, bounds: tuple[int, int]) -> int:
         most, least = bounds
@@ -241,9 +238,9 @@ class Workspace:
         is_known = shared_with_earlier(self._grouped)["test"] | np.isin(groups, self._grouped.seen.get("val", ()))
         return np.setdiff1d(one_of_each(groups), np.flatnonzero(is_known))
 
-    def store(self, reestimated_bn: bool = False, with_taps: bool = False) -> FeatureStore:
+    def store(self, reestimated_bn: bool = False, with_hooks: bool = False) -> FeatureStore:
         store = self._reestimated if reestimated_bn else self._plain
-        return store.tapped if with_taps else store
+        return store.tapped if with_hooks else store
 
     def reference(self, reestimated_bn: bool) -> FeatureSet:
         """The features that the OOD scores compare with, in the report and in a served model."""

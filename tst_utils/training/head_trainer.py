@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tst_utils.config.stage_settings import HeadConfig
+from tst_utils.config.stages import HeadConfig
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.errors import TstError
 from tst_utils.models.devices import to_device
-from tst_utils.models.heads.stack import HeadShape, HeadStack
+from tst_utils.models.heads import HeadShape, HeadStack
 from tst_utils.models.losses import load_loss
 from tst_utils.storage.tensors import save_tensors
 from tst_utils.training.checkpoint import Selection, restore_checkpoint, save_checkpoint

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tst_utils.config.stage_settings import RECIPES, BaseConfig, Recipe
-from tst_utils.models.backbones.feature_extractor import Backbone
+from tst_utils.config.stages import RECIPES, BaseConfig, Recipe
+from tst_utils.console import duration, say
+from tst_utils.models.backbone import Backbone
 from tst_utils.models.devices import DTYPES, autocast
-from tst_utils.system.console import duration, say
 from tst_utils.training.runtime import Runtime
 
 MOMENTUM = 0.9

@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tst_utils.config.names import RUN_RECORD, check_classes, holds_a_run
-from tst_utils.config.stage_settings import BaseConfig, Locations
+from tst_utils.config.stages import BaseConfig, Locations
 from tst_utils.errors import TstError, checking, reading
+from tst_utils.parallel import ALONE, Processes
+from tst_utils.plugins import NO_TRUST, Trust
 from tst_utils.storage.formats import RUN_FORMAT
 from tst_utils.storage.stored_code import StoredCode, stored_code
-from tst_utils.system.processes import ALONE, Processes
-from tst_utils.system.user_code import NO_TRUST, Trust
 
 if TYPE_CHECKING:
     from tst_utils.data.splits import DataAccess
-    from tst_utils.models.backbones.feature_extractor import Backbone
+    from tst_utils.models.backbone import Backbone
 
 # These say where and how a run computes, not what: they may change when it goes on.
 FREE_SETTINGS = (
@@ -142,7 +142,7 @@ class Run:
         return code.open(trust) if code else None
 
     def load_backbone(self, trust: Trust = NO_TRUST) -> "Backbone":
-        from tst_utils.models.backbones.saving import load_backbone
+        from tst_utils.models.build import load_backbone
 
         with reading(self.folder / RUN_RECORD):
             return load_backbone(self.result.model, self.folder, self.model_code(trust))

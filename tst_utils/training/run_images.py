@@ -11,18 +11,16 @@ from typing import Any
 import numpy as np
 
 from tst_utils.config.names import RUN_RECORD
-from tst_utils.config.stage_settings import BaseConfig, Locations
+from tst_utils.config.stages import BaseConfig, Locations
+from tst_utils.console import warn
 from tst_utils.data.images import ImageSet
-from tst_utils.data.independence import Traces, traces_of, with_groups
 from tst_utils.data.preprocessing import Geometry, Preprocessing
-from tst_utils.data.splits import DataAccess, Part, Splits, stored_geometry
+from tst_utils.data.splits import DataAccess, Part, Splits, Traces, stored_geometry, traces_of, with_groups
 from tst_utils.data.vocabulary import SPLITS
 from tst_utils.errors import NotAvailable, TstError, reading
-from tst_utils.storage.digests import digest
-from tst_utils.storage.files import write_atomically
+from tst_utils.parallel import Processes
+from tst_utils.storage.files import digest, write_atomically
 from tst_utils.storage.ownership import RUN_SPLIT, SEEN, TRAINED_ON
-from tst_utils.system.console import warn
-from tst_utils.system.processes import Processes
 from tst_utils.training.run import Run
 
 

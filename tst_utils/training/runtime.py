@@ -1,27 +1,89 @@
-"""The device, the precision and the other processes. One process is the case of a world of one."""
+"""The device, the precision and the other processes, and what --compile does on them."""
 
 import ctypes
+import functools
 import os
 import platform
+import threading
+import time
 import warnings
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from importlib import metadata
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import psutil
 import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
+from torch import Tensor
 
+from tst_utils.console import say, warn
 from tst_utils.errors import TstError
+from tst_utils.machine import launcher_choices, own_cores, processor_lacks_bf16, processor_name
 from tst_utils.models.devices import CPU, DTYPES, check_cpu_is_meant, check_kernels, uses_gpu
-from tst_utils.system.console import warn
-from tst_utils.system.launcher import launcher_choices
-from tst_utils.system.machine import own_cores, processor_lacks_bf16, processor_name
-from tst_utils.system.processes import Processes
-from tst_utils.training.spinning import spin_only_when_alone
+from tst_utils.parallel import Processes
 from tst_utils.version import VERSION
+
+# Keep OpenMP's waiting threads from spinning while other jobs need the cores.
+#
+# Spinning is 10 to 20% faster on a quiet machine, and twice as slow as sleeping on a busy one. OMP_WAIT_POLICY is read
+# once, when torch loads. But GNU OpenMP also stops spinning whenever it has more threads than there are cores, so a
+# team of idle threads is kept for as long as the machine is crowded. No result depends on it.
+
+
+USERS_SETTINGS = ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME")
+WATCH_SECONDS = 0.5
+SPARE_CORES = 0.3  # Others may take this much of our cores unnoticed, as the kernel does when it writes a checkpoint.
+
+
+def _cores_that_others_use(cores: set[int]) -> Iterator[float]:
+    def spent() -> float:
+        busy = (times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in cores)
+        return sum(times.user + times.nice + times.system for times in busy) - time.process_time()
+
+    while True:
+        before, started = spent(), time.monotonic()
+        time.sleep(WATCH_SECONDS)
+        yield (spent() - before) / (time.monotonic() - started)
+
+
+def _keep_idle_team(start_team: Callable[[], object], crowded: Iterator[bool]) -> None:
+    start_team()
+    while next(crowded, False):
+        pass
+
+
+def watch(start_team: Callable[[], object], crowded: Iterator[bool]) -> None:
+    for is_crowded in crowded:
+        if is_crowded:
+            # A team ends with the thread that started it.
+            keeper = threading.Thread(target=_keep_idle_team, args=(start_team, crowded), daemon=True)
+            keeper.start()
+            keeper.join()
+
+
+def team_starter(size: int) -> Callable[[], object] | None:
+    """Runs a function that does nothing on `size` threads of torch's own OpenMP. None if that is not GNU's."""
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return parallel and functools.partial(parallel, ctypes.CDLL(None).getpid, None, size, 0)
+
+
+@functools.cache
+def spin_only_when_alone() -> bool:
+    """Start watching, unless the user has chosen how threads wait. Returns whether it has started."""
+    threads = torch.get_num_threads()
+    if threads == 1 or not psutil.LINUX or any(name in os.environ for name in USERS_SETTINGS):
+        return False
+    cores = os.sched_getaffinity(0)
+    if (start_team := team_starter(len(cores) + 1)) is None:
+        return False
+    crowded = (used > max(len(cores) - threads, 0) + SPARE_CORES for used in _cores_that_others_use(cores))
+    threading.Thread(target=watch, args=(start_team, crowded), daemon=True).start()
+    return True
+
 
 T = TypeVar("T")
 
@@ -129,3 +191,87 @@ def tune_process(repeatable: bool = False) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_threshold, 128 << 20)
         libc.mallopt(trim_threshold, 512 << 20)
+
+
+# What --compile does: fuse a model's kernels with torch.compile, and replay a whole step as one CUDA graph.
+
+
+TRITON_FROM = (8, 0)  # The compute capability that its documents ask for. A T4 has 7.5.
+WARM_UP_STEPS = 3
+
+
+class SpeedUps(NamedTuple):
+    kernels: bool = False
+    graph: bool = False
+
+
+def has_compiler(runtime: Runtime) -> bool:
+    return not runtime.on_gpu or torch.cuda.get_device_capability(runtime.device) >= TRITON_FROM
+
+
+def choose_speed_ups(runtime: Runtime, no_graph_for: str | None, wants_both: bool) -> SpeedUps:
+    """Those that this device allows. `no_graph_for` names what a graph could not replay, if there is such a thing."""
+    graph = runtime.on_gpu and not no_graph_for
+    kernels = has_compiler(runtime) and (wants_both or not graph)
+    if kernels or graph:
+        say(f"--compile uses {' and '.join(['torch.compile'] * kernels + ['a CUDA graph'] * graph)}.")
+    else:
+        warn(
+            f"--compile changes nothing here. Triton, its compiler, needs compute capability 8.0, which the "
+            f"{runtime.device_name} lacks, and a CUDA graph does not go with {no_graph_for}."
+        )
+    return SpeedUps(kernels, graph)
+
+
+def compiled(function: Callable[..., Any]) -> Any:
+    torch.compiler.reset()  # After eight versions of a function it stops compiling, and a study trains more models.
+    return torch.compile(function, dynamic=False)
+
+
+class GraphedStep:
+    """A training step that is launched as one CUDA graph, once it has run a few times on input of one shape.
+
+    A graph repeats the kernels and not the Python, so whatever changes between steps must come in as a tensor. Other
+    shapes, such as an epoch's last batch, run as they are. The next call overwrites what a replay returns.
+    """
+
+    def __init__(self, step: Callable[..., Any], optimizer: torch.optim.Optimizer) -> None:
+        self._step, self._optimizer = step, optimizer
+        self._graph, self._stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        self._calls: Counter[tuple[object, ...]] = Counter()
+        self._captured: tuple[object, ...] | None = None
+
+    def __call__(self, *inputs: Any) -> Any:
+        form = tuple(value.shape if isinstance(value, Tensor) else value for value in inputs)
+        if self._captured is None:
+            self._calls[form] += 1
+            if self._calls[form] <= WARM_UP_STEPS:
+                return self._warm_up(inputs)
+            self._capture(inputs)
+            self._captured = form
+        if form != self._captured:
+            return self._step(*inputs)
+        for kept, value in zip(self._inputs, inputs, strict=True):
+            if isinstance(value, Tensor):
+                kept.copy_(value)
+        self._graph.replay()
+        return self._outputs
+
+    def _warm_up(self, inputs: tuple[Any, ...]) -> Any:
+        """A real step, in which cuDNN tunes and the optimizer makes its state. CUDA wants it off the default stream."""
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            outputs = self._step(*inputs)
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return outputs
+
+    def _capture(self, inputs: tuple[Any, ...]) -> None:
+        """This records the step, and does not run it."""
+        self._inputs = [value.clone() if isinstance(value, Tensor) else value for value in inputs]
+        # Adam refuses a capture without this flag, and warns of any other step with it. The fused kernel ignores it.
+        for group in self._optimizer.param_groups:
+            group["capturable"] = True
+        with torch.cuda.graph(self._graph, stream=self._stream):
+            self._outputs = self._step(*self._inputs)
+        for group in self._optimizer.param_groups:
+            group["capturable"] = False

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-from tst_utils.config.stage_settings import HeadConfig
+from tst_utils.config.stages import HeadConfig
+from tst_utils.console import warn
 from tst_utils.errors import TstError, reading
-from tst_utils.models.heads.stack import HeadShape, HeadStack
+from tst_utils.models.heads import HeadShape, HeadStack
+from tst_utils.plugins import Trust
+from tst_utils.storage.arrays import load_info
 from tst_utils.storage.files import numbered
 from tst_utils.storage.formats import HEAD_FORMAT
-from tst_utils.storage.safetensors_io import load_info
 from tst_utils.storage.stored_code import StoredCode, stored_code
 from tst_utils.storage.tensors import load_tensors
-from tst_utils.system.console import warn
-from tst_utils.system.user_code import Trust
 from tst_utils.training.checkpoint import checkpoint_info
 from tst_utils.training.run import Run
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tst_utils.config.stage_settings import DEFAULT_BINS
-from tst_utils.metrics.calibration_error import Tally, accuracy, expected_error
+from tst_utils.config.stages import DEFAULT_BINS
 from tst_utils.metrics.outcomes import Outcomes
+from tst_utils.metrics.scores import Tally, accuracy, expected_error
 from tst_utils.models.losses import log_probabilities, of_true_class
-from tst_utils.system.processes import ALONE, Processes
+from tst_utils.parallel import ALONE, Processes
 
 Curves = dict[str, dict[int, float]]
 

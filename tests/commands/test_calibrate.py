@@ -1,0 +1,190 @@
+import json
+import re
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import NO_HEADS, contents, mean_result, refusal, run_tst, workspace_of, write_class_folders
+from safetensors.torch import load_file, save_file
+
+from tst_utils import TstError, calibrate, load
+from tst_utils.calibrators.base import given_logits
+from tst_utils.commands.calibrate.fitness import note_training_data
+from tst_utils.commands.calibrate.inputs import load_images
+from tst_utils.commands.load import LoadedModel
+from tst_utils.config.commands import CalibrateConfig
+from tst_utils.console import Notes
+from tst_utils.data.classes import match_classes
+from tst_utils.data.feature_set import FeatureSet
+from tst_utils.parallel import ALONE
+from tst_utils.plugins import NO_TRUST
+from tst_utils.serving.model_record import read_model_record
+from tst_utils.training.run import Run
+
+
+@pytest.mark.parametrize(
+    ("classes", "outputs", "expected"),
+    [
+        (["cat", "Golden_Retriever"], ["golden retriever", "bird", "cat"], [2, 0]),
+        (["tabby", "bullfrog"], ["bullfrog, Rana catesbeiana", "tabby, tabby cat"], [1, 0]),
+        (["T-shirt_top", "Coat"], ["Coat", "T-shirt/top"], [1, 0]),
+        (["0", "1", "2"], ["a", "b", "c"], [0, 1, 2]),
+        (["1", "2"], ["2", "1"], [1, 0]),
+        (["0", "1"], list("abcdefgh"), None),
+        (["cat", "dgo"], ["cat", "dog"], None),
+        (["crane", "cat"], ["crane", "crane", "cat"], None),
+        (["a", "b"], None, None),
+    ],
+)
+def test_classes_are_matched_by_name(classes, outputs, expected):
+    notes = Notes()
+    assert match_classes(classes, outputs, notes.add) == expected
+    assert ("new classifier" in "".join(notes.lines)) == (expected is None)
+
+
+def test_a_nearly_perfect_calibration_set_is_suspected():
+    notes = {2: [], 30: []}
+    for wrong, lines in notes.items():
+        pool = FeatureSet(np.tile([0.0, 1.0], (1000, 1)), 1 * (np.arange(1000) >= wrong))
+        note_training_data(given_logits, pool, lines.append)
+    assert ("probably trained on" in notes[2][0], notes[30]) == (True, [])
+
+
+@pytest.fixture(scope="module")
+def overconfident(stored_run, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("overconfident")
+    weights = load_file(stored_run / "model.safetensors")
+    save_file(
+        {name: tensor * (5 if name.startswith("fc3") else 1) for name, tensor in weights.items()},
+        folder / "w.safetensors",
+    )
+    run_tst(
+        "train-base",
+        "--dataset",
+        "demo",
+        "--model",
+        "cnn",
+        "--limit",
+        300,
+        "--init-weights",
+        folder / "w.safetensors",
+        "--epochs",
+        0,
+        "--out",
+        folder / "run",
+    )
+    return folder / "run"
+
+
+def test_an_overconfident_model_is_mended_from_one_pass(overconfident, tmp_path, backbone_passes):
+    images, out = write_class_folders(tmp_path / "images", 60, ["Shirt", "Pullover", "Coat"]), tmp_path / "model"
+    words = "--model", overconfident, "--data", images, "--out", out, "--cache-dir", tmp_path / "cache", *NO_HEADS
+    output = run_tst("calibrate", *words)
+    record = read_model_record(out)
+    assert sum(backbone_passes) == 180
+    assert record["classes"] == ["Pullover", "Coat", "Shirt"]
+    assert "--keep-all-classes" in output.stderr
+    assert mean_result(out, record["method"], "test", "nll") < 0.8 * mean_result(out, "base", "test", "nll")
+    assert "The calibrated model uses" in (out / "report.html").read_text()
+
+    before = contents(out)
+    assert run_tst("calibrate", *words).stdout == output.stdout
+    assert "--error-rate is 0.05 there" in refusal("calibrate", *words, "--error-rate", 0.2)
+    next(images.rglob("*.png")).unlink()
+    assert "other images" in refusal("calibrate", *words)
+    assert contents(out) == before
+
+
+@pytest.mark.usefixtures("brief_heads")
+def test_test_images_take_no_part_in_the_fit_the_choice_or_the_thresholds(overconfident, tmp_path):
+    for name, skip in (("one", 40), ("two", 80)):
+        write_class_folders(tmp_path / name / "val", 40, ["Shirt", "Coat"])
+        write_class_folders(tmp_path / name / "test", 10, ["Shirt", "Coat"], skip=skip)
+        flags = "--latent-dims", 2, "--members", 1, "--shift-aware", "--error-rate", 0.4
+        run_tst(
+            "calibrate",
+            "--model",
+            overconfident,
+            "--data",
+            tmp_path / name,
+            "--out",
+            tmp_path / f"{name}.model",
+            *flags,
+        )
+    for name in ("calibrator.safetensors", "tables/choice.csv"):
+        assert (tmp_path / "one.model" / name).read_bytes() == (tmp_path / "two.model" / name).read_bytes()
+    one, two = (read_model_record(tmp_path / f"{name}.model") for name in ("one", "two"))
+    assert (one["method"], one["thresholds"]) == ("shift-temperature", two["thresholds"])
+    assert "shift-temperature was asked for" in one["origin"]["choice"]
+    tables = [pd.read_csv(tmp_path / f"one.model/tables/{name}.csv") for name in ("choice", "choice-of-heads")]
+    assert [set(table["Images"]) for table in tables] == [{40}, {13}]
+    assert set(tables[1]["Rival"]) == {tables[1]["Candidate"][0]}
+
+
+def test_a_class_that_has_no_image_is_served_as_the_model_knows_it(overconfident, tmp_path, onnx_copies):
+    classes = [name for name in Run.open(overconfident).classes if name != "Trouser"]
+    images = write_class_folders(tmp_path / "images", 25, [name for name in classes if "/" not in name])
+    printed = run_tst("calibrate", "--model", overconfident, "--data", images, "--out", tmp_path / "model").stdout
+    assert re.search("'Trouser'.*, so no promise covers", printed)
+    trousers = sorted(write_class_folders(tmp_path / "new", 50, ["Trouser"]).rglob("*.png"))
+    calibrated, own = (
+        np.mean([answer.label == "Trouser" for answer in model.predict_many(trousers)])
+        for model in (load(tmp_path / "model"), load(overconfident, head="base"))
+    )
+    assert calibrated >= own - 0.02 > 0.5
+
+
+@pytest.mark.usefixtures("brief_heads")
+def test_other_classes_get_a_new_classifier_and_say_so(stored_run, tmp_path):
+    images = write_class_folders(tmp_path / "images", 30, ["Trouser", "Sandal"])
+    (images / "Trouser").rename(images / "<b>legs")
+    output = run_tst("calibrate", "--model", stored_run, "--data", images, "--out", tmp_path / "model", *NO_HEADS)
+    assert "new classifier" in output.stderr
+    page = (tmp_path / "model/report.html").read_text()
+    assert "new classifier" in page
+    assert "<b>" not in page
+    answers = run_tst("predict", tmp_path / "model", images / "<b>legs", "--json").stdout.splitlines()
+    assert [json.loads(line)["label"] for line in answers].count("<b>legs") >= 27
+
+
+def test_unusable_input_is_refused_early(stored_run, tmp_path, backbone_passes):
+    def refused(images, out="model", *flags):
+        return refusal("calibrate", "--model", stored_run, "--data", images, "--out", tmp_path / out, *flags)
+
+    assert "single class" in refused(write_class_folders(tmp_path / "single", 40, ["Coat"]))
+    assert "at least 20" in refused(write_class_folders(tmp_path / "few", 5))
+    shutil.copytree(tmp_path / "few", tmp_path / "taken")
+    assert "already holds other files" in refused(tmp_path / "few", "taken")
+    enough = write_class_folders(tmp_path / "enough", 15)
+    assert "own data" in refused(enough, "model", "--ood", tmp_path / "few/../enough")
+    with pytest.raises(TstError, match="Did you mean hf:microsoft/resnet-50"):
+        calibrate("microsoft/resnet-50", enough, tmp_path / "model")
+    assert backbone_passes == []
+
+
+@pytest.mark.parametrize("spelling", ["images", "run/../images", "link", "copy"])
+def test_a_run_is_calibrated_on_its_own_validation_images_whatever_the_path_and_the_limit(tmp_path, spelling):
+    images, run = write_class_folders(tmp_path / "images", 60), tmp_path / "run"
+    run_tst("train-base", "--model", "cnn", "--dataset", images, "--epochs", 1, "--out", run)
+    (tmp_path / "link").symlink_to(images)
+    shutil.copytree(images, tmp_path / "copy")
+    config = CalibrateConfig(model=str(run), data=str(tmp_path / spelling), out="", limit=21)
+    splits, own = (
+        load_images(LoadedModel.named(str(run), NO_TRUST, ALONE), config, Notes(), ALONE)[0],
+        workspace_of(run),
+    )
+    val, test = (set(own.splits.sets[name].fingerprints) for name in ("val", "test"))
+    used = splits.sets["val"].fingerprints
+    assert len(used) == 21
+    assert set(used[~splits.may_prove]) < val
+    assert set() < set(used[splits.may_prove]) <= test - set(splits.sets["test"].fingerprints)
+
+
+def test_very_unequal_classes_stand_in_the_report(stored_run, tmp_path):
+    write_class_folders(write_class_folders(tmp_path / "images", 100, ["Coat"]), 5, ["Shirt"])
+    run_tst("calibrate", "--model", stored_run, "--data", tmp_path / "images", "--out", tmp_path / "model", *NO_HEADS)
+    assert (
+        "very unequal: the val split has 80 images of Coat and 4 of Shirt"
+        in (tmp_path / "model/report.html").read_text()
+    )

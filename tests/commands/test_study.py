@@ -1,0 +1,201 @@
+import csv
+from dataclasses import replace
+
+import pytest
+from helpers import QUICK_HEAD, contents, refusal, run_tst
+
+from tst_utils.commands.study_plan import make_plan
+from tst_utils.commands.study_spec import published, shipped_studies
+from tst_utils.config.commands import StudyConfig
+from tst_utils.models.heads import head_class
+
+SHRUNK = (
+    "--dataset",
+    "demo",
+    "--model",
+    "cnn",
+    "--limit",
+    27,
+    "--epochs",
+    1,
+    "--seeds",
+    0,
+    "--ood",
+    "none",
+    "--shift",
+    "none",
+)
+SHRUNK += ("--set", "evaluation.resamples=100")
+CALIBRATORS = {("base", None), ("temperature", None), ("temperature-truncated", None)}
+
+
+def planned_rows(study):
+    rows = set()
+    for base in make_plan(StudyConfig(study=study)).bases:
+        heads = {
+            (head.label, m)
+            for head in base.heads
+            for m in head_class(head.method).sample_counts(base.evaluation.mc_samples)
+        }
+        fitted = {(name, None) for name in ("base", "temperature", *base.evaluation.calibrators)}
+        rows |= {(base.signature, *row) for row in heads | fitted}
+    return rows
+
+
+def published_rows(kind, numbers=None):
+    exhibits = [exhibit for number, exhibit in published(kind).items() if numbers is None or number in numbers]
+    return {(row.base, row.model, row.mc_samples) for exhibit in exhibits for row in exhibit.rows}
+
+
+def table(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return {row["Model"]: row for row in csv.DictReader(file)}
+
+
+def test_every_published_row_has_a_planned_run_and_the_reverse_is_explained():
+    theirs, ours = published_rows("tables") | published_rows("figures"), planned_rows("paper")
+    sizes = {number: len(exhibit.rows) for number, exhibit in published("tables").items()}
+    assert sizes == {1: 11, 2: 11, 3: 5, 4: 4, 5: 10, 6: 5, 7: 5, 8: 2, 9: 21, 10: 21, 12: 3, 13: 10, 14: 10}
+    assert theirs <= ours
+    for base, model, m in ours - theirs:
+        # Neither kind costs any training: a temperature that the paper omits, or a published head at its other m.
+        assert (model, m) in CALIBRATORS or (base, model, {1: 10, 10: 1}[m]) in theirs
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["cifar10", "cifar100"], ["cnn"], ["vit"], ["architectures"], ["head-depth"], ["train-samples"], ["focal"]],
+)
+def test_each_study_covers_the_tables_that_it_names_with_the_papers_protocol(names):
+    plans = [make_plan(StudyConfig(study=name)) for name in names]
+    wanted = published_rows("tables", plans[0].study.tables) | published_rows("figures", plans[0].study.figures)
+    assert wanted
+    assert wanted <= set().union(*map(planned_rows, names))
+    columns = {
+        column.partition("/")[0] for number in plans[0].study.tables for column in published("tables")[number].columns
+    }
+    for base in (base for plan in plans for base in plan.bases):
+        assert ("shift" in columns, "ood" in columns) == (
+            base.evaluation.shift == "official",
+            len(base.evaluation.ood) == 2,
+        )
+        for head in base.heads:
+            assert (head.seeds, head.epochs, head.views) == (("0-9",), *((5, 1) if names == ["vit"] else (40, 40)))
+
+
+@pytest.fixture
+def only_the_papers_figures(monkeypatch):
+    """Drawing each base's own figures is most of a shrunk study's time, and other tests do that."""
+    monkeypatch.setattr("tst_utils.report.figures.evaluation_sheets", lambda *_: [])
+
+
+@pytest.fixture(scope="module")
+def out(tmp_path_factory):
+    return tmp_path_factory.mktemp("studies")
+
+
+@pytest.mark.usefixtures("only_the_papers_figures")
+@pytest.mark.parametrize("name", shipped_studies())
+def test_every_study_runs_to_its_report(out, name):
+    printed = run_tst("study", name, *SHRUNK, "--out", out).stdout
+    page, study = (out / "report.html").read_text(), make_plan(StudyConfig(study=name)).study
+    assert "shrunk" in printed
+    assert "This study is shrunk" in page
+    assert page == (out / f"reports/{name}/report.html").read_text()
+    for number in study.tables:
+        assert table(out / f"reports/{name}/tables/table-{number}.csv")
+    for number in study.figures:
+        assert (out / f"reports/{name}/figures/figure-{number}.pdf").read_bytes().startswith(b"%PDF")
+
+
+@pytest.mark.usefixtures("only_the_papers_figures")
+def test_published_figures_stand_beside_ours_with_misprints_marked(out):
+    run_tst("study", "focal", *SHRUNK, "--out", out)
+    rows = table(out / "reports/focal/tables/table-9.csv")
+    with (out / "reports/focal/results.csv").open() as file:
+        ours = {tuple(row[:6]): float(row[6]) for row in list(csv.reader(file))[1:]}
+    expected = ours["wrn-fla", "vtst-z128-epochs1", "0", "10", "test", "ece"]
+    assert (float(rows["V10-FLA-CE"]["ECE"]), float(rows["V10-FLA-CE"]["ECE, paper"])) == (expected, 0.80)
+    assert float(rows["V10-FLA-CE"]["ECE, difference"]) == pytest.approx(expected - 0.80)
+    assert (rows["CE-TS (published fit)"]["ECE, paper"], rows["CE-TS (converged)"]["ECE, paper"]) == ("4.7", "")
+    assert {"V1-CE2‡", "V1-FL2"} <= rows.keys()
+    marks = {
+        name: row["Shift ECE, paper mark"] for name, row in table(out / "reports/focal/tables/table-10.csv").items()
+    }
+    assert {name for name, mark in marks.items() if mark} == {"CE-FL", "V10-CE-FL"}
+
+
+@pytest.mark.usefixtures("only_the_papers_figures")
+def test_z_is_chosen_on_validation(out):
+    run_tst("study", "latent-dim", *SHRUNK, "--out", out)
+    rows = [
+        row
+        for name, row in table(out / "reports/latent-dim/tables/wrn-ce/choice-wrn-ce.csv").items()
+        if name.startswith("tst")
+    ]
+    assert len(rows) == 5
+    assert [row for row in rows if row["Choice"]] == [min(rows, key=lambda row: float(row["Validation NLL"]))]
+
+
+def test_a_dry_run_counts_the_passes_that_follow_and_finished_work_is_skipped(tmp_path, backbone_passes, monkeypatch):
+    words = "cnn", *SHRUNK, "head.latent_dim=4", "--cache-dir", tmp_path / "cache", "--out", tmp_path / "out"
+    with monkeypatch.context() as patch:
+        patch.setattr("tst_utils.data.splits.DataAccess.sources", None)
+        before = run_tst("study", *words, "--dry-run").stdout
+    assert not list(tmp_path.iterdir())
+    run_tst("study", *words)
+    [total] = [line.split()[1] for line in before.splitlines() if line.startswith("total")]
+    assert int(total) == sum(backbone_passes) + 2 * 27
+    assert "to do" not in run_tst("study", *words, "--dry-run").stdout
+    monkeypatch.setattr("tst_utils.commands.study._run_base", None)
+    assert "Table 3" in run_tst("study", *words).stdout
+
+
+def test_studies_share_their_bases_and_heads():
+    first, second = (make_plan(StudyConfig(study=name)).bases[0] for name in ("cifar10", "focal"))
+    assert first.config == second.config
+    assert set(first.heads) < set(second.heads)
+    assert replace(first, name="other").key == first.key != second.key
+
+
+def test_a_trained_base_is_adopted_and_left_unchanged(run, tmp_path):
+    run_tst("train-head", "--base", run, *QUICK_HEAD, "--name", "mine")
+    before, study = contents(run), tmp_path / "idea.yaml"
+    study.write_text(
+        "bases: {b: {}}\nseeds: 0\nheads: [{name: mine, latent_dim: 4, epochs: 1}]\n"
+        "evaluation: {shift: none, ood: none}"
+    )
+    assert "mine" in run_tst("study", study, "--base", run, "--out", tmp_path / "out").stdout
+    assert "--limit is 300 there" in refusal("study", study, "--base", run, "--limit", 9, "--dry-run")
+    assert contents(run) == before
+    [copy] = (tmp_path / "out/bases").iterdir()
+    assert (copy / "model.safetensors").read_bytes() == (run / "model.safetensors").read_bytes()
+
+
+def test_missing_evaluation_data_stops_a_study_before_it_trains(tmp_path):
+    assert "svhn" in refusal("study", "cnn", *SHRUNK, "--ood", "svhn", "--out", tmp_path)
+    assert not (tmp_path / "bases").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("base: {a: {}}", "Did you mean 'bases'"),
+        ("bases: [a]", "'bases' cannot be"),
+        ("bases: {a: {modle: cnn}}", "Did you mean 'model'"),
+        ("bases: {a: {out: x}}", "cannot set 'out'"),
+        ("bases: {a: {}}\nheads: [{bases: [b]}]", "Unknown base 'b'"),
+        ("bases: {a: {}}\nheads: [{latent_dim: []}]", "empty list"),
+        ("bases: {a: {}}\nheads: [{name: x, latent_dim: [4, 8]}]", "both named x"),
+        ("bases: {a: {}}\ntables: [11]", "'11'"),
+        ("include: [study.yaml]", "includes itself"),
+        ("title: empty", "needs 'bases'"),
+    ],
+)
+def test_a_faulty_study_is_explained(tmp_path, text, message):
+    (tmp_path / "study.yaml").write_text(text)
+    assert message in refusal("study", tmp_path / "study.yaml", "--dry-run")
+
+
+def test_a_study_whose_ood_set_is_its_own_data_is_refused_before_training(tmp_path):
+    assert "own data" in refusal("study", "cifar10", "--dataset", "cifar100", "--out", tmp_path, "--dry-run")

@@ -1,0 +1,428 @@
+"""Settings of the `tst` commands other than the three scripts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from tst_utils import limits
+from tst_utils.config import names
+from tst_utils.config.inputs import (
+    LABEL_FLAGS,
+    DataSettings,
+    ModelSettings,
+    PixelSettings,
+    PredictionSettings,
+    ScoreSettings,
+)
+from tst_utils.config.names import Precision
+from tst_utils.config.options import Settings, flag
+from tst_utils.config.stages import DEFAULT_BINS, FolderSettings, checked_bins
+from tst_utils.errors import TstError, unknown_name
+from tst_utils.registry import CALIBRATORS, Registry
+
+# What a user asks of a model's decisions.
+
+
+DEFAULT_ERROR_RATE = 0.05
+DEFAULT_CONFIDENCE = 0.95
+
+ErrorRate = float | Literal["none"]
+
+
+@dataclass(frozen=True)
+class Promise:
+    error_rate: float | None = None
+    """None where the model never abstains."""
+    confidence: float = DEFAULT_CONFIDENCE
+    coverage: float | None = None
+    """None where a shortlist is the top class alone."""
+    per_class: bool = False
+
+    @property
+    def is_empty(self) -> bool:
+        return self.error_rate is None and self.coverage is None
+
+
+NO_PROMISE = Promise()
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromiseSettings(Settings):
+    error_rate: ErrorRate | None = None
+    """At most this share of the answers may be wrong. none asks for no promise. Default: the folder's own, or 0.05."""
+    confidence: float | None = None
+    """How surely the error rate holds. Default: 0.95."""
+    coverage: float | None = None
+    """Give each image a shortlist of classes that holds the true one at this rate, such as 0.95."""
+    per_class: bool | None = None
+    """Promise the error rate and the coverage for every class."""
+
+    def validate(self) -> None:
+        for name in ("confidence", "coverage", *(() if self.error_rate == "none" else ("error_rate",))):
+            if 1 < (value := getattr(self, name) or 0) < 100:
+                raise TstError(f"{flag(name)} must be below 1. For {value:g}%, write {value / 100:g}.")
+            self.between(0.5 if name == "confidence" else 0, 1, name, low_allowed=name == "confidence")
+
+    @property
+    def changes_promise(self) -> bool:
+        return any(value is not None for value in (self.error_rate, self.confidence, self.coverage, self.per_class))
+
+    def promise(self, earlier: Promise = NO_PROMISE) -> Promise:
+        """What is not given stays as in `earlier`."""
+        error_rate = None if self.error_rate == "none" else self.error_rate or earlier.error_rate
+        coverage = self.coverage or earlier.coverage
+        per_class = earlier.per_class and bool(error_rate or coverage) if self.per_class is None else self.per_class
+        promise = Promise(error_rate, self.confidence or earlier.confidence, coverage, per_class)
+        if self.confidence and promise.error_rate is None:
+            raise TstError("--confidence says how surely the error rate holds, so it needs --error-rate.")
+        if promise.per_class and promise.is_empty:
+            raise TstError("--per-class needs something to promise: --error-rate or --coverage.")
+        return promise
+
+
+# Settings of the commands that are made of several stages.
+
+
+@dataclass(frozen=True, kw_only=True)
+class DemoConfig(Settings):
+    """Train, evaluate, calibrate, predict and check on a sample of Fashion-MNIST, offline, in a few minutes."""
+
+    out: Path = Path("runs/demo")
+    """The run's folder."""
+    epochs: int = 30
+    """Of the base model."""
+    limit: int | None = None
+    """Use at most this many images from each split."""
+    cache_dir: Path | None = None
+    """Holds the features. Default: TST_CACHE_DIR, or ~/.cache/tst."""
+
+    def validate(self) -> None:
+        self.at_least(1, "epochs", "limit")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudyConfig(FolderSettings):
+    """Run a study: train its bases and heads, evaluate them, and report beside the published figures."""
+
+    POSITIONAL = ("study",)
+
+    study: str
+    """FILE.yaml, paper, cifar10, cifar100, cnn, vit, architectures, head-depth, train-samples, focal, latent-dim."""
+    out: Path = Path("runs/studies")
+    """Studies in one folder share their bases and heads."""
+    dry_run: bool = False
+    """List what is done and what is left, without loading data."""
+    model: str | None = None
+    """Use this model for every base."""
+    dataset: str | None = None
+    """Use this data set for every base."""
+    limit: int | None = None
+    """Use at most this many images from each split."""
+    epochs: int | None = None
+    """Train every base for this many epochs, and no head for more."""
+    head_epochs: int | None = None
+    """Train every head for this many epochs."""
+    seeds: tuple[str, ...] | None = None
+    """The heads' seeds."""
+    shift: str | None = None
+    """Replaces the study's shifted data."""
+    ood: tuple[str, ...] | None = None
+    """Replaces the study's OOD sets."""
+    precision: Precision | None = None
+    """Of every base."""
+    set: tuple[str, ...] = ()
+    """Any other setting, such as base.lr=1e-3, head.views=8 or evaluation.bins=15."""
+    base: tuple[str, ...] = ()
+    """Adopt trained bases, as NAME=RUN or NAME=FILE.safetensors. With one base, NAME= may be left out."""
+
+    def validate(self) -> None:
+        self.at_least(1, "limit", "epochs", "head_epochs")
+        names.parse_seeds(self.seeds or "0")
+        if self.model:
+            names.check_model(self.model)
+        for entry in self.set:
+            if "=" not in entry or entry.partition(".")[0] not in ("base", "head", "evaluation"):
+                raise TstError(f"--set takes base.NAME=VALUE, head.NAME=VALUE or evaluation.NAME=VALUE, not '{entry}'.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitConfig(PromiseSettings):
+    """Of `tst_utils.fit`."""
+
+    REGISTRIES: ClassVar[Mapping[str, Registry]] = {"method": CALIBRATORS}
+
+    method: str = "auto"
+    split_seed: int = 0
+
+    def validate(self) -> None:
+        super().validate()
+        self.at_least(0, "split_seed")
+        if self.method == "auto":
+            return
+        if self.method not in CALIBRATORS and not CALIBRATORS.reference(self.method):
+            raise unknown_name("method", self.method, ["auto", *CALIBRATORS.choices])
+        names.check_calibrators([self.method])
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServingOptions(PromiseSettings, FolderSettings):
+    head: str | None = None
+    """For a run: base, temperature (the default), a calibrator, a head's NAME (its first seed) or NAME+ensemble."""
+    precision: Literal["fp32", "fp16", "bf16"] | None = None
+    """For a run: of the backbone's pass. Default: fp32. A calibrated model keeps that of `tst calibrate`."""
+
+    def check_no_head(self, folder: Path) -> None:
+        if self.head:
+            raise TstError(f"--head applies to a run. {folder} is a calibrated model, with its own calibrator.")
+
+    def check_precision(self, folder: Path, own: str) -> None:
+        if self.precision not in (None, own):
+            raise TstError(
+                f"The thresholds of {folder} were proved in {own}, so it is served in that. Drop --precision, "
+                f"or run `tst calibrate --precision {self.precision}` with a new --out."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceSettings(Settings):
+    device: Literal["cpu", "cuda"] | None = None
+    """Default: a GPU if there is one. For a few images, cpu starts much sooner."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictConfig(DeviceSettings, ScoreSettings, ServingOptions):
+    """Give each image's label and confidence, its shortlist, and the decision: answer, review or reject."""
+
+    POSITIONAL = ("folder", "images")
+
+    folder: Path
+    """A calibrated model, as a folder or an exported .onnx file; or a run."""
+    images: tuple[Path, ...]
+    """Image files and folders of them; or files of predictions, if the folder was calibrated from predictions."""
+    json: bool = False
+    """Print one JSON object a line."""
+    csv: Path | None = None
+    """Write a table with a row for each image to this file."""
+    overwrite: bool = False
+    """Replace a file that this command did not write. An input is never replaced."""
+    skip_damaged: bool = False
+    """End with status 0 even if some images cannot be read."""
+
+    def validate(self) -> None:
+        super().validate()
+        if not self.images:
+            raise TstError("Name at least one image or folder: tst predict MODEL IMAGE_OR_FOLDER...")
+        if self.json and self.csv:
+            raise TstError("Choose one of --json and --csv.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportConfig(ServingOptions):
+    """Export a calibrated model or a run to ONNX or to a folder, with its thresholds or with new ones."""
+
+    POSITIONAL = ("folder",)
+
+    folder: Path
+    """A calibrated model, or a run."""
+    onnx: Path | None = None
+    """Write this ONNX file, with a dynamic batch size, and check it in onnxruntime."""
+    out: Path | None = None
+    """Write a calibrated model's folder, which needs neither the run nor its data."""
+    overwrite: bool = False
+    """Replace a file that this command did not write, or another model in --out. An input is never replaced."""
+
+    def validate(self) -> None:
+        super().validate()
+        if not (self.onnx or self.out):
+            raise TstError("Say what to write: --onnx FILE or --out FOLDER.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckConfig(DeviceSettings, PredictionSettings, DataSettings, FolderSettings):
+    """Check a calibrated model on new images: drift and estimated accuracy, and with labels, its promise."""
+
+    POSITIONAL = ("folder", "data")
+
+    folder: Path
+    """A calibrated model, as a folder or an exported .onnx file."""
+    data: str
+    """A folder of unlabelled images, or labelled data as `tst calibrate` takes it; or a file of predictions."""
+    split: Literal["train", "val", "test"] | None = None
+    """Default: the last of these that the data has."""
+    unlabelled: bool = False
+    """Pass over any labels, such as folders whose names are not meant as classes."""
+    json: bool = False
+    """Print one JSON object."""
+    out: Path | None = None
+    """Write a page to this folder, with the most unusual images."""
+    overwrite: bool = False
+    """Replace a file that this command did not write. An input is never replaced."""
+    fail_on_drift: bool = False
+    """End with exit status 3 if the images drifted, or their labels show that the promise is broken."""
+    reweight: Path | None = None
+    """Write a model that is adjusted to the new class shares to this folder."""
+    error_rate: ErrorRate | None = None
+    """Of the model that --reweight writes. none asks for no promise. Default: the model's own."""
+    skip_damaged: bool = False
+    """Leave out image files that cannot be read, instead of stopping."""
+
+    def validate(self) -> None:
+        PromiseSettings(error_rate=self.error_rate)
+        if self.error_rate and not self.reweight:
+            raise TstError("--error-rate is for the model that --reweight writes. A check tests the model's own rate.")
+        for name in ("out", "reweight"):
+            if (place := getattr(self, name)) and place.exists() and not place.is_dir():
+                raise TstError(f"{flag(name)} takes a folder, and {place} is a file.")
+        if self.out and self.reweight:
+            outer, inner = sorted([self.out.resolve(), self.reweight.resolve()])
+            if inner.is_relative_to(outer):
+                raise TstError("--out and --reweight need a folder each, and neither inside the other.")
+        if self.out and self.out.resolve().is_relative_to(Path(self.data).expanduser().resolve()):
+            raise TstError(f"{self.out} lies in {self.data}, where its pictures would count as images. Move --out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreConfig(PredictionSettings):
+    """Give the metrics, intervals and reliability diagram of predictions from any framework."""
+
+    POSITIONAL = ("predictions",)
+
+    predictions: Path
+    """A table or a file of arrays, with the true classes and the logits or probabilities."""
+    bins: int = DEFAULT_BINS
+    """Bins of ECE and MCE."""
+    json: bool = False
+    """Print one JSON object."""
+    out: Path | None = None
+    """The folder for the report and the diagram. Default: runs/score-NAME, or none with --json."""
+
+    def validate(self) -> None:
+        checked_bins(self.bins)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheConfig(Settings):
+    """Show the cache's size, and prune it."""
+
+    cache_dir: Path | None = None
+    """Default: TST_CACHE_DIR, or ~/.cache/tst."""
+    max_gb: float | None = None
+    """Remove the least recently used entries until this much is left. 0 empties the cache."""
+    unused_days: float | None = None
+    """Remove entries that have not been used for this many days."""
+
+    def validate(self) -> None:
+        self.at_least(0, "max_gb", "unused_days")
+
+
+# Settings of the commands that take a user's model: `tst calibrate` and `tst features`.
+
+
+FOR_IMAGES = "is for a model with images, and does not go with --predictions"
+IMAGE_SETTINGS = (
+    *("model", "data", "latent_dims", "members", "shift_aware", "shift", "ood", "keep_all_classes"),
+    *("skip_damaged", "precision", "full_heads", "mirror"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CalibrateConfig(ModelSettings, PixelSettings, PredictionSettings, DataSettings, PromiseSettings, FolderSettings):
+    """Calibrate your model on your images, or its stored predictions, and write the result with its report."""
+
+    REGISTRIES: ClassVar[Mapping[str, Registry]] = {"calibrators": CALIBRATORS}
+
+    model: str | None = None
+    """hf:ID_OR_FOLDER, timm:NAME, torchvision:NAME, py:FILE.py:NAME, FILE.onnx, or a run's folder."""
+    data: str | None = None
+    """Class folders, a table of paths and labels, parquet files, an .npz or a Hub id, with images new to the model."""
+    predictions: Path | None = None
+    """In place of --model and --data: labelled predictions, in a file that `tst score` reads. It needs no torch."""
+    out: Path
+    """A new folder for the calibrated model and its report."""
+    calibrators: tuple[str, ...] = ()
+    """More candidates, which come after the built-in scalings."""
+    error_rate: ErrorRate = DEFAULT_ERROR_RATE
+    """At most this share of the answers may be wrong. none asks for no promise, and answers all that is not OOD."""
+    per_class: bool = False
+    """Promise the error rate and the coverage for every class."""
+    latent_dims: tuple[int, ...] = (32, 64, 128)
+    """The Z of the TST and V-TST candidates. With no value, no head is tried."""
+    members: int = 3
+    """The seeds of a head that are averaged in its ensemble."""
+    full_heads: bool = False
+    """Train every head in full, also one that a short run shows to be out of reach."""
+    shift_aware: bool = False
+    """Serve a temperature that rises for images that look unusual to the early layers, as noisy or blurred ones do."""
+    mirror: bool = False
+    """Average each image's logits with its mirror image's, at twice the cost. Not where left and right matter."""
+    shift: Literal["none", "synthetic"] = "none"
+    """synthetic also reports on 35 corrupted copies of the test images."""
+    ood: tuple[str, ...] = ("none",)
+    """Data sets or folders of OOD images. A third of them choose the served OOD score, and the rest test it."""
+    keep_all_classes: bool = False
+    """Keep all of the model's classes, even if the data has only a third of them or fewer."""
+    limit: int | None = None
+    """Use a seeded, stratified sample of at most this many images from each split, and of as many groups as it can."""
+    split_seed: int = 0
+    """Seeds the splits that the data lacks, and the folds."""
+    skip_damaged: bool = False
+    """Leave out image files that cannot be read, instead of stopping."""
+    precision: Precision = "fp32"
+    """Of the backbone's pass, here and when it is served. A model in fp16 or bf16 has no ONNX copy."""
+
+    def validate(self) -> None:
+        super().validate()
+        self._check_inputs()
+        names.check_calibrators(self.calibrators)
+        self.at_least(1, "members", "limit")
+        self.at_least(0, "split_seed")
+        if min(self.latent_dims, default=1) < 1:
+            raise TstError(f"--latent-dims takes numbers of at least 1, not {list(self.latent_dims)}.")
+
+    def _check_inputs(self) -> None:
+        if self.predictions is None:
+            if self.model is None or self.data is None:
+                raise TstError("Say what to calibrate: --model with --data, or --predictions FILE.")
+            PredictionSettings.refuse(self, "applies to --predictions only", but=LABEL_FLAGS)
+            return
+        DataSettings.refuse(self, FOR_IMAGES, but=LABEL_FLAGS)
+        PixelSettings.refuse(self, FOR_IMAGES)
+        ModelSettings.refuse(self, FOR_IMAGES)
+        for name in IMAGE_SETTINGS:
+            if getattr(self, name) not in (getattr(CalibrateConfig, name), ()):
+                raise TstError(f"{flag(name)} {FOR_IMAGES}.")
+
+    def check_limits(self) -> None:
+        limits.LATENT_DIM.check("--latent-dims", *self.latent_dims)
+        limits.CANDIDATE_VALUES.check("--latent-dims", len(self.latent_dims))
+        limits.MEMBERS.check("--members", self.members)
+        limits.ENSEMBLE_SIZE.check("--members with --latent-dims", *(self.members * z**2 for z in self.latent_dims))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeaturesConfig(ModelSettings, PixelSettings, DataSettings, FolderSettings):
+    """Write a model's features, logits, labels and paths to an .npz file."""
+
+    POSITIONAL = ("model",)
+
+    model: str
+    """A calibrated model, or any --model of `tst calibrate`."""
+    out: Path
+    """The .npz file. `tst score` and `tst calibrate --predictions` read it."""
+    data: str | None = None
+    """Labelled images as `tst calibrate` takes them, or a folder of unlabelled ones. Default: the run's own data."""
+    split: Literal["train", "val", "test"] | None = None
+    """Default: the last of these that the data has."""
+    limit: int | None = None
+    """Use a seeded, stratified sample of at most this many images."""
+    skip_damaged: bool = False
+    """Leave out image files that cannot be read, instead of stopping."""
+    precision: Precision = "fp32"
+    """Of the backbone's pass."""
+
+    def validate(self) -> None:
+        super().validate()
+        self.at_least(1, "limit")
+        if self.out.suffix != ".npz" or self.out.is_dir():
+            raise TstError(f"--out takes the name of an .npz file, not {self.out}.")

@@ -1,0 +1,468 @@
+"""What a check finds on new images, from one pass in memory that does not grow with their number."""
+
+import heapq
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from scipy.special import bdtrc
+
+from tst_utils.config.stages import DEFAULT_BINS
+from tst_utils.data.groups import one_of_each
+from tst_utils.data.images import appearance, fingerprints_of
+from tst_utils.decisions.drift import (
+    PREDICTED_CLASSES,
+    Change,
+    ShareChange,
+    change_in_classes,
+    change_in_values,
+    changes_in_signals,
+    drifted,
+    estimated_accuracy,
+    usual_shares,
+)
+from tst_utils.decisions.guarantee import conformal_rank
+from tst_utils.decisions.thresholds import CONFIDENCE, FAMILIARITY, HeldOut, output_signals, outputs_of, percent
+from tst_utils.metrics.intervals import LOW, Interval, beta_binomial_cdf, ece_interval, share_interval
+from tst_utils.metrics.outcomes import bin_of, likeliest
+from tst_utils.metrics.scores import Tally
+from tst_utils.serving.postprocess import ANSWER, DECISIONS, BatchOutput, Prediction
+from tst_utils.serving.shipped import Shipped
+from tst_utils.storage.files import derive_seed
+
+# One pass over a model's verdicts on new images, in memory that does not grow with their number.
+
+
+SAMPLE_IMAGES, SAMPLE_VALUES = 50_000, 10_000_000
+UNUSUAL_IMAGES, MISTAKES = 24, 12
+UNLABELLED, OTHER_CLASS = -1, -2
+SEEN_BITS, PROBES = 27, 4  # 16 MB. Of a million different images, less than one passes for a copy.
+
+
+@dataclass(frozen=True)
+class Batch:
+    verdicts: BatchOutput
+    labels: np.ndarray
+    """Positions among the model's classes, UNLABELLED, or OTHER_CLASS for one that the model lacks."""
+    name: Callable[[int], str]
+    """Of a row of this batch."""
+    pixels: np.ndarray | None = None
+    rows: np.ndarray | None = None
+    """In the whole data. None where no batch leaves any out."""
+
+
+class Example(NamedTuple):
+    """An image that a report shows."""
+
+    name: str
+    prediction: Prediction
+    pixels: np.ndarray | None
+    truth: str | None
+
+
+class Extremes:
+    """The images with the highest scores so far. Of equals, the earliest."""
+
+    def __init__(self, most: int, classes: Sequence[str]) -> None:
+        self._most, self._classes, self._seen = most, classes, 0
+        self._heap: list[tuple[float, int, Example]] = []
+
+    @property
+    def examples(self) -> list[Example]:
+        return [entry for *_, entry in sorted(self._heap, reverse=True)]
+
+    def add(self, batch: Batch, scores: np.ndarray) -> None:
+        """An image with a score of -inf is never kept."""
+        for row in np.argsort(-scores, kind="stable")[: self._most].tolist():
+            is_full = len(self._heap) == self._most
+            if scores[row] <= (self._heap[0][0] if is_full else -np.inf):
+                break
+            push = heapq.heappushpop if is_full else heapq.heappush
+            push(self._heap, (float(scores[row]), -(self._seen + row), self._example(batch, row)))
+        self._seen += len(scores)
+
+    def _example(self, batch: Batch, row: int) -> Example:
+        pixels = None if batch.pixels is None else np.array(batch.pixels[row])
+        label = int(batch.labels[row])
+        truth = self._classes[label] if label >= 0 else {UNLABELLED: None, OTHER_CLASS: "another class"}[label]
+        return Example(batch.name(row), batch.verdicts.prediction(row, self._classes), pixels, truth)
+
+
+def confidence_of_mistakes(batch: Batch) -> np.ndarray:
+    """Scores for `Extremes`."""
+    probabilities = batch.verdicts.probabilities
+    is_wrong = (batch.labels != UNLABELLED) & (likeliest(probabilities) != batch.labels)
+    return np.where(is_wrong, probabilities.max(1), -np.inf)
+
+
+class LabelledSums:
+    """Each array has a count for each class."""
+
+    def __init__(self, classes: int) -> None:
+        self.classes = classes
+        self.images, self.right, self.covered = np.zeros((3, classes), np.int64)
+        """By the true class."""
+        self.answered, self.wrong = np.zeros((2, classes), np.int64)
+        """By the predicted class."""
+        self.of_other_classes = 0
+        self._tally = Tally(*np.zeros((5, classes * DEFAULT_BINS)))
+
+    def add(self, batch: Batch, counted: np.ndarray | bool = True) -> None:
+        rows = np.flatnonzero((batch.labels != UNLABELLED) & counted)
+        labels, probabilities = batch.labels[rows], batch.verdicts.probabilities[rows]
+        predicted, answered = likeliest(probabilities), batch.verdicts.decision[rows] == ANSWER
+        known = labels != OTHER_CLASS
+        labels = np.where(known, labels, (predicted + 1) % self.classes)  # Any wrong one.
+        self.of_other_classes += int(np.sum(~known))
+        np.add.at(self.images, labels, known)
+        np.add.at(self.right, labels, predicted == labels)
+        np.add.at(self.covered, labels, known & batch.verdicts.shortlist[rows, labels])
+        np.add.at(self.answered, predicted, answered)
+        np.add.at(self.wrong, predicted, answered & (predicted != labels))
+        outcomes = outputs_of(probabilities).outcomes(labels)
+        slots = predicted * DEFAULT_BINS + bin_of(outcomes.confidence, DEFAULT_BINS)
+        self._tally += Tally.of(outcomes, self.classes * DEFAULT_BINS, slots)
+
+    def count(self, label: int | slice) -> int:
+        """Of the images of one class, or of all, with those that the model has no class for."""
+        return int(self.images[label].sum()) + (self.of_other_classes if isinstance(label, slice) else 0)
+
+    def tally(self, predicted: int | slice) -> Tally:
+        """Of the images that were predicted as these classes."""
+        by_class = (sums.reshape(self.classes, DEFAULT_BINS)[predicted] for sums in vars(self._tally).values())
+        return Tally(*(sums.reshape(-1, DEFAULT_BINS).sum(0) for sums in by_class))
+
+
+@dataclass
+class Sample:
+    """The images that are compared with the held-out ones: all, or of very many a random part."""
+
+    probabilities: np.ndarray
+    labels: np.ndarray
+    signals: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def put(
+        self, rows: np.ndarray, probabilities: np.ndarray, labels: np.ndarray, signals: dict[str, np.ndarray]
+    ) -> None:
+        self.probabilities[rows], self.labels[rows] = probabilities, labels
+        for name, values in signals.items():
+            if name not in self.signals:
+                self.signals[name] = np.empty(len(self.labels))
+            self.signals[name][rows] = values
+
+    def first(self, count: int) -> "Sample":
+        signals = {name: values[:count] for name, values in self.signals.items()}
+        return Sample(self.probabilities[:count], self.labels[:count], signals)
+
+
+class SeenImages:
+    """A Bloom filter of fingerprints."""
+
+    def __init__(self) -> None:
+        self._bits = np.zeros(2**SEEN_BITS // 8, np.uint8)
+
+    def add(self, fingerprints: np.ndarray) -> np.ndarray:
+        """Returns the positions of the first of each that is new."""
+        distinct, first = np.unique(fingerprints, return_index=True)
+        slots = distinct[:, None] * np.arange(1, 2 * PROBES, 2, dtype=np.uint64) >> np.uint64(64 - SEEN_BITS)
+        places, masks = slots // 8, (1 << slots % 8).astype(np.uint8)
+        is_new = ~(self._bits[places] & masks).all(1)
+        np.bitwise_or.at(self._bits, places, masks)
+        return first[is_new]
+
+
+class StreamingStats:
+    """The decisions are counted on all images. The rest is of the `independent` ones.
+
+    Those are a random image of each group, and one of identical images. Images that calibrated the model would flatter
+    it and hide a drift: their labels never count, and they count for drift only while there are no others.
+    """
+
+    def __init__(self, model: Shipped, most_images: int, groups: np.ndarray | None = None) -> None:
+        self.model, classes = model, len(model.classes)
+        self.images = self.independent = self.listed = self.from_calibration = 0
+        self.decisions = np.zeros(len(DECISIONS), np.int64)
+        self.predicted = np.zeros(classes, np.int64)
+        self.labelled = LabelledSums(classes)
+        self._drawn = None if groups is None else np.bincount(one_of_each(groups), minlength=most_images) > 0
+        size = min(most_images, SAMPLE_IMAGES, SAMPLE_VALUES // classes)
+        self._sample = Sample(np.empty((size, classes)), np.empty(size, np.int64))
+        self._generator = np.random.default_rng(derive_seed("check"))
+        self.unusual = Extremes(UNUSUAL_IMAGES, model.classes)
+        """The least familiar. Of predictions, the least confident."""
+        self.mistakes = Extremes(MISTAKES, model.classes)
+
+    @property
+    def sample(self) -> Sample:
+        return self._sample.first(self.independent)
+
+    @cached_property
+    def _seen(self) -> SeenImages:
+        return SeenImages()
+
+    def add(self, batch: Batch) -> None:
+        verdicts, (counted, known) = batch.verdicts, self._independent_in(batch)
+        batch = replace(batch, labels=np.where(known, UNLABELLED, batch.labels))
+        self._add_to_sample(batch, np.flatnonzero(counted))
+        self.unusual.add(batch, -(verdicts.probabilities.max(1) if verdicts.ood_score is None else verdicts.ood_score))
+        self.images += len(batch.labels)
+        self.independent += int(counted.sum())
+        self.listed += int(verdicts.shortlist.sum())
+        np.add.at(self.decisions, verdicts.decision, 1)
+        np.add.at(self.predicted, likeliest(verdicts.probabilities), counted)
+        if (batch.labels[counted] != UNLABELLED).any():
+            self.labelled.add(batch, counted)
+        self.mistakes.add(batch, confidence_of_mistakes(batch))
+
+    def _independent_in(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """A mask of them, and one of the calibration images."""
+        rows = self.images + np.arange(len(batch.labels)) if batch.rows is None else batch.rows
+        counted = np.ones(len(rows), bool) if self._drawn is None else self._drawn[rows]
+        if batch.pixels is None:
+            return counted, np.zeros(len(rows), bool)
+        fingerprints, held_out = fingerprints_of(batch.pixels), self.model.held_out
+        known = held_out.knows(fingerprints) if held_out else np.zeros(len(rows), bool)
+        if self.from_calibration == self.images and not known.all():
+            self.independent = self.predicted[:] = 0
+        self.from_calibration += int(known.sum())
+        if self.from_calibration < self.images + len(rows):
+            counted &= ~known
+        first = np.flatnonzero(counted)[self._seen.add(fingerprints[counted])]
+        return np.bincount(first, minlength=len(rows)) > 0, known
+
+    def _add_to_sample(self, batch: Batch, counted: np.ndarray) -> None:
+        # A reservoir (Vitter, 1985), since copies and damaged images leave the number of images open until the end.
+        seen, size = self.independent + np.arange(len(counted)), len(self._sample.labels)
+        slots = np.where(seen < size, seen, self._generator.integers(seen + 1))
+        rows, slots = counted[slots < size], slots[slots < size]
+        if not len(rows):
+            return
+        probabilities = batch.verdicts.probabilities[rows]
+        signals = {CONFIDENCE: output_signals(probabilities)[CONFIDENCE]}
+        if batch.verdicts.ood_score is not None:
+            signals[FAMILIARITY] = batch.verdicts.ood_score[rows]
+        if batch.pixels is not None:
+            signals |= appearance(batch.pixels[rows])
+        self._sample.put(slots, probabilities, batch.labels[rows], signals)
+
+
+# What labels show about a shipped model, and whether they contradict its promise.
+
+
+ALL = slice(None)
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Of all classes or of one. A figure is None where it has no image."""
+
+    images: int
+    predicted: int
+    intervals: dict[str, Interval | None]
+
+    @classmethod
+    def of(cls, sums: LabelledSums, label: int | slice) -> Self:
+        tally = sums.tally(label)
+        images, predicted, answered = sums.count(label), int(tally.count.sum()), sums.answered[label].sum()
+        intervals = {
+            "accuracy": share_interval(sums.right[label].sum(), images),
+            "ece": ece_interval(tally),
+            "answered": share_interval(answered, predicted),
+            "error_among_answered": share_interval(sums.wrong[label].sum(), answered),
+            "coverage": share_interval(sums.covered[label].sum(), images),
+        }
+        return cls(images, predicted, intervals)
+
+
+@dataclass(frozen=True)
+class Audit:
+    overall: Figures
+    per_class: dict[str, Figures]
+    contradictions: list[str]
+
+    @classmethod
+    def of(cls, sums: LabelledSums, model: Shipped) -> Self:
+        per_class = {name: Figures.of(sums, label) for label, name in enumerate(model.classes)}
+        return cls(Figures.of(sums, ALL), per_class, _contradictions(sums, model))
+
+
+def _chance_of_coverage(covered: int, images: int, held_out: int, coverage: float) -> float:
+    """Of so few being covered. The promise is a mean over calibrations, around which one's own coverage is a beta."""
+    rank = min(conformal_rank(held_out, coverage), held_out)
+    return beta_binomial_cdf(covered, images, rank, held_out + 1 - rank) if rank else 1.0
+
+
+def _contradictions(sums: LabelledSums, model: Shipped) -> list[str]:
+    """One-sided tests at 2.5%, as the ends of the intervals are. The classes' own tests share another 2.5%."""
+    promise, classes = model.thresholds.promise, len(model.classes)
+    held_out = np.bincount(model.held_out.labels if model.held_out else np.empty(0, int), minlength=classes)
+    groups: list[tuple[int | slice, str, float]] = [(ALL, "", LOW)]
+    if promise.per_class:
+        groups += [(label, f" of {name}", LOW / classes) for label, name in enumerate(model.classes)]
+    found = []
+    for label, of_class, level in groups:
+        wrong, answered = sums.wrong[label].sum(), sums.answered[label].sum()
+        if promise.error_rate and wrong and bdtrc(wrong - 1, answered, promise.error_rate) < level:
+            rate = percent(promise.error_rate)
+            found.append(f"{wrong / answered:.1%} of the answers{of_class} are wrong, against {rate}")
+        covered, images = sums.covered[label].sum(), sums.count(label)
+        if promise.coverage and _chance_of_coverage(covered, images, held_out[label].sum(), promise.coverage) < level:
+            rate = percent(promise.coverage)
+            found.append(f"the shortlists cover {covered / images:.1%} of the images{of_class}, against {rate}")
+    return found
+
+
+# What a check of a shipped model finds.
+
+
+STRICTER = 10  # Than a drift test, where the error of the estimated shares adds to the noise.
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Of the new images with the held-out ones. No label has a part in it."""
+
+    changes: dict[str, Change]
+    classes: dict[str, tuple[float, float, Change]]
+    """The predicted classes that drifted: each one's old share, its new one, and the change."""
+    estimated_accuracy: float
+
+    @classmethod
+    def of(cls, survey: StreamingStats, held_out: HeldOut) -> Self:
+        sample, new = survey.sample, survey.predicted
+        old = np.bincount(held_out.outputs.predicted, minlength=held_out.classes)
+        changes = changes_in_signals(held_out.signals, sample.signals)
+        changes[PREDICTED_CLASSES], by_label = change_in_classes(old, new)
+        classes = {
+            survey.model.classes[label]: (float(old[label] / old.sum()), float(new[label] / new.sum()), change)
+            for label, change in by_label.items()
+        }
+        return cls(
+            changes, classes, estimated_accuracy(sample.probabilities, sample.signals.get(FAMILIARITY), held_out)
+        )
+
+    @property
+    def drifted(self) -> list[str]:
+        names = drifted(self.changes)
+        return [*names, PREDICTED_CLASSES] if self.classes and PREDICTED_CLASSES not in names else names
+
+    @property
+    def size(self) -> float:
+        """The largest change that is a drift, or without one the largest of all."""
+        return max(self.changes[name].size for name in self.drifted or self.changes)
+
+
+@dataclass(frozen=True)
+class Findings:
+    survey: StreamingStats
+    comparison: Comparison | None
+    """None for a model that was stored without held-out figures."""
+    audit: Audit | None
+    """None without labels."""
+    notes: list[str]
+
+    @classmethod
+    def of(cls, survey: StreamingStats, notes: list[str]) -> Self:
+        model = survey.model
+        comparison = Comparison.of(survey, model.held_out) if model.held_out else None
+        audit = Audit.of(survey.labelled, model) if survey.labelled.count(ALL) else None
+        return cls(survey, comparison, audit, notes)
+
+    @property
+    def shares_are_estimated(self) -> bool:
+        """Else they are the labels' own."""
+        return self.comparison is not None and self.survey.labelled.count(ALL) < self.survey.independent
+
+    @cached_property
+    def share_change(self) -> ShareChange | None:
+        """None without a significant change of the class shares."""
+        survey, held_out = self.survey, self.survey.model.held_out
+        if held_out is None or self.comparison is None:
+            return None
+        counts = None if self.shares_are_estimated else survey.labelled.images
+        changed = PREDICTED_CLASSES in self.comparison.drifted
+        if counts is not None:
+            if not counts.any():
+                return None
+            overall, classes = change_in_classes(held_out.counts, counts)
+            changed = overall.is_drift(1) or bool(classes)
+        return ShareChange.of(held_out, survey.sample.probabilities, counts) if changed else None
+
+    @property
+    def class_shares(self) -> np.ndarray:
+        held_out, labelled = self.survey.model.held_out, self.survey.labelled
+        if held_out is None or not self.shares_are_estimated:
+            return labelled.images / labelled.count(ALL)
+        return self.share_change.shares if self.share_change else usual_shares(held_out)
+
+    def drifted_within_classes(self, held_out: HeldOut) -> list[str]:
+        """The signals whose drift the new class shares do not explain. With labels, the accuracy is one."""
+        sample, weights = self.survey.sample, self.share_change.growth[held_out.labels] if self.share_change else None
+        changes = changes_in_signals(held_out.signals, sample.signals, weights)
+        if (labelled := sample.labels != UNLABELLED).any():
+            correct = (likeliest(sample.probabilities) == sample.labels)[labelled]
+            changes["accuracy"] = change_in_values(1.0 * held_out.correct, 1.0 * correct, weights)
+        return [name for name, change in changes.items() if change.is_drift(STRICTER * len(changes))]
+
+    @property
+    def breaks_promise(self) -> bool:
+        return bool(self.audit and self.audit.contradictions)
+
+    @property
+    def fails(self) -> bool:
+        return self.breaks_promise or bool(self.comparison and self.comparison.drifted)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Rates are in percent."""
+        survey, thresholds = self.survey, self.survey.model.thresholds
+        promise = {name: _in_percent(value) for name, value in asdict(thresholds.promise).items()}
+        figures: dict[str, Any] = {"n": survey.images, "independent": survey.independent}
+        figures |= _comparison_figures(self.comparison)
+        figures["class_shares"] = _by_name(survey.model.classes, self.class_shares)
+        figures |= _by_name(("answered", "reviewed", "rejected"), survey.decisions / survey.images)
+        figures["shortlist_size"] = survey.listed / survey.images
+        figures["promise"] = promise | {"guaranteed": thresholds.guaranteed}
+        if audit := self.audit:
+            figures = figures | _labelled_figures(audit.overall) | {"answered": figures["answered"]}
+            figures["labelled"] = audit.overall.images
+            figures["promise_contradicted"] = self.breaks_promise
+            figures["contradictions"] = audit.contradictions
+            figures["per_class"] = {
+                name: {"n": of_class.images, "predicted": of_class.predicted, **_labelled_figures(of_class)}
+                for name, of_class in audit.per_class.items()
+            }
+        return figures | {"notes": self.notes}
+
+
+def _in_percent(value: Any) -> Any:
+    return round(100 * value, 10) if isinstance(value, float) else value
+
+
+def _by_name(names: Sequence[str], shares: np.ndarray) -> dict[str, float]:
+    return dict(zip(names, (100 * shares).tolist(), strict=True))
+
+
+def _comparison_figures(comparison: Comparison | None) -> dict[str, Any]:
+    if comparison is None:
+        return dict.fromkeys(("drift", "drift_size", "signals", "drifted_classes", "estimated_accuracy"))
+    return {
+        "drift": bool(comparison.drifted),
+        "drift_size": 100 * comparison.size,
+        "signals": {
+            name: asdict(change) | {"size": 100 * change.size, "drift": name in comparison.drifted}
+            for name, change in comparison.changes.items()
+        },
+        "drifted_classes": {
+            name: asdict(change) | {"size": 100 * change.size, "held_out": 100 * old, "new": 100 * new}
+            for name, (old, new, change) in comparison.classes.items()
+        },
+        "estimated_accuracy": 100 * comparison.estimated_accuracy,
+    }
+
+
+def _labelled_figures(figures: Figures) -> dict[str, Any]:
+    values = {name: interval and interval.value for name, interval in figures.intervals.items()}
+    ends = {name: interval and [interval.low, interval.high] for name, interval in figures.intervals.items()}
+    return values | {"intervals": ends}

@@ -1,1 +1,0 @@
-"""`tst study`: bases and heads from one file, beside the published figures."""

@@ -1,1 +1,0 @@
-"""Classifiers whose features can be frozen."""

@@ -1,1 +1,0 @@
-"""The small networks that stage 2 trains on frozen features."""

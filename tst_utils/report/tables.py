@@ -1,0 +1,261 @@
+"""Tables, written as plain text, CSV, Markdown or LaTeX. Text in a cell stays text in each."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from tst_utils.console import escaped
+from tst_utils.decisions.ood import TITLES
+from tst_utils.evaluation.results import Evaluation, Row
+from tst_utils.metrics.intervals import Interval
+from tst_utils.metrics.scores import METRICS, OOD_METRICS, TALLY_METRICS, TEST_METRICS, Unit, metric_named
+from tst_utils.registry import BASE_MODEL, TEMPERATURE
+from tst_utils.storage.files import write_atomically, write_csv
+
+# One table, written as plain text, CSV, Markdown or LaTeX. Text in a cell stays text in each.
+
+
+@dataclass(frozen=True)
+class Number:
+    value: float
+    digits: int
+    error: float | None = None
+    interval: tuple[float, float] | None = None
+    signed: bool = False
+    mark: str = ""
+    """Points to one of the table's notes."""
+    unit: Unit = ""
+    is_chance: bool = False
+    """A p-value, which is never shown as 0."""
+
+    def __str__(self) -> str:
+        if self.is_chance and self.value < 10**-self.digits:
+            return f"< {10**-self.digits:.{self.digits}f}"
+        form = f"{'+' if self.signed else ''}z.{self.digits}f"
+        error = "" if self.error is None else f" ± {self.error:.{self.digits}f}"
+        interval = f" [{self.interval[0]:{form}}, {self.interval[1]:{form}}]" if self.interval else ""
+        return f"{self.value:{form}}{error}{interval}{self.mark}"
+
+    def in_percent(self) -> "Number":
+        if self.unit != "share":
+            return self
+        error = None if self.error is None else 100 * self.error
+        interval = self.interval and (100 * self.interval[0], 100 * self.interval[1])
+        digits = max(self.digits - 2, 0)
+        return replace(self, value=100 * self.value, digits=digits, error=error, interval=interval, unit="percent")
+
+    def parts(self) -> dict[str, float | str | None]:
+        low, high = self.interval or (None, None)
+        return {"": self.value, " se": self.error, " low": low, " high": high, " mark": self.mark or None}
+
+
+Cell = Number | str
+
+
+def rate_cell(interval: Interval | None) -> Cell:
+    """Of a rate in percent. Empty where no image stands behind it."""
+    return Number(interval.value, 1, interval=(interval.low, interval.high), unit="percent") if interval else ""
+
+
+LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
+LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "†": r"\dag{}", "‡": r"\ddag{}"}
+LATEX |= {character: "\\" + character for character in "&%$#_{}"}
+LATEX |= {"[": "{[}", "]": "{]}", "*": "{*}", "\n": " "}  # After a row's \\, [ and * would be its arguments.
+
+
+def latex_text(text: str) -> str:
+    return text.translate(str.maketrans(LATEX))
+
+
+def markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", " ".join(text.splitlines()))
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    title: str
+    header: list[str]
+    rows: list[list[Cell]]
+    notes: list[str] = field(default_factory=list)
+    tags: dict[str, str] = field(default_factory=dict)
+    """By a row's first cell, a word with which a page sets the row off."""
+
+    @property
+    def numeric(self) -> list[bool]:
+        return [any(isinstance(row[column], Number) for row in self.rows) for column in range(len(self.header))]
+
+    def _texts(self) -> list[list[str]]:
+        return [self.header, *([str(cell) for cell in row] for row in self.rows)]
+
+    def head(self, rows: int) -> "Table":
+        if len(self.rows) <= rows:
+            return self
+        return replace(
+            self, rows=self.rows[:rows], notes=[f"... and {len(self.rows) - rows:,} more rows.", *self.notes]
+        )
+
+    def marking(self, first_cell: str, tag: str) -> "Table":
+        return replace(self, tags=self.tags | {first_cell: tag})
+
+    def in_percent(self) -> "Table":
+        """As a page shows it. The files keep each figure's stored unit."""
+        header = [
+            f"{name} (%)" if any(isinstance(cell, Number) and cell.unit for cell in cells) else name
+            for name, *cells in zip(self.header, *self.rows, strict=True)
+        ]
+        rows = [[cell.in_percent() if isinstance(cell, Number) else cell for cell in row] for row in self.rows]
+        return replace(self, header=header, rows=rows)
+
+    def text(self) -> str:
+        texts = [list(map(escaped, row)) for row in self._texts()]
+        widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in texts]
+        return "\n".join([self.title, lines[0], "-" * max(map(len, lines)), *lines[1:], *self.notes])
+
+    def markdown(self) -> str:
+        head, *body = (" | ".join(map(markdown_text, row)) for row in self._texts())
+        rule = " | ".join("--:" if numeric else ":--" for numeric in self.numeric)
+        grid = "\n".join(f"| {line} |" for line in (head, rule, *body))
+        return "\n\n".join([markdown_text(self.title), grid, *map(markdown_text, self.notes)]) + "\n"
+
+    def latex(self) -> str:
+        head, *body = (" & ".join(map(latex_text, row)) + r" \\" for row in self._texts())
+        columns = "".join("r" if numeric else "l" for numeric in self.numeric)
+        caption = latex_text(" ".join([f"{self.title}.", *self.notes]))
+        lines = [r"% Needs \usepackage{booktabs}", r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
+        lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
+        return "\n".join([*lines, r"\end{tabular}", r"\end{table}", ""])
+
+    def csv_rows(self) -> list[tuple[object, ...]]:
+        """Numbers in full, with their standard errors and intervals in columns of their own."""
+        columns = []
+        for position, name in enumerate(self.header):
+            cells = [row[position] for row in self.rows]
+            parts = [cell.parts() if isinstance(cell, Number) else {"": cell} for cell in cells]
+            for suffix in dict.fromkeys(suffix for part in parts for suffix in part if part[suffix] is not None):
+                columns.append([name + suffix, *(part.get(suffix) for part in parts)])
+        return list(zip(*columns, strict=True))
+
+    def save(self, folder: Path) -> None:
+        write_csv(folder / f"{self.name}.csv", self.csv_rows())
+        write_atomically(folder / f"{self.name}.md", self.markdown())
+        write_atomically(folder / f"{self.name}.tex", self.latex())
+
+
+# The tables of one evaluation.
+
+
+FEW_IMAGES = 30
+REFERENCES = {BASE_MODEL: "the base model", TEMPERATURE: "temperature scaling"}
+OOD_SCORES = {"": "largest probability", "_entropy": "entropy", "_energy": "energy"}
+OOD_SCORES |= {f"_{name}": title for name, title in TITLES.items()}
+NOT_SERVED = "The largest probability compares the models, as in the paper. No served model rejects images by it."
+
+Columns = Mapping[str, tuple[str, str]]
+
+
+def figure_cell(row: Row, data: str, metric: str) -> Cell:
+    if not row.has(data, metric):
+        return ""
+    thin = (data, metric) == ("test", "mce") and row.images_behind_mce < FEW_IMAGES
+    record, error = metric_named(metric), row.standard_error(data, metric)
+    return Number(row.mean(data, metric), record.digits, error, mark="†" if thin else "", unit=record.unit)
+
+
+def thin_bin_note(rows: Sequence[Sequence[Cell]]) -> list[str]:
+    if any(isinstance(cell, Number) and "†" in cell.mark for row in rows for cell in row):
+        return [f"† The bin that sets this MCE holds fewer than {FEW_IMAGES} images, so it is mostly noise."]
+    return []
+
+
+def _interval_cell(interval: Interval, metric: str, difference: bool = False) -> Cell:
+    mark = " *" if difference and interval.excludes_zero else ""
+    record = metric_named(metric)
+    return Number(interval.value, record.digits, None, (interval.low, interval.high), difference, mark, record.unit)
+
+
+def _by_model(name: str, title: str, evaluation: Evaluation, columns: Columns, notes: Sequence[str] = ()) -> Table:
+    shown = {head: key for head, key in columns.items() if any(row.has(*key) for row in evaluation.rows)}
+    rows = [[row.label, *(figure_cell(row, *key) for key in shown.values())] for row in evaluation.rows]
+    return Table(name, title, ["Model", *shown], rows, [*notes, *thin_bin_note(rows)])
+
+
+def model_name(row: Row) -> str:
+    """For a sentence."""
+    return REFERENCES.get(row.model) or (f"{row.model} (m={row.mc_samples})" if row.mc_samples else row.model)
+
+
+def shift_name(evaluation: Evaluation) -> str:
+    return "synthetic shift" if evaluation.shift == "synthetic" else str(evaluation.shift)
+
+
+def headline_tables(evaluation: Evaluation) -> list[Table]:
+    """What the command line prints."""
+    columns = {metric.title: ("test", metric.name) for metric in TALLY_METRICS} | {"Train NLL": ("train", "nll")}
+    title = f"Test set, {evaluation.images['test']:,} images"
+    if any(len(row.seeds) > 1 for row in evaluation.rows):
+        title += "; ± is the standard error over seeds"
+    tables = [_by_model("test", title, evaluation, columns)]
+    parts = []
+    if evaluation.shift:
+        parts.append(f"Under {shift_name(evaluation)}")
+    if evaluation.ood_sets:
+        parts.append(f"OOD detection of {' and '.join(evaluation.ood_sets)} by the largest probability")
+    if parts:
+        columns = {f"Shift {METRICS[metric].title}": ("shift", metric) for metric in ("accuracy", "ece", "mce")}
+        columns |= {f"OOD {metric.title}": ("ood", metric.name) for metric in OOD_METRICS}
+        notes = [NOT_SERVED] if evaluation.ood_sets else []
+        tables.append(_by_model("shift-and-ood", "; ".join(parts), evaluation, columns, notes))
+    return tables
+
+
+def evidence_tables(evaluation: Evaluation) -> list[Table]:
+    metrics = [metric for metric in ("accuracy", "ece", "nll", "brier") if evaluation.rows[0].has("test", metric)]
+    header = ["Model", *(METRICS[metric].title for metric in metrics)]
+    intervals: list[list[Cell]] = [
+        [row.label, *(_interval_cell(row.intervals[m], m) for m in metrics), _interval_cell(row.noise_floor, "ece")]
+        for row in evaluation.rows
+        if row.noise_floor
+    ]
+    floor = "The noise floor is the ECE that a perfectly calibrated model with the same confidences would show here."
+    bias = "A measured ECE is biased upward, so its interval, which is for the true ECE, reaches further down."
+    tables = [
+        Table("intervals", "95% intervals over test images", [*header, "ECE noise floor"], intervals, [floor, bias])
+    ]
+    for model, name in REFERENCES.items():
+        rows: list[list[Cell]] = [
+            [row.label, *(_interval_cell(row.versus[model][metric], metric, True) for metric in metrics)]
+            for row in evaluation.rows
+            if model in row.versus
+        ]
+        if rows:
+            note = "* The paired 95% interval excludes 0. It is not widened for the number of comparisons."
+            tables.append(Table(f"versus-{model}", f"Difference from {name}", header, rows, [note]))
+    others = {metric.title: ("test", metric.name) for metric in (METRICS["ece"], *TEST_METRICS)}
+    return [*tables, _by_model("other-measures", "Other measures on the test set", evaluation, others)]
+
+
+def detail_tables(evaluation: Evaluation) -> list[Table]:
+    tables = []
+    if evaluation.rows[0].severity_ece:
+        parts = [data for data in evaluation.images if data.startswith("shift/")]
+        rows: list[list[Cell]] = [
+            [data.removeprefix("shift/"), *(figure_cell(row, data, "ece") for row in evaluation.rows)] for data in parts
+        ]
+        header = ["Corruption/severity", *(row.label for row in evaluation.rows)]
+        tables.append(Table("corruptions", f"ECE under each corruption of {shift_name(evaluation)}", header, rows))
+    if sets := evaluation.ood_sets:
+        names = {f"ood/{name}": name for name in sets} | ({"ood": "pooled"} if len(sets) > 1 else {})
+        for metric in OOD_METRICS:
+            columns = {
+                f"{name}: {score}": (data, metric.name + end)
+                for data, name in names.items()
+                for end, score in OOD_SCORES.items()
+            }
+            note = "In-distribution is the positive class. The two distances read the features, which all models share."
+            tables.append(
+                _by_model(f"ood-{metric.name}", f"OOD {metric.title} by set and score", evaluation, columns, [note])
+            )
+    return tables

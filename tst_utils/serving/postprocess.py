@@ -1,0 +1,105 @@
+"""The served computation after the backbone: features or given logits in; probabilities and verdicts out."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from tst_utils.calibrators.base import CalibratedClassifier, features_in
+from tst_utils.data.predictions import calibrator_input
+from tst_utils.decisions.ood import OodScore
+from tst_utils.decisions.thresholds import Cutoffs, Thresholds
+from tst_utils.metrics.outcomes import Array, ModelOutputs, likeliest, namespace
+from tst_utils.plugins import PROBE_IMAGES
+
+DECISIONS = ("answer", "review", "reject")
+ANSWER, REVIEW, REJECT = range(3)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    label: str
+    confidence: float
+    abstain: bool
+    """The confidence is too low for the chosen error rate."""
+    ood: bool | None
+    """The image is less like the reference images than 95% of in-distribution ones are. None from logits alone."""
+    ood_score: float | None
+    """Higher is more like them."""
+    probabilities: dict[str, float]
+    shortlist: list[str] = field(default_factory=list)
+    """The likeliest first. Without a coverage, the label alone."""
+    decision: str = DECISIONS[REVIEW]
+    """reject if it is OOD, else review if the model abstains, else answer."""
+
+
+class BatchOutput(NamedTuple):
+    """For a batch. These are also the ONNX model's outputs, in this order."""
+
+    probabilities: Array
+    abstain: Array
+    ood_score: Array
+    ood: Array
+    decision: Array
+    """A position in DECISIONS."""
+    shortlist: Array
+    """A mask of (images, classes)."""
+
+    def prediction(self, row: int, classes: Sequence[str]) -> Prediction:
+        probabilities = self.probabilities[row]
+        by_class = dict(zip(classes, probabilities.tolist(), strict=True))
+        label = classes[int(likeliest(probabilities))]
+        ood, ood_score = (None, None) if self.ood is None else (bool(self.ood[row]), float(self.ood_score[row]))
+        listed = [classes[position] for position in np.flatnonzero(self.shortlist[row]).tolist()]
+        shortlist = sorted(listed, key=lambda name: -by_class[name])
+        abstain, decision = bool(self.abstain[row]), DECISIONS[self.decision[row]]
+        return Prediction(label, by_class[label], abstain, ood, ood_score, by_class, shortlist, decision)
+
+    def first(self, count: int) -> "BatchOutput":
+        return BatchOutput(*(None if field is None else field[:count] for field in self))
+
+    @classmethod
+    def joined(cls, parts: Iterable["BatchOutput"]) -> "BatchOutput":
+        return cls(*(None if field[0] is None else np.concatenate(field) for field in zip(*parts, strict=True)))
+
+
+def filled_to(batch: int, pixels: np.ndarray) -> np.ndarray:
+    """A short batch, with its own images repeated."""
+    return pixels if len(pixels) >= batch else pixels[np.arange(batch) % len(pixels)]
+
+
+def decision_of(abstain: Array, ood: Array) -> Array:
+    xp = namespace(abstain)
+    decision = xp.where(abstain, REVIEW, ANSWER)
+    return decision if ood is None else xp.where(ood, REJECT, decision)
+
+
+@dataclass(frozen=True)
+class Postprocessor:
+    classifier: CalibratedClassifier
+    thresholds: Thresholds
+    ood: OodScore | None = None
+    """None where only logits are given."""
+
+    def probe(self, width: int) -> np.ndarray:
+        """Made-up input of the right shape: features, or else `width` log-probabilities."""
+        if self.ood is not None:
+            shape = PROBE_IMAGES, self.ood.width + 2 * sum(self.classifier.channels)
+            return np.random.default_rng(0).random(shape, np.float32) / np.float32(self.ood.width**0.5)
+        return calibrator_input(3 * np.random.default_rng(0).standard_normal((PROBE_IMAGES, width)))
+
+    def logits(self, values: np.ndarray) -> np.ndarray:
+        """Of the probabilities that are served."""
+        return self.classifier(values) + np.array(self.thresholds.class_bias, np.float32)
+
+    def __call__(self, values: Array, cutoffs: Cutoffs | None = None) -> BatchOutput:
+        """An export passes the thresholds as tensors."""
+        logits = self.classifier(values)
+        cutoffs = cutoffs or self.thresholds.cutoffs(logits.shape[1])
+        outputs = ModelOutputs(logits + cutoffs.class_bias)
+        abstain = cutoffs.abstains(outputs)
+        score = None if self.ood is None else self.ood(features_in(values, self.classifier.channels))
+        ood = None if score is None else cutoffs.is_ood(score)
+        decision = decision_of(abstain, ood)
+        return BatchOutput(outputs.probabilities, abstain, score, ood, decision, cutoffs.shortlists(outputs))

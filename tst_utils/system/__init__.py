@@ -1,1 +1,0 @@
-"""The console, the launcher, the machine and its processes."""
