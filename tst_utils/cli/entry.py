@@ -2,6 +2,7 @@
 
 import atexit
 import errno
+import pkgutil
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -59,7 +60,8 @@ def _command(name: str, words: Sequence[str], program: str) -> None:
     if name not in COMMANDS:
         raise unknown_name("command", name, COMMANDS)
     settings, action = COMMANDS[name]
-    action(parse(settings, words, program))
+    config = parse(settings, words, program)
+    (pkgutil.resolve_name(action) if isinstance(action, str) else action)(config)
 
 
 def run_command(name: str, words: Sequence[str], program: str) -> int:

@@ -346,12 +346,12 @@ class CalibrateConfig(ModelSettings, PixelSettings, PredictionSettings, DataSett
     """At most this share of the answers may be wrong. none asks for no promise, and answers all that is not OOD."""
     per_class: bool = False
     """Promise the error rate and the coverage for every class."""
-    latent_dims: tuple[int, ...] = (32, 64, 128)
-    """The Z of the TST and V-TST candidates. With no value, no head is tried."""
+    latent_dims: tuple[int, ...] = ()
+    """Also try TST and V-TST heads with these Z."""
     members: int = 3
     """The seeds of a head that are averaged in its ensemble."""
     full_heads: bool = False
-    """Train every head in full, also one that a short run shows to be out of reach."""
+    """Also try TST and V-TST heads, with Z = 32, 64 and 128 unless --latent-dims names others."""
     shift_aware: bool = False
     """Serve a temperature that rises for images that look unusual to the early layers, as noisy or blurred ones do."""
     mirror: bool = False
@@ -370,6 +370,11 @@ class CalibrateConfig(ModelSettings, PixelSettings, PredictionSettings, DataSett
     """Leave out image files that cannot be read, instead of stopping."""
     precision: Precision = "fp32"
     """Of the backbone's pass, here and when it is served. A model in fp16 or bf16 has no ONNX copy."""
+
+    @property
+    def head_dims(self) -> tuple[int, ...]:
+        """The Z of the heads that are tried; empty if none is."""
+        return self.latent_dims or ((32, 64, 128) if self.full_heads else ())
 
     def validate(self) -> None:
         super().validate()
@@ -394,10 +399,10 @@ class CalibrateConfig(ModelSettings, PixelSettings, PredictionSettings, DataSett
                 raise TstError(f"{flag(name)} {FOR_IMAGES}.")
 
     def check_limits(self) -> None:
-        limits.LATENT_DIM.check("--latent-dims", *self.latent_dims)
-        limits.CANDIDATE_VALUES.check("--latent-dims", len(self.latent_dims))
+        limits.LATENT_DIM.check("--latent-dims", *self.head_dims)
+        limits.CANDIDATE_VALUES.check("--latent-dims", len(self.head_dims))
         limits.MEMBERS.check("--members", self.members)
-        limits.ENSEMBLE_SIZE.check("--members with --latent-dims", *(self.members * z**2 for z in self.latent_dims))
+        limits.ENSEMBLE_SIZE.check("--members with --latent-dims", *(self.members * z**2 for z in self.head_dims))
 
 
 @dataclass(frozen=True, kw_only=True)
