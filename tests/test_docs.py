@@ -11,7 +11,6 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md
 ABBREVIATIONS = {"ECE": "expected calibration error", "NLL": "negative log likelihood", "OOD": "out of distribution"}
 
 
-@pytest.mark.usefixtures("brief_heads")
 def test_the_python_examples_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     photos = write_class_folders(tmp_path / "photos", 20, ["Trouser", "Sandal"])
