@@ -22,7 +22,7 @@ from tst_utils.console import say, size_on_disk
 from tst_utils.data import datasets
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.images import ArraySource, Source
-from tst_utils.evaluation.rows import EvaluationFeatures, score_all, single_predictor
+from tst_utils.evaluation.scoring import EvaluationSets, Predictor, score_models
 from tst_utils.plugins import NO_TRUST
 from tst_utils.report.tables import Cell, Table
 from tst_utils.scripts.evaluate import main as evaluate
@@ -63,12 +63,10 @@ def shifted(scratch: Path, predictions: int) -> float:
         values = cached_array(scratch / f"{name}.npy", 10_000, lambda: [RNG.random((10_000, 84), np.float32)])
         return FeatureSet(values, RNG.integers(0, 10, 10_000))
 
-    sets = {f"shift/{number // 5}/{number % 5 + 1}": [stored(number)] for number in range(predictions // 10_000)}
-    features, model = EvaluationFeatures(stored(0), sets), LastLayer.of(nn.Linear(84, 10))
+    sets = {f"shift/{number // 5}/{number % 5 + 1}": stored(number) for number in range(predictions // 10_000)}
+    models = [(Predictor.of("base", LastLayer.of(nn.Linear(84, 10))), EvaluationSets(stored(0), sets))]
     # The usual size takes so little time that one run of it would be mostly noise.
-    return median_seconds(
-        lambda: score_all([single_predictor("base", 0, model)], lambda _: features, 10, 100), repeats=3
-    )[0]
+    return median_seconds(lambda: score_models(models, 10, 100), repeats=3)[0]
 
 
 def checked(scratch: Path, images: int) -> float:

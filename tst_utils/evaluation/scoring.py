@@ -1,0 +1,287 @@
+"""Run each model over stored features, and fill in its row of the results."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from tst_utils.calibrators.base import Classifier, check_finite, without_statistics
+from tst_utils.config.stages import DEFAULT_BINS, DEFAULT_RESAMPLES
+from tst_utils.console import counted
+from tst_utils.data.feature_set import FeatureSet, chunk_rows
+from tst_utils.decisions.ood import OodScore
+from tst_utils.evaluation.results import Row
+from tst_utils.metrics.intervals import Resampled, noise_floor, resample
+from tst_utils.metrics.outcomes import ModelOutputs, Outcomes
+from tst_utils.metrics.scores import (
+    OF_ALL_CLASSES,
+    OOD_METRICS,
+    FullOutcomes,
+    Tally,
+    all_figures,
+    expected_error,
+    roc_curve,
+    tally_figures,
+)
+from tst_utils.parallel import ALONE, Processes
+from tst_utils.registry import BASE_MODEL, TEMPERATURE
+from tst_utils.storage.arrays import write_npz
+from tst_utils.storage.ownership import report_folder
+
+Predict = Callable[[np.ndarray, str], np.ndarray]
+"""From features of (images, D), and a name for them that seeds any noise, to logits of (seeds, images, classes)."""
+Arrays = dict[str, np.ndarray]
+"""Named arrays whose first dimension is the seeds."""
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """A model to score, with all its seeds. It becomes one row of the results."""
+
+    model: str
+    seeds: list[int]
+    load: Callable[[], Iterable[Predict]]
+    """Yields the seeds a group at a time, so that they need not all fit in memory."""
+    mc_samples: int | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    reads_layers: bool = False
+    """Whether it takes the statistics of the backbone's layers, which may follow the features."""
+    reestimated_bn: bool = False
+    """Whether it takes the features of the backbone with re-estimated batch norm."""
+
+    @classmethod
+    def of(cls, model: str, classifier: Classifier, seed: int = 0, **others: Any) -> Self:
+        """The predictor of a single classifier, which draws no noise."""
+        return cls(model, [seed], lambda: [lambda features, _: classifier(features)[None]], **others)
+
+
+@dataclass(frozen=True)
+class EvaluationSets:
+    """The features of the images that models are scored on. The keys are the sets' names in the results."""
+
+    test: FeatureSet
+    shift: dict[str, FeatureSet] = field(default_factory=dict)
+    ood: dict[str, FeatureSet] = field(default_factory=dict)
+    ood_scores: Sequence[OodScore] = ()
+    """The OOD scores that read features, and not a model's logits."""
+    channels: tuple[int, ...] = ()
+    """The channels of the backbone's hooked layers, if their statistics follow the features."""
+    training: dict[str, list[FeatureSet]] = field(default_factory=dict)
+    """A run's `train` and `val`, each pooled from its parts."""
+
+    def without_statistics(self) -> "EvaluationSets":
+        cut = functools.partial(without_statistics, channels=self.channels)
+        return EvaluationSets(
+            cut(self.test),
+            {data: cut(images) for data, images in self.shift.items()},
+            {data: cut(images) for data, images in self.ood.items()},
+            self.ood_scores,
+            training={data: list(map(cut, parts)) for data, parts in self.training.items()},
+        )
+
+
+def score_models(
+    models: Sequence[tuple[Predictor, EvaluationSets]],
+    bins: int = DEFAULT_BINS,
+    resamples: int = DEFAULT_RESAMPLES,
+    processes: Processes = ALONE,
+) -> list[Row]:
+    """A row for each predictor on its sets, with paired differences from the base model and the temperature."""
+    scored: list[tuple[Row, Resampled]] = []
+    for predictor, sets in counted(models, "evaluating", len(models)):
+        if scored:  # The scores that read features are the same for every model, so the first row alone has them.
+            sets = replace(sets, ood_scores=())
+        scored.append(_score(predictor, sets, bins, resamples, processes))
+    references = {row.model: resampled for row, resampled in scored if row.model in (BASE_MODEL, TEMPERATURE)}
+    for row, resampled in scored:
+        row.versus = {model: resampled.minus(other) for model, other in references.items() if model != row.model}
+    return [row for row, _ in scored]
+
+
+def score_model(predictor: Predictor, sets: EvaluationSets, bins: int) -> Row:
+    """The row of a model that is compared with no other."""
+    return _score(predictor, sets, bins, DEFAULT_RESAMPLES, ALONE)[0]
+
+
+def score_guesses(model: str, confidence: np.ndarray, correct: np.ndarray, bins: int, groups: np.ndarray | None) -> Row:
+    """The row of a model that gives only its top class. It lacks the figures that need all probabilities."""
+    row, unknown = Row(model, None, [0]), np.zeros((1, len(correct)))
+    outcomes = Outcomes(confidence[None].astype(np.float32), correct[None].astype(np.float64), unknown, unknown)
+    _record_test(row, FullOutcomes(outcomes, np.zeros((1, 1, bins)), bins), DEFAULT_RESAMPLES, groups)
+    for metric in OF_ALL_CLASSES:
+        del row.figures["test"][metric]
+        row.intervals.pop(metric, None)
+    return row
+
+
+def _score(
+    predictor: Predictor, sets: EvaluationSets, bins: int, resamples: int, processes: Processes
+) -> tuple[Row, Resampled]:
+    sets = sets if predictor.reads_layers else sets.without_statistics()
+    binned = sets.training | {data: [images] for data, images in sets.shift.items()}
+    detected = {"test": sets.test, **sets.ood} if sets.ood else {}
+    outcomes, tallies, scores = [], [], []
+    for predict in predictor.load():
+        outcomes.append(_test_outcomes(predict, sets.test, bins, processes))
+        tallies.append({data: _tally(predict, data, parts, bins, processes) for data, parts in binned.items()})
+        scores.append(
+            {data: _ood_scores(predict, data, images, sets.ood_scores, processes) for data, images in detected.items()}
+        )
+
+    row = Row(predictor.model, predictor.mc_samples, predictor.seeds, predictor.settings)
+    test = _joined(outcomes, 0)
+    gaps = test.pop("classwise_gaps")
+    resampled = _record_test(row, FullOutcomes(Outcomes(**test), gaps, bins), resamples, sets.test.groups)
+    totals = {data: Tally(**_joined([group[data] for group in tallies], 0)) for data in binned}
+    if sets.shift:
+        _record_pooled_shift(row, {data: totals[data] for data in sets.shift})
+    for data, total in totals.items():
+        _record_figures(row, data, tally_figures(total))
+    if sets.ood:
+        of_sets = {data: _joined([group[data] for group in scores], 0) for data in detected}
+        _record_ood(row, of_sets.pop("test"), of_sets)
+    return row, resampled
+
+
+def _joined(parts: Sequence[Arrays], axis: int) -> Arrays:
+    return {name: np.concatenate([part[name] for part in parts], axis) for name in parts[0]}
+
+
+# Passes over a set, a chunk at a time and shared among the processes.
+
+
+def _outputs(
+    predict: Predict, name: str, images: FeatureSet, processes: Processes
+) -> Iterator[tuple[slice, ModelOutputs]]:
+    """This process's chunks. They start at fixed rows, so any noise is the same for any number of processes."""
+    for rows in processes.share(chunk_rows(len(images))):
+        logits = predict(images.subset(rows).values, f"{name}@{rows.start}")
+        check_finite(logits, f"a model on {name}")
+        yield rows, ModelOutputs(logits)
+
+
+class _Totals:
+    """Named arrays that start as zeros. Each process adds its chunks to its own, and then they are summed.
+
+    They are allocated once: a small array kept from every chunk splits the heap, and memory grows by a chunk's logits.
+    """
+
+    def __init__(self) -> None:
+        self._arrays: Arrays = {}
+
+    def add(self, chunk: Arrays, rows: slice = slice(None), images: int | None = None) -> None:
+        """Add sums or, with `rows` of all the `images`, a value for each image."""
+        for name, values in chunk.items():
+            if name not in self._arrays:
+                self._arrays[name] = np.zeros((*values.shape[:-1], images or values.shape[-1]))
+            self._arrays[name][..., rows] += values
+
+    def summed(self, processes: Processes) -> Arrays:
+        shares = [share for share in processes.gather(self._arrays) if share]
+        return {name: np.sum([share[name] for share in shares], 0) for name in shares[0]}
+
+
+def _test_outcomes(predict: Predict, test: FeatureSet, bins: int, processes: Processes) -> Arrays:
+    """The fields of `Outcomes` for every image, and the classwise gaps."""
+    totals = _Totals()
+    for rows, outputs in _outputs(predict, "test", test, processes):
+        totals.add(vars(outputs.outcomes(test.labels[rows])), rows, len(test))
+        totals.add({"classwise_gaps": outputs.classwise_gaps(test.labels[rows], bins)})
+    return totals.summed(processes)
+
+
+def _tally(predict: Predict, data: str, parts: Sequence[FeatureSet], bins: int, processes: Processes) -> Arrays:
+    """The fields of one `Tally` over all the parts. Nothing is kept of single images, so any number fits."""
+    totals = _Totals()
+    for position, images in enumerate(parts):
+        for rows, outputs in _outputs(predict, f"{data}/{position}", images, processes):
+            totals.add(vars(Tally.of(outputs.outcomes(images.labels[rows]), bins)))
+    tally = totals.summed(processes)
+    if (tally["count"].sum(-1) != sum(map(len, parts))).any():
+        raise RuntimeError(f"The processes did not count each image of {data} once")
+    return tally
+
+
+def _ood_scores(
+    predict: Predict, data: str, images: FeatureSet, of_features: Sequence[OodScore], processes: Processes
+) -> Arrays:
+    totals = _Totals()
+    for rows, outputs in _outputs(predict, data, images, processes):
+        scores = {score.name: score(images.subset(rows).values)[None] for score in of_features}
+        totals.add(outputs.ood_scores() | scores, rows, len(images))
+    return totals.summed(processes)
+
+
+# From what the passes found to a row's figures.
+
+
+def _record_figures(row: Row, data: str, figures: Arrays) -> None:
+    row.figures[data] = {metric: values.tolist() for metric, values in figures.items()}
+
+
+def _record_diagram(row: Row, data: str, total: Tally) -> None:
+    row.reliability[data] = {name: getattr(total, name).mean(0).tolist() for name in ("count", "confidence", "correct")}
+
+
+def _record_test(row: Row, test: FullOutcomes, resamples: int, groups: np.ndarray | None) -> Resampled:
+    """Record the test set's figures and intervals, and return the resamples behind those."""
+    resampled = resample(test.outcomes, test.bins, resamples, groups)
+    _record_figures(row, "test", all_figures(test))
+    _record_diagram(row, "test", test.tally)
+    row.intervals = resampled.intervals()
+    row.noise_floor = noise_floor(test.outcomes.confidence, test.bins, groups)
+    row.images_behind_mce = int(np.median(test.tally.images_behind_mce))
+    return resampled
+
+
+def _record_pooled_shift(row: Row, tallies: Mapping[str, Tally]) -> None:
+    """Images are pooled first and binned after, as in the paper: this is not the mean of the sets' ECEs."""
+    by_severity: dict[str, list[Tally]] = {}
+    for data, total in tallies.items():
+        _, _, *severity = data.split("/")  # A user's own images have none.
+        by_severity.setdefault("".join(severity), []).append(total)
+    pooled = [functools.reduce(operator.add, parts) for parts in by_severity.values()]
+    whole = functools.reduce(operator.add, pooled)
+    _record_figures(row, "shift", tally_figures(whole))
+    _record_diagram(row, "shift", whole)
+    if "" in by_severity:
+        return
+    if any(data.startswith("shift/synthetic-") for data in tallies):
+        row.figures["shift"]["synthetic"] = [1.0] * len(row.seeds)  # The pooled lines say what they are, too.
+    row.severity_ece = [float(expected_error(total).mean()) for total in pooled]
+
+
+def _record_ood(row: Row, inside: Arrays, outside: Mapping[str, Arrays]) -> None:
+    pooled = _joined(list(outside.values()), -1)
+    for data, scores in {"ood": pooled, **outside}.items():
+        row.figures[data] = {}
+        for score, metric in itertools.product(inside, OOD_METRICS):
+            name = metric.name if score == "msp" else f"{metric.name}_{score}"
+            row.figures[data][name] = list(map(metric.function, inside[score], scores[score]))
+    row.roc = np.mean(list(map(roc_curve, inside["msp"], pooled["msp"])), 0).tolist()
+
+
+def save_predictions(folder: Path, models: Sequence[tuple[Predictor, EvaluationSets]], classes: Sequence[str]) -> None:
+    """Write the very test logits behind each line of the results, as `tst score` reads them."""
+    with report_folder(folder) as scratch:
+        for predictor, sets in models:
+            test = sets.test if predictor.reads_layers else sets.without_statistics().test
+            labels = {"labels": test.labels, "classes": np.array(classes)}
+            labels |= {} if test.groups is None else {"groups": test.groups}
+            seeds = iter(predictor.seeds)
+            for predict in predictor.load():
+                chunks = [outputs.logits for _, outputs in _outputs(predict, "test", test, ALONE)]
+                for logits in np.concatenate(chunks, 1, dtype=np.float32):
+                    write_npz(scratch / _file_name(predictor, next(seeds)), {"logits": logits, **labels})
+
+
+def _file_name(predictor: Predictor, seed: int) -> str:
+    """MODEL.mSAMPLES.seedSEED.npz, with dots because a head's own name may hold `-m10`."""
+    samples = "" if predictor.mc_samples is None else f".m{predictor.mc_samples}"
+    of_seed = f".seed{seed}" if len(predictor.seeds) > 1 else ""
+    return f"{predictor.model}{samples}{of_seed}.npz"
