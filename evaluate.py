@@ -14,22 +14,25 @@ elif __name__ == "evaluate":
 
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
 from tst_utils.calibrators.base import LastLayer, calibrator_class
 from tst_utils.config.names import printable
 from tst_utils.console import Notes, descriptions_in, show, warn
+from tst_utils.data.images import ImageSet
 from tst_utils.errors import TstError
-from tst_utils.evaluation.extra_data import ExtraData
 from tst_utils.evaluation.results import Evaluation, TrainingCurves, write_results
-from tst_utils.evaluation.rows import EvaluationFeatures, Predictor, save_predictions, score_all
-from tst_utils.evaluation.run_models import HeadSeeds, run_predictors, usable_heads
+from tst_utils.evaluation.run_models import UsableHead, run_predictors, usable_heads
+from tst_utils.evaluation.scoring import EvaluationSets, save_predictions, score_models
+from tst_utils.evaluation.shift_and_ood import load_ood, load_shift
 from tst_utils.plugins import Trust
 from tst_utils.registry import BASE_MODEL, CALIBRATORS
-from tst_utils.report.evaluation_page import run_page
-from tst_utils.report.figures import SHIFT_SHEETS
-from tst_utils.report.html import Section, check_replaceable, write_page
+from tst_utils.report.figures import SHIFT_FIGURES
+from tst_utils.report.html import check_replaceable, write_page
+from tst_utils.report.pages import run_page
 from tst_utils.report.tables import headline_tables
 from tst_utils.report.verdict import verdict
 from tst_utils.serving.assembly import feature_scores
@@ -55,35 +58,32 @@ def main(config: EvalConfig, runtime: Runtime) -> None:
 
 
 def evaluate_run(run: Run, config: EvalConfig, runtime: Runtime, trust: Trust) -> Evaluation:
-    """The caller holds the run's lock, and decides where the result goes."""
-    # Open: the heads, the backbone, and the test, shifted and OOD images.
+    """Every model of the run, scored. The caller holds the run's lock, and writes the result."""
+    # Open: the heads, the backbone, and the test, OOD and shifted images.
     config, notes = config.with_located_code(), Notes()
     heads = usable_heads(run, config, trust, notes.warn)
     check_requests(run, config, heads)
     workspace = Workspace(run, config, runtime, trust, for_testing=True)
     notes.lines += workspace.notes.lines
-    extra = ExtraData(workspace.geometry, workspace.access)
-    extra.add_ood(run.config.dataset, config.ood, notes.warn)
-    extra.add_shift(run.config.dataset, workspace.splits, config.shift, config.corruptions, notes.warn)
+    dataset, splits, access, geometry = run.config.dataset, workspace.splits, workspace.access, workspace.geometry
+    ood = load_ood(dataset, config.ood, access, geometry, notes.warn)
+    shift_name, shift = load_shift(dataset, config.shift, config.corruptions, splits, access, geometry, notes.warn)
 
     # Fit: each calibrator on the validation set. The base model and the heads are taken as they are.
-    predictors = list(run_predictors(workspace, heads, config, notes.warn))
+    predictors = run_predictors(workspace, heads, config, notes.warn)
 
-    # Score: the backbone sees each image once, and every model reads those features.
-    kinds = sorted({predictor.reestimated_bn for predictor in predictors})
+    # Score: the backbone sees each image once, and once more if a head re-estimated its batch norm.
     with_hooks = any(predictor.reads_layers for predictor in predictors)
     features = {
-        reestimated_bn: extract_features(workspace, extra, reestimated_bn, with_hooks) for reestimated_bn in kinds
+        reestimated_bn: extract_features(workspace, ood, shift, reestimated_bn, with_hooks)
+        for reestimated_bn in sorted({predictor.reestimated_bn for predictor in predictors})
     }
-
-    def features_for(predictor: Predictor) -> EvaluationFeatures:
-        return features[predictor.reestimated_bn].read_by(predictor)
-
-    rows = score_all(predictors, features_for, config.bins, config.resamples, runtime)
+    models = [(predictor, features[predictor.reestimated_bn]) for predictor in predictors]
+    rows = score_models(models, config.bins, config.resamples, runtime)
     if config.save_predictions:
-        runtime.on_main(lambda: save_predictions(run.predictions, predictors, features_for, run.classes))
+        runtime.on_main(lambda: save_predictions(run.predictions, models, run.classes))
 
-    # What a reader must know of these figures.
+    # Record what a reader must know of these figures.
     rows[0].settings = run.config.to_dict() | {"selected_epochs": [run.result.selected_epoch]}
     if run.config.limit:
         notes.add(f"Every data set is cut to at most {run.config.limit:,} images by --limit.")
@@ -91,19 +91,24 @@ def evaluate_run(run: Run, config: EvalConfig, runtime: Runtime, trust: Trust) -
         notes.add("The base model starts from given weights, which may have been trained on these validation images.")
     if run.config.init == "torch":
         notes.add("The base model began from PyTorch's initial weights, and not from the paper's.")
-    circumstances = {
-        "training": run.environments,
-        "evaluation": {"precision": workspace.precision, **runtime.describe(), "resamples": config.resamples},
-        "classes": list(run.classes),
-    }
-    sizes = extra.sizes(workspace.splits.sets)
-    title, described = run.folder.absolute().name, descriptions_in(notes.lines)
     return Evaluation(
-        title, rows, sizes, config.bins, extra.shift_kind, notes.lines, circumstances, descriptions=described
+        title=run.folder.absolute().name,
+        rows=rows,
+        images={data: len(images) for data, images in (splits.sets | ood | shift).items()},
+        bins=config.bins,
+        shift=shift_name,
+        notes=notes.lines,
+        descriptions=descriptions_in(notes.lines),
+        settings={
+            "training": run.environments,
+            "evaluation": {"precision": workspace.precision, **runtime.describe(), "resamples": config.resamples},
+            "classes": list(run.classes),
+        },
     )
 
 
-def check_requests(run: Run, config: EvalConfig, heads: list[HeadSeeds]) -> None:
+def check_requests(run: Run, config: EvalConfig, heads: list[UsableHead]) -> None:
+    """Refuse now what would fail after the long work."""
     for name in config.calibrators:
         calibrator_class(name)
         if CALIBRATORS.label(name) in (head.stored.name for head in heads):
@@ -115,17 +120,24 @@ def check_requests(run: Run, config: EvalConfig, heads: list[HeadSeeds]) -> None
 
 
 def extract_features(
-    workspace: Workspace, extra: ExtraData, reestimated_bn: bool, with_hooks: bool
-) -> EvaluationFeatures:
+    workspace: Workspace, ood: dict[str, ImageSet], shift: dict[str, ImageSet], reestimated_bn: bool, with_hooks: bool
+) -> EvaluationSets:
     store = workspace.store(reestimated_bn, with_hooks)
-    stored = store.of_all(extra.with_splits(workspace.splits.sets))
+    stored = store.of_all(workspace.splits.sets | ood | shift)
     # As in the paper, the train NLL is over the official training set, its validation part included.
     train = [stored["train"], stored["val"]] if workspace.splits.val_from_train else [stored["train"]]
-    scores = []
-    if extra.ood:
+    ood_scores = []
+    if ood:
         classifier = LastLayer.of(store.backbone.classifier)
-        scores = feature_scores(workspace.reference(reestimated_bn), with_mahalanobis=True, classifier=classifier)
-    return extra.features(stored, {"train": train, "val": [stored["val"]]}, scores, store.backbone.channels)
+        ood_scores = feature_scores(workspace.reference(reestimated_bn), with_mahalanobis=True, classifier=classifier)
+    return EvaluationSets(
+        stored["test"],
+        shift={data: stored[data] for data in shift},
+        ood={data: stored[data] for data in ood},
+        ood_scores=ood_scores,
+        channels=store.backbone.channels,
+        training={"train": train, "val": [stored["val"]]},
+    )
 
 
 def write_report(run: Run, evaluation: Evaluation) -> None:
@@ -133,11 +145,11 @@ def write_report(run: Run, evaluation: Evaluation) -> None:
     page = run_page(evaluation, training_curves(run, evaluation))
     write_results(run.folder, evaluation)
     write_page(run.folder, page)
-    log_evaluation(run.events / "evaluation", evaluation, page.sections[0])
+    log_evaluation(run.events / "evaluation", evaluation, page.sections[0].pngs_in(run.folder))
 
 
 def training_curves(run: Run, evaluation: Evaluation) -> list[TrainingCurves]:
-    """Of the base model and of each head whose events are still there."""
+    """The curves of the base model and the heads, as far as their TensorBoard events are still there."""
     trained = {row.model: row for row in evaluation.rows if "selected_epochs" in row.settings}
     found = []
     for model, row in trained.items():
@@ -149,20 +161,21 @@ def training_curves(run: Run, evaluation: Evaluation) -> list[TrainingCurves]:
     return found
 
 
-def log_evaluation(folder: Path, evaluation: Evaluation, section: Section) -> None:
+def log_evaluation(folder: Path, evaluation: Evaluation, figures: list[Path]) -> None:
     """Replace the folder's events with this evaluation's figures, metrics and hyperparameters."""
     remove(folder)
     is_synthetic = evaluation.shift == "synthetic"
     with SummaryWriter(str(folder), purge_step=0) as writer:
-        for sheet in section.all_sheets:
-            suffix = "-synthetic" if is_synthetic and sheet.name in SHIFT_SHEETS else ""
-            writer.add_image(f"diagrams/{sheet.name}{suffix}", sheet.pixels, 0, dataformats="HWC")
+        for png in figures:
+            suffix = "-synthetic" if is_synthetic and png.stem in SHIFT_FIGURES else ""
+            pixels = np.asarray(Image.open(png).convert("RGB"))
+            writer.add_image(f"diagrams/{png.stem}{suffix}", pixels, 0, dataformats="HWC")
     names = {"shift": "shift-synthetic"} if is_synthetic else {}
     for row in evaluation.rows:
         metrics = {
             f"results/{names.get(data, data)}/{metric}": row.mean(data, metric)
-            for data, figures in row.figures.items()
-            for metric in figures
+            for data, by_metric in row.figures.items()
+            for metric in by_metric
             if "/" not in data and metric != "synthetic"
         }
         given = row.settings | {"row": row.model, "mc_samples": row.mc_samples or 0}

@@ -1,31 +1,16 @@
 import csv
+import functools
 from dataclasses import replace
 
 import pytest
 from helpers import QUICK_HEAD, contents, refusal, run_tst
 
-from tst_utils.commands.study_plan import make_plan
-from tst_utils.commands.study_spec import published, shipped_studies
+from tst_utils.commands.study_plan import make_plan, published, shipped_studies
 from tst_utils.config.commands import StudyConfig
 from tst_utils.models.heads import head_class
 
-SHRUNK = (
-    "--dataset",
-    "demo",
-    "--model",
-    "cnn",
-    "--limit",
-    27,
-    "--epochs",
-    1,
-    "--seeds",
-    0,
-    "--ood",
-    "none",
-    "--shift",
-    "none",
-)
-SHRUNK += ("--set", "evaluation.resamples=100")
+SHRUNK = ("--dataset", "demo", "--model", "cnn", "--limit", 27, "--epochs", 1, "--seeds", 0)
+SHRUNK += ("--ood", "none", "--shift", "none", "--set", "evaluation.resamples=100")
 CALIBRATORS = {("base", None), ("temperature", None), ("temperature-truncated", None)}
 
 
@@ -43,8 +28,8 @@ def planned_rows(study):
 
 
 def published_rows(kind, numbers=None):
-    exhibits = [exhibit for number, exhibit in published(kind).items() if numbers is None or number in numbers]
-    return {(row.base, row.model, row.mc_samples) for exhibit in exhibits for row in exhibit.rows}
+    exhibits = [exhibit for number, exhibit in published()[kind].items() if numbers is None or number in numbers]
+    return {tuple(row[1:4]) for exhibit in exhibits for row in exhibit["rows"]}
 
 
 def table(path):
@@ -54,7 +39,7 @@ def table(path):
 
 def test_every_published_row_has_a_planned_run_and_the_reverse_is_explained():
     theirs, ours = published_rows("tables") | published_rows("figures"), planned_rows("paper")
-    sizes = {number: len(exhibit.rows) for number, exhibit in published("tables").items()}
+    sizes = {number: len(exhibit["rows"]) for number, exhibit in published()["tables"].items()}
     assert sizes == {1: 11, 2: 11, 3: 5, 4: 4, 5: 10, 6: 5, 7: 5, 8: 2, 9: 21, 10: 21, 12: 3, 13: 10, 14: 10}
     assert theirs <= ours
     for base, model, m in ours - theirs:
@@ -72,7 +57,9 @@ def test_each_study_covers_the_tables_that_it_names_with_the_papers_protocol(nam
     assert wanted
     assert wanted <= set().union(*map(planned_rows, names))
     columns = {
-        column.partition("/")[0] for number in plans[0].study.tables for column in published("tables")[number].columns
+        column.partition("/")[0]
+        for number in plans[0].study.tables
+        for column in published()["tables"][number]["columns"]
     }
     for base in (base for plan in plans for base in plan.bases):
         assert ("shift" in columns, "ood" in columns) == (
@@ -83,72 +70,69 @@ def test_each_study_covers_the_tables_that_it_names_with_the_papers_protocol(nam
             assert (head.seeds, head.epochs, head.views) == (("0-9",), *((5, 1) if names == ["vit"] else (40, 40)))
 
 
-@pytest.fixture
-def only_the_papers_figures(monkeypatch):
-    """Drawing each base's own figures is most of a shrunk study's time, and other tests do that."""
-    monkeypatch.setattr("tst_utils.report.figures.evaluation_sheets", lambda *_: [])
-
-
 @pytest.fixture(scope="module")
-def out(tmp_path_factory):
-    return tmp_path_factory.mktemp("studies")
+def studied(tmp_path_factory):
+    """Runs a shrunk study once, and gives what it printed, the latest page, and its report's folder."""
+    out = tmp_path_factory.mktemp("studies")
+
+    @functools.cache
+    def study(name):
+        with pytest.MonkeyPatch.context() as patch:
+            # Each base's own figures are much of a shrunk study's time, and other tests draw them.
+            patch.setattr("tst_utils.report.pages.evaluation_figures", lambda *_: [])
+            printed = run_tst("study", name, *SHRUNK, "--out", out).stdout
+        return printed, (out / "report.html").read_text(), out / "reports" / name
+
+    return study
 
 
-@pytest.mark.usefixtures("only_the_papers_figures")
 @pytest.mark.parametrize("name", shipped_studies())
-def test_every_study_runs_to_its_report(out, name):
-    printed = run_tst("study", name, *SHRUNK, "--out", out).stdout
-    page, study = (out / "report.html").read_text(), make_plan(StudyConfig(study=name)).study
+def test_every_study_runs_to_its_report(studied, name):
+    (printed, page, report), study = studied(name), make_plan(StudyConfig(study=name)).study
     assert "shrunk" in printed
     assert "This study is shrunk" in page
-    assert page == (out / f"reports/{name}/report.html").read_text()
+    assert page == (report / "report.html").read_text()
     for number in study.tables:
-        assert table(out / f"reports/{name}/tables/table-{number}.csv")
+        assert table(report / f"tables/table-{number}.csv")
     for number in study.figures:
-        assert (out / f"reports/{name}/figures/figure-{number}.pdf").read_bytes().startswith(b"%PDF")
+        assert (report / f"figures/figure-{number}.pdf").read_bytes().startswith(b"%PDF")
 
 
-@pytest.mark.usefixtures("only_the_papers_figures")
-def test_published_figures_stand_beside_ours_with_misprints_marked(out):
-    run_tst("study", "focal", *SHRUNK, "--out", out)
-    rows = table(out / "reports/focal/tables/table-9.csv")
-    with (out / "reports/focal/results.csv").open() as file:
+def test_published_figures_stand_beside_ours_with_misprints_marked(studied):
+    *_, report = studied("focal")
+    rows = table(report / "tables/table-9.csv")
+    with (report / "results.csv").open() as file:
         ours = {tuple(row[:6]): float(row[6]) for row in list(csv.reader(file))[1:]}
     expected = ours["wrn-fla", "vtst-z128-epochs1", "0", "10", "test", "ece"]
     assert (float(rows["V10-FLA-CE"]["ECE"]), float(rows["V10-FLA-CE"]["ECE, paper"])) == (expected, 0.80)
     assert float(rows["V10-FLA-CE"]["ECE, difference"]) == pytest.approx(expected - 0.80)
     assert (rows["CE-TS (published fit)"]["ECE, paper"], rows["CE-TS (converged)"]["ECE, paper"]) == ("4.7", "")
     assert {"V1-CE2‡", "V1-FL2"} <= rows.keys()
-    marks = {
-        name: row["Shift ECE, paper mark"] for name, row in table(out / "reports/focal/tables/table-10.csv").items()
-    }
+    marks = {name: row["Shift ECE, paper mark"] for name, row in table(report / "tables/table-10.csv").items()}
     assert {name for name, mark in marks.items() if mark} == {"CE-FL", "V10-CE-FL"}
 
 
-@pytest.mark.usefixtures("only_the_papers_figures")
-def test_z_is_chosen_on_validation(out):
-    run_tst("study", "latent-dim", *SHRUNK, "--out", out)
-    rows = [
-        row
-        for name, row in table(out / "reports/latent-dim/tables/wrn-ce/choice-wrn-ce.csv").items()
-        if name.startswith("tst")
-    ]
+def test_z_is_chosen_on_validation(studied):
+    *_, report = studied("latent-dim")
+    rows = [row for name, row in table(report / "tables/wrn-ce/choice-wrn-ce.csv").items() if name.startswith("tst")]
     assert len(rows) == 5
     assert [row for row in rows if row["Choice"]] == [min(rows, key=lambda row: float(row["Validation NLL"]))]
 
 
-def test_a_dry_run_counts_the_passes_that_follow_and_finished_work_is_skipped(tmp_path, backbone_passes, monkeypatch):
+def test_a_dry_run_counts_the_passes_that_follow_and_finished_work_is_skipped(tmp_path, backbone_passes):
     words = "cnn", *SHRUNK, "head.latent_dim=4", "--cache-dir", tmp_path / "cache", "--out", tmp_path / "out"
-    with monkeypatch.context() as patch:
-        patch.setattr("tst_utils.data.splits.DataAccess.sources", None)
-        before = run_tst("study", *words, "--dry-run").stdout
+    before = run_tst("study", *words, "--dry-run").stdout
     assert not list(tmp_path.iterdir())
-    run_tst("study", *words)
+    first = run_tst("study", *words)
     [total] = [line.split()[1] for line in before.splitlines() if line.startswith("total")]
     assert int(total) == sum(backbone_passes) + 2 * 27
     assert "to do" not in run_tst("study", *words, "--dry-run").stdout
-    monkeypatch.setattr("tst_utils.commands.study._run_base", None)
-    assert "Table 3" in run_tst("study", *words).stdout
+    again = run_tst("study", *words)
+    assert ("Base 1 of 1" in first.stderr, "Base 1" in again.stderr, "Table 3" in again.stdout) == (True, False, True)
+
+
+def test_a_dry_run_needs_no_data(tmp_path):
+    assert "to do" in run_tst("study", "cifar10", "--data-dir", tmp_path, "--out", tmp_path, "--dry-run").stdout
 
 
 def test_studies_share_their_bases_and_heads():

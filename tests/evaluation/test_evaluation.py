@@ -1,7 +1,6 @@
 import json
 import shlex
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -94,20 +93,20 @@ def test_every_model_seed_and_m_has_its_lines_and_the_table_has_their_mean(evalu
     assert {"auroc_entropy", "auroc_energy", "fpr95_knn"} <= {key[4] for key in found}
 
 
-def assert_fitted_on_validation(run):
-    """Against a temperature that SciPy fits on the validation set's logits."""
-    workspace = workspace_of(run)
-    val = workspace.store().of(workspace.splits.sets["val"], "val")
-    logits = workspace.backbone.classifier(torch.tensor(val.values)).detach().double()
-    best = minimize_scalar(lambda t: F.cross_entropy(logits / t, torch.tensor(val.labels)).item(), bounds=(0.1, 10))
-    row = Evaluation.load(run / "evaluation.json").row("temperature")
-    assert row.settings["temperature"] == pytest.approx(best.x, rel=1e-4)
-    assert row.mean("val", "nll") == pytest.approx(best.fun, rel=1e-6)
-
-
 def test_calibrators_are_fitted_on_validation(evaluated):
     run, _ = evaluated
-    assert_fitted_on_validation(run)
+    workspace = workspace_of(run)
+
+    def fitted_by_scipy(split):
+        images = workspace.store().of(workspace.splits.sets[split], split)
+        logits = workspace.backbone.classifier(torch.tensor(images.values)).detach().double()
+        labels = torch.tensor(images.labels)
+        return minimize_scalar(lambda t: F.cross_entropy(logits / t, labels).item(), bounds=(0.1, 10))
+
+    row, best = Evaluation.load(run / "evaluation.json").row("temperature"), fitted_by_scipy("val")
+    assert row.settings["temperature"] == pytest.approx(best.x, rel=1e-4)
+    assert row.settings["temperature"] != pytest.approx(fitted_by_scipy("test").x, rel=1e-2)
+    assert row.mean("val", "nll") == pytest.approx(best.fun, rel=1e-6)
     nll = {
         model: mean_result(run, model, "val", "nll")
         for model in ("temperature", "vector-scaling", "tst-z8", "tst-z8+ensemble")
@@ -118,24 +117,12 @@ def test_calibrators_are_fitted_on_validation(evaluated):
         assert mean_result(run, model, "test", "accuracy") == mean_result(run, "base", "test", "accuracy")
 
 
-def test_that_check_fails_for_a_calibrator_that_is_fitted_on_the_test_split(run, monkeypatch):
-    honest = run_models.fit_inputs_of_run
-
-    def leaking(workspace, *others):
-        return replace(honest(workspace, *others), data=workspace.store().of(workspace.splits.sets["test"], "test"))
-
-    monkeypatch.setattr(run_models, "material_of_run", leaking)
-    run_tst("evaluate", run, *QUICK_EVALUATION)
-    with pytest.raises(AssertionError):
-        assert_fitted_on_validation(run)
-
-
 def test_every_calibrator_is_fitted_without_the_test_images(evaluated):
     workspace = workspace_of(evaluated[0])
     del workspace.splits.sets["test"]
     config = EvalConfig(run=evaluated[0], calibrators=tuple(CALIBRATORS), heads=("tst-z8",))
     heads = run_models.usable_heads(workspace.run, config, NO_TRUST, print)
-    assert len(list(run_models.run_predictors(workspace, heads, config, print))) == len(config.calibrators) + 1
+    assert len(run_models.run_predictors(workspace, heads, config, print)) == len(config.calibrators) + 1
 
 
 def test_saved_predictions_score_as_their_lines_of_the_results(evaluated):

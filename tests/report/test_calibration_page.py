@@ -22,6 +22,7 @@ from tst_utils.decisions.thresholds import threshold_text
 NAMES = ["cat", "<i>dog", "base"]
 LOGITS, LABELS = overconfident_logits(3000, 3)
 TEST, _ = stratified_split(LABELS, 0.2, 0, "test")
+DOT = r'<circle transform="translate\((.*?)\)'
 
 
 def calibrated(folder, *flags, logits=LOGITS, labels=LABELS):
@@ -37,9 +38,10 @@ def text_of(page):
 def drawn(page, chart, shape):
     """The points of a chart's shapes in its axes' units, read off its grid lines as a reader would."""
     svg = re.findall("<svg.*?</svg>", page, re.DOTALL)[chart]
-    rules = np.array(re.findall(r'd="M(\S+) (\S+)H(\S+)"/>\n<text[^>]*>([^<]+)', svg), float)
-    (left, bottom, right, _), (_, top, _, highest) = rules[0], rules[-1]
-    x, y = np.array(re.findall(r"([\d.]+)\D+([\d.]+)", " ".join(re.findall(shape, svg))), float).T
+    left, bottom, right, _ = np.array(re.findall(r"[\d.]+", re.search('points="(.*?)"', svg)[1]), float)
+    top = float(re.findall(r'([\d.]+) " stroke="#E4E4E4"', svg)[-1])
+    highest = max(map(float, re.findall(r'text-anchor="end"[^>]*>([\d.]+)<', svg)))
+    x, y = np.array(re.findall(r"([\d.]+),([\d.]+)", " ".join(re.findall(shape, svg))), float).T
     return 100 * (x - left) / (right - left), highest * (bottom - y) / (bottom - top)
 
 
@@ -66,14 +68,14 @@ def test_the_charts_show_the_served_probabilities_and_decisions(promised):
     _, page, _, answers = promised
     confidence, right = answers.probabilities.max(1), answers.label == LABELS[TEST]
     bins = np.ceil(10 * confidence)
-    x, y = drawn(page, 1, r'<circle[^>]* cx="(\S+" cy="\S+)"')
+    x, y = drawn(page, 1, DOT)
     assert x == pytest.approx([100 * confidence[bins == edge].mean() for edge in np.unique(bins)], abs=0.1)
     assert y == pytest.approx([100 * right[bins == edge].mean() for edge in np.unique(bins)], abs=0.1)
 
     answered = answers.decision == "answer"
-    x, y = drawn(page, 2, r'<circle class="served" cx="(\S+" cy="\S+)"')
+    x, y = drawn(page, 2, DOT)
     assert (*x, *y) == pytest.approx((100 * answered.mean(), 100 * (~right)[answered].mean()), abs=0.1)
-    x, y = drawn(page, 2, 'class="curve" points="([^"]*)')
+    x, y = drawn(page, 2, 'points="([^"]*)" stroke="#0072B2"')
     wrong = ~right[np.argsort(-confidence)]
     assert y == pytest.approx([100 * wrong[: round(6 * share)].mean() for share in x], abs=0.1)
     threshold = float(re.search(r"Answers from a confidence of +([\d.]+)%", text_of(page))[1]) / 100
@@ -114,7 +116,7 @@ def test_the_page_says_when_nothing_changes_and_nothing_is_answered(tmp_path):
     page, _ = calibrated(tmp_path, "--error-rate", 0.005, "--limit", 2000, logits=logits, labels=labels)
     for words in ("Change nothing", "The model answers nothing", "no threshold is marked", "As it is: the base model"):
         assert words in page
-    assert ("After:" in page, '<circle class="served"' in page) == (False, False)
+    assert ("After:" in page, "<title>Answered " in page) == (False, False)
 
 
 def test_a_rise_of_the_test_ece_is_judged(tmp_path):
@@ -175,4 +177,5 @@ def test_pages_need_no_matplotlib_and_the_console_no_jinja(tmp_path, monkeypatch
     assert (done.returncode, "already calibrated" in done.stderr) == (0, True), done.stderr
     for folder in ("out", "scored", "checked"):
         page = (tmp_path / folder / "report.html").read_text()
-        assert ("<svg" in page, "pip install matplotlib" in page) == (True, True)
+        assert (page.count("<svg") > 1, "pip install matplotlib" in page) == (True, True)
+        assert not list((tmp_path / folder).glob("figures/*.png"))

@@ -9,13 +9,15 @@ import subprocess
 import numpy as np
 import pytest
 from helpers import QUICK_EVALUATION, QUICK_HEAD, TINY, run_tst
+from PIL import Image
 
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.evaluation.results import Evaluation
-from tst_utils.evaluation.rows import EvaluationFeatures, score_all, single_predictor
+from tst_utils.evaluation.scoring import EvaluationSets, Predictor, score_models
 from tst_utils.metrics.intervals import Interval
-from tst_utils.report.evaluation_page import run_page
+from tst_utils.report.drawing import ticks
 from tst_utils.report.html import short_paths
+from tst_utils.report.pages import run_page
 from tst_utils.report.tables import Number, Table, headline_tables
 from tst_utils.report.verdict import verdict
 
@@ -58,7 +60,7 @@ def test_the_page_opens_in_chromium_and_fits_wide_and_narrow_screens(reported, t
         const [shown, both] = [document.querySelector("pre"), [frames[0], frames[1]]];
         onload = () => shown.textContent = JSON.stringify(both.map(({document}) => ({
             overflow: document.documentElement.scrollWidth - document.documentElement.clientWidth,
-            images: [...document.images].map(image => image.naturalWidth),
+            charts: [...document.querySelectorAll("svg")].map(chart => chart.viewBox.baseVal.width),
             injected: document.querySelectorAll("#injected").length,
             opening: document.querySelector(".summary p").textContent,
         })))</script>"""
@@ -79,8 +81,24 @@ def test_the_page_opens_in_chromium_and_fits_wide_and_narrow_screens(reported, t
     )
     wide, narrow = json.loads(html.unescape(re.search("<pre>(.*?)</pre>", shown.stdout)[1]))
     assert wide == narrow
-    assert (wide["overflow"], wide["injected"], wide["images"]) == (0, 0, [480] * 12)
+    assert (wide["overflow"], wide["injected"], sorted(wide["charts"])[-12:]) == (0, 0, [250] * 10 + [400] * 2)
     assert wide["opening"] == verdict(Evaluation.load(reported / "evaluation.json"))[0]
+
+
+def test_a_figures_file_has_its_dots_where_the_page_has_them(reported):
+    page = (reported / "report.html").read_text().partition("<summary>Training curves")[2]
+    x, y = map(float, re.search(r'<circle transform="translate\((.*?),(.*?)\)', page).groups())
+    pixels = np.asarray(Image.open(reported / "figures/training.png").convert("RGB"))
+    title_height, scale = 25, 2
+    assert pixels[round(scale * (title_height + y)), round(scale * x)].tolist() == [0xD5, 0x5E, 0x00]
+
+
+@pytest.mark.parametrize(
+    ("span", "expected"),
+    [((0, 13.2), [0, 5, 10, 15]), ((-3, 0.5), [-3, -2, -1, 0, 1]), ((0, 0), [0, 0.1]), ((0, 2, 1), [0, 1, 2])],
+)
+def test_an_axis_takes_in_its_data_with_round_ticks(span, expected):
+    assert ticks(*span) == pytest.approx(expected)
 
 
 def simulated(**overconfidence):
@@ -93,9 +111,9 @@ def simulated(**overconfidence):
     for model, excess in overconfidence.items():
         confidence = truth + excess + rng.normal(0, 0.01, 3000)
         logits = np.log(np.column_stack([confidence, *[(1 - confidence) / 9] * 9]))
-        predictors.append(single_predictor(model, 0, logits.__getitem__))
-    test = FeatureSet(np.arange(3000), np.where(correct, 0, 1))
-    return Evaluation("", score_all(predictors, lambda _: EvaluationFeatures(test), 10, 200), {"test": 3000}, 10)
+        predictors.append(Predictor.of(model, logits.__getitem__))
+    sets = EvaluationSets(FeatureSet(np.arange(3000), np.where(correct, 0, 1)))
+    return Evaluation("", score_models([(model, sets) for model in predictors], 10, 200), {"test": 3000}, 10)
 
 
 def test_the_verdict_says_when_temperature_scaling_wins():

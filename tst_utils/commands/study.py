@@ -1,119 +1,71 @@
-"""`tst study`: run a study's unfinished steps."""
+"""`tst study`: run a study's unfinished steps, or with --dry-run list them."""
 
 import shutil
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tst_utils.calibrators.base import try_calibrator
 from tst_utils.commands.study_plan import Plan, PlannedBase
 from tst_utils.commands.study_report import write_study_report
-from tst_utils.config.names import OOD_SETS, PAPER, RUN_RECORD, locate_dataset, named_ood, shift_kind
-from tst_utils.console import ignore, say, warn
-from tst_utils.data.datasets import DATASETS
+from tst_utils.config.names import (
+    OOD_SETS,
+    PAPER,
+    RUN_RECORD,
+    SEVERITIES,
+    locate_dataset,
+    named_ood,
+    shift_corruptions,
+    shift_kind,
+    wrn_parameters,
+    wrn_shape,
+)
+from tst_utils.config.stages import BaseConfig, HeadConfig
+from tst_utils.console import ignore, say, size_on_disk, warn
+from tst_utils.data.datasets import DATASETS, dataset_spec
 from tst_utils.data.shift import benchmark_folder, official_sets
 from tst_utils.data.splits import DataAccess, fitted_classes
 from tst_utils.errors import NotAvailable, TstError
-from tst_utils.evaluation.extra_data import ood_label, ood_names, shifted_outputs
 from tst_utils.evaluation.results import Evaluation
+from tst_utils.evaluation.shift_and_ood import ood_label, ood_names, shifted_outputs
 from tst_utils.models.build import new_backbone
-from tst_utils.models.heads import head_class
+from tst_utils.models.heads import HeadShape, head_class
 from tst_utils.models.losses import load_loss
 from tst_utils.parallel import Processes
-from tst_utils.report.html import check_own_page, check_replaceable
+from tst_utils.registry import HEADS
+from tst_utils.report.html import check_replaceable
+from tst_utils.report.tables import Cell, Table
 from tst_utils.scripts.evaluate import evaluate_run
 from tst_utils.scripts.train_base import train_base
 from tst_utils.scripts.train_head import train_head
 from tst_utils.storage.cache import files_digest
 from tst_utils.storage.files import atomic_path, digest, writing
-from tst_utils.storage.ownership import IMAGE_RECORDS, STUDY, check_owner
+from tst_utils.storage.ownership import IMAGE_RECORDS, STUDY, check_made_by_report, check_owner
+from tst_utils.storage.provenance import Provenance
 from tst_utils.training.base_run import started_from_other_files
+from tst_utils.training.checkpoint import STORED_BYTES_A_PARAMETER, checkpoint_info
 from tst_utils.training.head_trainer import try_head
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import check_unchanged
 from tst_utils.training.runtime import Runtime
+from tst_utils.training.stored_head import StoredHead, head_folder
 
-# Whether a base's stored evaluation still stands for the study's inputs.
-
-
-def access_for(base: PlannedBase, processes: Processes) -> DataAccess:
-    if base.adopted_run:
-        return Run.open(base.adopted_run).data_access(base.evaluation, processes)
-    return DataAccess.of(base.config, processes)
-
-
-def _trained_run(base: PlannedBase) -> Run | None:
-    run = Run.find(base.config.folder)
-    return run if run and run.trained else None
-
-
-def evaluation_inputs(base: PlannedBase, processes: Processes) -> dict[str, str]:
-    """Digests of the weights and of the images that are at hand. Nothing is decoded."""
-    access, dataset = replace(access_for(base, processes), fetch_built_in=False, quiet=True), base.config.dataset
-    inputs = {"weights": run.weights_digest} if (run := _trained_run(base)) else {}
-    with suppress(NotAvailable):
-        inputs["images"] = digest(access.digests(access.divide(dataset, access.sources(dataset))))
-    for name in ood_names(dataset, base.evaluation.ood):
-        location = locate_dataset(name, OOD_SETS)
-        with suppress(NotAvailable):
-            inputs[ood_label(location)] = access.digest_of(access.ood_source(location))
-    kind = shift_kind(base.evaluation.shift, dataset)
-    if kind == "given":
-        with suppress(NotAvailable):
-            inputs["shift"] = access.digest_of(access.shift_source(base.evaluation.shift))
-    if kind == "official" and dataset in PAPER:
-        with suppress(NotAvailable):
-            folder = benchmark_folder(dataset, access, may_download=False)
-            inputs["shift"] = files_digest(sorted(folder.glob("*.npy")), access.cache)
-    return inputs
-
-
-def _stands_without_digests(base: PlannedBase, stored: Evaluation, inputs: dict[str, str]) -> bool:
-    """For an evaluation that names no inputs: only what can be shown to be unchanged, or cannot be done again."""
-    own_ood = any(name not in OOD_SETS for name in ood_names(base.config.dataset, base.evaluation.ood))
-    if (run := _trained_run(base)) is None:
-        own_data = base.config.dataset not in DATASETS
-        if own_data and "images" in inputs:
-            return False
-        if own_data or own_ood:
-            warn(f"{base.config.folder} is gone, so whether the images of {base.name} have changed is not checked.")
-        return True
-    if run.files or own_ood:  # A run with digests of its files is younger than this evaluation.
-        return False
-    has_every_ood_set = all(name in stored.images for name in inputs if name.startswith("ood/"))
-    return has_every_ood_set and ("shift" not in inputs or stored.shift is not None)
-
-
-def _check_inputs(run: Run, base: PlannedBase, processes: Processes) -> None:
-    check_unchanged(run, base.evaluation, processes)
-    if not base.adopted_run and started_from_other_files(run, base.config):
-        raise TstError(f"The files of {base.config.model} have changed since {run.folder} started from them.")
-
-
-def is_evaluated(plan: Plan, base: PlannedBase, processes: Processes) -> bool:
-    """A base that was trained from other files than today's is an error. All processes must call this."""
-    if run := _trained_run(base):
-        try:
-            _check_inputs(run, base, processes)
-        except TstError as error:
-            raise TstError(f"{error}\nTo train {base.name} again in this study, remove {run.folder}.") from error
-    if not processes.on_main(plan.evaluation_file(base).exists):
-        return False
-    stored, inputs = Evaluation.load(plan.evaluation_file(base)), evaluation_inputs(base, processes)
-    if not stored.inputs:
-        return _stands_without_digests(base, stored, inputs)
-    return inputs.items() <= stored.inputs.items()
-
-
-# Run a study's unfinished steps.
+# For a dry run: the features and the parameters of each network.
+MODEL_SIZES = {
+    "cnn": (84, 62_000),
+    "resnet50": (2048, 23_500_000),
+    "efficientnet-b5": (2048, 28_400_000),
+    "vit-b16": (768, 86_000_000),
+}
+USUAL_CLASSES = 10  # The last layer is a small part of a head.
 
 
 def run_study(plan: Plan, runtime: Runtime) -> list[str]:
-    """Returns the paragraphs to print."""
+    """Train and evaluate what is left, write the report, and return the paragraphs to print."""
     check_owner(plan.out, STUDY)
     check_replaceable(plan.out / "reports" / plan.study.name)
-    check_own_page(plan.out / "report.html")
+    check_made_by_report(plan.out / "report.html")
     distinct = {base.key: base for base in plan.bases}.values()  # Overrides can make two bases one.
-    left = [base for base in distinct if not is_evaluated(plan, base, runtime)]
+    left = [base for base in distinct if not _is_evaluated(plan, base, runtime)]
     for base in left:
         _check_data(base, runtime)
         _check_methods(base, runtime)
@@ -123,10 +75,38 @@ def run_study(plan: Plan, runtime: Runtime) -> list[str]:
     return runtime.on_main(lambda: write_study_report(plan))
 
 
+def _run_base(plan: Plan, base: PlannedBase, runtime: Runtime) -> None:
+    if base.adopted_run:
+        runtime.on_main(lambda: _adopt(base))
+    else:
+        train_base(base.config, runtime)
+    for head in base.heads:
+        located = replace(head, data_dir=base.evaluation.data_dir, cache_dir=base.evaluation.cache_dir)
+        train_head(located, runtime, base.trust)
+    with writing(base.config.folder, runtime):
+        evaluation = evaluate_run(Run.open(base.config.folder), base.evaluation, runtime, base.trust)
+        evaluation.inputs = _evaluation_inputs(base, runtime)
+        runtime.on_main(lambda: evaluation.save(plan.evaluation_file(base)))
+
+
+def _adopt(base: PlannedBase) -> None:
+    """Copy the trained base, so that the study's heads never touch the user's run."""
+    if base.adopted_run and not base.config.folder.exists():
+        wanted = (RUN_RECORD, *IMAGE_RECORDS, "model.safetensors", "model", "code", "tensorboard/base")
+        with atomic_path(base.config.folder) as scratch:
+            scratch.mkdir()
+            for name in wanted:
+                if (source := base.adopted_run / name).exists():
+                    (shutil.copytree if source.is_dir() else shutil.copyfile)(source, scratch / name)
+
+
+# Checks before any training.
+
+
 def _check_data(base: PlannedBase, runtime: Runtime) -> None:
     """Fetch or miss every data set now, not after days of training."""
     config, evaluation = base.config, base.evaluation
-    access = access_for(base, runtime)
+    access = _access(base, runtime)
     access.sources(config.dataset)
     for name in named_ood(evaluation.ood):
         access.ood_source(locate_dataset(name, OOD_SETS))
@@ -136,13 +116,8 @@ def _check_data(base: PlannedBase, runtime: Runtime) -> None:
         shifted_outputs(access.shift_source(evaluation.shift), _classes(base, runtime), ignore)
 
 
-def _classes(base: PlannedBase, runtime: Runtime) -> tuple[str, ...]:
-    access, dataset = access_for(base, runtime), base.config.dataset
-    return fitted_classes(access.divide(dataset, access.sources(dataset)))
-
-
 def _check_methods(base: PlannedBase, runtime: Runtime) -> None:
-    """Likewise try every piece of the user's code now."""
+    """Try every piece of the user's code now, not after days of training."""
     for head in base.heads:
         head_class(head.method).check_settings(head)
     if base.adopted_run:
@@ -162,26 +137,182 @@ def _check_methods(base: PlannedBase, runtime: Runtime) -> None:
         try_calibrator(name, features, len(classes))
 
 
-def _adopt(base: PlannedBase) -> None:
-    """Copy the trained base, so that the study's heads never touch the user's run."""
-    if base.adopted_run and not base.config.folder.exists():
-        wanted = (RUN_RECORD, *IMAGE_RECORDS, "model.safetensors", "model", "code", "tensorboard/base")
-        with atomic_path(base.config.folder) as scratch:
-            scratch.mkdir()
-            for name in wanted:
-                if (source := base.adopted_run / name).exists():
-                    (shutil.copytree if source.is_dir() else shutil.copyfile)(source, scratch / name)
+def _classes(base: PlannedBase, runtime: Runtime) -> tuple[str, ...]:
+    access, dataset = _access(base, runtime), base.config.dataset
+    return fitted_classes(access.divide(dataset, access.sources(dataset)))
 
 
-def _run_base(plan: Plan, base: PlannedBase, runtime: Runtime) -> None:
+def _access(base: PlannedBase, processes: Processes) -> DataAccess:
     if base.adopted_run:
-        runtime.on_main(lambda: _adopt(base))
-    else:
-        train_base(base.config, runtime)
-    for head in base.heads:
-        located = replace(head, data_dir=base.evaluation.data_dir, cache_dir=base.evaluation.cache_dir)
-        train_head(located, runtime, base.trust)
-    with writing(base.config.folder, runtime):
-        evaluation = evaluate_run(Run.open(base.config.folder), base.evaluation, runtime, base.trust)
-        evaluation.inputs = evaluation_inputs(base, runtime)
-        runtime.on_main(lambda: evaluation.save(plan.evaluation_file(base)))
+        return Run.open(base.adopted_run).data_access(base.evaluation, processes)
+    return DataAccess.of(base.config, processes)
+
+
+# Whether a base is done.
+
+
+def _is_evaluated(plan: Plan, base: PlannedBase, processes: Processes) -> bool:
+    """Whether the base's stored evaluation stands for today's inputs. All processes must call this."""
+    if run := _trained_run(base):
+        _check_same_files(run, base, processes)
+    if not processes.on_main(plan.evaluation_file(base).exists):
+        return False
+    stored, inputs = Evaluation.load(plan.evaluation_file(base)), _evaluation_inputs(base, processes)
+    if not stored.inputs:
+        return _stands_without_digests(base, stored, inputs)
+    return not Provenance(inputs=inputs).changes_since(Provenance(inputs=stored.inputs))
+
+
+def _trained_run(base: PlannedBase) -> Run | None:
+    run = Run.find(base.config.folder)
+    return run if run and run.trained else None
+
+
+def _check_same_files(run: Run, base: PlannedBase, processes: Processes) -> None:
+    """Refuse a base that was trained from other images or weights than today's."""
+    remedy = f"To train {base.name} again in this study, remove {run.folder}."
+    try:
+        check_unchanged(run, base.evaluation, processes)
+    except TstError as error:
+        raise TstError(f"{error}\n{remedy}") from error
+    if not base.adopted_run and started_from_other_files(run, base.config):
+        raise TstError(f"The files of {base.config.model} have changed since {run.folder} started from them.\n{remedy}")
+
+
+def _evaluation_inputs(base: PlannedBase, processes: Processes) -> dict[str, str]:
+    """Digests of the weights and of the images that are at hand. Nothing is decoded."""
+    access, dataset = replace(_access(base, processes), fetch_built_in=False, quiet=True), base.config.dataset
+    inputs = {"weights": run.weights_digest} if (run := _trained_run(base)) else {}
+    with suppress(NotAvailable):
+        inputs["images"] = digest(access.digests(access.divide(dataset, access.sources(dataset))))
+    for name in ood_names(dataset, base.evaluation.ood):
+        location = locate_dataset(name, OOD_SETS)
+        with suppress(NotAvailable):
+            inputs[ood_label(location)] = access.digest_of(access.ood_source(location))
+    kind = shift_kind(base.evaluation.shift, dataset)
+    if kind == "given":
+        with suppress(NotAvailable):
+            inputs["shift"] = access.digest_of(access.shift_source(base.evaluation.shift))
+    if kind == "official" and dataset in PAPER:
+        with suppress(NotAvailable):
+            folder = benchmark_folder(dataset, access, may_download=False)
+            inputs["shift"] = files_digest(sorted(folder.glob("*.npy")), access.cache)
+    return inputs
+
+
+def _stands_without_digests(base: PlannedBase, stored: Evaluation, inputs: dict[str, str]) -> bool:
+    """Whether an evaluation stands that an earlier release stored without digests.
+
+    It does if its inputs can be shown to be unchanged, or if it cannot be done again. This needs the run, so it is no
+    migration of the file.
+    """
+    own_ood = any(name not in OOD_SETS for name in ood_names(base.config.dataset, base.evaluation.ood))
+    if (run := _trained_run(base)) is None:
+        own_data = base.config.dataset not in DATASETS
+        if own_data and "images" in inputs:
+            return False
+        if own_data or own_ood:
+            warn(f"{base.config.folder} is gone, so whether the images of {base.name} have changed is not checked.")
+        return True
+    if run.files or own_ood:  # A run with digests of its files is younger than this evaluation.
+        return False
+    has_every_ood_set = all(name in stored.images for name in inputs if name.startswith("ood/"))
+    return has_every_ood_set and ("shift" not in inputs or stored.shift is not None)
+
+
+# A dry run, which reads settings and run folders, and no data.
+
+
+@dataclass(frozen=True)
+class _Step:
+    name: str
+    state: str
+    images: int = 0
+    """The images that have yet to go through the backbone."""
+    disk: int = 0
+
+
+def work_table(plan: Plan) -> Table:
+    """Each step of the study, with its state and what it will still cost."""
+    work = [(base, step) for base in plan.bases for step in _steps(plan, base)]
+    total = _Step("", "", sum(step.images for _, step in work), sum(step.disk for _, step in work))
+    rows: list[list[Cell]] = [
+        [name, step.name, step.state, f"{step.images:,}", size_on_disk(step.disk)]
+        for name, step in [*((base.name, step) for base, step in work), ("total", total)]
+    ]
+    notes = ["Backbone passes count images, and are upper bounds: features already in the cache cost none."]
+    notes.append("Images are not read here. The study itself checks that those behind its finished work are unchanged.")
+    if any(base.evaluation.shift == "official" for base in plan.bases):
+        notes.append(
+            "An official shift benchmark that is not at hand adds a download of 2.9 GB, twice that while it unpacks."
+        )
+    if any(not (model_size(base.config.model) and dataset_spec(base.config.dataset).sizes) for base in plan.bases):
+        notes.append("The sizes of your own data and models are not known before they load, and count as 0 here.")
+    return Table("work", plan.study.title, ["Base", "Step", "State", "Backbone passes", "Disk"], rows, notes)
+
+
+def _steps(plan: Plan, base: PlannedBase) -> list[_Step]:
+    features, parameters = model_size(base.config.model) or (0, 0)
+    heads = [_head_step(head, features) for head in base.heads]
+    finished = [head for head, step in zip(base.heads, heads, strict=True) if step.state == "done"]
+    views = len(_views(base.heads, base.config) - _views(finished, base.config))
+    viewed = views * _sizes(base.config.dataset, base.config.limit)[0]
+    evaluated = 0 if (has_evaluation := plan.evaluation_file(base).exists()) else _evaluation_images(base)
+    return [
+        _base_step(base, parameters),
+        _Step(
+            "augmented views",
+            f"{views} {'views' if views > 1 else 'view'} to do" if views else "done",
+            viewed,
+            4 * features * viewed,
+        ),
+        *heads,
+        _Step("evaluation", "done" if has_evaluation else "to do", evaluated, 4 * features * evaluated),
+    ]
+
+
+def _base_step(base: PlannedBase, parameters: int) -> _Step:
+    config = base.config
+    run = Run.find(config.folder)
+    if base.adopted_run or (run and run.trained):
+        return _Step("base", "done")
+    done = checkpoint_info(run.checkpoint)["epoch"] if run and run.checkpoint.exists() else 0
+    train, val, _ = _sizes(config.dataset, config.limit)
+    state = f"{done} of {config.epoch_count} epochs" if done else "to do"
+    return _Step("base", state, (config.epoch_count - done) * (train + val), STORED_BYTES_A_PARAMETER * parameters)
+
+
+def _head_step(head: HeadConfig, features: int) -> _Step:
+    head_class(head.method).check_settings(head)
+    run, stored = Run.find(head.base), StoredHead.find(head_folder(head.base, head.label))
+    left = set(head.seed_list)
+    if run and run.trained and stored and not stored.why_outdated(run, head):
+        left = set(stored.unfinished(head))
+    parameters = HeadShape.of(head, features, USUAL_CLASSES).parameters if head.method in HEADS else 0
+    state = "done" if not left else f"{len(left)} of {len(head.seed_list)} seeds to do"
+    return _Step(f"head {head.label}", state, 0, STORED_BYTES_A_PARAMETER * parameters * len(left))
+
+
+def _evaluation_images(base: PlannedBase) -> int:
+    config, evaluation = base.config, base.evaluation
+    sizes = _sizes(config.dataset, config.limit)
+    kinds = shift_corruptions(evaluation.shift, evaluation.corruptions, config.dataset)
+    ood = ood_names(config.dataset, evaluation.ood)
+    return sum(sizes) + len(kinds) * len(SEVERITIES) * sizes[2] + sum(_sizes(name, config.limit)[2] for name in ood)
+
+
+def _views(heads: list[HeadConfig], base: BaseConfig) -> set[tuple[bool, int]]:
+    """The augmented views that these heads need. The evaluation counts the training images as they are."""
+    return {(head.reestimate_bn, view) for head in heads for view in head.view_list(base) if view is not None}
+
+
+def model_size(model: str) -> tuple[int, int] | None:
+    """A built-in network's numbers of features and parameters."""
+    if shape := wrn_shape(model):
+        return 64 * shape[1], wrn_parameters(*shape)
+    return MODEL_SIZES.get(model)
+
+
+def _sizes(dataset: str, limit: int | None) -> list[int]:
+    """The numbers of training, validation and test images, or 0 where only loading would tell."""
+    return [min(size, limit or size) for size in dataset_spec(dataset).sizes or (0, 0, 0)]

@@ -14,13 +14,10 @@ from tst_utils.decisions.drift import (
 from tst_utils.decisions.thresholds import HeldOut, promise_sentences
 from tst_utils.errors import some
 from tst_utils.evaluation.monitor import ALL, Audit, Comparison, Figures, Findings, StreamingStats
-from tst_utils.report.diagrams import RELIABILITY_KEY, reliability_chart
-from tst_utils.report.html import Page, Section, Topic, can_draw, write_page
-from tst_utils.report.image_topics import SHOWN_CLASSES, classes_topic, mistakes_topic, unusual_topic
+from tst_utils.report.figures import RELIABILITY_KEY, reliability_chart, signals_figure
+from tst_utils.report.html import Page, Section, Topic, write_page
+from tst_utils.report.pages import SHOWN_CLASSES, classes_topic, mistakes_topic, unusual_topic
 from tst_utils.report.tables import Cell, Number, Table, rate_cell
-
-# The tables of `tst check`.
-
 
 TITLES = {
     "accuracy": "Accuracy",
@@ -29,68 +26,59 @@ TITLES = {
     "error_among_answered": "Error among answered",
     "coverage": "Coverage",
 }
-
-
-def _drift_table(comparison: Comparison) -> Table:
-    of_classes = {f"predicted as {name}": change for name, (*_, change) in comparison.classes.items()}
-    rows: list[list[Cell]] = [
-        [
-            name,
-            Number(100 * change.size, 1, unit="percent"),
-            Number(change.p_value, 4, is_chance=True),
-            f"yes, {change.direction}" if name in comparison.drifted or name in of_classes else "no",
-        ]
-        for name, change in (comparison.changes | of_classes).items()
-    ]
-    note = (
-        "Change runs from 0%, where the two sets agree, to 100%, where they do not overlap. Drift is a change of "
-        f"{SMALLEST_DRIFT:.0%} or more with a p-value up to {FALSE_ALARMS / len(comparison.changes):.4f}, or of "
-        f"{SMALLEST_CLASS_DRIFT:.0%} of one class's share with a p-value up to {FALSE_ALARMS}."
-    )
-    return Table("drift", "Against the held-out images", ["Signal", "Change", "p-value", "Drift"], rows, [note])
-
-
-def _shares_table(findings: Findings) -> Table:
-    """The largest change first."""
-    model, new = findings.survey.model, findings.class_shares
-    columns = {"New, estimated" if findings.shares_are_estimated else "New": new}
-    order = np.argsort(-new, kind="stable")
-    if model.held_out:
-        old = usual_shares(model.held_out)
-        columns, order = {"At calibration": old} | columns, np.argsort(-np.abs(new - old), kind="stable")
-    rows: list[list[Cell]] = [
-        [model.classes[label], *(Number(100 * shares[label], 1) for shares in columns.values())] for label in order
-    ]
-    return Table("class-shares", "Class shares, in percent", ["Class", *columns], rows)
-
-
-def _audit_row(name: str, figures: Figures) -> list[Cell]:
-    return [name, Number(figures.images, 0), *map(rate_cell, figures.intervals.values())]
-
-
-def _audit_table(audit: Audit) -> Table:
-    """The highest error first."""
-    errors = {name: figures.intervals["error_among_answered"] for name, figures in audit.per_class.items()}
-    order = sorted(errors, key=lambda name: -getattr(errors[name], "value", 0))
-    rows = [_audit_row("All classes", audit.overall), *(_audit_row(name, audit.per_class[name]) for name in order)]
-    note = "Accuracy and coverage are of a class's own images. The others are of the images that are predicted as it."
-    header = ["Class", "Images", *(TITLES[name] for name in audit.overall.intervals)]
-    return Table("labelled", "By the labels, in percent with 95% intervals", header, rows, [note])
-
-
-def check_tables(findings: Findings) -> list[Table]:
-    tables = [_drift_table(findings.comparison)] if findings.comparison else []
-    return [*tables, _shares_table(findings), *([_audit_table(findings.audit)] if findings.audit else [])]
-
-
-# The sentences and the page of `tst check`.
-
-
 KEY = (
     "The held-out images are those calibration images that set the model's thresholds, and drift is a change from "
     "them. Familiarity is how near an image's features lie to the reference images'. Where it is low, the image is "
     "out of distribution (OOD). ECE, the expected calibration error, is the mean gap between confidence and accuracy."
 )
+
+
+def write_check_page(folder: Path, title: str, findings: Findings) -> None:
+    page = Page(title, findings.notes, _answers(findings), [_section(findings)], KEY)
+    if findings.audit and (ece := findings.audit.overall.intervals["ece"]):
+        tally = findings.survey.labelled.tally(ALL)
+        page.charts = [reliability_chart("On the labelled images", vars(tally), ece.value)]
+        page.caption = RELIABILITY_KEY
+    write_page(folder, page)
+
+
+def _section(findings: Findings) -> Section:
+    survey, model = findings.survey, findings.survey.model
+    tables = {table.name: table for table in check_tables(findings)}
+    topics = []
+    if findings.comparison and model.held_out:
+        signals = signals_figure(survey.sample.signals, model.held_out)
+        topics.append(Topic("What has changed", tables=[tables["drift"]], figures=[signals]))
+    if survey.labelled.images.any():
+        topics.append(classes_topic(survey.labelled, model.classes, model.thresholds))
+    if findings.audit:
+        topics.append(mistakes_topic(survey.mistakes.examples))
+    topics.append(unusual_topic(survey.unusual.examples))
+    topics.append(Topic("The shares of the classes", tables=[tables["class-shares"]], most_rows=SHOWN_CLASSES))
+    return Section(topics=topics, tables=[tables["labelled"]] if findings.audit else [])
+
+
+def check_sentences(findings: Findings) -> list[str]:
+    return [sentence for sentences in _answers(findings).values() for sentence in sentences]
+
+
+def _answers(findings: Findings) -> dict[str, list[str]]:
+    survey, model = findings.survey, findings.survey.model
+    drift, promise = [], []
+    if findings.comparison and model.held_out:
+        drift = [_drift_sentence(findings.comparison, survey, model.held_out)]
+        if not findings.audit:
+            drift.append(_estimate_sentence(findings.comparison, model.held_out))
+    if findings.audit or not (findings.comparison and findings.comparison.drifted):
+        promise = promise_sentences(model.thresholds, model.held_out, model.classes)
+    opening = [
+        ("Have the images drifted?", drift),
+        ("What the labels show", _audit_sentences(findings.audit, survey) if findings.audit else []),
+    ]
+    return dict(reversed(opening) if findings.breaks_promise else opening) | {
+        "What is promised": promise,
+        "How much gets answered": [_decisions_sentence(survey)],
+    }
 
 
 def _change_phrase(comparison: Comparison, name: str) -> str:
@@ -150,53 +138,53 @@ def _decisions_sentence(survey: StreamingStats) -> str:
     return sentence
 
 
-def _answers(findings: Findings) -> dict[str, list[str]]:
-    survey, model = findings.survey, findings.survey.model
-    drift, promise = [], []
-    if findings.comparison and model.held_out:
-        drift = [_drift_sentence(findings.comparison, survey, model.held_out)]
-        if not findings.audit:
-            drift.append(_estimate_sentence(findings.comparison, model.held_out))
-    if findings.audit or not (findings.comparison and findings.comparison.drifted):
-        promise = promise_sentences(model.thresholds, model.held_out, model.classes)
-    opening = [
-        ("Have the images drifted?", drift),
-        ("What the labels show", _audit_sentences(findings.audit, survey) if findings.audit else []),
+def check_tables(findings: Findings) -> list[Table]:
+    tables = [_drift_table(findings.comparison)] if findings.comparison else []
+    return [*tables, _shares_table(findings), *([_audit_table(findings.audit)] if findings.audit else [])]
+
+
+def _drift_table(comparison: Comparison) -> Table:
+    of_classes = {f"predicted as {name}": change for name, (*_, change) in comparison.classes.items()}
+    rows: list[list[Cell]] = [
+        [
+            name,
+            Number(100 * change.size, 1, unit="percent"),
+            Number(change.p_value, 4, is_chance=True),
+            f"yes, {change.direction}" if name in comparison.drifted or name in of_classes else "no",
+        ]
+        for name, change in (comparison.changes | of_classes).items()
     ]
-    return dict(reversed(opening) if findings.breaks_promise else opening) | {
-        "What is promised": promise,
-        "How much gets answered": [_decisions_sentence(survey)],
-    }
+    note = (
+        "Change runs from 0%, where the two sets agree, to 100%, where they do not overlap. Drift is a change of "
+        f"{SMALLEST_DRIFT:.0%} or more with a p-value up to {FALSE_ALARMS / len(comparison.changes):.4f}, or of "
+        f"{SMALLEST_CLASS_DRIFT:.0%} of one class's share with a p-value up to {FALSE_ALARMS}."
+    )
+    return Table("drift", "Against the held-out images", ["Signal", "Change", "p-value", "Drift"], rows, [note])
 
 
-def check_sentences(findings: Findings) -> list[str]:
-    return [sentence for sentences in _answers(findings).values() for sentence in sentences]
+def _shares_table(findings: Findings) -> Table:
+    """Each class's share of the images, the largest change first."""
+    model, new = findings.survey.model, findings.class_shares
+    columns = {"New, estimated" if findings.shares_are_estimated else "New": new}
+    order = np.argsort(-new, kind="stable")
+    if model.held_out:
+        old = usual_shares(model.held_out)
+        columns, order = {"At calibration": old} | columns, np.argsort(-np.abs(new - old), kind="stable")
+    rows: list[list[Cell]] = [
+        [model.classes[label], *(Number(100 * shares[label], 1) for shares in columns.values())] for label in order
+    ]
+    return Table("class-shares", "Class shares, in percent", ["Class", *columns], rows)
 
 
-def _section(findings: Findings) -> Section:
-    survey, model = findings.survey, findings.survey.model
-    tables = {table.name: table for table in check_tables(findings)}
-    topics = []
-    if findings.comparison and model.held_out:
-        drift = Topic("What has changed", tables=[tables["drift"]])
-        if can_draw():
-            from tst_utils.report.figures import signals_sheet
-
-            drift.sheets.append(signals_sheet(survey.sample.signals, model.held_out))
-        topics.append(drift)
-    if survey.labelled.images.any():
-        topics.append(classes_topic(survey.labelled, model.classes, model.thresholds))
-    if findings.audit:
-        topics.append(mistakes_topic(survey.mistakes.examples))
-    topics.append(unusual_topic(survey.unusual.examples))
-    topics.append(Topic("The shares of the classes", tables=[tables["class-shares"]], most_rows=SHOWN_CLASSES))
-    return Section(topics=topics, tables=[tables["labelled"]] if findings.audit else [])
+def _audit_row(name: str, figures: Figures) -> list[Cell]:
+    return [name, Number(figures.images, 0), *map(rate_cell, figures.intervals.values())]
 
 
-def write_check_page(folder: Path, title: str, findings: Findings) -> None:
-    page = Page(title, findings.notes, _answers(findings), [_section(findings)], KEY)
-    if findings.audit and (ece := findings.audit.overall.intervals["ece"]):
-        tally = findings.survey.labelled.tally(ALL)
-        page.charts = [reliability_chart("On the labelled images", vars(tally), ece.value)]
-        page.caption = RELIABILITY_KEY
-    write_page(folder, page)
+def _audit_table(audit: Audit) -> Table:
+    """The figures by the labels, the class with the highest error first."""
+    errors = {name: figures.intervals["error_among_answered"] for name, figures in audit.per_class.items()}
+    order = sorted(errors, key=lambda name: -getattr(errors[name], "value", 0))
+    rows = [_audit_row("All classes", audit.overall), *(_audit_row(name, audit.per_class[name]) for name in order)]
+    note = "Accuracy and coverage are of a class's own images. The others are of the images that are predicted as it."
+    header = ["Class", "Images", *(TITLES[name] for name in audit.overall.intervals)]
+    return Table("labelled", "By the labels, in percent with 95% intervals", header, rows, [note])

@@ -1,153 +1,168 @@
-"""The figures of one evaluation."""
+"""Every chart and figure of a report."""
 
-import textwrap
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from tst_utils.decisions.thresholds import CONFIDENCE, HeldOut
+from tst_utils.decisions.thresholds import CONFIDENCE, HeldOut, percent
+from tst_utils.evaluation.decision_metrics import DecisionMetrics
 from tst_utils.evaluation.results import Evaluation, Row, TrainingCurves
-from tst_utils.report.sheet import BLUE, COLOURS, GREY, VERMILION, Sheet
-from tst_utils.report.tables import shift_name
+from tst_utils.report.drawing import Chart, Dot, Figure, Line, Point, Style, Text, ticks
+from tst_utils.report.tables import FEW_IMAGES, model_name, shift_name
 
-SHIFT_SHEETS = SHIFTED_SHEET, SEVERITY_SHEET = "reliability-shift", "ece-by-severity"
-RELIABILITY_CAPTION = (
-    "Each point is a bin of confidence: below the diagonal is overconfident, above it underconfident. "
-    "The grey bars count the images in each bin. A head's seeds are pooled in the points."
+# Okabe and Ito's colours, which colour-blind readers can tell apart. The models' lines differ in their dashes as well.
+BLUE, VERMILION = "#0072B2", "#D55E00"
+COLOURS = ("#000000", "#E69F00", BLUE, "#009E73", VERMILION, "#CC79A7", "#56B4E9")
+DASHES = ((), (7, 3), (2, 2), (8, 2, 2, 2))
+CURVE, GUIDE, BAR = Style(BLUE, 2), Style("#666666", 1, (4, 3)), Style("#FFFFFF", 1, fill="#D3D3D3")
+FULL_DOT, HOLLOW_DOT = Style(BLUE, 1.3, fill=BLUE), Style(BLUE, 1.3, fill="#FFFFFF")
+GAP, FAINT_GAP, MARK = Style(VERMILION, 3), Style("#E69E66", 1), Style(VERMILION, 2, fill=VERMILION)
+
+SHIFT_FIGURES = SHIFT_RELIABILITY, SHIFT_SEVERITY = "reliability-shift", "ece-by-severity"
+RELIABILITY_KEY = (
+    "Each dot is a bin of confidence. On the diagonal, the model is right as often as it says; below, it is "
+    f"overconfident. A hollow dot has fewer than {FEW_IMAGES} images. Grey bars show each bin's share of the images."
 )
+CURVE_POINTS = 200
+FIRST_SHARE = 0.05  # The error among fewer answers is mostly noise, and would set the scale.
 
 
-def _count(images: float) -> str:
-    if images >= 9950:
-        return f"{images / 1000:.0f}k"
-    if images >= 999.5:
-        return f"{images / 1000:.1f}k"
-    return f"{images:.0f}" if images >= 0.5 else ""
+def reliability_chart(title: str, bins: Mapping[str, Any], ece: float) -> Chart:
+    """A reliability diagram. `bins` has each bin's `count`, and its summed `confidence` and `correct`."""
+    count, confidence, correct = (np.asarray(bins[key]) for key in ("count", "confidence", "correct"))
+    chart = Chart(title, "Confidence (%)", "Accuracy (%)", f"ECE {ece:.2f}%")
+    edges, filled = np.linspace(0, 100, len(count) + 1), np.flatnonzero(count)
+    for position in filled:
+        chart.lines.append(Line(_steps(edges[position : position + 2], [100 * count[position] / count.sum()]), BAR))
+    chart.lines.append(Line([(0, 0), (100, 100)], GUIDE))
+    for position in filled:
+        images = count[position]
+        x, y = 100 * confidence[position] / images, 100 * correct[position] / images
+        gap, dot = (FAINT_GAP, HOLLOW_DOT) if images < FEW_IMAGES else (GAP, FULL_DOT)
+        chart.lines.append(Line([(x, x), (x, y)], gap))
+        chart.dots.append(Dot((x, y), dot, f"Confidence {x:.1f}%, accuracy {y:.1f}%, images {images:,.0f}"))
+    return chart
 
 
-def reliability_sheet(name: str, title: str, panels: Sequence[tuple[str, Row, str]]) -> Sheet:
-    """`panels` are a title, a row and the name of the data."""
-    sheet = Sheet(name, title, RELIABILITY_CAPTION, len(panels))
-    with sheet.drawing():
-        for panel, (label, row, data) in enumerate(panels):
-            count, confidence, correct = (
-                np.array(row.reliability[data][key]) for key in ("count", "confidence", "correct")
-            )
-            filled = count > 0
-            x, y = confidence[filled] / count[filled], correct[filled] / count[filled]
-            axes = sheet.axes(panel, f"{label}\nECE {row.mean(data, 'ece'):.2f}%", bottom=0.33)
-            axes.plot([0, 1], [0, 1], "--", color=GREY, linewidth=0.8)
-            axes.vlines(x, x, y, color=VERMILION, linewidth=3)
-            axes.plot(x, y, "o-", color=BLUE, markersize=3.5, clip_on=False)
-            axes.set(xlim=(0, 1), ylim=(0, 1), xticks=[], yticks=[0, 0.5, 1], ylabel="Accuracy (%)")
-            axes.yaxis.set_major_formatter(PercentFormatter(1, 0, symbol=""))
-
-            counts = sheet.axes(panel, bottom=0.14, top=0.3)
-            edges = np.linspace(0, 1, len(count) + 1)
-            counts.stairs(count, edges, fill=True, color="#BBBBBB")
-            for middle, images in zip(edges[:-1] + edges[1] / 2, count if len(count) <= 12 else [], strict=False):
-                counts.text(middle, images, _count(images), ha="center", va="bottom", size=6.5)
-            counts.set(xlim=(0, 1), ylim=(0, 1.4 * count.max()), xticks=[0, 0.5, 1], yticks=[])
-            counts.set(xlabel="Confidence (%)", ylabel="Images")
-            counts.xaxis.set_major_formatter(PercentFormatter(1, 0, symbol=""))
-    return sheet
+def _steps(edges: np.ndarray, heights: Iterable[float]) -> list[Point]:
+    """The outline of a histogram."""
+    return list(zip(np.repeat(edges, 2), [0, *np.repeat(list(heights), 2), 0], strict=True))
 
 
-def _lines_sheet(sheet: Sheet, rows: Sequence[Row], points: Callable[[Row], tuple[Any, Any]], **labels: Any) -> Sheet:
-    """A line for each row in the first panel, and the legend in the second."""
-    with sheet.drawing():
-        axes, lines = sheet.axes(0, sheet.title), []
-        for position, row in enumerate(rows):
-            x, y = points(row)
-            style: dict[str, Any] = {
-                "color": COLOURS[position % len(COLOURS)],
-                "marker": "osD^vP"[position % 6],
-                "markersize": 3.5,
-            }
-            dashes = ("-", "--", ":", "-.")[position // len(COLOURS) % 4]
-            lines += axes.plot(x, y, linestyle=dashes, linewidth=1.2, markevery=max(1, len(x) // 5), **style)
-        axes.set(**labels)
-        axes.set_ylim(bottom=0)
-        key = sheet.axes(1, bottom=0.02, top=0.98)
-        key.axis("off")
-        names = [textwrap.fill(f" {row.label}", 34) for row in rows]  # The space keeps a leading _ from hiding a name.
-        key.legend(lines, names, loc="center left", bbox_to_anchor=(-0.2, 0.5), fontsize=min(8.5, 130 / len(rows)))
-    return sheet
+def row_reliability(title: str, row: Row, data: str = "test") -> Chart:
+    return reliability_chart(title, row.reliability[data], row.mean(data, "ece"))
 
 
-def _severity_sheet(evaluation: Evaluation) -> Sheet:
-    caption = "All corruptions of one severity are pooled. Severity 0 is the clean test set."
-    sheet = Sheet(SEVERITY_SHEET, f"ECE under {shift_name(evaluation)}", caption, 2)
-
-    def points(row: Row) -> tuple[range, list[float]]:
-        return range(len(row.severity_ece) + 1), [row.mean("test", "ece"), *row.severity_ece]
-
-    return _lines_sheet(sheet, evaluation.rows, points, xlabel="Severity", ylabel="ECE (%)")
-
-
-def _roc_sheet(evaluation: Evaluation) -> Sheet:
-    caption = f"The test set against {' and '.join(evaluation.ood_sets)}, scored by the largest probability."
-    labels = {"xlabel": "OOD images accepted (%)", "ylabel": "Test images accepted (%)", "xlim": (0, 100)}
-    sheet = Sheet("roc", "OOD detection by the largest probability (ROC)", caption, 2)
-
-    def points(row: Row) -> tuple[np.ndarray, np.ndarray]:
-        return 100 * np.array(row.roc), np.linspace(0, 100, len(row.roc))
-
-    return _lines_sheet(sheet, evaluation.rows, points, **labels)
+def before_and_after(before: Row, after: Row, data: str = "test") -> list[Chart]:
+    """The reliability diagrams of two models, or one diagram where they are the same."""
+    if before is after:
+        return [row_reliability(f"As it is: {model_name(before)}", before, data)]
+    return [
+        row_reliability(f"Before: {model_name(before)}", before, data),
+        row_reliability(f"After: {model_name(after)}", after, data),
+    ]
 
 
-def _draw_curves(axes: Axes, curves: list[dict[str, dict[int, float]]], chosen: list[int]) -> None:
-    width = 1.3 if len(curves) == 1 else 0.6
-    for of_seed, epoch in zip(curves, chosen, strict=True):
-        for tag, colour, dashes in (("train/loss", GREY, "--"), ("val/loss", BLUE, "-")):
-            steps = sorted(of_seed.get(tag, {}))
-            axes.plot(steps, [of_seed[tag][step] for step in steps], dashes, color=colour, linewidth=width)
-        if epoch in of_seed.get("val/loss", {}):
-            axes.plot(epoch, of_seed["val/loss"][epoch], "o", color=VERMILION, markersize=4, zorder=3)
-    axes.set(xlabel="Epoch", ylabel="Loss")
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    axes.legend(axes.lines[:3], ["training", "validation", "chosen epoch"][: len(axes.lines)], fontsize=7.5)
+def reliability_figure(name: str, title: str, charts: Sequence[Chart]) -> Figure:
+    return Figure(name, title, f"{RELIABILITY_KEY} A head's seeds are pooled.", charts)
 
 
-def _training_sheet(models: Sequence[TrainingCurves]) -> Sheet:
-    sheet = Sheet("training", "Training curves", "From the run's TensorBoard events, one line a seed.", len(models))
-    with sheet.drawing():
-        for panel, curves in enumerate(models):
-            _draw_curves(sheet.axes(panel, curves.model), curves.of_seeds, curves.chosen_epochs)
-    return sheet
-
-
-def signals_sheet(new: Mapping[str, np.ndarray], held_out: HeldOut) -> Sheet:
-    """Of a check."""
-    shared = {name: values for name, values in new.items() if name in held_out.signals}
-    sheet = Sheet("signals", "The signals", "Without drift, the line follows the grey area.", len(shared))
-    with sheet.drawing():
-        for panel, (name, values) in enumerate(shared.items()):
-            old, axes = held_out.signals[name], sheet.axes(panel, name.capitalize())
-            edges = np.histogram_bin_edges(np.concatenate([old, values]).round(4), 20)
-            old_share, new_share = (np.histogram(part.round(4), edges)[0] / len(part) for part in (old, values))
-            axes.stairs(100 * old_share, edges, fill=True, color=GREY, alpha=0.35, label="held out")
-            axes.stairs(100 * new_share, edges, color=BLUE, linewidth=1.6, label="new")
-            axes.set(xlabel="Log-odds" if name == CONFIDENCE else name.capitalize(), ylabel="Images (%)")
-            axes.set_ylim(top=1.25 * axes.get_ylim()[1])
-            axes.legend(ncols=2, loc="upper center", borderpad=0)
-    return sheet
-
-
-def evaluation_sheets(evaluation: Evaluation, curves: Sequence[TrainingCurves]) -> list[Sheet]:
-    rows = evaluation.rows
-    sheets = [reliability_sheet("reliability", "Reliability on the test set", [(r.label, r, "test") for r in rows])]
+def evaluation_figures(evaluation: Evaluation, curves: Sequence[TrainingCurves]) -> list[Figure]:
+    """The figures that show all models of an evaluation."""
+    charts = [row_reliability(row.label, row) for row in evaluation.rows]
+    figures = [reliability_figure("reliability", "Reliability on the test set", charts)]
     if evaluation.shift:
         name = shift_name(evaluation)
-        panels = [(f"{row.label}\n{name}", row, "shift") for row in rows]
-        sheets.append(reliability_sheet(SHIFTED_SHEET, f"Reliability under {name}", panels))
-    if rows[0].severity_ece:
-        sheets.append(_severity_sheet(evaluation))
+        charts = [row_reliability(f"{row.label}, under {name}", row, "shift") for row in evaluation.rows]
+        figures.append(reliability_figure(SHIFT_RELIABILITY, f"Reliability under {name}", charts))
+    if evaluation.rows[0].severity_ece:
+        figures.append(_severity_figure(evaluation))
     if evaluation.ood_sets:
-        sheets.append(_roc_sheet(evaluation))
+        figures.append(_roc_figure(evaluation))
     if curves:
-        sheets.append(_training_sheet(curves))
-    return sheets
+        caption = "From the run's TensorBoard events, one line a seed."
+        figures.append(Figure("training", "Training curves", caption, list(map(_training_chart, curves))))
+    return figures
+
+
+def _line_for_each(rows: Sequence[Row], points: Callable[[Row], list[Point]], x_label: str, y_label: str) -> Chart:
+    chart = Chart("", x_label, y_label, is_broad=True)
+    for row, colour, dashes in zip(rows, itertools.cycle(COLOURS), itertools.cycle(DASHES)):
+        chart.key[row.label] = Style(colour, 1.5, dashes)
+        chart.lines.append(Line(points(row), chart.key[row.label]))
+    return chart
+
+
+def _severity_figure(evaluation: Evaluation) -> Figure:
+    def points(row: Row) -> list[Point]:
+        return list(enumerate([row.mean("test", "ece"), *row.severity_ece]))
+
+    chart = _line_for_each(evaluation.rows, points, "Severity", "ECE (%)")
+    chart.x_ticks = range(len(evaluation.rows[0].severity_ece) + 1)
+    chart.fit_y_axis()
+    caption = "All corruptions of one severity are pooled. Severity 0 is the clean test set."
+    return Figure(SHIFT_SEVERITY, f"ECE under {shift_name(evaluation)}", caption, [chart])
+
+
+def _roc_figure(evaluation: Evaluation) -> Figure:
+    def points(row: Row) -> list[Point]:
+        return list(zip(100 * np.array(row.roc), np.linspace(0, 100, len(row.roc)), strict=True))
+
+    chart = _line_for_each(evaluation.rows, points, "OOD images accepted (%)", "Test images accepted (%)")
+    caption = f"The test set against {' and '.join(evaluation.ood_sets)}, scored by the largest probability."
+    return Figure("roc", "OOD detection by the largest probability (ROC)", caption, [chart])
+
+
+def _training_chart(curves: TrainingCurves) -> Chart:
+    width = 1.5 if len(curves.of_seeds) == 1 else 0.8
+    key = {"training": GUIDE._replace(width=width), "validation": CURVE._replace(width=width), "chosen epoch": MARK}
+    chart = Chart(curves.model, "Epoch", "Loss", key=key)
+    for of_seed, chosen in zip(curves.of_seeds, curves.chosen_epochs, strict=True):
+        for name, tag in {"training": "train/loss", "validation": "val/loss"}.items():
+            if points := [point for point in sorted(of_seed.get(tag, {}).items()) if math.isfinite(point[1])]:
+                chart.lines.append(Line(points, key[name]))
+            if name == "validation":
+                chart.dots += [Dot(point, MARK) for point in points if point[0] == chosen]
+    chart.x_ticks = ticks(0, max((line.points[-1][0] for line in chart.lines), default=1), least_step=1)
+    chart.fit_y_axis(from_zero=False)
+    return chart
+
+
+def error_chart(decision_metrics: DecisionMetrics, error_rate: float | None) -> Chart:
+    """The error against the share answered, as a curve for one threshold on all classes, and a dot as it is served."""
+    curve, test = decision_metrics.curve, decision_metrics.test
+    chart = Chart("", "Test images answered (%)", "Answers that are wrong (%)", is_broad=True)
+    steps = np.flatnonzero(curve.answered >= min(FIRST_SHARE * test.images, test.answered or test.images))
+    if len(steps) > CURVE_POINTS:
+        steps = steps[np.linspace(0, len(steps) - 1, CURVE_POINTS).round().astype(int)]
+    answered, errors = curve.answered[steps], curve.errors[steps]
+    chart.lines.append(Line(list(zip(100 * answered / test.images, 100 * errors / answered, strict=True)), CURVE))
+    if error_rate:
+        chart.lines.append(Line([(0, 100 * error_rate), (100, 100 * error_rate)], GUIDE))
+        chart.labels.append(Text((0, 100 * error_rate), f"limit {percent(error_rate)}"))
+    if error := test.error:
+        x, y = 100 * test.answered / test.images, error.value
+        chart.lines.append(Line([(x, 0), (x, y)], Style(VERMILION, 1)))
+        chart.dots.append(Dot((x, y), MARK, f"Answered {x:.1f}%, wrong {y:.1f}%"))
+        chart.labels.append(Text((x, y), "threshold", colour="#A84A00"))
+    chart.fit_y_axis(headroom=1.1)  # For the labels.
+    return chart
+
+
+def signals_figure(new: Mapping[str, np.ndarray], held_out: HeldOut) -> Figure:
+    """A check's histograms: each signal on the new images, over the same on the held-out ones."""
+    charts = []
+    for name in filter(held_out.signals.__contains__, new):
+        x_label = "Log-odds" if name == CONFIDENCE else name.capitalize()
+        chart = Chart(name.capitalize(), x_label, "Images (%)", key={"held out": BAR, "new": CURVE})
+        samples = held_out.signals[name].round(4), new[name].round(4)
+        edges = np.histogram_bin_edges(np.concatenate(samples), 20)
+        for values, style in zip(samples, chart.key.values(), strict=True):
+            chart.lines.append(Line(_steps(edges, 100 * np.histogram(values, edges)[0] / len(values)), style))
+        chart.x_ticks = ticks(float(edges[0]), float(edges[-1]))
+        chart.fit_y_axis()
+        charts.append(chart)
+    return Figure("signals", "The signals", "Without drift, the line follows the grey area.", charts)

@@ -1,26 +1,25 @@
-"""What a page holds, and how it is written as report.html with its tables and figures beside it."""
+"""What a page holds, and how it is written as report.html with its tables and figures beside it.
+
+From the top down, a page has warnings, answers with their charts, facts, and sections of topics.
+"""
 
 import base64
-import importlib
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from tst_utils.report.chart import Chart
+from tst_utils.libraries import is_installed
+from tst_utils.report.drawing import DOT_RADIUS, Chart, Figure
 from tst_utils.report.tables import Table
 from tst_utils.storage.files import open_output
 from tst_utils.storage.ownership import REPORT, check_made_by_report, report_folder
 from tst_utils.version import VERSION
 
-if TYPE_CHECKING:
-    from tst_utils.report.sheet import Sheet
-
-
-# What a page holds, from the top down: warnings, answers, topics, and what is folded away.
-
 
 class Picture(NamedTuple):
+    """One of the user's images, with the lines of its caption."""
+
     png: bytes
     lines: list[str]
     name: str
@@ -28,18 +27,18 @@ class Picture(NamedTuple):
 
 @dataclass
 class Topic:
-    """It stands open on the page."""
+    """A heading and what stands open under it, in the order of these fields."""
 
     title: str
     sentences: list[str] = field(default_factory=list)
     charts: list[Chart] = field(default_factory=list)
     caption: str = ""
-    """Of the charts."""
+    """The charts stand beside the sentences, with this under them."""
     pictures: list[Picture] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
     most_rows: int | None = None
     """A longer table is cut here, and stands whole among the folded ones. At 0 it stands only there."""
-    sheets: list["Sheet"] = field(default_factory=list)
+    figures: list[Figure] = field(default_factory=list)
 
     @property
     def shown_tables(self) -> list[Table]:
@@ -54,14 +53,14 @@ class Topic:
 
 @dataclass
 class Section:
-    """The topics of one evaluation. All else here is folded below them."""
+    """Topics, with the rest folded away below them. A study has a section for each base, and other pages have one."""
 
     title: str = ""
     folder: str = ""
     """Where its files go, under tables/ and figures/."""
     topics: list[Topic] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
-    sheets: list["Sheet"] = field(default_factory=list)
+    figures: list[Figure] = field(default_factory=list)
     descriptions: list[str] = field(default_factory=list)
     """How the input was read."""
     settings: str = ""
@@ -75,8 +74,12 @@ class Section:
         return [*self.tables, *(table for topic in self.topics for table in topic.tables)]
 
     @property
-    def all_sheets(self) -> list["Sheet"]:
-        return [*self.sheets, *(sheet for topic in self.topics for sheet in topic.sheets)]
+    def all_figures(self) -> list[Figure]:
+        return [*self.figures, *(figure for topic in self.topics for figure in topic.figures)]
+
+    def pngs_in(self, report: Path) -> list[Path]:
+        """The PNG files that `write_page` has made of this section in a report's folder."""
+        return [report / "figures" / self.folder / f"{figure.name}.png" for figure in self.all_figures if can_draw()]
 
 
 @dataclass
@@ -89,23 +92,15 @@ class Page:
     key: str
     """Explains the page's terms."""
     charts: list[Chart] = field(default_factory=list)
-    """They stand beside the answers."""
     caption: str = ""
-    """Of the charts."""
+    """The charts stand beside the answers, with this under them."""
     facts: dict[str, str] = field(default_factory=dict)
     """The served model's settings, by name."""
 
 
-# report.html, with its tables and figures beside it as files.
-
-
 def can_draw() -> bool:
-    """Whether there can be sheets. A light install has no matplotlib, and a page's own charts need none."""
-    try:
-        importlib.import_module("matplotlib")
-    except ImportError:
-        return False
-    return True
+    """Whether figures can be saved as files. A light install has no matplotlib, and the page itself needs none."""
+    return is_installed("matplotlib")
 
 
 def check_replaceable(folder: Path) -> None:
@@ -114,12 +109,8 @@ def check_replaceable(folder: Path) -> None:
         check_made_by_report(folder / name)
 
 
-def check_own_page(page: Path) -> None:
-    check_made_by_report(page)
-
-
 def short_paths(text: str, parts: int) -> str:
-    """Absolute paths keep their last `parts`: whole ones would fill a phone's screen."""
+    """The text with each absolute path cut to its last `parts`: whole ones would fill a phone's screen."""
     folder = r"[^/\s]+/"
     return re.sub(rf"(?<![^\s:(])/(?:{folder})+(?=(?:{folder}){{{parts - 1}}}[^/\s])", "", text)
 
@@ -135,17 +126,18 @@ def _html(page: Page) -> str:
     )
     environment.filters["short_paths"] = short_paths
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
-    return environment.get_template("report.html").render(page=page, can_draw=can_draw(), version=VERSION)
+    environment.globals.update(can_draw=can_draw(), version=VERSION, dot_radius=DOT_RADIUS)
+    return environment.get_template("report.html").render(page=page)
 
 
 def write_page(folder: Path, page: Page) -> None:
-    """Write into a folder that `check_owner` or `check_replaceable` passed before the work began."""
+    """Write the page, its tables and its figures into a folder that `check_owner` or `check_replaceable` has passed."""
     html = _html(page)
     with report_folder(folder / "tables") as tables, report_folder(folder / "figures") as figures:
         for section in page.sections:
             for table in section.all_tables:
                 table.save(tables / section.folder)
-            for sheet in section.all_sheets:
-                sheet.save(figures / section.folder)
+            for figure in section.all_figures if can_draw() else ():
+                figure.save(figures / section.folder)
     with open_output(folder / "report.html") as stream:
         stream.write(html.encode(errors="backslashreplace"))
