@@ -14,7 +14,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 if not os.environ.get("TST_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Exact comparisons hold on a CPU only.
 
-from helpers import TINY, loopback_server, run_tst, write_class_folders  # noqa: E402
+from helpers import QUICK_EVALUATION, QUICK_HEAD, TINY, loopback_server, run_tst, write_class_folders  # noqa: E402
 from loopback_hub import Hub  # noqa: E402
 
 HUB, SESSION = Hub(), contextlib.ExitStack()
@@ -72,6 +72,18 @@ def stored_run(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def evaluated_run(stored_run, tmp_path_factory):
+    """The stored run with the head vtst-z8, and a row for every calibrator. Only read it."""
+    from tst_utils.registry import CALIBRATORS
+
+    run = shutil.copytree(stored_run, tmp_path_factory.mktemp("evaluated") / "run")
+    run_tst("train-head", "--base", run, *QUICK_HEAD, "--method", "vtst", "--epochs", 10, "--batch-size", 32)
+    calibrators = [name for name in CALIBRATORS if name != "base"]
+    run_tst("evaluate", run, *QUICK_EVALUATION, "--calibrators", *calibrators, "--ood", "demo-held-out")
+    return run
+
+
 @pytest.fixture
 def run(stored_run, tmp_path):
     return shutil.copytree(stored_run, tmp_path / "run")
@@ -90,23 +102,24 @@ def brief_heads(monkeypatch):
 
 @pytest.fixture
 def onnx_copies():
-    """Ask for this, and a folder gets its ONNX model as it does outside the tests."""
-
-
-@pytest.fixture(autouse=True)
-def weights_alone(request, monkeypatch):
-    """An export takes seconds. So most tests serve their folders from the weights, as a GPU does."""
-    if "onnx_copies" not in request.fixturenames:
-        monkeypatch.setattr("tst_utils.serving.model_folder._write_onnx_copy", lambda *_: {})
+    """This does nothing: every folder gets its ONNX model."""
 
 
 @pytest.fixture
 def backbone_passes(monkeypatch):
-    """The size of every batch that goes through a backbone for its features."""
+    """The size of every batch that goes through a backbone for its features, in PyTorch."""
+    import torch
+
     from tst_utils.models.backbone import Backbone
 
     sizes, features = [], Backbone.features
-    monkeypatch.setattr(Backbone, "features", lambda self, pixels: sizes.append(len(pixels)) or features(self, pixels))
+
+    def counted(backbone, pixels):
+        if not torch.compiler.is_exporting():  # There, asking for the size would fix it in the ONNX model.
+            sizes.append(len(pixels))
+        return features(backbone, pixels)
+
+    monkeypatch.setattr(Backbone, "features", counted)
     return sizes
 
 

@@ -4,16 +4,20 @@ import http.server
 import io
 import json
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
 import threading
 import zlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import xxhash
 import yaml
 from PIL import Image
+from safetensors.numpy import load_file
 
 import tst_utils
 from tst_utils.cli import run_command
@@ -24,6 +28,8 @@ QUICK_HEAD = ("--latent-dim", 8, "--seeds", "0-1", "--epochs", 2, "--lr", 3e-3)
 QUICK_EVALUATION = ("--shift", "none", "--ood", "none", "--resamples", 100)
 NO_HEADS = ("--latent-dims",)
 NO_PROMISE = ("--error-rate", "none")
+# A model that is proved in bf16 gets no ONNX model. That saves seconds where a test never serves what it calibrates.
+NO_ONNX = ("--precision", "bf16")
 LAUNCH = (sys.executable, "-m", "accelerate.commands.launch")
 LAUNCH_TWO = (*LAUNCH, "--config_file", "accelerate_configs/cpu_2proc.yaml")
 
@@ -104,7 +110,6 @@ def contents(folder):
 
 def same_tensors(one, other, tolerance=0.0):
     import torch
-    from safetensors.torch import load_file
 
     torch.testing.assert_close(load_file(one), load_file(other), rtol=0, atol=tolerance)
 
@@ -203,12 +208,57 @@ def as_released(run):
     (run / "trained-on.npy").unlink()
 
 
-def in_pytorch(folder):
-    """From its weights, as a GPU serves it."""
-    from tst_utils.plugins import Trust
-    from tst_utils.serving.opening import open_weights
+def record_of(folder):
+    return yaml.safe_load((folder / "calibrated.yaml").read_text())
 
-    return tst_utils.CalibratedModel(open_weights(folder, "cpu", Trust(everything=True)))
+
+def edit_record(folder, change):
+    """`change` alters the record of a calibrated model in place."""
+    record = record_of(folder)
+    change(record)
+    (folder / "calibrated.yaml").write_text(yaml.safe_dump(record, sort_keys=False))
+
+
+def image_counts(folder):
+    """The size of each set in a folder's report."""
+    return json.loads((folder / "evaluation.json").read_text())["images"]
+
+
+def fingerprint(image):
+    """The number by which stored files know an image of the model's input size."""
+    pixels = image if isinstance(image, np.ndarray) else np.asarray(Image.open(image).convert("RGB"))
+    return xxhash.xxh3_64_intdigest(pixels.tobytes())
+
+
+def calibration_images(folder):
+    """The fingerprints of the images that fitted a calibrated model or set its thresholds."""
+    return set(load_file(folder / "held-out.safetensors")["fingerprints"].tolist())
+
+
+def set_aside(folder, files):
+    """The files, all grey and of the model's input size, that set a calibrated model's thresholds."""
+    held_out = load_file(folder / "held-out.safetensors")
+    stored = np.c_[held_out["signal/brightness"], held_out["signal/contrast"]]
+    own = np.array([(np.mean(Image.open(file)), np.std(Image.open(file))) for file in files])
+    gaps = np.abs(stored[:, None] - own).max(2)
+    assert gaps.min(1).max() < 1e-3
+    return [files[row] for row in gaps.argmin(1)]
+
+
+def in_pytorch(folder):
+    """A calibrated model that runs from its weights, as on a GPU: a copy whose record names no ONNX model."""
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()) as said:
+        copy = shutil.copytree(folder, Path(scratch, "model"))
+        edit_record(copy, lambda record: record.pop("onnx"))
+        model = tst_utils.load(copy, device="cpu", trust_code=True)
+    assert "runs in PyTorch" in said.getvalue()
+    return model
+
+
+def stored_backbone(folder):
+    from tst_utils.models.build import load_backbone
+
+    return load_backbone(record_of(folder)["backbone"], folder)
 
 
 def assert_onnx_agrees(model, path, files):
@@ -224,3 +274,29 @@ def assert_onnx_agrees(model, path, files):
     assert [facts["decisions"][code] for code in decision] == [answer.decision for answer in answers]
     assert shortlist.tolist() == [[name in answer.shortlist for name in model.classes] for answer in answers]
     assert (tuple(facts["classes"]), facts["promise"]["guaranteed"]) == (model.classes, model.guaranteed)
+
+
+# What no command reaches at a sane cost. Tests of serving, calibrating and checking use no other inner name.
+
+
+def serve_in_batches(monkeypatch, size):
+    """Make PyTorch on a CPU run full batches of this size, as it does on a GPU."""
+    monkeypatch.setattr("tst_utils.serving.pytorch.TorchNetwork.batch", size)
+
+
+def shift_advice(findings, winner, winners_gain):
+    """The report's sentences on a shift-aware temperature that is not served."""
+    from tst_utils.commands.calibrate.shift_aware import advice
+
+    return advice(findings, SimpleNamespace(winner=winner, gain_over_plain=winners_gain), is_served=False)
+
+
+def streamed(calibrator, batches):
+    """What a check keeps of batches of (logits, labels), which it sees one at a time."""
+    from tst_utils.evaluation import monitor
+
+    model = calibrator._served
+    stats = monitor.StreamingStats(model, sum(len(labels) for _, labels in batches))
+    for logits, labels in batches:
+        stats.add(monitor.Batch(model.decider(logits), labels, str))
+    return stats

@@ -11,6 +11,7 @@ from helpers import (
     TINY,
     contents,
     doc_blocks,
+    edit_record,
     mean_result,
     overconfident_logits,
     refusal,
@@ -189,6 +190,8 @@ def test_no_folder_runs_code_unless_it_is_trusted(idea, run, images):
     idea.unlink()
     forget_loaded_code()
 
+    run_tst("predict", "model", image)  # Its ONNX model needs no code, and its weights do.
+    edit_record(Path("model"), lambda record: record.pop("onnx"))
     commands = [
         ("evaluate", run, *QUICK_EVALUATION),
         ("evaluate", "net", *QUICK_EVALUATION),

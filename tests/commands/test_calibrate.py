@@ -5,21 +5,27 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import NO_HEADS, contents, mean_result, refusal, run_tst, workspace_of, write_class_folders
+from helpers import (
+    NO_ONNX,
+    calibration_images,
+    contents,
+    fingerprint,
+    image_counts,
+    mean_result,
+    record_of,
+    refusal,
+    results,
+    run_tst,
+    set_aside,
+    training,
+    workspace_of,
+    write_class_folders,
+)
 from safetensors.torch import load_file, save_file
 
-from tst_utils import TstError, calibrate, load
-from tst_utils.calibrators.base import given_logits
-from tst_utils.commands.calibrate.fitness import note_training_data
-from tst_utils.commands.calibrate.inputs import load_images
-from tst_utils.commands.load import LoadedModel
-from tst_utils.config.commands import CalibrateConfig
+from tst_utils import TstError, calibrate, fit, load
 from tst_utils.console import Notes
 from tst_utils.data.classes import match_classes
-from tst_utils.data.feature_set import FeatureSet
-from tst_utils.parallel import ALONE
-from tst_utils.plugins import NO_TRUST
-from tst_utils.serving.model_record import read_model_record
 from tst_utils.training.run import Run
 
 
@@ -43,12 +49,10 @@ def test_classes_are_matched_by_name(classes, outputs, expected):
     assert ("new classifier" in "".join(notes.lines)) == (expected is None)
 
 
-def test_a_nearly_perfect_calibration_set_is_suspected():
-    notes = {2: [], 30: []}
-    for wrong, lines in notes.items():
-        pool = FeatureSet(np.tile([0.0, 1.0], (1000, 1)), 1 * (np.arange(1000) >= wrong))
-        note_training_data(given_logits, pool, lines.append)
-    assert ("probably trained on" in notes[2][0], notes[30]) == (True, [])
+@pytest.mark.parametrize(("wrong", "is_suspected"), [(2, True), (30, False)])
+def test_a_nearly_perfect_calibration_set_is_suspected(capsys, wrong, is_suspected):
+    fit(np.c_[np.zeros(1000), np.linspace(1, 2, 1000)], 1 * (np.arange(1000) >= wrong), method="temperature")
+    assert ("probably trained on" in capsys.readouterr().err) == is_suspected
 
 
 @pytest.fixture(scope="module")
@@ -79,14 +83,15 @@ def overconfident(stored_run, tmp_path_factory):
 
 def test_an_overconfident_model_is_mended_from_one_pass(overconfident, tmp_path, backbone_passes):
     images, out = write_class_folders(tmp_path / "images", 60, ["Shirt", "Pullover", "Coat"]), tmp_path / "model"
-    words = "--model", overconfident, "--data", images, "--out", out, "--cache-dir", tmp_path / "cache", *NO_HEADS
+    words = "--model", overconfident, "--data", images, "--out", out, "--cache-dir", tmp_path / "cache"
     output = run_tst("calibrate", *words)
-    record = read_model_record(out)
-    assert sum(backbone_passes) == 180
+    record = record_of(out)
+    assert 180 <= sum(backbone_passes) < 200  # A few images check the ONNX model.
     assert record["classes"] == ["Pullover", "Coat", "Shirt"]
     assert "--keep-all-classes" in output.stderr
     assert mean_result(out, record["method"], "test", "nll") < 0.8 * mean_result(out, "base", "test", "nll")
     assert "The calibrated model uses" in (out / "report.html").read_text()
+    assert not any("tst" in model for model, *_ in results(out))  # No head was asked for.
 
     before = contents(out)
     assert run_tst("calibrate", *words).stdout == output.stdout
@@ -98,34 +103,27 @@ def test_an_overconfident_model_is_mended_from_one_pass(overconfident, tmp_path,
 
 @pytest.mark.usefixtures("brief_heads")
 def test_test_images_take_no_part_in_the_fit_the_choice_or_the_thresholds(overconfident, tmp_path):
+    flags = "--latent-dims", 2, "--full-heads", "--members", 1, "--shift-aware", "--error-rate", 0.4, *NO_ONNX
     for name, skip in (("one", 40), ("two", 80)):
-        write_class_folders(tmp_path / name / "val", 40, ["Shirt", "Coat"])
-        write_class_folders(tmp_path / name / "test", 10, ["Shirt", "Coat"], skip=skip)
-        flags = "--latent-dims", 2, "--members", 1, "--shift-aware", "--error-rate", 0.4
-        run_tst(
-            "calibrate",
-            "--model",
-            overconfident,
-            "--data",
-            tmp_path / name,
-            "--out",
-            tmp_path / f"{name}.model",
-            *flags,
-        )
+        data, out = tmp_path / name, tmp_path / f"{name}.model"
+        write_class_folders(data / "val", 40, ["Shirt", "Coat"])
+        write_class_folders(data / "test", 10, ["Shirt", "Coat"], skip=skip)
+        run_tst("calibrate", "--model", overconfident, "--data", data, "--out", out, *flags)
     for name in ("calibrator.safetensors", "tables/choice.csv"):
         assert (tmp_path / "one.model" / name).read_bytes() == (tmp_path / "two.model" / name).read_bytes()
-    one, two = (read_model_record(tmp_path / f"{name}.model") for name in ("one", "two"))
+    one, two = (record_of(tmp_path / f"{name}.model") for name in ("one", "two"))
     assert (one["method"], one["thresholds"]) == ("shift-temperature", two["thresholds"])
     assert "shift-temperature was asked for" in one["origin"]["choice"]
-    tables = [pd.read_csv(tmp_path / f"one.model/tables/{name}.csv") for name in ("choice", "choice-of-heads")]
-    assert [set(table["Images"]) for table in tables] == [{40}, {13}]
-    assert set(tables[1]["Rival"]) == {tables[1]["Candidate"][0]}
+    assert set(pd.read_csv(out / "tables/choice.csv")["Images"]) == {40}
+    assert {"tst-z2", "tst-z2+ensemble", "vtst-z2", "vtst-z2+ensemble"} <= {model for model, *_ in results(out)}
 
 
-def test_a_class_that_has_no_image_is_served_as_the_model_knows_it(overconfident, tmp_path, onnx_copies):
+def test_a_class_that_has_no_image_is_served_as_the_model_knows_it(overconfident, tmp_path):
     classes = [name for name in Run.open(overconfident).classes if name != "Trouser"]
     images = write_class_folders(tmp_path / "images", 25, [name for name in classes if "/" not in name])
-    printed = run_tst("calibrate", "--model", overconfident, "--data", images, "--out", tmp_path / "model").stdout
+    words = "--model", overconfident, "--data", images, "--out", tmp_path / "model", "--latent-dims", 32
+    printed = run_tst("calibrate", *words).stdout
+    assert not any("tst" in model for model, *_ in results(tmp_path / "model"))  # A head would never name it.
     assert re.search("'Trouser'.*, so no promise covers", printed)
     trousers = sorted(write_class_folders(tmp_path / "new", 50, ["Trouser"]).rglob("*.png"))
     calibrated, own = (
@@ -139,10 +137,11 @@ def test_a_class_that_has_no_image_is_served_as_the_model_knows_it(overconfident
 def test_other_classes_get_a_new_classifier_and_say_so(stored_run, tmp_path):
     images = write_class_folders(tmp_path / "images", 30, ["Trouser", "Sandal"])
     (images / "Trouser").rename(images / "<b>legs")
-    output = run_tst("calibrate", "--model", stored_run, "--data", images, "--out", tmp_path / "model", *NO_HEADS)
+    output = run_tst("calibrate", "--model", stored_run, "--data", images, "--out", tmp_path / "model")
     assert "new classifier" in output.stderr
     page = (tmp_path / "model/report.html").read_text()
     assert "new classifier" in page
+    assert "(a new linear classifier on the model" in page
     assert "<b>" not in page
     answers = run_tst("predict", tmp_path / "model", images / "<b>legs", "--json").stdout.splitlines()
     assert [json.loads(line)["label"] for line in answers].count("<b>legs") >= 27
@@ -163,27 +162,27 @@ def test_unusable_input_is_refused_early(stored_run, tmp_path, backbone_passes):
     assert backbone_passes == []
 
 
-@pytest.mark.parametrize("spelling", ["images", "run/../images", "link", "copy"])
-def test_a_run_is_calibrated_on_its_own_validation_images_whatever_the_path_and_the_limit(tmp_path, spelling):
-    images, run = write_class_folders(tmp_path / "images", 60), tmp_path / "run"
-    run_tst("train-base", "--model", "cnn", "--dataset", images, "--epochs", 1, "--out", run)
+def test_a_run_is_calibrated_on_its_own_validation_images_whatever_the_path_and_the_limit(tmp_path):
+    images, run, out = write_class_folders(tmp_path / "images", 60), tmp_path / "run", tmp_path / "model"
+    run_tst(*training(images, run))
+    words = "calibrate", "--model", run, "--limit", 21, "--error-rate", 0.5, *NO_ONNX, "--out", out, "--data"
+    run_tst(*words, images)
+    val, test = (set(workspace_of(run).splits.sets[name].fingerprints.tolist()) for name in ("val", "test"))
+    used, proving = calibration_images(out), set(map(fingerprint, set_aside(out, sorted(images.rglob("*.png")))))
+    assert (len(used), used - test < val) == (21, True)
+    assert set() < proving <= used & test  # The validation images picked the epoch.
+    mistaken = set(map(fingerprint, pd.read_csv(out / "tables/mistakes.csv")["Image"]))
+    assert (image_counts(out)["test"], mistaken <= test - used) == (len(test) / 2, True)
+
     (tmp_path / "link").symlink_to(images)
     shutil.copytree(images, tmp_path / "copy")
-    config = CalibrateConfig(model=str(run), data=str(tmp_path / spelling), out="", limit=21)
-    splits, own = (
-        load_images(LoadedModel.named(str(run), NO_TRUST, ALONE), config, Notes(), ALONE)[0],
-        workspace_of(run),
-    )
-    val, test = (set(own.splits.sets[name].fingerprints) for name in ("val", "test"))
-    used = splits.sets["val"].fingerprints
-    assert len(used) == 21
-    assert set(used[~splits.may_prove]) < val
-    assert set() < set(used[splits.may_prove]) <= test - set(splits.sets["test"].fingerprints)
+    for spelling in ("run/../images", "link", "copy"):
+        assert "already calibrated" in run_tst(*words, tmp_path / spelling).stderr
 
 
 def test_very_unequal_classes_stand_in_the_report(stored_run, tmp_path):
     write_class_folders(write_class_folders(tmp_path / "images", 100, ["Coat"]), 5, ["Shirt"])
-    run_tst("calibrate", "--model", stored_run, "--data", tmp_path / "images", "--out", tmp_path / "model", *NO_HEADS)
+    run_tst("calibrate", "--model", stored_run, "--data", tmp_path / "images", "--out", tmp_path / "model", *NO_ONNX)
     assert (
         "very unequal: the val split has 80 images of Coat and 4 of Shirt"
         in (tmp_path / "model/report.html").read_text()

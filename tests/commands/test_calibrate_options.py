@@ -2,24 +2,33 @@
 
 import re
 import shutil
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import yaml
-from helpers import assert_onnx_agrees, mean_result, random_images, refusal, run_tst, write_class_folders
+from helpers import (
+    NO_ONNX,
+    assert_onnx_agrees,
+    encode,
+    fingerprint,
+    image_counts,
+    mean_result,
+    random_images,
+    record_of,
+    refusal,
+    run_tst,
+    shift_advice,
+    write_class_folders,
+)
 from PIL import Image, ImageOps
 from torch import nn
 
 import tst_utils
-from tst_utils.commands.calibrate.ood_choice import divide_ood
-from tst_utils.commands.calibrate.shift_aware import advice
-from tst_utils.data.images import ImageSet
-from tst_utils.data.splits import DataAccess
-from tst_utils.decisions.ood import Mahalanobis, Neighbours
+from tst_utils.data.datasets import demo_source
+from tst_utils.decisions.ood import TITLES, Mahalanobis, Neighbours
 from tst_utils.evaluation.results import Evaluation
-from tst_utils.serving.model_record import read_model_record
+from tst_utils.storage.files import derive_seed
 
 CLASSES = "Shirt", "Pullover", "Coat"
 
@@ -33,7 +42,7 @@ def photos(tmp_path_factory):
 
 
 def summary_of(folder):
-    return " ".join(read_model_record(folder)["origin"]["summary"])
+    return " ".join(record_of(folder)["origin"]["summary"])
 
 
 def served_nll(model, files):
@@ -45,7 +54,7 @@ def test_all_options_at_once_are_served_exported_and_checked_as_reported(photos,
     torch.manual_seed(0)
     layers = nn.Conv2d(3, 8, 3, 2), nn.ReLU(), nn.Conv2d(8, 8, 3, 2), nn.ReLU(), nn.Conv2d(8, 4, 3), nn.Flatten()
     network, out = nn.Sequential(*layers, nn.Linear(100, 7)), tmp_path / "model"
-    settings = {"image_size": 32, "mean": 0.3, "std": 0.05, "latent_dims": [], "shift_aware": True, "mirror": True}
+    settings = {"image_size": 32, "mean": 0.3, "std": 0.05, "shift_aware": True, "mirror": True}
     model = tst_utils.calibrate(
         network, photos, out, ood=str(write_class_folders(tmp_path / "ood", 45, ["Sandal"])), **settings
     )
@@ -65,15 +74,16 @@ def test_all_options_at_once_are_served_exported_and_checked_as_reported(photos,
 
 def test_a_stored_transformer_keeps_its_taps_and_its_mirror(tiny_vit, images, tmp_path):
     out, files = tmp_path / "model", sorted(images.rglob("*.png"))[::20]
-    model = tst_utils.calibrate(f"hf:{tiny_vit}", images, out, latent_dims=[], shift_aware=True, mirror=True)
+    model = tst_utils.calibrate(f"hf:{tiny_vit}", images, out, shift_aware=True, mirror=True)
     model.export_onnx(tmp_path / "model.onnx")
     assert_onnx_agrees(model, tmp_path / "model.onnx", files)
-    assert model._served.held_out.knows_shift == (read_model_record(out)["calibrator"]["capacity"] != "plain")
+    assert record_of(out)["held_out"]["knows_shift"] == (record_of(out)["calibrator"]["capacity"] != "plain")
     assert "takes the base model's accuracy from" in summary_of(out)
     run_tst("features", out, "--data", images, "--limit", 6, "--out", tmp_path / "features.npz")
     assert np.load(tmp_path / "features.npz")["features"].shape == (6, 32)
 
-    record = yaml.safe_load((out / "calibrated.yaml").read_text())
+    record = record_of(out)
+    del record["onnx"]  # So that it is served from its weights.
     hooks = record["backbone"]["taps"]
     assert (len(hooks), record["backbone"]["mirror"]) == (4, True)
     moved, narrowed = ([*hooks[:3], hooks[3] | change] for change in ({"position": 99}, {"channels": 3}))
@@ -84,14 +94,16 @@ def test_a_stored_transformer_keeps_its_taps_and_its_mirror(tiny_vit, images, tm
         assert str(out) in refusal("predict", out, files[0])
 
 
-def test_a_trial_says_what_shift_aware_would_give_and_serves_nothing(
-    stored_run, photos, tmp_path, monkeypatch, backbone_passes
-):
-    monkeypatch.setattr("tst_utils.commands.calibrate.shift_aware.FEWEST_IN_A_TRIAL", 60)
-    model = tst_utils.calibrate(stored_run, photos, tmp_path / "model", latent_dims=[], cache_dir=tmp_path / "cache")
-    assert sum(backbone_passes) == 480 + 480 // 8
-    assert "--shift-aware" in summary_of(tmp_path / "model")
-    assert not model._served.network.backbone.hooks
+def test_a_trial_says_what_shift_aware_would_give_and_serves_nothing(stored_run, tmp_path, backbone_passes):
+    """1,600 images are the fewest that get one."""
+    source, rows, out = demo_source("test"), np.arange(1600), tmp_path / "model"
+    images = source.load(rows, None, None)[0].read(0, 1600)
+    np.savez(tmp_path / "data.npz", images=images, labels=np.array(source.classes)[source.labels[rows]])
+    flags = "--cache-dir", tmp_path / "cache", *NO_ONNX
+    run_tst("calibrate", "--model", stored_run, "--data", tmp_path / "data.npz", "--out", out, *flags)
+    assert sum(backbone_passes) == 1600 + 1600 // 8
+    assert "--shift-aware" in summary_of(out)
+    assert "taps" not in record_of(out)["backbone"]
 
 
 @pytest.mark.parametrize(
@@ -105,25 +117,25 @@ def test_a_trial_says_what_shift_aware_would_give_and_serves_nothing(
 )
 def test_shift_aware_is_recommended_only_where_it_costs_nothing_against_the_winner(cost, gain, winners_gain, expected):
     found = {"clean_cost": cost, "clean_noise": 0.002, "distorted_gain": gain}
-    contest = SimpleNamespace(winner="matrix-scaling", gain_over_plain=winners_gain)
-    assert re.search(expected, advice(found, contest, is_served=False)[0])
-    assert advice({"capacity": "plain"}, contest, is_served=False) == []
+    assert re.search(expected, shift_advice(found, "matrix-scaling", winners_gain)[0])
+    assert shift_advice({"capacity": "plain"}, "matrix-scaling", winners_gain) == []
 
 
 def test_the_ood_score_is_chosen_on_images_that_the_report_leaves_out(stored_run, photos, tmp_path, monkeypatch):
     """Each score is spoilt in turn, and the other is served."""
     outside, files = write_class_folders(tmp_path / "ood", 45, ["Sandal"]), sorted(photos.glob("test/*/*"))
+    in_order = sorted(outside.rglob("*.png"), key=fingerprint)
+    reported = np.random.default_rng(derive_seed("split", 0, "ood")).permutation(in_order)[15:]
     for spoilt, served in ((Neighbours, Mahalanobis), (Mahalanobis, Neighbours)):
         out = tmp_path / served.name
         with monkeypatch.context() as patch:
             patch.setattr(spoilt, "__call__", lambda _, features: np.ones(len(features), np.float32))
-            tst_utils.calibrate(stored_run, photos, out, latent_dims=[], ood=str(outside))
+            tst_utils.calibrate(stored_run, photos, out, ood=str(outside))
         model = tst_utils.load(shutil.copytree(out, tmp_path / f"moved-{served.name}"))
-        assert isinstance(model._served.network.decider.ood, served)
+        assert f"OOD score is by {TITLES[served.name]}" in summary_of(out)
         area = mean_result(out, "base", "ood", f"auroc_{served.name}")
         assert f"chosen on 15 OOD images. On 30 other images its AUROC is {area:.4f}" in summary_of(out)
-        reported = divide_ood({"ood": DataAccess().load_ood(str(outside), model._served.preprocessing.geometry)}, 0)[1]
-        rejected = np.mean([model.predict(Image.fromarray(pixels)).ood for pixels in reported["ood"].read(0, 30)])
+        rejected = np.mean([model.predict(file).ood for file in reported])
         assert f"rejects {rejected:.1%} of the OOD images" in (out / "report.html").read_text()
         assert (
             np.mean([model.predict(file).ood for file in files])
@@ -132,9 +144,14 @@ def test_the_ood_score_is_chosen_on_images_that_the_report_leaves_out(stored_run
         )
 
 
-def test_copies_of_an_ood_image_stay_on_one_side_and_a_small_set_is_not_divided():
-    twice = ImageSet.whole(np.tile(random_images(60), (2, 1, 1, 1)), np.zeros(120))
-    choosing, reported = divide_ood({"twice": twice, "few": twice.subset(np.arange(29))}, 0)
-    [chooses] = choosing.values()
-    assert (len(chooses), len(reported["twice"]), len(reported["few"])) == (40, 80, 29)
-    assert not set(chooses.fingerprints) & set(reported["twice"].fingerprints)
+def test_copies_of_an_ood_image_stay_on_one_side_and_a_small_set_is_not_divided(stored_run, images, tmp_path):
+    """15 of the 45 different images choose, and one of the 45 is there 31 times."""
+    noise = random_images(45)
+    for name, pixels in {"copies": [*noise, *[noise[0]] * 30], "few": noise[:29]}.items():
+        (tmp_path / name).mkdir()
+        for number, image in enumerate(pixels):
+            (tmp_path / name / f"{number}.png").write_bytes(encode(image))
+    flags = "--ood", tmp_path / "copies", tmp_path / "few", *NO_ONNX
+    run_tst("calibrate", "--model", stored_run, "--data", images, "--out", tmp_path / "model", *flags)
+    reported = {count for name, count in image_counts(tmp_path / "model").items() if name not in ("val", "test")}
+    assert reported in ({30, 29}, {60, 29})

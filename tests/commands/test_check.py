@@ -7,7 +7,7 @@ import tracemalloc
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import NO_HEADS, ROOT, call_tst, contents, overconfident_logits, refusal, run_tst, write_class_folders
+from helpers import ROOT, call_tst, contents, overconfident_logits, refusal, run_tst, streamed, write_class_folders
 from PIL import Image, ImageFilter
 from scipy.special import softmax
 
@@ -36,9 +36,7 @@ def shipped(stored_run, tmp_path_factory):
     """A model, its calibration images, new labelled ones, and those blurred in a flat folder."""
     folder = tmp_path_factory.mktemp("shipped")
     old, new = write_class_folders(folder / "old", 100), write_class_folders(folder / "new", 40, skip=100)
-    run_tst(
-        "calibrate", "--model", stored_run, "--data", old, "--out", folder / "model", "--error-rate", 0.1, *NO_HEADS
-    )
+    run_tst("calibrate", "--model", stored_run, "--data", old, "--out", folder / "model", "--error-rate", 0.1)
     (folder / "blurred").mkdir()
     for file in new.rglob("*.png"):
         Image.open(file).filter(ImageFilter.GaussianBlur(1.5)).save(folder / "blurred" / f"<i>{file.name}")
@@ -274,18 +272,18 @@ def test_a_grown_class_without_held_out_images_proves_nothing(tmp_path):
 
 def test_many_images_stream_in_bounded_memory_and_are_all_counted(calibrator, monkeypatch):
     monkeypatch.setattr(monitor, "SAMPLE_IMAGES", 1000)
-    model, peaks = calibrator._served, []
-    confident, dull = (monitor.Batch(model.decider(values[:500]), NEW_LABELS[:500], str) for values in (NEW, NEW / 9))
-    for batches in (10, 100):
+    confident, dull = ((logits[:500], NEW_LABELS[:500]) for logits in (NEW, NEW / 9))
+    peaks = []
+    for times in (1, 10):
         tracemalloc.start()
-        whole = monitor.StreamingStats(model, 500 * batches)
-        for number in range(batches):
-            whole.add(confident if number < 0.7 * batches else dull)
+        whole = streamed(calibrator, [confident] * 7 * times + [dull] * 3 * times)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]
     assert (whole.images, whole.labelled.images.sum(), len(whole.sample.probabilities)) == (50_000, 50_000, 1000)
-    expected = np.average([batch.verdicts.probabilities.max(1).mean() for batch in (confident, dull)], weights=[7, 3])
+    expected = np.average(
+        [calibrator.predict_proba(logits).max(1).mean() for logits, _ in (confident, dull)], weights=[7, 3]
+    )
     assert whole.sample.probabilities.max(1).mean() == pytest.approx(expected, abs=0.025)
 
 
@@ -368,7 +366,7 @@ def test_folders_that_are_no_classes_and_damaged_images_are_said(shipped, tmp_pa
     assert "needs many images" in refusal("check", shipped / "model", data / "2026-01/broken.png")
 
 
-def test_a_reweighted_model_of_images_exports_its_new_probabilities(shipped, tmp_path, onnx_copies):
+def test_a_reweighted_model_of_images_exports_its_new_probabilities(shipped, tmp_path):
     files = [*sorted(shipped.glob("new/Coat/*")), *sorted(shipped.glob("new/Sandal/*"))[:10]]
     tst_utils.check(shipped / "model", files, reweight=tmp_path / "adjusted")
     old, new = (tst_utils.load(folder).predict(files[-1]) for folder in (shipped / "model", tmp_path / "adjusted"))

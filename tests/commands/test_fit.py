@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import ROOT, contents, finish, mean_result, overconfident_logits, refusal, run_tst, start
+from helpers import ROOT, contents, finish, mean_result, overconfident_logits, record_of, refusal, run_tst, start
 from scipy.special import expit, softmax
 from sklearn.metrics import log_loss
 
@@ -18,7 +18,6 @@ from tst_utils import TstError
 from tst_utils.calibrators.scaling import best_temperature
 from tst_utils.config.commands import CalibrateConfig
 from tst_utils.data.groups import stratified_split
-from tst_utils.serving.model_record import read_model_record
 
 LOGITS, LABELS = overconfident_logits(600, 3)
 SKEWED = LOGITS + np.array([6.0, 0, 0])
@@ -177,7 +176,7 @@ def test_a_table_is_calibrated_reported_and_answered(tmp_path):
     table.assign(label=np.array(NAMES)[LABELS]).to_csv(tmp_path / "given.csv")
     words = "calibrate", "--predictions", tmp_path / "given.csv", "--out", out, "--error-rate", 0.25
     printed = run_tst(*words).stdout
-    method = read_model_record(out)["method"]
+    method = record_of(out)["method"]
     assert "scaling" in method
     assert f"uses {method}" in printed
     assert f"uses {method}" in (out / "report.html").read_text()
@@ -216,7 +215,7 @@ def test_the_test_rows_take_no_part_in_the_fit_the_choice_or_the_threshold(tmp_p
         run_tst("calibrate", "--predictions", tmp_path / f"{name}.npz", "--out", tmp_path / name)
         records.append(
             (
-                read_model_record(tmp_path / name) | {"origin": None},
+                record_of(tmp_path / name) | {"origin": None},
                 (tmp_path / name / "calibrator.safetensors").read_bytes(),
             )
         )

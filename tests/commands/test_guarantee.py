@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 import yaml
 from helpers import (
-    NO_HEADS,
+    NO_ONNX,
     NO_PROMISE,
     ROOT,
     assert_onnx_agrees,
@@ -21,8 +21,10 @@ from helpers import (
     contents,
     mean_result,
     overconfident_logits,
+    record_of,
     refusal,
     run_tst,
+    set_aside,
     training,
     workspace_of,
     write_class_folders,
@@ -32,8 +34,7 @@ from scipy.special import softmax
 
 import tst_utils
 from tst_utils import TstError
-from tst_utils.commands.calibrate import from_images
-from tst_utils.serving.model_record import read_model_record
+from tst_utils.training.run import Run
 
 LOGITS, LABELS = overconfident_logits(2000, 3)
 STORED = ROOT / "tests/stored"
@@ -68,35 +69,30 @@ class Spy(tst_utils.Calibrator):
         return inputs.logits
 
 
-def test_the_rows_that_set_the_thresholds_are_in_no_fit(monkeypatch):
+def test_the_rows_that_set_the_thresholds_are_in_no_fit(monkeypatch, tmp_path):
     monkeypatch.setattr("tst_utils.calibrators.scaling.Unchanged", Spy)
-    held_out = tst_utils.fit(LOGITS, LABELS, method="base", error_rate=0.2)._served.held_out
+    tst_utils.fit(LOGITS, LABELS, method="base", error_rate=0.2).save(tmp_path)
+    held_out = load_file(tmp_path / "held-out.safetensors")["logits"]
     assert (len(held_out), len(Spy.seen)) == (1000, 1000)
-    assert not Spy.seen & set(map(bytes, held_out.logits))
+    assert not Spy.seen & set(map(bytes, held_out))
 
 
-@pytest.mark.parametrize("shift_aware", [False, True])
-def test_the_images_that_set_the_thresholds_shape_nothing_else(stored_run, tmp_path, monkeypatch, shift_aware):
-    """Their features are replaced, and the calibrator, its choice and the OOD reference stay as they were."""
-    images, choose = write_class_folders(tmp_path / "images", 30), from_images.ImageCalibration.choose
-
-    def with_others_aside(job):
-        pool = job.one_pass.stored["val"]
-        values = pool.values.copy()
-        values[job.division.aside] *= 2
-        job.one_pass.stored["val"] = type(pool)(values, pool.labels)
-        return choose(job)
-
-    settings = {"latent_dims": [2], "members": 1, "error_rate": 0.3, "shift_aware": shift_aware}
-    monkeypatch.setattr("tst_utils.commands.calibrate.head_candidates.MOST_EPOCHS", 2)
-    assert tst_utils.calibrate(stored_run, images, tmp_path / "one", **settings).guaranteed
-    monkeypatch.setattr(from_images.ImageCalibration, "choose", with_others_aside)
-    tst_utils.calibrate(stored_run, images, tmp_path / "two", **settings)
+@pytest.mark.usefixtures("brief_heads")
+@pytest.mark.parametrize("flags", [(), ("--shift-aware",)], ids=["plain", "shift-aware"])
+def test_the_images_that_set_the_thresholds_shape_nothing_else(stored_run, tmp_path, flags):
+    """They are replaced, and the calibrator, its choice and the OOD reference stay as they were."""
+    images, spare = write_class_folders(tmp_path / "images", 30), write_class_folders(tmp_path / "spare", 30, skip=30)
+    words = "calibrate", "--model", stored_run, "--data", images, "--error-rate", 0.3, *NO_ONNX, *flags
+    words += "--latent-dims", 2, "--members", 1, "--out"
+    run_tst(*words, tmp_path / "one", status=0)
+    for file in set_aside(tmp_path / "one", sorted(images.rglob("*.png"))):
+        min(spare.glob(f"{file.parent.name}/*")).replace(file)
+    run_tst(*words, tmp_path / "two")
     one, two = contents(tmp_path / "one"), contents(tmp_path / "two")
     same = {str(name) for name in one if one[name] == two[name]}
     assert {"calibrator.safetensors", "tables/choice.csv"} <= same
     assert "held-out.safetensors" not in same
-    assert len({read_model_record(tmp_path / name)["thresholds"]["ood_below"] for name in ("one", "two")}) == 1
+    assert len({record_of(tmp_path / name)["thresholds"]["ood_below"] for name in ("one", "two")}) == 1
 
 
 @pytest.mark.parametrize("confidence", [None, 0.95])
@@ -168,7 +164,7 @@ def test_a_group_is_on_one_side_of_every_fold(tmp_path):
     )
 
 
-def test_a_served_run_proves_its_rate_on_its_test_images(stored_run, images, tmp_path, onnx_copies):
+def test_a_served_run_proves_its_rate_on_its_test_images(stored_run, images, tmp_path):
     files = sorted(images.rglob("*.png"))
     strict = tst_utils.load(stored_run, error_rate=0.002)
     assert (strict.guaranteed, {answer.abstain for answer in strict.predict_many(files)}) == (False, {True})
@@ -259,11 +255,11 @@ def test_a_model_from_before_the_promises_says_what_to_run(model, tmp_path):
 @pytest.mark.parametrize("stored_as", ["pytorch", "onnx"])
 def test_a_model_changes_its_mind_without_images_and_onnx_decides_as_python(stored_run, tmp_path, stored_as):
     images = write_class_folders(tmp_path / "images", 60, ["Trouser", "Pullover", "Coat"])
-    model, settings = stored_run, {"latent_dims": [], "error_rate": 0.01, "cache_dir": tmp_path / "cache"}
+    model, settings = stored_run, {"error_rate": 0.01, "cache_dir": tmp_path / "cache"}
     if stored_as == "onnx":
-        served = tst_utils.load(stored_run)._served
-        model = served.network.backbone.network
-        settings |= {"classes": served.classes, "preprocessing": served.preprocessing}
+        backbone = (run := Run.open(stored_run)).load_backbone()
+        model = backbone.network
+        settings |= {"classes": run.classes, "preprocessing": backbone.preprocessing}
     tst_utils.calibrate(model, images, tmp_path / "old", **settings)
     files = [path.read_bytes() for path in sorted(images.rglob("*.png"))]  # The images on the thresholds among them.
     shutil.rmtree(images)
@@ -359,7 +355,7 @@ def test_a_runs_groups_and_validation_images_are_known_among_new_images(tmp_path
 
     files, run = sorted(write_class_folders(tmp_path / "images", 90).rglob("*.png")), tmp_path / "run"
     run_tst(*training(table("old.csv", files[::3], 0), run), "--group-column", "case")
-    words = "calibrate", "--model", run, *NO_HEADS, "--error-rate", 0.5, "--data"
+    words = "calibrate", "--model", run, *NO_ONNX, "--error-rate", 0.5, "--data"
     assert "Leaving out" in call_tst(*words, table("same.csv", files[1::3], 0), "--out", tmp_path / "same").stderr
 
     picked_the_epoch = files[::3][np.load(run / "split.npz")["val"][0]]
@@ -375,7 +371,7 @@ def test_a_runs_groups_and_validation_images_are_known_among_new_images(tmp_path
 def test_a_table_about_the_images_gives_their_groups(stored_run, images, tmp_path):
     names = [file.name for file in sorted(images.rglob("*.png"))]
     pd.DataFrame({"filename": names, "case_id": np.arange(120) // 2}).to_csv(images / "patient_info.csv", index=False)
-    words = "calibrate", "--model", stored_run, "--data", images, *NO_HEADS, "--out", tmp_path / "model"
+    words = "calibrate", "--model", stored_run, "--data", images, *NO_ONNX, "--out", tmp_path / "model"
     assert "and there are 48." in run_tst(*words, status=4).stderr
 
 

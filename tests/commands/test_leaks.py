@@ -1,22 +1,26 @@
 """No image is on both sides of a fit, and the test split decides nothing."""
 
-import json
 import shutil
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import yaml
 from helpers import (
-    NO_HEADS,
+    NO_ONNX,
     NO_PROMISE,
     QUICK_HEAD,
     ROOT,
     as_released,
+    calibration_images,
     call_tst,
     encode,
+    fingerprint,
+    image_counts,
     random_images,
+    record_of,
     refusal,
     run_tst,
     same_tensors,
@@ -27,13 +31,6 @@ from helpers import (
 from PIL import Image
 
 import tst_utils
-from tst_utils.commands.calibrate.from_images import ImageCalibration
-from tst_utils.commands.load import LoadedModel
-from tst_utils.config.commands import CalibrateConfig
-from tst_utils.parallel import ALONE
-from tst_utils.plugins import NO_TRUST
-from tst_utils.serving.model_record import read_model_record
-from tst_utils.training.runtime import Runtime
 
 
 def double(folder):
@@ -42,23 +39,23 @@ def double(folder):
     return folder
 
 
-def only(folder, pictures):
+def only(folder, fingerprints):
     for file in list(folder.rglob("*.png")):
-        if Image.open(file).tobytes() not in pictures:
+        if fingerprint(file) not in fingerprints:
             file.unlink()
     return folder
 
 
-def job_for(run, data, **settings):
-    config = CalibrateConfig(model=str(run), data=str(data), out="", **settings)
-    return ImageCalibration(config, LoadedModel.named(str(run), NO_TRUST, ALONE), Runtime())
+def calibrated_sizes(run, data, out, *flags, status=None):
+    log = run_tst("calibrate", "--model", run, "--data", data, "--out", out, *NO_ONNX, *flags, status=status).stderr
+    return image_counts(out), log
 
 
 @pytest.mark.parametrize("released", [False, True])
 def test_images_that_a_run_trained_on_never_calibrate_it(tmp_path, released):
     images, run = write_class_folders(tmp_path / "images", 60), tmp_path / "run"
     run_tst(*training(images, run))
-    trained = {image.tobytes() for image in workspace_of(run).splits.sets["train"].read(0, 999)}
+    trained = set(map(fingerprint, workspace_of(run).splits.sets["train"].read(0, 999)))
     copy = shutil.copytree(images, tmp_path / "copy")
     Image.new("RGB", (32, 32), "red").save(copy / "Coat/0.png")
     if released:
@@ -66,16 +63,15 @@ def test_images_that_a_run_trained_on_never_calibrate_it(tmp_path, released):
         (run / "seen.npz").unlink()
     else:
         shutil.rmtree(images)
-    job = job_for(run, copy)
-    used = {image.tobytes() for own in job.sets.values() for image in own.read(0, 999)}
-    assert (len(used), used & trained) == (181 - len(trained), set())
-    assert job.left_out == len(trained)
+    sizes, _ = calibrated_sizes(run, copy, tmp_path / "model")
+    assert (sum(sizes.values()), calibration_images(tmp_path / "model") & trained) == (181 - len(trained), set())
+    assert record_of(tmp_path / "model")["origin"]["left_out"] == len(trained)
     assert "leaves 0 images" in refusal(
         "calibrate", "--model", run, "--data", only(copy, trained), "--out", tmp_path / "m"
     )
     if released:
         shutil.rmtree(images)
-        assert "nothing checks these images for them" in "".join(job_for(run, copy).notes.lines)
+        assert "nothing checks these images for them" in calibrated_sizes(run, copy, tmp_path / "unchecked")[1]
 
 
 def test_built_in_training_images_are_known_in_a_folder_at_another_input_size(tmp_path):
@@ -85,13 +81,14 @@ def test_built_in_training_images_are_known_in_a_folder_at_another_input_size(tm
     trained = {image.tobytes() for image in workspace_of(run).splits.sets["train"].read(0, 999)}
     images = write_class_folders(tmp_path / "images", 40, part="train")
     expected = sum(Image.open(file).tobytes() in trained for file in images.rglob("*.png"))
-    assert job_for(run, images).left_out == expected > 0
+    calibrated_sizes(run, images, tmp_path / "model")
+    assert record_of(tmp_path / "model")["origin"]["left_out"] == expected > 0
 
 
 def test_a_folder_that_holds_each_image_twice_flags_no_more_as_ood(stored_run, tmp_path):
     images = double(write_class_folders(tmp_path / "images", 100))
-    model = tst_utils.calibrate(stored_run, images, tmp_path / "model", latent_dims=[])
-    sizes = json.loads((tmp_path / "model/evaluation.json").read_text())["images"]
+    model = tst_utils.calibrate(stored_run, images, tmp_path / "model")
+    sizes = image_counts(tmp_path / "model")
     assert sizes["val"] + sizes["test"] == 300
     assert sizes["test"] == pytest.approx(60, abs=15)
     assert "600 images count as 300 independent ones" in (tmp_path / "model/report.html").read_text()
@@ -112,11 +109,6 @@ def save_copy(file, number, folder=None):
     return copy
 
 
-def calibrated_sizes(run, data, out, *flags, status=None):
-    log = run_tst("calibrate", "--model", run, "--data", data, "--out", out, *NO_HEADS, *flags, status=status).stderr
-    return json.loads((out / "evaluation.json").read_text())["images"], log
-
-
 @pytest.mark.parametrize("known_by", ["column", "pixels", "both"])
 def test_five_images_of_a_group_stay_together_and_count_as_one(stored_run, tmp_path, known_by):
     photos = sorted(write_class_folders(tmp_path / "data", 100 if known_by == "column" else 20).rglob("*.png"))
@@ -132,7 +124,7 @@ def test_five_images_of_a_group_stay_together_and_count_as_one(stored_run, tmp_p
     sizes, log = calibrated_sizes(stored_run, table, tmp_path / "model", "--error-rate", 0.05, status=4)
     assert f"300 images count as {groups} independent ones" in log
     assert (sizes["val"], sizes["test"]) == (240, groups / 5)
-    assert read_model_record(tmp_path / "model")["thresholds"]["guaranteed"] is False
+    assert record_of(tmp_path / "model")["thresholds"]["guaranteed"] is False
 
 
 def test_groups_of_training_images_leave_the_users_splits_and_look_alikes_stay(stored_run, tmp_path):
@@ -227,17 +219,8 @@ def test_a_class_in_the_test_split_alone_decides_nothing(stored_run, tmp_path, a
         write_class_folders(tmp_path / name / "test", 25, ["Shirt", "Coat"], skip=30)
     (write_class_folders(tmp_path / "spare", 5, ["Dress"]) / "Dress").rename(tmp_path / "two/test" / added)
     for name in ("one", "two"):
-        run_tst(
-            "calibrate",
-            "--model",
-            stored_run,
-            "--data",
-            tmp_path / name,
-            "--out",
-            tmp_path / f"{name}.model",
-            *NO_HEADS,
-        )
-    one, two = (read_model_record(tmp_path / f"{name}.model") for name in ("one", "two"))
+        calibrated_sizes(stored_run, tmp_path / name, tmp_path / f"{name}.model")
+    one, two = (record_of(tmp_path / f"{name}.model") for name in ("one", "two"))
     assert [one[key] for key in ("method", "thresholds", "classes")] == [
         two[key] for key in ("method", "thresholds", "classes")
     ]
@@ -246,19 +229,21 @@ def test_a_class_in_the_test_split_alone_decides_nothing(stored_run, tmp_path, a
 
 
 def test_a_served_class_that_only_the_test_split_has_is_tested(stored_run, tmp_path):
-    write_class_folders(tmp_path / "val", 15, ["Shirt", "Coat"])
-    write_class_folders(tmp_path / "test", 5, ["Dress", "Coat"], skip=15)
-    job = job_for(stored_run, tmp_path, keep_all_classes=True)
-    assert sorted(job.classes[label] for label in job.sets["test"].labels) == ["Coat"] * 5 + ["Dress"] * 5
+    write_class_folders(tmp_path / "data/val", 15, ["Shirt", "Coat"])
+    write_class_folders(tmp_path / "data/test", 5, ["Dress", "Coat"], skip=15)
+    calibrated_sizes(stored_run, tmp_path / "data", tmp_path / "model", "--keep-all-classes")
+    tested = pd.read_csv(tmp_path / "model/tables/classes.csv").query("Images > 0")
+    assert dict(zip(tested["Class"], tested["Images"], strict=True)) == {"Coat": 5, "Dress": 5}
 
 
 def test_a_class_in_the_test_split_alone_changes_no_run_and_not_its_calibration_images(tmp_path):
     write_class_folders(tmp_path / "data/train", 60, ["Shirt", "Coat"])
     write_class_folders(tmp_path / "data/test", 5, ["Shirt", "Coat"], skip=60)
     run_tst(*training(tmp_path / "data", tmp_path / "one"))
-    before = job_for(tmp_path / "one", tmp_path / "data").sets["val"].digest
+    calibrated_sizes(tmp_path / "one", tmp_path / "data", tmp_path / "before")
     write_class_folders(tmp_path / "data/test", 5, ["Dress"])
     assert "Test images of Dress are left out" in run_tst(*training(tmp_path / "data", tmp_path / "two")).stderr
     same_tensors(tmp_path / "one/model.safetensors", tmp_path / "two/model.safetensors")
-    assert job_for(tmp_path / "one", tmp_path / "data").sets["val"].digest == before
+    calibrated_sizes(tmp_path / "one", tmp_path / "data", tmp_path / "after")
+    assert calibration_images(tmp_path / "after") == calibration_images(tmp_path / "before")
     run_tst("train-head", "--base", tmp_path / "one", *QUICK_HEAD)

@@ -9,13 +9,12 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import NO_HEADS, refusal, run_tst, write_class_folders
+from helpers import record_of, refusal, run_tst, stored_backbone, write_class_folders
 from onnx_models import write_onnx
 from PIL import Image
 
 import tst_utils
 from tst_utils.data.classes import imagenet_names
-from tst_utils.serving.model_record import read_model_record
 
 CLASSES = ("Trouser", "Sandal", "Coat")
 SCALING = ("--mean", 0.5, "--std", 0.5)
@@ -51,7 +50,7 @@ def weight(given):
 
 
 def words(given, model, out, *flags):
-    return "--model", model, "--data", given / "images", "--out", out, *NO_HEADS, *flags
+    return "--model", model, "--data", given / "images", "--out", out, *flags
 
 
 def temperature_in(text):
@@ -88,7 +87,7 @@ def test_a_checkpoint_and_an_onnx_file_get_the_same_temperature_and_stand_alone(
         answer = json.loads(run_tst("predict", tmp_path / name, files[0], "--json").stdout)
         probabilities[name] = answer["probabilities"]
         assert (answer["ood"] is not None) == has_ood
-        assert read_model_record(tmp_path / name)["backbone"]["preprocessing"]["background"] == "black"
+        assert record_of(tmp_path / name)["backbone"]["preprocessing"]["background"] == "black"
         assert json.loads(run_tst("check", tmp_path / name, given / "images", "--json").stdout)["accuracy"] > 80
     assert probabilities["code"] == pytest.approx(probabilities["onnx"], abs=1e-4)
 
@@ -128,7 +127,7 @@ def test_a_saturated_sigmoid_with_a_fixed_batch_is_mirrored_calibrated_and_expor
     options = {"classes": CLASSES[:2], "mean": 0.5, "std": 0.5, "mirror": True}
     model, sandal = tst_utils.calibrate(file, images, tmp_path / "model", **options), min(images.glob("Sandal/*"))
     assert model.predict(sandal).label == "Sandal"
-    assert model._served.network.backbone(torch.tensor(model.preprocess(sandal))[None])[0, 1] > 100
+    assert stored_backbone(tmp_path / "model")(torch.tensor(model.preprocess(sandal))[None])[0, 1] > 100
     assert model.export_onnx(tmp_path / "out.onnx") < 1e-4
     assert onnxruntime.InferenceSession(tmp_path / "out.onnx").get_inputs()[0].shape == [1, 3, 8, 8]
 
@@ -205,4 +204,4 @@ def test_a_network_that_is_random_in_eval_mode_is_named(given, tmp_path):
 
     options = {"classes": CLASSES, "preprocessing": tst_utils.Preprocessing.of(8, [0.5] * 3, [0.5] * 3)}
     with pytest.raises(tst_utils.TstError, match="random in eval mode"):
-        tst_utils.calibrate(Dropping(192, 3), given / "images", tmp_path / "out", latent_dims=[], **options)
+        tst_utils.calibrate(Dropping(192, 3), given / "images", tmp_path / "out", **options)

@@ -1,7 +1,6 @@
 """Images of a known class are rejected at about the usual rate, and others still are."""
 
 import numpy as np
-import pytest
 import torch
 from helpers import encode, mean_result, run_tst
 from torch import nn
@@ -33,7 +32,7 @@ def calibrated(data, out, classes, with_own_classifier=True, **settings):
     network = nn.Sequential(nn.Flatten(), nn.Linear(3 * SIDE**2, classes, bias=False))
     network[1].weight.data = torch.tensor(PATTERNS[:classes]).permute(0, 3, 1, 2).flatten(1) / 20
     names = [f"c{label:03}" for label in range(classes)] if with_own_classifier else None
-    settings |= {"classes": names, "preprocessing": PLAIN, "latent_dims": [], "error_rate": None}
+    settings |= {"classes": names, "preprocessing": PLAIN, "error_rate": None}
     return tst_utils.calibrate(network, data, out, **settings)
 
 
@@ -45,7 +44,6 @@ def strangers(count=60):
     return UNKNOWN + np.arange(count) % 20
 
 
-@pytest.mark.usefixtures("onnx_copies")
 def test_a_known_class_is_familiar_however_rare(tmp_path):
     counts = [150, 150, 150, 150, 30, 12, 3, 1, 0]
     model = calibrated(write(tmp_path / "data", counts), tmp_path / "model", len(counts))
@@ -55,14 +53,12 @@ def test_a_known_class_is_familiar_however_rare(tmp_path):
     assert rejected(model, strangers()) >= 0.95
 
 
-@pytest.mark.usefixtures("onnx_copies")
 def test_many_classes_of_a_few_images_are_familiar(tmp_path):
     model = calibrated(write(tmp_path / "data", [4, 8, 12, 12] * 25), tmp_path / "model", 100)
     assert rejected(model, np.arange(200) % 25 * 4) <= 0.15
     assert rejected(model, strangers()) >= 0.95
 
 
-@pytest.mark.usefixtures("onnx_copies")
 def test_copies_of_each_photo_do_not_make_new_photos_unfamiliar_to_a_new_classifier(tmp_path):
     labels, random, lines = np.repeat([0, 1, 2], [50, 50, 10]), np.random.default_rng(0), ["path,label,patient_id"]
     for patient, (label, pixels) in enumerate(zip(labels, draw(labels, 0), strict=True)):

@@ -2,19 +2,20 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import timm
 import torch
 import torchvision
 import transformers
-from helpers import NO_HEADS, refusal, saved_timm
+from helpers import refusal, saved_timm
 from timm.models._hub import save_for_hf
 
 from tst_utils import TstError
-from tst_utils.commands.load import LoadedModel
-from tst_utils.config.commands import FeaturesConfig
-from tst_utils.models.build import load_backbone, save_backbone
+from tst_utils.config.inputs import ModelSettings
+from tst_utils.models.build import load_backbone, load_pretrained, save_backbone
+from tst_utils.models.supplied import Supplied
 from tst_utils.parallel import ALONE
 
 SHAPE = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8, "patch_size": 56}
@@ -24,7 +25,9 @@ POOLS = {"hidden_sizes": [4] * 4, "depths": [1] * 4}
 
 
 def subject_of(model, **flags):
-    return LoadedModel.of(FeaturesConfig(model=str(model), out="unused.npz", **flags), ALONE)
+    notes = []
+    loaded = load_pretrained(model, ALONE, Supplied(ModelSettings.from_dict(flags), note=notes.append))
+    return SimpleNamespace(**vars(loaded), name=model, notes=notes)
 
 
 def assert_stored_logits(subject, own_logits, folder):
@@ -82,7 +85,7 @@ def test_a_fine_tuned_network_takes_its_class_count_from_the_weights(tmp_path, m
     network = build(num_classes=4).eval()
     torch.save({"state_dict": network.state_dict()}, tmp_path / "best.pth")
     subject = subject_of(model, weights=tmp_path / "best.pth", **flags)
-    assert (subject.outputs, subject.needs_names) == (("0", "1", "2", "3"), True)
+    assert (subject.classes, subject.needs_names) == (("0", "1", "2", "3"), True)
     assert "taken to be --image-size" in subject.notes[0]
     assert_stored_logits(subject, network, tmp_path / "stored")
 
@@ -102,7 +105,7 @@ def test_torchvisions_own_weights_bring_classes_and_preprocessing(tmp_path, monk
     torch.save(torchvision.models.squeezenet1_1().state_dict(), cached)
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     subject = subject_of("torchvision:squeezenet1_1")
-    assert (subject.outputs[0], subject.backbone.preprocessing.geometry.resize) == ("tench", 256)
+    assert (subject.classes[0], subject.backbone.preprocessing.geometry.resize) == ("tench", 256)
     assert not subject.backbone.has_features  # A ReLU follows its last convolution.
     with pytest.raises(TstError, match="Did you mean 'resnet18'"):
         subject_of("torchvision:resnet_18")
@@ -119,7 +122,7 @@ def test_multi_label_models_and_towers_are_refused(tmp_path):
         f"hf:{tmp_path / 'tower'}": "512 outputs are an embedding",
     }
     for model, message in messages.items():
-        assert message in refusal("calibrate", "--model", model, "--data", "demo", "--out", tmp_path / "m", *NO_HEADS)
+        assert message in refusal("calibrate", "--model", model, "--data", "demo", "--out", tmp_path / "m")
 
 
 def test_an_adapter_is_merged_and_stands_alone(tiny_vit, tmp_path):
@@ -131,7 +134,7 @@ def test_an_adapter_is_merged_and_stands_alone(tiny_vit, tmp_path):
     adapted = peft.get_peft_model(network, lora).eval()
     adapted.save_pretrained(tmp_path / "adapter")
     subject = subject_of(f"hf:{tmp_path / 'adapter'}")
-    assert (subject.outputs, subject.needs_names) == (("0", "1"), True)
+    assert (subject.classes, subject.needs_names) == (("0", "1"), True)
 
     config = json.loads((base / "config.json").read_text())
     (base / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1}))

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 import yaml
-from helpers import NO_HEADS, QUICK_EVALUATION, assert_onnx_agrees, encode, in_pytorch, random_images, refusal, run_tst
+from helpers import QUICK_EVALUATION, assert_onnx_agrees, encode, in_pytorch, random_images, refusal, run_tst
 from onnx import helper, numpy_helper
 from onnx_models import write_onnx
 from PIL import Image
@@ -17,7 +17,7 @@ from scipy.special import log_softmax, softmax
 
 import tst_utils
 
-QUICK = (*NO_HEADS, "--error-rate", "none")
+QUICK = ("--error-rate", "none")
 SCALING = ("--mean", 0.5, "--std", 0.5)
 NAMES = [f"thing {number}" for number in range(100)]
 NAMES[25:28] = "couch", "crab", "crocodile"
@@ -84,7 +84,7 @@ def test_a_few_other_names_are_named(tmp_path, names, named):
     np.savez(tmp_path / "data.npz", images=pattern_images(labels)[0], labels=labels, classes=names)
     network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 9 if len(names) == 9 else 2))
     outputs = NAMES[:9] if len(names) == 9 else NAMES[25:27]
-    options = {"classes": outputs, "image_size": 8, "mean": 0.5, "std": 0.5, "latent_dims": [], "error_rate": "none"}
+    options = {"classes": outputs, "image_size": 8, "mean": 0.5, "std": 0.5, "error_rate": "none"}
     with pytest.raises(tst_utils.TstError, match="--new-classifier") as refused:
         tst_utils.calibrate(network, tmp_path / "data.npz", tmp_path / "out", **options)
     assert named in str(refused.value)
@@ -143,7 +143,7 @@ def in_eight_bits(file, form):
 
 
 @pytest.mark.parametrize("form", ["pairs", "fused", "floored"])
-def test_an_int8_softmax_gives_its_logits_and_an_int8_sigmoid_is_refused(tmp_path, form, onnx_copies):
+def test_an_int8_softmax_gives_its_logits_and_an_int8_sigmoid_is_refused(tmp_path, form):
     labels = np.arange(400) % 100
     images, logits = pattern_images(labels, noise=0.3)
     assert np.floor(256 * softmax(logits, 1)).sum(1).mean() / 256 < 0.96
@@ -206,7 +206,7 @@ def flipping(tmp_path_factory):
     return folder, processor
 
 
-def test_a_processors_channel_order_is_followed(flipping, tmp_path, onnx_copies):
+def test_a_processors_channel_order_is_followed(flipping, tmp_path):
     (folder, processor), out = flipping, tmp_path / "out"
     run_tst("calibrate", "--model", f"hf:{folder / 'model'}", "--data", folder / "images", "--out", out, *QUICK)
     run_tst("export", out, "--onnx", tmp_path / "m.onnx")
@@ -220,7 +220,7 @@ def test_a_processors_channel_order_is_followed(flipping, tmp_path, onnx_copies)
 
 def test_the_channel_order_outlasts_other_preprocessing_and_training(flipping, tmp_path):
     name, images = f"hf:{flipping[0] / 'model'}", flipping[0] / "images"
-    quick, red = {"latent_dims": [], "error_rate": "none"}, Image.new("RGB", (16, 16), "red")
+    quick, red = {"error_rate": "none"}, Image.new("RGB", (16, 16), "red")
     run_tst("train-base", "--model", name, "--dataset", images, "--limit", 40, "--epochs", 1, "--out", tmp_path / "run")
     models = [
         tst_utils.calibrate(name, images, tmp_path / "flags", image_size=16, mean=0, std=1, **quick),

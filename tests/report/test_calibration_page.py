@@ -6,16 +6,14 @@ import io
 import re
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import NO_HEADS, ROOT, overconfident_logits, run_tst, write_class_folders
+from helpers import ROOT, overconfident_logits, run_tst, write_class_folders
 from PIL import Image
 
 import tst_utils
-from tst_utils.commands.calibrate.account import explained
 from tst_utils.data.groups import stratified_split
 from tst_utils.decisions.thresholds import threshold_text
 
@@ -97,7 +95,7 @@ def test_classes_and_mistakes_are_those_of_the_served_answers(promised):
 
 def test_the_pictures_are_the_mistaken_images(stored_run, tmp_path):
     images, out = write_class_folders(tmp_path / "images", 40, ["Shirt", "Pullover", "Coat"]), tmp_path / "model"
-    run_tst("calibrate", "--model", stored_run, "--data", images, "--out", out, *NO_HEADS)
+    run_tst("calibrate", "--model", stored_run, "--data", images, "--out", out)
     page, mistakes = (out / "report.html").read_text(), pd.read_csv(out / "tables/mistakes.csv")
     pictures, model = re.findall('<figure><img[^>]*base64,([^"]*)', page), tst_utils.load(out)
     assert len(pictures) > 1
@@ -126,17 +124,28 @@ def test_a_rise_of_the_test_ece_is_judged(tmp_path):
     assert "That rise is beyond noise. The choice is by NLL" in page
 
 
-@pytest.mark.parametrize(
-    ("model", "ending"),
-    [
-        ("matrix-scaling-loose", "(a linear map of the outputs)"),
-        ("tst-l1", "(a new linear classifier on the model's features)"),
-        ("vtst-z64+ensemble", "several small new networks on the model's features)"),
-        ("Mine", "Mine"),
-    ],
-)
-def test_the_choice_is_named_in_plain_words(model, ending):
-    assert explained(SimpleNamespace(model=model, mc_samples=None)).endswith(ending)
+CUBE_ROOT = """
+import numpy as np, tst_utils
+
+class Mine(tst_utils.Calibrator):
+    @classmethod
+    def fit(cls, data):
+        return cls()
+
+    def log_probabilities(self, inputs):
+        return np.cbrt(inputs.logits)
+"""
+
+
+def test_the_choice_is_named_in_plain_words(tmp_path):
+    _, printed = calibrated(tmp_path, logits=LOGITS + 0.7 * np.roll(LOGITS, 1, axis=1))
+    assert re.search(r"uses matrix-scaling\S* \(a linear map of the outputs\)", printed)
+
+
+def test_a_users_calibrator_keeps_its_bare_name(tmp_path):
+    (tmp_path / "mine.py").write_text(CUBE_ROOT)
+    _, printed = calibrated(tmp_path, "--calibrators", f"{tmp_path}/mine.py:Mine", logits=(LOGITS / 3) ** 3)
+    assert "uses Mine:" in printed
 
 
 @pytest.mark.parametrize(

@@ -6,15 +6,12 @@ import shutil
 import numpy as np
 import onnx
 import pytest
-import yaml
-from helpers import NO_HEADS, ROOT, call_tst, contents, in_pytorch, refusal, run_tst, write_class_folders
+from helpers import ROOT, call_tst, contents, edit_record, in_pytorch, record_of, refusal, run_tst, write_class_folders
 
 import tst_utils
-from tst_utils.decisions.thresholds import Cutoffs
-from tst_utils.errors import TstError
-from tst_utils.serving.onnx import OnnxNetwork, cutoffs_in, with_cutoffs
+from tst_utils import TstError
+from tst_utils.decisions.thresholds import Thresholds
 
-pytestmark = pytest.mark.usefixtures("onnx_copies")
 STORED = ROOT / "tests/stored"
 
 
@@ -31,19 +28,13 @@ def files(photos):
 @pytest.fixture(scope="module")
 def calibrated(stored_run, photos, tmp_path_factory):
     out, promise = tmp_path_factory.mktemp("calibrated") / "model", ("--error-rate", 0.2, "--coverage", 0.9)
-    run_tst("calibrate", "--model", stored_run, "--data", photos, *promise, *NO_HEADS, "--out", out)
+    run_tst("calibrate", "--model", stored_run, "--data", photos, *promise, "--out", out)
     return out
 
 
 @pytest.fixture
 def folder(calibrated, tmp_path):
     return shutil.copytree(calibrated, tmp_path / "model")
-
-
-def edit(folder, change):
-    record = yaml.safe_load((folder / "calibrated.yaml").read_text())
-    change(record)
-    (folder / "calibrated.yaml").write_text(yaml.safe_dump(record))
 
 
 def assert_same_answers(one, other, files):
@@ -53,9 +44,10 @@ def assert_same_answers(one, other, files):
         assert (ours.decision, ours.shortlist) == (theirs.decision, theirs.shortlist)
 
 
-def test_a_cpu_runs_the_onnx_model_and_gives_the_answers_of_the_weights(calibrated, files):
+def test_a_cpu_runs_the_onnx_model_and_gives_the_answers_of_the_weights(calibrated, files, backbone_passes):
     model = tst_utils.load(calibrated)
-    assert isinstance(model._served.network, OnnxNetwork)
+    model.predict(files[0])
+    assert backbone_passes == []
     assert_same_answers(model, in_pytorch(calibrated), files)
 
 
@@ -69,24 +61,28 @@ def test_an_exported_file_is_predicted_and_checked_as_its_folder_is(calibrated, 
     assert run_tst("check", tmp_path / "again", photos, "--json").stdout == whole
 
 
-def test_thresholds_are_changed_in_the_bytes_as_the_onnx_library_reads_them(calibrated):
-    content = (calibrated / "model.onnx").read_bytes()
-    wanted = Cutoffs(*(np.random.default_rng(0).random(len(old), np.float32) for old in cutoffs_in(content, 3)))
+def test_new_thresholds_change_those_constants_of_the_onnx_model_and_no_others(calibrated, tmp_path):
+    run_tst("export", calibrated, "--error-rate", 0.001, "--coverage", 0.95, "--per-class", "--out", tmp_path / "new")
     before, after = (
-        {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in onnx.load_from_string(version).graph.initializer}
-        for version in (content, with_cutoffs(content, wanted))
+        {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in onnx.load(file).graph.initializer}
+        for file in (calibrated / "model.onnx", tmp_path / "new/model.onnx")
     )
-    np.testing.assert_equal(after, before | wanted._asdict())
-    np.testing.assert_equal(cutoffs_in(content, 3), [before[name] for name in Cutoffs._fields])
+    old, new = (
+        Thresholds.from_dict(record_of(folder)["thresholds"]).cutoffs(3)._asdict()
+        for folder in (calibrated, tmp_path / "new")
+    )
+    assert not np.array_equal(old["abstain_below"], new["abstain_below"])
+    np.testing.assert_equal(before, before | old)
+    np.testing.assert_equal(after, before | new)
 
 
 def test_edits_of_the_record_are_served_or_refused(folder, files):
-    edit(folder, lambda record: record["thresholds"].update(ood_below=2))
-    edit(folder, lambda record: record.update(classes=["a", "b", "c"]))
+    edit_record(folder, lambda record: record["thresholds"].update(ood_below=2))
+    edit_record(folder, lambda record: record.update(classes=["a", "b", "c"]))
     assert {(answer.decision, answer.label in "abc") for answer in tst_utils.load(folder).predict_many(files)} == {
         ("reject", True)
     }
-    edit(folder, lambda record: record["backbone"]["preprocessing"].update(size=[16, 16]))
+    edit_record(folder, lambda record: record["backbone"]["preprocessing"].update(size=[16, 16]))
     assert "the ONNX model takes [32, 32]" in refusal("predict", folder, files[0])
 
 
@@ -95,7 +91,7 @@ def test_edits_of_the_record_are_served_or_refused(folder, files):
     [lambda record: record["thresholds"].update(ood_below=2), lambda record: record.update(classes=["a", "b", "c"])],
 )
 def test_an_export_has_the_edits_of_the_record(change, folder, files, tmp_path):
-    edit(folder, change)
+    edit_record(folder, change)
     run_tst("export", folder, "--out", tmp_path / "new")
     assert tst_utils.load(tmp_path / "new/model.onnx").predict_many(files) == tst_utils.load(folder).predict_many(files)
     assert "part of a calibrated model" in refusal("export", folder, "--onnx", folder / "model.onnx")
@@ -121,7 +117,7 @@ def test_new_thresholds_are_stored_in_both_the_onnx_model_and_the_weights(calibr
 
 
 def test_calibrating_into_a_used_folder_names_what_differs(stored_run, photos, folder):
-    words = "calibrate", "--data", photos, "--error-rate", 0.2, *NO_HEADS, "--out", folder
+    words = "calibrate", "--data", photos, "--error-rate", 0.2, "--out", folder
     message = refusal(*words, "--model", stored_run)
     assert all(part in message for part in ("--coverage is 0.9 there and not given here", f"`tst export {folder}"))
     assert f"holds a calibration of {stored_run}" in refusal(*words, "--model", "timm:resnet18")
@@ -188,7 +184,7 @@ def test_other_onnx_files_are_refused_by_their_cause(calibrated, files, tmp_path
 
 
 def test_plain_answers_say_accept_only_for_an_answer(folder, photos):
-    edit(folder, lambda record: record["thresholds"].update(abstain_below=0.6))
+    edit_record(folder, lambda record: record["thresholds"].update(abstain_below=0.6))
     answers = [json.loads(line) for line in run_tst("predict", folder, photos, "--json").stdout.splitlines()]
     assert any(answer["ood"] and not answer["abstain"] for answer in answers)
     plain = run_tst("predict", folder, photos)
@@ -199,6 +195,6 @@ def test_plain_answers_say_accept_only_for_an_answer(folder, photos):
 
 @pytest.mark.parametrize("flags", [(), ("--error-rate", 0.001)], ids=["stored", "asked for"])
 def test_a_model_that_answers_nothing_says_so_once(folder, photos, flags):
-    edit(folder, lambda record: record["thresholds"].update(abstain_below=2, guaranteed=False))
+    edit_record(folder, lambda record: record["thresholds"].update(abstain_below=2, guaranteed=False))
     output = run_tst("predict", folder, photos, *flags)
     assert (output.stderr.count("answers nothing"), output.stdout.count("\tabstain\t")) == (1, 180)

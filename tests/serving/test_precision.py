@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from helpers import NO_HEADS, refusal, run_tst, write_class_folders
+from helpers import refusal, run_tst, write_class_folders
 from safetensors.numpy import load_file
 from scipy.special import log_softmax
 
@@ -24,10 +24,9 @@ def usual_gap(model, files):
     return np.median(np.abs(proved[:, None] - np.log(served)).max(2).min(1))
 
 
-@pytest.mark.usefixtures("onnx_copies")
 def test_a_model_that_was_calibrated_in_bf16_is_served_in_it(stored_run, photos, tmp_path):
     model, files = tmp_path / "model", sorted(photos.glob("*/*"))
-    run_tst("calibrate", "--model", stored_run, "--data", photos, *NO_HEADS, "--precision", "bf16", "--out", model)
+    run_tst("calibrate", "--model", stored_run, "--data", photos, "--precision", "bf16", "--out", model)
     run_tst("export", model, "--out", tmp_path / "copy")
     assert usual_gap(model, files) == usual_gap(tmp_path / "copy", files) < 1e-4
     assert "proved in bf16" in refusal("export", model, "--onnx", tmp_path / "model.onnx")
@@ -43,7 +42,7 @@ def test_a_model_that_was_calibrated_in_bf16_is_served_in_it(stored_run, photos,
 
 def test_a_network_that_is_stored_as_onnx_is_calibrated_in_fp32(photos, tmp_path, capsys):
     network = torch.nn.Sequential(torch.nn.AvgPool2d(8), torch.nn.Flatten(), torch.nn.Linear(48, 3))
-    given = {"classes": ["Coat", "Sandal", "Trouser"], "image_size": 32, "mean": 0.5, "std": 0.5, "latent_dims": []}
+    given = {"classes": ["Coat", "Sandal", "Trouser"], "image_size": 32, "mean": 0.5, "std": 0.5}
     tst_utils.calibrate(network, photos, tmp_path / "model", precision="bf16", **given)
     assert "calibrated in fp32 and not in bf16" in capsys.readouterr().err
 

@@ -4,11 +4,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from helpers import (
-    QUICK_EVALUATION,
-    QUICK_HEAD,
+    NO_ONNX,
     assert_onnx_agrees,
     call_tst,
     encode,
@@ -18,6 +18,7 @@ from helpers import (
     refusal,
     run_tst,
     saved_timm,
+    stored_backbone,
     workspace_of,
     write_class_folders,
 )
@@ -31,9 +32,7 @@ from tst_utils.config.stages import BaseConfig
 from tst_utils.models import pretrained
 from tst_utils.models.backbone import Backbone
 from tst_utils.models.build import load_backbone, new_backbone, save_backbone
-from tst_utils.serving import onnx
-
-pytestmark = pytest.mark.usefixtures("onnx_copies")
+from tst_utils.models.networks import SmallCnn
 
 
 @pytest.fixture(scope="module")
@@ -41,18 +40,10 @@ def images(tmp_path_factory):
     return write_class_folders(tmp_path_factory.mktemp("images"), 15)
 
 
-@pytest.fixture(scope="module")
-def with_head(stored_run, tmp_path_factory):
-    run = shutil.copytree(stored_run, tmp_path_factory.mktemp("served") / "run")
-    run_tst("train-head", "--base", run, *QUICK_HEAD, "--method", "vtst", "--epochs", 10, "--batch-size", 32)
-    run_tst("evaluate", run, *QUICK_EVALUATION, "--calibrators", "ensemble", "first-seed", "--ood", "demo-held-out")
-    return run
-
-
 @pytest.mark.parametrize(("head", "row"), [("temperature", "temperature"), ("vtst-z8", "vtst-z8+first-seed")])
-def test_a_runs_row_is_served_as_evaluated_and_stands_alone(with_head, tmp_path, head, row):
-    run_tst("export", with_head, "--head", head, "--error-rate", 0.45, "--out", tmp_path / "model", status=0)
-    model, workspace = tst_utils.load(tmp_path / "model"), workspace_of(with_head)
+def test_a_runs_row_is_served_as_evaluated_and_stands_alone(evaluated_run, tmp_path, head, row):
+    run_tst("export", evaluated_run, "--head", head, "--error-rate", 0.45, "--out", tmp_path / "model", status=0)
+    model, workspace = tst_utils.load(tmp_path / "model"), workspace_of(evaluated_run)
     sets = workspace.splits.sets | {"ood": workspace.access.load_ood("demo-held-out", workspace.geometry)}
     val, test, ood = (
         [model.predict(Image.fromarray(pixels)) for pixels in sets[name].read(0, 300)]
@@ -61,9 +52,9 @@ def test_a_runs_row_is_served_as_evaluated_and_stands_alone(with_head, tmp_path,
     nll = -np.log(
         [list(answer.probabilities.values())[label] for answer, label in zip(test, sets["test"].labels, strict=True)]
     )
-    assert nll.mean() == pytest.approx(mean_result(with_head, row, "test", "nll"), rel=1e-5)
+    assert nll.mean() == pytest.approx(mean_result(evaluated_run, row, "test", "nll"), rel=1e-5)
     auroc = roc_auc_score([1] * 300 + [0] * 300, [answer.ood_score for answer in test + ood])
-    assert auroc == pytest.approx(mean_result(with_head, "base", "ood", "auroc_knn"), abs=1e-4)
+    assert auroc == pytest.approx(mean_result(evaluated_run, "base", "ood", "auroc_knn"), abs=1e-4)
 
     # The test images prove the rate, and the validation images set the OOD threshold.
     truth = np.array(model.classes)[sets["test"].labels]
@@ -73,16 +64,16 @@ def test_a_runs_row_is_served_as_evaluated_and_stands_alone(with_head, tmp_path,
     assert sum(answer.ood for answer in val) in (15, 16)
 
 
-def test_a_scaling_cannot_pass_for_a_head(with_head, images):
-    assert "Unknown --head" in refusal("predict", with_head, images, "--head", "vtst-z8+temperature")
+def test_a_scaling_cannot_pass_for_a_head(evaluated_run, images):
+    assert "Unknown --head" in refusal("predict", evaluated_run, images, "--head", "vtst-z8+temperature")
 
 
-def test_the_same_image_always_gets_the_same_answer(with_head, images):
+def test_the_same_image_always_gets_the_same_answer(evaluated_run, images):
     file = min(images.glob("Sandal/*"))
-    alone = run_tst("predict", with_head, file, "--head", "vtst-z8", "--json").stdout
+    alone = run_tst("predict", evaluated_run, file, "--head", "vtst-z8", "--json").stdout
     torch.manual_seed(123)
-    assert alone in run_tst("predict", with_head, images, "--head", "vtst-z8", "--json").stdout
-    model = tst_utils.load(with_head, head="vtst-z8")
+    assert alone in run_tst("predict", evaluated_run, images, "--head", "vtst-z8", "--json").stdout
+    model = tst_utils.load(evaluated_run, head="vtst-z8")
     assert model.predict(str(file)) == model.predict(file.read_bytes()) == model.predict(Image.open(file))
     assert json.loads(alone) == {"path": str(file), **vars(model.predict(file))}
 
@@ -91,7 +82,7 @@ def test_a_transformers_model_is_served_after_a_move_without_its_source_or_cache
     from transformers import AutoImageProcessor, AutoModelForImageClassification
 
     source = shutil.copytree(tiny_vit, tmp_path / "source")
-    tst_utils.calibrate(f"hf:{source}", images, tmp_path / "model", latent_dims=[], cache_dir=tmp_path / "cache")
+    tst_utils.calibrate(f"hf:{source}", images, tmp_path / "model", cache_dir=tmp_path / "cache")
     shutil.rmtree(source)
     shutil.rmtree(tmp_path / "cache")
     model, files = (
@@ -102,25 +93,27 @@ def test_a_transformers_model_is_served_after_a_move_without_its_source_or_cache
     theirs = AutoImageProcessor.from_pretrained(tiny_vit)(Image.open(files[0]), return_tensors="pt")["pixel_values"]
     np.testing.assert_allclose(model.preprocess(files[0]), theirs[0], atol=0.01)
     logits = AutoModelForImageClassification.from_pretrained(tiny_vit)(theirs).logits
-    torch.testing.assert_close(in_pytorch(tmp_path / "moved")._served.network.backbone(theirs), logits)
+    torch.testing.assert_close(stored_backbone(tmp_path / "moved")(theirs), logits)
     assert model.export_onnx(tmp_path / "m.onnx") < 1e-4
     assert_onnx_agrees(model, tmp_path / "m.onnx", files)
 
 
-def test_a_timm_model_keeps_its_own_preprocessing_and_names(images, tmp_path, onnx_copies):
+def test_a_timm_model_keeps_its_own_preprocessing_and_names(images, tmp_path, backbone_passes):
     import timm
     from timm.models._hub import save_for_hf
 
     network = timm.create_model("test_resnet", num_classes=3).eval()
     save_for_hf(network, tmp_path / "source", {"label_names": ["coat", "sandal", "trouser"]}, safe_serialization=True)
-    tst_utils.calibrate(f"timm:local-dir:{tmp_path / 'source'}", images, tmp_path / "model", latent_dims=[])
+    tst_utils.calibrate(f"timm:local-dir:{tmp_path / 'source'}", images, tmp_path / "model")
     shutil.rmtree(tmp_path / "source")
     model, image = tst_utils.load(tmp_path / "model"), Image.fromarray(random_images(1, 300)[0][:233])
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
     np.testing.assert_allclose(model.preprocess(image), transform(image), atol=1e-5)
     assert model.classes == ("Coat", "Sandal", "Trouser")
-    assert isinstance(model._served.network, onnx.OnnxNetwork)
-    backbone = in_pytorch(tmp_path / "model")._served.network.backbone
+    backbone_passes.clear()
+    model.predict(image)
+    assert backbone_passes == []  # It runs in onnxruntime.
+    backbone = stored_backbone(tmp_path / "model")
     torch.testing.assert_close(backbone(transform(image)[None]), network(transform(image)[None]))
 
 
@@ -135,6 +128,7 @@ def test_any_module_is_calibrated_left_as_it_was_and_served_without_its_code(ima
     assert module.training
     assert all(parameter.requires_grad for parameter in module.parameters())
     assert "tst" in model.method
+    assert "small new network" in (tmp_path / "model/report.html").read_text()
     run_tst("export", tmp_path / "model", "--onnx", tmp_path / "m.onnx", "--out", tmp_path / "copy")
     assert_onnx_agrees(model, tmp_path / "m.onnx", sorted(images.rglob("*.png"))[::9])
     assert run_tst("predict", tmp_path / "copy", images / "Trouser").stdout.count("\tTrouser\t") >= 12
@@ -144,11 +138,12 @@ def test_any_module_is_calibrated_left_as_it_was_and_served_without_its_code(ima
 
 @pytest.mark.parametrize("output", ["probabilities", "ood_score"])
 def test_an_export_that_disagrees_is_not_kept(stored_run, tmp_path, monkeypatch, output):
-    def shifted(network, pixels, run=onnx.OnnxNetwork.__call__):
-        verdicts = run(network, pixels)
-        return verdicts._replace(**{output: getattr(verdicts, output) + 0.002})
+    def shifted(session, names, *given, run=onnxruntime.InferenceSession.run):
+        names = names or [own.name for own in session.get_outputs()]
+        outputs = zip(names, run(session, names, *given), strict=True)
+        return [values + 0.002 if name == output else values for name, values in outputs]
 
-    monkeypatch.setattr(onnx.OnnxNetwork, "__call__", shifted)
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", shifted)
     assert "was not kept" in refusal("export", stored_run, "--onnx", tmp_path / "m.onnx")
     assert not list(tmp_path.iterdir())
 
@@ -168,9 +163,13 @@ def test_damaged_images_are_listed_after_the_good_ones_are_answered(stored_run, 
 def test_threads_that_share_a_model_each_get_their_own_images_answer(stored_run, images):
     model, files = tst_utils.load(stored_run), sorted(images.rglob("*.png"))[::5]
     expected = [model.predict(file) for file in files]
-    # A pause after the features are caught, in which another thread would put its own in their place.
-    model._served.network.backbone.classifier.register_forward_hook(lambda *_: time.sleep(0.01))
-    with ThreadPoolExecutor(4) as pool:
+
+    def pause(module, *_):
+        """The features are caught by now, and another thread could put its own in their place."""
+        if isinstance(module, SmallCnn):
+            time.sleep(0.01)
+
+    with nn.modules.module.register_module_forward_hook(pause), ThreadPoolExecutor(4) as pool:
         assert list(pool.map(model.predict, files)) == expected
 
 
@@ -184,7 +183,7 @@ def test_the_python_api_turns_tf32_off_and_puts_the_callers_choice_back(stored_r
         return features(*own)
 
     monkeypatch.setattr(Backbone, "features", watched)
-    tst_utils.calibrate(stored_run, images, tmp_path / "model", latent_dims=[], cache_dir=tmp_path / "cache")
+    tst_utils.calibrate(stored_run, images, tmp_path / "model", cache_dir=tmp_path / "cache")
     in_pytorch(tmp_path / "model").predict(next(images.rglob("*.png")))
     assert (seen, convolutions.fp32_precision) == ({"ieee"}, callers)
     assert callers != "ieee"
@@ -208,7 +207,7 @@ def test_a_timm_model_that_cannot_be_built_again_is_refused(tmp_path, monkeypatc
 
 @pytest.mark.usefixtures("brief_heads")
 def test_a_checkpoint_without_a_classifier_is_the_same_model_each_time(images, tmp_path):
-    words = "--model", saved_timm(tmp_path / "source", 0)[1], "--data", images, "--out", tmp_path / "m", "--latent-dims"
+    words = "--model", saved_timm(tmp_path / "source", 0)[1], "--data", images, "--out", tmp_path / "m", *NO_ONNX
     run_tst("calibrate", *words)
     assert "already calibrated" in run_tst("calibrate", *words).stderr
 

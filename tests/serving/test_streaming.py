@@ -1,18 +1,28 @@
 """Many images: the same answers as one at a time, in order, in bounded memory, on any number of processes."""
 
-import itertools
 import sys
+import threading
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
-from helpers import LAUNCH_TWO, ROOT, call_tst, encode, finish, in_pytorch, random_images, refusal, start
+from helpers import (
+    LAUNCH_TWO,
+    ROOT,
+    call_tst,
+    encode,
+    finish,
+    in_pytorch,
+    random_images,
+    refusal,
+    serve_in_batches,
+    start,
+)
 from PIL import Image
 
 import tst_utils
 from tst_utils.data.augment import ToInput
-from tst_utils.serving.pytorch import TorchNetwork
-from tst_utils.serving.streaming import answered
 
 FOLDER = ROOT / "tests/stored/v5/model-both"
 PIXELS = random_images(21)
@@ -23,7 +33,7 @@ FILES = [encode(image) for image in PIXELS]
 def model(request, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     if "GPU" in request.param:
-        monkeypatch.setattr(TorchNetwork, "batch", 8)
+        serve_in_batches(monkeypatch, 8)
     return tst_utils.load(FOLDER) if request.param == "onnxruntime" else in_pytorch(FOLDER)
 
 
@@ -32,8 +42,9 @@ def test_an_image_gets_the_same_answer_alone_or_among_others(model):
     assert len({answer.ood_score for answer in alone}) > 10
     assert model.predict_many(FILES) == alone
     assert model.predict_many(FILES[::-2]) == alone[::-2]
-    checked = model._served.verdicts(np.stack([model._pixels(file)[0] for file in FILES]))
-    assert [checked.prediction(row, model.classes) for row in range(len(FILES))] == alone
+    checked = tst_utils.check(model, FILES)  # This model's estimate is its mean confidence.
+    assert checked["estimated_accuracy"] == pytest.approx(100 * np.mean([answer.confidence for answer in alone]))
+    assert checked["rejected"] == pytest.approx(100 * np.mean([answer.ood for answer in alone]))
 
 
 def test_a_damaged_image_costs_its_own_answer_alone(model, capsys):
@@ -45,19 +56,37 @@ def test_a_damaged_image_costs_its_own_answer_alone(model, capsys):
     assert model.predict_many([]) == []
 
 
-def test_an_endless_stream_is_read_only_a_little_ahead(model):
-    taken = itertools.count()
-    answers = answered(model._served, (FILES[0] for _ in taken))
-    assert len(list(itertools.islice(answers, 100))) == 100
-    assert next(taken) < 130
+@pytest.fixture
+def onnx_runs(monkeypatch):
+    """For each run in onnxruntime, its thread and the number of threads that its session may use."""
+    runs, run = [], onnxruntime.InferenceSession.run
+
+    def watched(session, *given):
+        runs.append((threading.get_ident(), session.get_session_options().intra_op_num_threads))
+        return run(session, *given)
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", watched)
+    return runs
+
+
+def test_a_stream_is_read_only_a_little_ahead(model, backbone_passes, onnx_runs):
+    def stream():
+        for taken in range(100):
+            assert taken - sum(backbone_passes) - len(onnx_runs) < 30
+            yield FILES[0]
+
+    assert len(model.predict_many(stream())) == 100
 
 
 @pytest.mark.parametrize(("asked", "threads"), [("1", 1), ("3", 3), ("", 8)])
-def test_the_users_limit_on_threads_holds(asked, threads, monkeypatch):
+def test_the_users_limit_on_threads_holds(asked, threads, monkeypatch, onnx_runs):
     monkeypatch.setattr("tst_utils.machine.usable_cores", lambda: 8)
     monkeypatch.setenv("OMP_NUM_THREADS", asked)
-    network = tst_utils.load(FOLDER)._served.network
-    assert (network.threads, network._session.get_session_options().intra_op_num_threads) == (threads, threads)
+    model = tst_utils.load(FOLDER)
+    model.predict(FILES[0])
+    assert onnx_runs.pop()[1] == threads
+    model.predict_many(FILES)
+    assert len({thread for thread, _ in onnx_runs}) <= threads
 
 
 def test_a_pil_image_may_be_changed_as_soon_as_the_next_is_asked_for(model):

@@ -34,7 +34,6 @@ IMAGE, BOTH = STORED / "v1/image.png", STORED / "v5/model-both"
 CLASSIFIER = STORED / "v4/model-onnx-classifier/classifier.onnx"
 TST = sys.executable, "-m", "tst_utils"
 LOGITS, LABELS = overconfident_logits(200, 3)
-pytestmark = pytest.mark.usefixtures("onnx_copies")
 
 
 @pytest.fixture

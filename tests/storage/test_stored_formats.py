@@ -20,6 +20,7 @@ from helpers import (
     run_tst,
     same_tensors,
 )
+from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 import tst_utils
@@ -105,31 +106,33 @@ def test_a_stored_torchvision_model_and_a_version_2_run_give_their_answers_again
 
 @pytest.mark.parametrize("name", ["model-onnx-classifier", "run"])
 def test_a_stored_value_range_and_background_are_read_again(name):
-    geometry = tst_utils.load(V4 / name)._served.preprocessing.geometry
-    assert (geometry.value_range, geometry.background) == ((0, 4095), "black")
+    model = tst_utils.load(V4 / name)
+    for image, colour in (
+        (Image.new("I;16", (8, 8), 4095), "white"),
+        (Image.new("RGBA", (8, 8), "#ffffff00"), "black"),
+    ):
+        np.testing.assert_array_equal(model.preprocess(image), model.preprocess(Image.new("RGB", (8, 8), colour)))
 
 
-def test_the_earlier_shift_aware_temperature_is_saved_anew_with_its_answers(tmp_path):
-    run_tst("export", V2 / "model-shift", "--out", tmp_path / "new")
-    old, new = (tst_utils.load(folder).predict(V1 / "image.png") for folder in (V2 / "model-shift", tmp_path / "new"))
-    assert old == new
-
-
-def test_the_earlier_shift_aware_temperature_exports_to_onnx(tmp_path):
-    file = shutil.copytree(V2 / "model-shift", tmp_path / "model") / "calibrator.safetensors"
+def test_the_earlier_shift_aware_temperature_is_saved_anew_with_its_answers_and_an_onnx_model(tmp_path):
+    file = shutil.copytree(V2 / "model-shift", tmp_path / "old") / "calibrator.safetensors"
     tensors = load_file(file)
     # This toy's features all have one length, so that signal is rounding, which differs between processors.
     tensors["calibrator/signal_scale"] = tensors["calibrator/signal_scale"].clip(0.01)
     save_file(tensors, file)
-    run_tst("export", file.parent, "--onnx", tmp_path / "model.onnx")
-    assert (tmp_path / "model.onnx").exists()
+    run_tst("export", tmp_path / "old", "--out", tmp_path / "new")
+    models = tst_utils.load(tmp_path / "old"), in_pytorch(tmp_path / "new"), tst_utils.load(tmp_path / "new/model.onnx")
+    old, new, exported = (model.predict(V1 / "image.png") for model in models)
+    assert (new, exported.probabilities) == (old, pytest.approx(old.probabilities, abs=1e-4))
 
 
 @pytest.mark.parametrize("method", ["temperature", "shift-temperature"])
 def test_a_model_from_before_version_5_estimates_accuracy_as_its_method_did(tmp_path, method):
     record = shutil.copytree(V4 / "model-two-heads", tmp_path / "model") / "calibrated.yaml"
     record.write_text(re.sub("(?m)^method: .*", f"method: {method}", record.read_text()))
-    assert tst_utils.load(record.parent)._served.held_out.knows_shift == (method == "shift-temperature")
+    model = tst_utils.load(record.parent)
+    estimate, answer = tst_utils.check(model, [V1 / "image.png"])["estimated_accuracy"], model.predict(V1 / "image.png")
+    assert (estimate == pytest.approx(100 * answer.confidence)) == (method == "shift-temperature")
 
 
 @pytest.mark.parametrize("record", ["run/config.yaml", "run/heads/vtst-z2/config.yaml", "model-linear/calibrated.yaml"])
