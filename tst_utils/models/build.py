@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,7 +16,6 @@ from tst_utils.config.names import check_model_size, is_library_model, wrn_shape
 from tst_utils.config.stages import BaseConfig
 from tst_utils.data.classes import respelt
 from tst_utils.data.datasets import dataset_spec
-from tst_utils.data.download import retrying_hub_requests
 from tst_utils.data.preprocessing import Geometry, Preprocessing
 from tst_utils.errors import TstError, checking
 from tst_utils.models import networks
@@ -97,8 +96,6 @@ LIBRARIES: dict[str, Callable[[str, Supplied], Pretrained]] = {
     "torchvision": load_torchvision,
 }
 
-T = TypeVar("T")
-
 
 def build_network(model: str, classes: int, bn_momentum: float = 0.1) -> nn.Module:
     check_model_size(model)
@@ -108,18 +105,13 @@ def build_network(model: str, classes: int, bn_momentum: float = 0.1) -> nn.Modu
     return call_builder(model, build, classes) if takes(build, classes) else call_builder(model, build)
 
 
-def _fetching(load: Callable[[], T], processes: Processes) -> T:
-    with retrying_hub_requests():
-        return processes.main_first(load)
-
-
 def load_pretrained(model: str, processes: Processes = ALONE, supplied: Supplied = NOTHING_SUPPLIED) -> Pretrained:
     library, _, name = model.partition(":")
     if library == "py":
         return load_from_code(model, supplied)
     if library not in LIBRARIES:
         return load_onnx(Path(model).expanduser(), supplied)
-    return _fetching(lambda: LIBRARIES[library](name, supplied), processes)
+    return processes.main_first(lambda: LIBRARIES[library](name, supplied))
 
 
 def new_backbone(config: BaseConfig, classes: tuple[str, ...], processes: Processes = ALONE) -> Backbone:
@@ -133,7 +125,7 @@ def new_backbone(config: BaseConfig, classes: tuple[str, ...], processes: Proces
     if side != FIXED_SIDES.get(config.model, side):
         raise TstError(f"{config.model} takes images of {FIXED_SIDES[config.model]} pixels only. Drop --image-size.")
     build = partial(build_network, config.model, len(classes), config.full_recipe.bn_momentum)
-    network = _fetching(build, processes) if config.pretrained else build()
+    network = processes.main_first(build) if config.pretrained else build()
     if config.resolved().init == "paper":
         networks.initialise_as_published(config.model, network)
     preprocessing = Preprocessing(Geometry((side, side)), spec.mean, spec.std).with_pixels(config)
