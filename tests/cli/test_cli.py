@@ -1,13 +1,17 @@
 import os
 import pty
+import re
 import sys
 import termios
+from pathlib import Path
 
+import numpy as np
 import pytest
-from helpers import ROOT, TINY, finish, refusal, start
+from helpers import ROOT, TINY, call_tst, finish, refusal, run_tst, start
 
+from tst_utils.cli import parse
 from tst_utils.cli.commands import COMMANDS
-from tst_utils.cli.parsing import parse
+from tst_utils.config.commands import CalibrateConfig
 from tst_utils.config.names import format_seeds, parse_seeds
 from tst_utils.config.stages import BaseConfig, EvalConfig
 
@@ -15,24 +19,18 @@ from tst_utils.config.stages import BaseConfig, EvalConfig
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("train-base --epoch 3", "Did you mean --epochs?"),
         ("train-base --model resnet-50", "Did you mean 'resnet50'?"),
         ("train-base --model wrn-27-10", "depth must be"),
         ("train-base --dataset cifar-10", "Did you mean 'cifar10'?"),
         ("train-base --dataset /no/such/folder", "does not exist"),
-        ("train-base --select acuracy", "Did you mean 'accuracy'?"),
         ("train-base --lr 0", "--lr must be above 0"),
         ("train-base --lr nan", "--lr must be a finite number"),
-        ("train-base --lr", "--lr"),
-        ("train-base --epochs many", "--epochs"),
         ("train-base --epochs 0", "needs --init-weights"),
         ("train-base --batch-size -1", "--batch-size must be at least 1"),
         ("train-base --label-smoothing 1", "below 1"),
         ("train-base --data-dir /no/such/folder", "/no/such/folder does not exist"),
         ("train-base --config /no/such.yaml", "/no/such.yaml does not exist"),
-        ("train-head", "--base"),
         ("train-head --base nowhere", "nowhere is not a run"),
-        ("train-head --base x --layers 2", "1, 3, 4"),
         ("train-head --base x --seeds 9-0", "rising ranges"),
         ("train-head --base x --method vtts", "Did you mean 'vtst'?"),
         ("train-base --loss idea.py", "FILE.py:NAME"),
@@ -59,6 +57,23 @@ def test_a_mistake_gets_a_line_or_two_and_leaves_nothing_behind(words, message, 
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train-base --epoch 3", "--epochs"),
+        ("train-base --select acuracy", "'accuracy'"),
+        ("train-base --lr", "--lr"),
+        ("train-base --epochs many", "--epochs"),
+        ("train-head", "--base"),
+        ("train-head --base x --layers 2", "'1', '3', '4'"),
+    ],
+)
+def test_flags_that_cannot_be_read_end_with_status_2_and_say_what_would_do(words, message):
+    result = call_tst(*words.split())
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message in result.stderr
+
+
 def test_an_unreachable_hub_says_how_to_use_data_dir(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     assert "Pass --data-dir DIR, where DIR has cifar10/plain_text/train-*.parquet" in refusal(
@@ -80,7 +95,13 @@ def test_flags_win_over_a_config_file_and_take_either_spelling(tmp_path):
     ("text", "message"),
     [
         ("epoch: 3", "Did you mean 'epochs'"),
-        ("epochs: 1.5", "whole number"),
+        ("epochs: 1.5", "--epochs must be a whole number"),
+        ("epochs: true", "--epochs must be a whole number"),
+        ("lr: yes", "--lr must be a finite number"),
+        ("dataset: 1.10", "--dataset must be text"),
+        ("out: [a]", "--out must be a path"),
+        ("value_range: [0, on]", "--value-range must be a finite number"),
+        ("select: acuracy", "Did you mean 'accuracy'"),
         ("lr: 1\nlr: 2", "given twice"),
         ("lr: [", "not valid YAML"),
         ("- lr", "name: value"),
@@ -90,6 +111,13 @@ def test_flags_win_over_a_config_file_and_take_either_spelling(tmp_path):
 def test_a_faulty_config_file_is_explained(tmp_path, text, message):
     (tmp_path / "settings.yaml").write_text(text)
     assert message in refusal("train-base", "--config", tmp_path / "settings.yaml")
+
+
+def test_python_callers_may_give_numpy_values_and_none_for_no_promise():
+    given = {"latent_dims": np.array([8, 8, 16]), "members": np.int64(2), "ood": "svhn", "error_rate": None}
+    config = CalibrateConfig.from_dict(given | {"model": "hf:x", "data": "not UTF-8 \udcff", "out": "~"})
+    assert (config.latent_dims, config.members, config.ood, config.out) == ((8, 16), 2, ("svhn",), Path.home())
+    assert config.promise().is_empty
 
 
 def test_seeds_are_numbers_and_ranges():
@@ -103,10 +131,8 @@ import sys
 from tst_utils.cli import run_command
 for name in {list(COMMANDS)}:
     assert run_command(name, ["--no-such-flag"], "tst") == 2
-    try:
-        run_command(name, ["--help"], "tst")
-    except SystemExit as stop:
-        assert not stop.code
+    assert run_command(name, ["--help"], "tst") == 0
+assert "pydantic" not in sys.modules
 for words in (["train-base", "--dataset", "cifar"], ["train-head", "--base", "nowhere"], ["evaluate", "nowhere"]):
     assert run_command(words[0], words[1:], "tst") == 2
 assert not {{"torch", "numpy", "datasets", "matplotlib"}} & set(sys.modules)
@@ -114,16 +140,19 @@ assert not {{"torch", "numpy", "datasets", "matplotlib"}} & set(sys.modules)
     assert "--latent-dim" in finish(start(sys.executable, "-c", program)).stdout
 
 
-def test_help_starts_with_the_commands_own_flags(capsys):
-    with pytest.raises(SystemExit):
-        parse(COMMANDS["calibrate"][0], ["--help"], "tst calibrate")
-    text = capsys.readouterr().out
-    assert text.index("--model") < text.index("--out") < text.index("--cache-dir")
+def test_help_starts_with_the_flags_that_most_people_need_and_groups_the_others():
+    first, others = run_tst("calibrate", "--help", status=0).stdout.split("calibration options")
+    assert first.index("--model") < first.index("--out") < first.index("--error-rate")
+    assert others.index("data options") < others.index("--limit") < others.index("machine options")
+    assert "Use a seeded" in others
+    assert "It spans" in " ".join(re.findall(r"\w+", others))
 
 
 @pytest.mark.parametrize("script", ["train_base.py", "train_head.py", "evaluate.py"])
 def test_scripts_exit_with_status_2_and_no_traceback(script):
-    assert finish(start(sys.executable, script, "--wrong"), 2).stderr == "error: Unknown flag --wrong. See --help.\n"
+    message = finish(start(sys.executable, script, "run", "--wrong"), 2).stderr
+    assert "--wrong" in message
+    assert "Traceback" not in message
 
 
 def test_import_evaluate_from_the_projects_root_gives_the_library():

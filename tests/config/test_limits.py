@@ -8,8 +8,8 @@ from helpers import ROOT, refusal
 
 import tst_utils
 from tst_utils import limits
+from tst_utils.cli import parse
 from tst_utils.cli.commands import COMMANDS
-from tst_utils.cli.parsing import parse
 from tst_utils.config.stages import HeadConfig
 from tst_utils.storage.formats import parse_yaml
 

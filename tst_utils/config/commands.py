@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
+
+from annotated_types import Ge, Lt
 
 from tst_utils import limits
-from tst_utils.config import names
+from tst_utils.config import flags, names
+from tst_utils.config.flags import Count, ErrorRate, NonNegative, Rate
 from tst_utils.config.inputs import (
     LABEL_FLAGS,
     DataSettings,
@@ -15,23 +18,26 @@ from tst_utils.config.inputs import (
     PredictionSettings,
     ScoreSettings,
 )
-from tst_utils.config.names import Precision
 from tst_utils.config.options import Settings, flag
-from tst_utils.config.stages import DEFAULT_BINS, FolderSettings, checked_bins
+from tst_utils.config.stages import DEFAULT_BINS, FolderSettings
 from tst_utils.errors import TstError, unknown_name
 from tst_utils.registry import CALIBRATORS, Registry
 
-# What a user asks of a model's decisions.
-
-
 DEFAULT_ERROR_RATE = 0.05
 DEFAULT_CONFIDENCE = 0.95
+DEFAULT_HEAD_DIMS = (32, 64, 128)
 
-ErrorRate = float | Literal["none"]
+# The flags of `tst calibrate` that --predictions rules out, beside those for models, images and pixels.
+IMAGE_SETTINGS = (
+    *("model", "data", "latent_dims", "members", "shift_aware", "shift", "ood", "keep_all_classes"),
+    *("skip_damaged", "precision", "full_heads", "mirror"),
+)
 
 
 @dataclass(frozen=True)
 class Promise:
+    """What a user asks of a model's decisions."""
+
     error_rate: float | None = None
     """None where the model never abstains."""
     confidence: float = DEFAULT_CONFIDENCE
@@ -49,27 +55,24 @@ NO_PROMISE = Promise()
 
 @dataclass(frozen=True, kw_only=True)
 class PromiseSettings(Settings):
-    error_rate: ErrorRate | None = None
-    """At most this share of the answers may be wrong. none asks for no promise. Default: the folder's own, or 0.05."""
-    confidence: float | None = None
-    """How surely the error rate holds. Default: 0.95."""
-    coverage: float | None = None
-    """Give each image a shortlist of classes that holds the true one at this rate, such as 0.95."""
-    per_class: bool | None = None
-    """Promise the error rate and the coverage for every class."""
+    """The flags that ask for a promise, or change one."""
 
-    def validate(self) -> None:
-        for name in ("confidence", "coverage", *(() if self.error_rate == "none" else ("error_rate",))):
-            if 1 < (value := getattr(self, name) or 0) < 100:
-                raise TstError(f"{flag(name)} must be below 1. For {value:g}%, write {value / 100:g}.")
-            self.between(0.5 if name == "confidence" else 0, 1, name, low_allowed=name == "confidence")
+    GROUP = flags.PROMISE
+
+    error_rate: ErrorRate | None = None
+    """Default: the folder's own, or 0.05."""
+    confidence: Annotated[float, Ge(0.5), Lt(1)] | None = None
+    """How surely the error rate holds. Default: 0.95."""
+    coverage: Rate | None = None
+    """Give each image a shortlist of classes that holds the true one at this rate, such as 0.95."""
+    per_class: flags.PerClass | None = None
 
     @property
     def changes_promise(self) -> bool:
         return any(value is not None for value in (self.error_rate, self.confidence, self.coverage, self.per_class))
 
     def promise(self, earlier: Promise = NO_PROMISE) -> Promise:
-        """What is not given stays as in `earlier`."""
+        """The promise that the flags ask for. What they do not give stays as in `earlier`."""
         error_rate = None if self.error_rate == "none" else self.error_rate or earlier.error_rate
         coverage = self.coverage or earlier.coverage
         per_class = earlier.per_class and bool(error_rate or coverage) if self.per_class is None else self.per_class
@@ -81,24 +84,18 @@ class PromiseSettings(Settings):
         return promise
 
 
-# Settings of the commands that are made of several stages.
-
-
 @dataclass(frozen=True, kw_only=True)
 class DemoConfig(Settings):
     """Train, evaluate, calibrate, predict and check on a sample of Fashion-MNIST, offline, in a few minutes."""
 
+    FIRST = ("limit", "cache_dir")
+
     out: Path = Path("runs/demo")
     """The run's folder."""
-    epochs: int = 30
-    """Of the base model."""
-    limit: int | None = None
-    """Use at most this many images from each split."""
-    cache_dir: Path | None = None
-    """Holds the features. Default: TST_CACHE_DIR, or ~/.cache/tst."""
-
-    def validate(self) -> None:
-        self.at_least(1, "epochs", "limit")
+    epochs: Count = 30
+    """Train the base model for this many epochs."""
+    limit: flags.Limit = None
+    cache_dir: flags.CacheDir = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +103,8 @@ class StudyConfig(FolderSettings):
     """Run a study: train its bases and heads, evaluate them, and report beside the published figures."""
 
     POSITIONAL = ("study",)
+    FIRST = ("out", "dry_run", "model", "dataset", "limit")
+    GROUP = "study"
 
     study: str
     """FILE.yaml, paper, cifar10, cifar100, cnn, vit, architectures, head-depth, train-samples, focal, latent-dim."""
@@ -117,11 +116,10 @@ class StudyConfig(FolderSettings):
     """Use this model for every base."""
     dataset: str | None = None
     """Use this data set for every base."""
-    limit: int | None = None
-    """Use at most this many images from each split."""
-    epochs: int | None = None
+    limit: flags.Limit = None
+    epochs: Count | None = None
     """Train every base for this many epochs, and no head for more."""
-    head_epochs: int | None = None
+    head_epochs: Count | None = None
     """Train every head for this many epochs."""
     seeds: tuple[str, ...] | None = None
     """The heads' seeds."""
@@ -129,15 +127,14 @@ class StudyConfig(FolderSettings):
     """Replaces the study's shifted data."""
     ood: tuple[str, ...] | None = None
     """Replaces the study's OOD sets."""
-    precision: Precision | None = None
-    """Of every base."""
+    precision: flags.Precision | None = None
+    """It applies to every base."""
     set: tuple[str, ...] = ()
     """Any other setting, such as base.lr=1e-3, head.views=8 or evaluation.bins=15."""
     base: tuple[str, ...] = ()
     """Adopt trained bases, as NAME=RUN or NAME=FILE.safetensors. With one base, NAME= may be left out."""
 
     def validate(self) -> None:
-        self.at_least(1, "limit", "epochs", "head_epochs")
         names.parse_seeds(self.seeds or "0")
         if self.model:
             names.check_model(self.model)
@@ -148,16 +145,14 @@ class StudyConfig(FolderSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class FitConfig(PromiseSettings):
-    """Of `tst_utils.fit`."""
+    """The settings of `tst_utils.fit`."""
 
     REGISTRIES: ClassVar[Mapping[str, Registry]] = {"method": CALIBRATORS}
 
     method: str = "auto"
-    split_seed: int = 0
+    split_seed: flags.SplitSeed = 0
 
     def validate(self) -> None:
-        super().validate()
-        self.at_least(0, "split_seed")
         if self.method == "auto":
             return
         if self.method not in CALIBRATORS and not CALIBRATORS.reference(self.method):
@@ -167,10 +162,14 @@ class FitConfig(PromiseSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class ServingOptions(PromiseSettings, FolderSettings):
+    """How a calibrated model or a run is opened to give answers."""
+
+    GROUP = flags.MODEL
+
     head: str | None = None
     """For a run: base, temperature (the default), a calibrator, a head's NAME (its first seed) or NAME+ensemble."""
-    precision: Literal["fp32", "fp16", "bf16"] | None = None
-    """For a run: of the backbone's pass. Default: fp32. A calibrated model keeps that of `tst calibrate`."""
+    precision: flags.ServedPrecision | None = None
+    """Default for a run: fp32. A calibrated model keeps that of `tst calibrate`."""
 
     def check_no_head(self, folder: Path) -> None:
         if self.head:
@@ -185,32 +184,25 @@ class ServingOptions(PromiseSettings, FolderSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeviceSettings(Settings):
-    device: Literal["cpu", "cuda"] | None = None
-    """Default: a GPU if there is one. For a few images, cpu starts much sooner."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class PredictConfig(DeviceSettings, ScoreSettings, ServingOptions):
+class PredictConfig(ScoreSettings, ServingOptions):
     """Give each image's label and confidence, its shortlist, and the decision: answer, review or reject."""
 
     POSITIONAL = ("folder", "images")
+    FIRST = ("skip_damaged",)
 
+    device: flags.Device = None
     folder: Path
     """A calibrated model, as a folder or an exported .onnx file; or a run."""
     images: tuple[Path, ...]
     """Image files and folders of them; or files of predictions, if the folder was calibrated from predictions."""
-    json: bool = False
-    """Print one JSON object a line."""
+    json: flags.Json = False
+    """Each image gets a line."""
     csv: Path | None = None
     """Write a table with a row for each image to this file."""
-    overwrite: bool = False
-    """Replace a file that this command did not write. An input is never replaced."""
-    skip_damaged: bool = False
-    """End with status 0 even if some images cannot be read."""
+    overwrite: flags.Overwrite = False
+    skip_damaged: flags.SkipDamaged = False
 
     def validate(self) -> None:
-        super().validate()
         if not self.images:
             raise TstError("Name at least one image or folder: tst predict MODEL IMAGE_OR_FOLDER...")
         if self.json and self.csv:
@@ -229,46 +221,43 @@ class ExportConfig(ServingOptions):
     """Write this ONNX file, with a dynamic batch size, and check it in onnxruntime."""
     out: Path | None = None
     """Write a calibrated model's folder, which needs neither the run nor its data."""
-    overwrite: bool = False
-    """Replace a file that this command did not write, or another model in --out. An input is never replaced."""
+    overwrite: flags.Overwrite = False
+    """Another model in --out counts as such a file."""
 
     def validate(self) -> None:
-        super().validate()
         if not (self.onnx or self.out):
             raise TstError("Say what to write: --onnx FILE or --out FOLDER.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class CheckConfig(DeviceSettings, PredictionSettings, DataSettings, FolderSettings):
+class CheckConfig(PredictionSettings, DataSettings, FolderSettings):
     """Check a calibrated model on new images: drift and estimated accuracy, and with labels, its promise."""
 
     POSITIONAL = ("folder", "data")
+    FIRST = ("json", "out", "fail_on_drift")
+    GROUP = "check"
 
+    device: flags.Device = None
     folder: Path
     """A calibrated model, as a folder or an exported .onnx file."""
     data: str
     """A folder of unlabelled images, or labelled data as `tst calibrate` takes it; or a file of predictions."""
-    split: Literal["train", "val", "test"] | None = None
-    """Default: the last of these that the data has."""
+    split: flags.Split = None
     unlabelled: bool = False
     """Pass over any labels, such as folders whose names are not meant as classes."""
-    json: bool = False
-    """Print one JSON object."""
+    json: flags.Json = False
     out: Path | None = None
     """Write a page to this folder, with the most unusual images."""
-    overwrite: bool = False
-    """Replace a file that this command did not write. An input is never replaced."""
+    overwrite: flags.Overwrite = False
     fail_on_drift: bool = False
     """End with exit status 3 if the images drifted, or their labels show that the promise is broken."""
     reweight: Path | None = None
     """Write a model that is adjusted to the new class shares to this folder."""
     error_rate: ErrorRate | None = None
-    """Of the model that --reweight writes. none asks for no promise. Default: the model's own."""
-    skip_damaged: bool = False
-    """Leave out image files that cannot be read, instead of stopping."""
+    """It applies to the model that --reweight writes. Default: the model's own."""
+    skip_damaged: flags.SkipDamaged = False
 
     def validate(self) -> None:
-        PromiseSettings(error_rate=self.error_rate)
         if self.error_rate and not self.reweight:
             raise TstError("--error-rate is for the model that --reweight writes. A check tests the model's own rate.")
         for name in ("out", "reweight"):
@@ -290,46 +279,31 @@ class ScoreConfig(PredictionSettings):
 
     predictions: Path
     """A table or a file of arrays, with the true classes and the logits or probabilities."""
-    bins: int = DEFAULT_BINS
-    """Bins of ECE and MCE."""
-    json: bool = False
-    """Print one JSON object."""
+    bins: flags.Bins = DEFAULT_BINS
+    json: flags.Json = False
     out: Path | None = None
     """The folder for the report and the diagram. Default: runs/score-NAME, or none with --json."""
-
-    def validate(self) -> None:
-        checked_bins(self.bins)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CacheConfig(Settings):
     """Show the cache's size, and prune it."""
 
-    cache_dir: Path | None = None
-    """Default: TST_CACHE_DIR, or ~/.cache/tst."""
-    max_gb: float | None = None
+    FIRST = ("cache_dir",)
+
+    cache_dir: flags.CacheDir = None
+    max_gb: NonNegative | None = None
     """Remove the least recently used entries until this much is left. 0 empties the cache."""
-    unused_days: float | None = None
+    unused_days: NonNegative | None = None
     """Remove entries that have not been used for this many days."""
-
-    def validate(self) -> None:
-        self.at_least(0, "max_gb", "unused_days")
-
-
-# Settings of the commands that take a user's model: `tst calibrate` and `tst features`.
-
-
-FOR_IMAGES = "is for a model with images, and does not go with --predictions"
-IMAGE_SETTINGS = (
-    *("model", "data", "latent_dims", "members", "shift_aware", "shift", "ood", "keep_all_classes"),
-    *("skip_damaged", "precision", "full_heads", "mirror"),
-)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CalibrateConfig(ModelSettings, PixelSettings, PredictionSettings, DataSettings, PromiseSettings, FolderSettings):
     """Calibrate your model on your images, or its stored predictions, and write the result with its report."""
 
+    FIRST = ("model", "data", "predictions", "out", "error_rate", "coverage")
+    GROUP = "calibration"
     REGISTRIES: ClassVar[Mapping[str, Registry]] = {"calibrators": CALIBRATORS}
 
     model: str | None = None
@@ -342,13 +316,12 @@ class CalibrateConfig(ModelSettings, PixelSettings, PredictionSettings, DataSett
     """A new folder for the calibrated model and its report."""
     calibrators: tuple[str, ...] = ()
     """More candidates, which come after the built-in scalings."""
-    error_rate: ErrorRate = DEFAULT_ERROR_RATE
-    """At most this share of the answers may be wrong. none asks for no promise, and answers all that is not OOD."""
-    per_class: bool = False
-    """Promise the error rate and the coverage for every class."""
-    latent_dims: tuple[int, ...] = ()
+    error_rate: ErrorRate | None = DEFAULT_ERROR_RATE
+    """All that is not OOD is then answered."""
+    per_class: flags.PerClass = False
+    latent_dims: tuple[Count, ...] = ()
     """Also try TST and V-TST heads with these Z."""
-    members: int = 3
+    members: Count = 3
     """The seeds of a head that are averaged in its ensemble."""
     full_heads: bool = False
     """Also try TST and V-TST heads, with Z = 32, 64 and 128 unless --latent-dims names others."""
@@ -362,28 +335,22 @@ class CalibrateConfig(ModelSettings, PixelSettings, PredictionSettings, DataSett
     """Data sets or folders of OOD images. A third of them choose the served OOD score, and the rest test it."""
     keep_all_classes: bool = False
     """Keep all of the model's classes, even if the data has only a third of them or fewer."""
-    limit: int | None = None
-    """Use a seeded, stratified sample of at most this many images from each split, and of as many groups as it can."""
-    split_seed: int = 0
-    """Seeds the splits that the data lacks, and the folds."""
-    skip_damaged: bool = False
-    """Leave out image files that cannot be read, instead of stopping."""
-    precision: Precision = "fp32"
-    """Of the backbone's pass, here and when it is served. A model in fp16 or bf16 has no ONNX copy."""
+    limit: flags.Limit = None
+    """It spans as many groups as it can."""
+    split_seed: flags.SplitSeed = 0
+    skip_damaged: flags.SkipDamaged = False
+    precision: flags.Precision = "fp32"
+    """The model is served in it too. A model in fp16 or bf16 has no ONNX copy."""
 
     @property
     def head_dims(self) -> tuple[int, ...]:
         """The Z of the heads that are tried; empty if none is."""
-        return self.latent_dims or ((32, 64, 128) if self.full_heads else ())
+        return self.latent_dims or (DEFAULT_HEAD_DIMS if self.full_heads else ())
 
     def validate(self) -> None:
         super().validate()
         self._check_inputs()
         names.check_calibrators(self.calibrators)
-        self.at_least(1, "members", "limit")
-        self.at_least(0, "split_seed")
-        if min(self.latent_dims, default=1) < 1:
-            raise TstError(f"--latent-dims takes numbers of at least 1, not {list(self.latent_dims)}.")
 
     def _check_inputs(self) -> None:
         if self.predictions is None:
@@ -391,12 +358,12 @@ class CalibrateConfig(ModelSettings, PixelSettings, PredictionSettings, DataSett
                 raise TstError("Say what to calibrate: --model with --data, or --predictions FILE.")
             PredictionSettings.refuse(self, "applies to --predictions only", but=LABEL_FLAGS)
             return
-        DataSettings.refuse(self, FOR_IMAGES, but=LABEL_FLAGS)
-        PixelSettings.refuse(self, FOR_IMAGES)
-        ModelSettings.refuse(self, FOR_IMAGES)
+        reason = "is for a model with images, and does not go with --predictions"
+        for group in (DataSettings, PixelSettings, ModelSettings):
+            group.refuse(self, reason, but=LABEL_FLAGS)
         for name in IMAGE_SETTINGS:
             if getattr(self, name) not in (getattr(CalibrateConfig, name), ()):
-                raise TstError(f"{flag(name)} {FOR_IMAGES}.")
+                raise TstError(f"{flag(name)} {reason}.")
 
     def check_limits(self) -> None:
         limits.LATENT_DIM.check("--latent-dims", *self.head_dims)
@@ -417,17 +384,12 @@ class FeaturesConfig(ModelSettings, PixelSettings, DataSettings, FolderSettings)
     """The .npz file. `tst score` and `tst calibrate --predictions` read it."""
     data: str | None = None
     """Labelled images as `tst calibrate` takes them, or a folder of unlabelled ones. Default: the run's own data."""
-    split: Literal["train", "val", "test"] | None = None
-    """Default: the last of these that the data has."""
-    limit: int | None = None
-    """Use a seeded, stratified sample of at most this many images."""
-    skip_damaged: bool = False
-    """Leave out image files that cannot be read, instead of stopping."""
-    precision: Precision = "fp32"
-    """Of the backbone's pass."""
+    split: flags.Split = None
+    limit: flags.Limit = None
+    skip_damaged: flags.SkipDamaged = False
+    precision: flags.Precision = "fp32"
 
     def validate(self) -> None:
         super().validate()
-        self.at_least(1, "limit")
         if self.out.suffix != ".npz" or self.out.is_dir():
             raise TstError(f"--out takes the name of an .npz file, not {self.out}.")

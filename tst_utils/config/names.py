@@ -13,9 +13,6 @@ from tst_utils.errors import TstError, unknown_name
 from tst_utils.plugins import is_reference
 from tst_utils.registry import BACKBONES, CALIBRATORS
 
-# The names of models, data sets, folders and seeds, checked here before torch loads.
-
-
 Criterion = Literal["loss", "nll", "accuracy", "ece", "last"]
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
 PredictionKind = Literal["auto", "logits", "probs"]
@@ -25,6 +22,23 @@ OOD_SETS = (*DATASETS, "demo-held-out")
 TRAINED_MODELS = "hf:ID_OR_FOLDER, timm:NAME, torchvision:NAME, py:FILE.py:NAME, FILE.onnx or a run's folder"
 RUN_RECORD = "config.yaml"
 NOT_IN_A_NAME = r"[/\\\x00-\x1f\ud800-\udfff]"
+
+SHIFT_KINDS = ("auto", "none", "official", "synthetic")
+SEVERITIES = (1, 2, 3, 4, 5)
+# The corruptions: our own, the benchmark's usual 15, all of its 19, and those that the paper used.
+SYNTHETIC = ("noise", "blur", "contrast", "brightness", "pixelate", "jpeg", "elastic")
+STANDARD = (
+    *("gaussian_noise", "shot_noise", "impulse_noise", "defocus_blur", "glass_blur", "motion_blur", "zoom_blur"),
+    *("snow", "frost", "fog", "brightness", "contrast", "elastic_transform", "pixelate", "jpeg_compression"),
+)
+OFFICIAL = (*STANDARD, "speckle_noise", "gaussian_blur", "spatter", "saturate")
+PAPER = {
+    "cifar10": tuple(name for name in STANDARD if name not in ("gaussian_noise", "zoom_blur")),
+    "cifar100": tuple(name for name in OFFICIAL if name != "fog"),
+}
+
+
+# Models.
 
 
 def wrn_shape(model: str) -> tuple[int, int] | None:
@@ -38,7 +52,7 @@ def wrn_shape(model: str) -> tuple[int, int] | None:
 
 
 def wrn_parameters(depth: int, width: int) -> int:
-    """Those of the 3x3 convolutions, which are nearly all."""
+    """The parameters of a WRN's 3x3 convolutions, which are nearly all that it has."""
     blocks = (depth - 4) // 6
     return 9 * (16 * width) ** 2 * (42 * blocks - 12)
 
@@ -63,7 +77,7 @@ def holds_a_run(folder: Path) -> bool:
 
 
 def is_network_name(model: str) -> bool:
-    """Of a trained model, as against a run's folder."""
+    """Whether a --model names a trained network, and not a run's folder."""
     is_onnx = model.lower().endswith(".onnx") and not Path(model).is_dir()
     return is_library_model(model) or is_onnx or model.startswith(("torchvision:", "py:"))
 
@@ -81,20 +95,23 @@ def check_trained_model(model: str) -> None:
     raise TstError(f"--model takes {TRAINED_MODELS}. {hint}")
 
 
+# Rows of the results.
+
+
 def row_name(head: str | None, calibrator: str) -> str:
-    """In the results, and for --head."""
+    """The name of a calibrated head in the results, which --head takes too."""
     label = CALIBRATORS.label(calibrator)
     return f"{head}+{label}" if head else label
 
 
 def split_row_name(row: str) -> tuple[str, str]:
-    """The head, which may be empty, and the calibrator."""
+    """A row's head, which may be empty, and its calibrator."""
     head, _, calibrator = row.rpartition("+")
     return head, calibrator
 
 
 def check_calibrators(names: Iterable[str]) -> None:
-    """Each gives a row of the results, so no two may share a label."""
+    """Check that each is known, and that no two share a label, since each gives a row of the results."""
     labels = set(CALIBRATORS)
     for name in names:
         CALIBRATORS.check(name)
@@ -104,19 +121,27 @@ def check_calibrators(names: Iterable[str]) -> None:
         labels.add(label.casefold())
 
 
+# Files, folders and classes.
+
+
 def is_utf8(name: str) -> bool:
-    """Python gives the bytes of a file's name that are not UTF-8 as lone surrogates."""
+    """Whether a file's name is UTF-8. Python gives other bytes as lone surrogates."""
     return not re.search("[\ud800-\udfff]", name)
 
 
 def printable(name: str) -> str:
-    """With each byte that is not UTF-8 written as an escape."""
+    """The name, with each byte that is not UTF-8 written as an escape."""
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def check_weights_path(path: Path) -> None:
     if not is_utf8(str(path)):
         raise TstError(f"The name of {printable(str(path))} is not UTF-8, which files of weights need. Rename it.")
+
+
+def check_folder_name(kind: str, name: str) -> None:
+    if not name or name != name.strip() or name.startswith(".") or len(name) > 80 or re.search(NOT_IN_A_NAME, name):
+        raise TstError(f"{name!r} cannot name a {kind}: use up to 80 characters, with no slash and no leading dot.")
 
 
 def check_classes(classes: object) -> tuple[str, ...]:
@@ -128,6 +153,9 @@ def check_classes(classes: object) -> tuple[str, ...]:
     if repeated := [name for name, count in Counter(classes).items() if count > 1]:
         raise TstError(f"`classes` has '{repeated[0]}' more than once.")
     return tuple(classes)
+
+
+# Data sets.
 
 
 def is_hub_id(name: str) -> bool:
@@ -160,7 +188,7 @@ def locate_images(images: str, data: Path) -> str:
 
 
 def same_dataset(one: str, other: str) -> bool:
-    """Of two located data sets, whatever the spelling of their paths."""
+    """Whether two located data sets are the same, whatever the spelling of their paths."""
     return one == other or (Path(one).is_absolute() and Path(one).resolve() == Path(other).resolve())
 
 
@@ -175,13 +203,11 @@ def check_ood(dataset: str, ood: Iterable[str]) -> None:
             raise TstError(f"--ood {name} is the model's own data. Name another set, or none.")
 
 
-def check_folder_name(kind: str, name: str) -> None:
-    if not name or name != name.strip() or name.startswith(".") or len(name) > 80 or re.search(NOT_IN_A_NAME, name):
-        raise TstError(f"{name!r} cannot name a {kind}: use up to 80 characters, with no slash and no leading dot.")
+# Seeds.
 
 
 def parse_seeds(parts: Iterable[str]) -> tuple[int, ...]:
-    """`0-9`, `0,3,5` and `0-2 7` all name sets of seeds."""
+    """The seeds that text such as `0-9`, `0,3,5` or `0-2 7` names."""
     seeds: set[int] = set()
     for part in ",".join(parts).split(","):
         match = re.fullmatch(r"(\d+)(?:-(\d+))?", part.strip())
@@ -203,25 +229,11 @@ def format_seeds(seeds: Iterable[int]) -> str:
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in spans)
 
 
-# What the values of --shift and --corruptions name.
-
-
-SHIFT_KINDS = ("auto", "none", "official", "synthetic")
-SEVERITIES = (1, 2, 3, 4, 5)
-SYNTHETIC = ("noise", "blur", "contrast", "brightness", "pixelate", "jpeg", "elastic")
-STANDARD = (
-    *("gaussian_noise", "shot_noise", "impulse_noise", "defocus_blur", "glass_blur", "motion_blur", "zoom_blur"),
-    *("snow", "frost", "fog", "brightness", "contrast", "elastic_transform", "pixelate", "jpeg_compression"),
-)
-OFFICIAL = (*STANDARD, "speckle_noise", "gaussian_blur", "spatter", "saturate")
-PAPER = {
-    "cifar10": tuple(name for name in STANDARD if name not in ("gaussian_noise", "zoom_blur")),
-    "cifar100": tuple(name for name in OFFICIAL if name != "fog"),
-}
+# Shifts and corruptions.
 
 
 def corruption_names(wanted: Sequence[str], dataset: str | None) -> list[str]:
-    """Of the official benchmark for `dataset`, or of the synthetic corruptions if that is None."""
+    """The corruptions that `wanted` names: official ones for `dataset`, or synthetic ones if that is None."""
     known = OFFICIAL if dataset else SYNTHETIC
     groups = {"all": known, "standard": STANDARD if dataset else known, "paper": PAPER[dataset] if dataset else known}
     names: list[str] = []

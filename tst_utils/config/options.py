@@ -1,58 +1,78 @@
-"""What all settings share: type checks, range checks, and the way to and from plain values."""
+"""The base of all settings, and the one place where pydantic checks a value and its complaint is put in our words."""
 
 import dataclasses
 import functools
-import math
 import reprlib
-import types
 import typing
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from tst_utils.errors import TstError, unknown_name
 from tst_utils.plugins import named_code
 from tst_utils.registry import Registry
 
-# Slow, and a study's grid builds thousands of settings.
-_type_hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+    from pydantic_core import ErrorDetails
 
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+# What a value must be, by the type of pydantic's error.
+WANTED = {
+    **dict.fromkeys(("int_type", "int_parsing", "int_from_float"), "a whole number"),
+    **dict.fromkeys(("float_type", "float_parsing", "finite_number"), "a finite number"),
+    **dict.fromkeys(("bool_type", "bool_parsing"), "true or false"),
+    **dict.fromkeys(("dict_type", "model_type"), "a set of `name: value` lines"),
+    "string_type": "text",
+    "path_type": "a path",
+    "list_type": "a list",
+    "greater_than": "above {gt:g}",
+    "greater_than_equal": "at least {ge:g}",
+    "less_than": "below {lt:g}",
+    "less_than_equal": "at most {le:,.0f}",
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
+    """Each field is a flag, and its docstring the help. Building one checks the fields' types and ranges."""
+
     POSITIONAL: ClassVar[tuple[str, ...]] = ()
+    FIRST: ClassVar[tuple[str, ...]] = ()
+    """The flags that most people need, with which --help starts."""
+    GROUP: ClassVar[str] = ""
+    """The heading in --help of the other flags that this class adds. Without one of its own, they come first too."""
     REGISTRIES: ClassVar[Mapping[str, Registry]] = {}
     """By setting, the registry that has its choices. Such a setting may name a user's code instead."""
 
     def __post_init__(self) -> None:
-        hints = _type_hints(type(self))
         for field in dataclasses.fields(self):
-            object.__setattr__(self, field.name, coerce(field.name, getattr(self, field.name), hints[field.name]))
+            if (value := getattr(self, field.name)) is not field.default:
+                object.__setattr__(self, field.name, coerce(field.name, value, field.type))
         self.validate()
 
     def validate(self) -> None:
-        """Raise TstError for a value out of range."""
+        """Raise TstError for what a field's type cannot rule out, such as flags that do not go together."""
 
     def check_limits(self) -> None:
         """Raise TstError for new work that is too large. What is already stored opens whatever its size."""
 
-    def at_least(self, least: int, *names: str) -> None:
-        for name in names:
-            if (value := getattr(self, name)) is not None and value < least:
-                raise TstError(f"{flag(name)} must be at least {least}, not {value}.")
+    @classmethod
+    def of(cls, settings: "Settings") -> Self:
+        """The part of a command's settings that this class has."""
+        shared = {field.name for field in dataclasses.fields(cls)} & vars(settings).keys()
+        return cls(**{name: getattr(settings, name) for name in shared})
 
-    def between(self, low: float, high: float, name: str, *, low_allowed: bool = False) -> None:
-        value = getattr(self, name)
-        if value is not None and not (low < value < high or (low_allowed and value == low)):
-            upper = f" and below {high}" if high < math.inf else ""
-            raise TstError(f"{flag(name)} must be {'at least' if low_allowed else 'above'} {low}{upper}, not {value}.")
+    @classmethod
+    def refuse(cls, settings: "Settings", reason: str, but: tuple[str, ...] = ()) -> None:
+        """Raise TstError if a flag of this class was given. Where it does not apply, it must not pass in silence."""
+        for field in dataclasses.fields(cls):
+            if field.name not in but and getattr(settings, field.name, field.default) != field.default:
+                raise TstError(f"{flag(field.name)} {reason}.")
+
+    # To and from files.
 
     def to_dict(self) -> dict[str, Any]:
-        """Trust is given for one command, so it is never stored."""
+        """The plain values that are stored and digested. Trust is given for one command, so it is left out."""
         names = [field.name for field in dataclasses.fields(self) if field.name != "trust_code"]
         return {name: _plain(getattr(self, name)) for name in names}
 
@@ -62,15 +82,15 @@ class Settings:
 
     @classmethod
     def typed(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Some settings as a file gives them, checked for name and type."""
-        hints, known = _type_hints(cls), [field.name for field in dataclasses.fields(cls)]
+        """Some settings as a file gives them, each checked for its name, type and range."""
+        hints = {field.name: field.type for field in dataclasses.fields(cls)}
         renamed = {str(name).lstrip("-").replace("-", "_"): value for name, value in values.items()}
-        for name in renamed.keys() - known:
-            raise unknown_name("setting", name, known)
+        for name in renamed.keys() - hints:
+            raise unknown_name("setting", name, hints)
         return {name: coerce(name, value, hints[name]) for name, value in renamed.items()}
 
     def differences(self, stored: "Settings", ignoring: Collection[str]) -> list[str]:
-        """A user's code is known by its content and not by its path, so `code_edits` compares that."""
+        """A phrase for each setting that differs. A user's code may have moved: `code_edits` compares its content."""
         ours, theirs = self.to_dict(), stored.to_dict()
         for name, registry in self.REGISTRIES.items():
             if self.references(name) and _labels(registry, ours[name]) == _labels(registry, theirs[name]):
@@ -78,45 +98,49 @@ class Settings:
         names = [name for name in ours if name not in ignoring and ours[name] != theirs[name]]
         return [f"{flag(name)} is {_shown(theirs[name])} there and {_shown(ours[name])} here" for name in names]
 
+    # Settings that name a user's code.
+
     def references(self, name: str) -> list[str]:
         """The user's code that this setting names."""
         value = getattr(self, name)
         found = map(self.REGISTRIES[name].reference, value if isinstance(value, tuple) else [value])
         return [reference for reference in found if reference]
 
-    def code_digests(self) -> dict[str, str]:
-        """By setting, a digest of the user's code that it names. Several are joined by spaces."""
-        named = {name: named_code(self.references(name)) for name in self.REGISTRIES}
-        return {name: " ".join(digests) for name, digests in named.items() if digests}
-
     def named_code(self) -> dict[str, str]:
         """All the user's code that these settings name, by its digests."""
         return named_code(reference for name in self.REGISTRIES for reference in self.references(name))
 
+    def code_digests(self) -> dict[str, str]:
+        """A digest of the user's code for each setting that names some. Several are joined by spaces."""
+        named = {name: named_code(self.references(name)) for name in self.REGISTRIES}
+        return {name: " ".join(digests) for name, digests in named.items() if digests}
+
+    def code_edits(self, stored_digests: Mapping[str, str]) -> list[str]:
+        """A phrase for each setting whose code is not the one that was stored."""
+        digests = self.code_digests()
+        edited = [name for name in digests if stored_digests.get(name) != digests[name]]
+        return [f"the code that {flag(name)} names has changed" for name in edited]
+
     def with_code_of(self, other: Self) -> Self:
-        """The same code, where it lies now."""
+        """These settings, with the paths to the user's code that `other` has."""
         return dataclasses.replace(self, **{name: getattr(other, name) for name in self.REGISTRIES})
 
     def with_located_code(self) -> Self:
+        """These settings, with absolute paths to the user's code."""
         return dataclasses.replace(self, **self.locate_code(vars(self)))
 
     @classmethod
     def locate_code(cls, values: Mapping[str, Any], beside: Path | None = None) -> dict[str, Any]:
-        """The values, with absolute paths to the user's code."""
+        """The values, with absolute paths to the user's code. The folder `beside` is looked in first."""
         located = dict(values)
         for name in cls.REGISTRIES.keys() & values.keys():
             locate, value = functools.partial(cls.REGISTRIES[name].located, beside=beside), values[name]
             located[name] = tuple(map(locate, value)) if isinstance(value, tuple) else locate(value)
         return located
 
-    def code_edits(self, stored_digests: Mapping[str, str]) -> list[str]:
-        digests = self.code_digests()
-        edited = [name for name in digests if stored_digests.get(name) != digests[name]]
-        return [f"the code that {flag(name)} names has changed" for name in edited]
 
-
-def _labels(registry: Registry, value: str | list[str]) -> list[str]:
-    return [registry.label(name) for name in (value if isinstance(value, list) else [value])]
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def _plain(value: Any) -> Any:
@@ -125,43 +149,79 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
-def coerce(name: str, value: Any, hint: Any) -> Any:
-    """Give `value` the type of `hint`. YAML, for one, reads `1e-3` as text."""
-    if hasattr(value, "tolist"):  # A scalar or an array of NumPy, pandas or torch.
-        value = value.tolist()
-    origin, options = typing.get_origin(hint), typing.get_args(hint)
-    if origin in (types.UnionType, typing.Union):
-        words = [word for option in options[1:] for word in typing.get_args(option)]  # Such as `none` for a number.
-        return value if value is None or value in words else coerce(name, value, options[0])
-    if origin is Literal:
-        if isinstance(value, bool):  # YAML reads a bare on or off as a truth value.
-            value = "on" if value else "off"
-        if value not in options:
-            raise unknown_name(flag(name), str(value), map(str, options))
-        return value
-    if origin is tuple:
-        items = value if isinstance(value, list | tuple | range) else [value]
-        values = [coerce(name, item, options[0]) for item in items]
-        return tuple(values if options[0] is float else dict.fromkeys(values))  # Means may well be equal.
-    if hint is Path and isinstance(value, str | Path):
-        return Path(value).expanduser()
-    if hint is str and type(value) in (str, int):
-        return str(value)
-    if hint is int and isinstance(value, str) and value.isdecimal():
-        return int(value)
-    if hint is float and type(value) in (str, int, float):
-        try:
-            if math.isfinite(number := float(value)):
-                return number
-        except ValueError:
-            pass
-    elif type(value) is hint:
-        return value
-    wanted = {int: "a whole number", float: "a finite number", bool: "true or false", Path: "a path"}.get(hint, "text")
-    if callable(value):
-        wanted += ', such as "FILE.py:NAME" for your own code'
-    raise TstError(f"{flag(name)} must be {wanted}, not {reprlib.repr(value)}.")
+def _labels(registry: Registry, value: str | list[str]) -> list[str]:
+    return [registry.label(name) for name in (value if isinstance(value, list) else [value])]
 
 
 def _shown(value: object) -> str:
     return "not given" if value in (None, []) else str(value)
+
+
+def coerce(name: str, value: Any, hint: Any) -> Any:
+    """A setting's value with the type of `hint`, from what a flag, a YAML file or a Python caller gives."""
+    parts = hint_parts(hint)
+    value = _as_python(value, parts)
+    if tuple in parts and value is not None:
+        value = [_as_python(item, parts) for item in (value if isinstance(value, list | tuple | range) else [value])]
+    value = validated(value, hint, flag(name))  # Not strictly: YAML, for one, reads 1e-3 as text.
+    if isinstance(value, tuple):
+        values = [item.expanduser() if isinstance(item, Path) else item for item in value]
+        return tuple(values if float in parts else dict.fromkeys(values))  # Means may well be equal.
+    return value.expanduser() if isinstance(value, Path) else value
+
+
+def _as_python(value: Any, parts: tuple[Any, ...]) -> Any:
+    if hasattr(value, "tolist"):  # A scalar or an array of NumPy, pandas or torch.
+        value = value.tolist()
+    if isinstance(value, bool) and "on" in parts:  # YAML reads a bare on or off as a truth value.
+        return "on" if value else "off"
+    if isinstance(value, bool) and not {int, float, Literal}.isdisjoint(parts):  # pydantic would take true for 1.
+        return str(value)
+    return str(value) if type(value) is int and str in parts else value
+
+
+@functools.cache
+def hint_parts(hint: Any) -> tuple[Any, ...]:
+    """The types, the choices and the annotations that a type hint is made of, at any depth."""
+
+    def walk(part: Any) -> Iterator[Any]:
+        yield typing.get_origin(part) or part
+        for inner in typing.get_args(part):
+            yield from walk(inner)
+
+    return tuple(walk(hint))
+
+
+def validated(value: Any, hint: Any, name: str = "", strict: bool = False) -> Any:
+    """The value as pydantic reads it for `hint`. A complaint calls it `name`, or else by its key in a record."""
+    from pydantic import ValidationError  # About 0.07 s, which --help is spared.
+
+    try:
+        return _adapter(hint).validate_python(value, strict=strict)
+    except ValidationError as error:
+        raise TstError(_complaint(error.errors()[0], name)) from None
+
+
+@functools.cache
+def _adapter(hint: Any) -> "TypeAdapter[Any]":
+    from pydantic import ConfigDict, TypeAdapter
+
+    return TypeAdapter(hint, config=None if hasattr(hint, "model_config") else ConfigDict(allow_inf_nan=False))
+
+
+def _complaint(error: "ErrorDetails", name: str) -> str:
+    name = name or f"`{next((key for key in reversed(error['loc']) if isinstance(key, str)), error['input'])}`"
+    kind, given, bounds = error["type"], error["input"], error.get("ctx", {})
+    if kind == "missing":
+        return f"{name} is missing."
+    if kind == "extra_forbidden":
+        return f"{name} is not a known entry. Mend its name, or remove it."
+    if kind == "literal_error":
+        choices = bounds["expected"].replace("'", "").replace(" or ", ", ").split(", ")
+        return str(unknown_name(name, str(given), choices))
+    if kind not in WANTED:
+        return f"{name}: {error['msg']}."
+    message = f"{name} must be {WANTED[kind].format(**bounds)}, not {reprlib.repr(given)}."
+    if bounds.get("lt") == 1 and 1 < float(given) < 100:
+        return f"{message} For {float(given):g}%, write {float(given) / 100:g}."
+    return f'{message} Name your own code as "FILE.py:NAME".' if callable(given) else message

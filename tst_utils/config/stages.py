@@ -1,22 +1,23 @@
 """Settings of the three scripts. The defaults are the paper's."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
+
+from annotated_types import Ge, Lt
 
 from tst_utils import limits
-from tst_utils.config import names
+from tst_utils.config import flags, names
+from tst_utils.config.flags import Count, NonNegative, Positive, Rate, Seed
 from tst_utils.config.inputs import DataSettings, PixelSettings
-from tst_utils.config.names import Criterion, Precision, check_calibrators, locate_shift
 from tst_utils.config.options import Settings, coerce
 from tst_utils.errors import TstError
 from tst_utils.plugins import Trust
 from tst_utils.registry import BACKBONES, CALIBRATORS, HEADS, LOSSES, Registry
 
 DEFAULT_VIEWS = 8
-DEFAULT_BINS, MOST_BINS = 10, 1000
+DEFAULT_BINS = 10
 DEFAULT_RESAMPLES = 1000
 
 Optimizer = Literal["adam", "sgd", "muon"]
@@ -24,23 +25,25 @@ Schedule = Literal["constant", "cosine", "one-cycle", "linear"]
 
 
 def checked_bins(bins: object) -> int:
-    count = coerce("bins", bins, int)
-    if not 1 <= count <= MOST_BINS:
-        raise TstError(f"--bins must be at least 1 and at most {MOST_BINS:,}, not {count}.")
-    return count
+    return coerce("bins", bins, flags.Bins)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Locations(Settings):
+    """Where data is looked for and cached."""
+
+    GROUP = flags.MACHINE
+
     data_dir: Path | None = None
     """Looked in before any download. Default: the run's, or TST_DATA_DIR."""
-    cache_dir: Path | None = None
-    """Holds decoded images and features. Default: the run's, TST_CACHE_DIR, or ~/.cache/tst."""
+    cache_dir: flags.CacheDir = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class FolderSettings(Locations):
-    """Of a command that opens stored folders."""
+    """The settings of any command that opens stored folders."""
+
+    GROUP = flags.MACHINE
 
     trust_code: bool = False
     """Run the code that a stored folder names, such as a head from your own file."""
@@ -74,6 +77,8 @@ FINE_TUNING = replace(RECIPES["paper"], epochs=5, batch_size=64)
 class BaseConfig(PixelSettings, DataSettings, FolderSettings):
     """Stage 1: train a base classifier. With no flags, the paper's WRN-28-10 on CIFAR-10."""
 
+    FIRST = ("dataset", "model", "recipe", "out", "epochs", "limit")
+    GROUP = "training"
     REGISTRIES: ClassVar[Mapping[str, Registry]] = {"model": BACKBONES, "loss": LOSSES}
 
     dataset: str = "cifar10"
@@ -81,63 +86,51 @@ class BaseConfig(PixelSettings, DataSettings, FolderSettings):
     model: str = "wrn-28-10"
     """A built-in network, a pretrained one, or your function NAME(classes) that returns an nn.Module."""
     recipe: Literal["paper", "quick"] = "paper"
-    """paper: 600 epochs of Adam. quick: 20 epochs of Muon on a schedule. The flags below win over it."""
+    """paper: 600 epochs of Adam. quick: 20 epochs of Muon on a schedule. Any other flag wins over it."""
     out: Path | None = None
     """The run's folder. Default: runs/DATASET-MODEL-LOSS, with -quick for that recipe."""
-    loss: str = "ce"
-    """Cross-entropy, focal or adaptive focal loss, or your function NAME(logits, labels)."""
-    epochs: int | None = None
+    loss: flags.Loss = "ce"
+    epochs: Annotated[int, Ge(0)] | None = None
     """Default: 600; quick: 20; a pretrained model: 5. With --init-weights, 0 adopts the weights as they are."""
-    batch_size: int | None = None
+    batch_size: Count | None = None
     """Images a step, over all processes. Default: 256, or 64 for a pretrained model."""
-    lr: float | None = None
+    lr: Positive | None = None
     """The learning rate; with a schedule, its peak. Default: 1e-4; quick: 0.2."""
-    seed: int = 1
+    seed: Seed = 1
     """Seeds the initial weights, the order and the augmentation."""
-    limit: int | None = None
-    """Use a seeded, stratified sample of at most this many images from each split."""
+    limit: flags.Limit = None
     init: Literal["paper", "torch"] | None = None
     """How the random weights of a WRN or resnet50 are drawn. Default: as in the paper, or as the run was begun."""
     init_weights: Path | None = None
     """Start from this .safetensors file. A missing or extra key is an error."""
-    select: Criterion = "loss"
-    """Keep the epoch that is best by this figure on the validation set."""
-    precision: Precision = "auto"
+    select: flags.Select = "loss"
+    precision: flags.Precision = "auto"
     """auto: the launcher's choice, else bf16 on a GPU that has it, fp16 on other GPUs, and fp32 on a CPU."""
     optimizer: Optimizer | None = None
     """SGD and Muon use Nesterov momentum of 0.9. Default: adam; quick: muon."""
-    weight_decay: float | None = None
+    weight_decay: NonNegative | None = None
     """On weight matrices and kernels only. Decoupled with Adam and Muon. Default: 0; quick: 0.02."""
     schedule: Schedule | None = None
     """one-cycle and linear warm up, then fall to 0 along a cosine or a line. Default: constant; quick: linear."""
-    label_smoothing: float = 0.0
+    label_smoothing: Annotated[float, Ge(0), Lt(1)] = 0.0
     """The share of each target that is spread over all classes."""
     augment: Literal["auto", "on", "off"] = "auto"
     """Pad, crop and flip. auto: on for CIFAR, off for other data."""
-    bn_momentum: float | None = None
+    bn_momentum: Rate | None = None
     """BatchNorm momentum of a WRN. Default: 0.01, which lags in a short run; quick: 0.1."""
-    image_size: int | None = None
+    image_size: Annotated[int, Ge(8)] | None = None
     """The side of the model's input. Default: the model's own, else the data set's, else 32."""
-    split_seed: int = 0
-    """Seeds the validation split and --limit, apart from training."""
-    skip_damaged: bool = False
-    """Leave out image files that cannot be read, instead of stopping."""
-    grad_accum: int = 1
+    split_seed: flags.SplitSeed = 0
+    skip_damaged: flags.SkipDamaged = False
+    grad_accum: Count = 1
     """Run each batch in this many pieces, to need less memory. The global batch stays the same."""
-    compile: bool = False
+    compile: flags.Compile = False
     """Compile the network, and on one GPU replay each step as a CUDA graph."""
-    checkpoint_minutes: float = 10.0
-    """Save the state this often, and on a stop signal. 0 saves it after every epoch."""
+    checkpoint_minutes: flags.CheckpointMinutes = 10.0
 
     def validate(self) -> None:
         names.check_model(self.model)
         LOSSES.check(self.loss)
-        self.at_least(0, "epochs", "seed", "split_seed", "weight_decay", "checkpoint_minutes")
-        self.at_least(1, "batch_size", "limit", "grad_accum")
-        self.at_least(8, "image_size")
-        self.between(0, math.inf, "lr")
-        self.between(0, 1, "label_smoothing", low_allowed=True)
-        self.between(0, 1, "bn_momentum")
         if self.label_smoothing and LOSSES.reference(self.loss):
             raise TstError("--label-smoothing applies to the built-in losses. Smooth the labels inside your own.")
         if self.recipe == "quick" and self.pretrained:
@@ -181,7 +174,7 @@ class BaseConfig(PixelSettings, DataSettings, FolderSettings):
         return self.out or Path("runs") / f"{Path(self.dataset).name}-{model}-{LOSSES.label(self.loss)}{recipe}"
 
     def resolved(self) -> "BaseConfig":
-        """With every default that depends on another setting written out."""
+        """These settings, with every default that depends on another one written out."""
         augment: Literal["on", "off"] = "on" if self.augmented else "off"
         images = self.images and names.locate_images(self.images, Path(self.dataset))
         init_matters = self.init_weights is None and (self.model == "resnet50" or names.wrn_shape(self.model))
@@ -193,53 +186,50 @@ class BaseConfig(PixelSettings, DataSettings, FolderSettings):
 class HeadConfig(FolderSettings):
     """Stage 2: train a TST or V-TST head on a run's frozen features, all seeds at once."""
 
+    FIRST = ("base", "method", "latent_dim", "seeds", "epochs", "name")
+    GROUP = "training"
     REGISTRIES: ClassVar[Mapping[str, Registry]] = {"method": HEADS, "loss": LOSSES}
 
-    base: Path
-    """The run that train_base.py wrote."""
+    base: flags.Run
     method: str = "tst"
     """TST, its variational form, or your function NAME(features, classes) that returns an nn.Module."""
-    latent_dim: int = 128
+    latent_dim: Count = 128
     """Z, the width of the last hidden layer."""
     layers: Literal[1, 3, 4] = 3
     """1: D > classes. 3: D > 3Z > Z > classes. 4: D > 6Z > 3Z > Z > classes."""
-    loss: str = "ce"
-    """Cross-entropy, focal or adaptive focal loss, or your function NAME(logits, labels)."""
-    train_samples: int = 1
+    loss: flags.Loss = "ce"
+    train_samples: Count = 1
     """n, the samples of z an image in V-TST's training."""
-    kl_weight: float = 1.0
+    kl_weight: NonNegative = 1.0
     """V-TST's weight on KL / Z. A weight of Z gives the plain ELBO."""
     seeds: tuple[str, ...] = ("0-9",)
     """Numbers and ranges. More seeds extend an existing head."""
-    epochs: int | None = None
+    epochs: Count | None = None
     """Default: 40, or 5 on a pretrained model. More epochs extend an existing head."""
-    batch_size: int | None = None
+    batch_size: Count | None = None
     """Images a step for each seed. Default: 256, or 64 on a pretrained model."""
-    lr: float = 1e-4
+    lr: Positive = 1e-4
     """Adam's learning rate."""
-    views: int | None = None
+    views: Annotated[int, Ge(0)] | None = None
     """K augmented views of the training set to cycle through; 0 for none. Default: 8, or 1 without augmentation."""
-    select: Criterion = "loss"
-    """Each seed keeps the epoch that is best by this figure on the validation set."""
-    patience: int | None = None
+    select: flags.Select = "loss"
+    """Each seed keeps its own."""
+    patience: Count | None = None
     """Stop a seed after this many epochs without a better one. Default: never."""
     reestimate_bn: bool = False
     """Re-estimate BatchNorm statistics on the training set once, before features are taken."""
     name: str | None = None
     """The head's name in the run. Default: from the settings, such as vtst-z128."""
-    precision: Precision | None = None
-    """Of the backbone's pass; the head itself is float32. Default: the run's setting, which may be auto."""
-    compile: bool = False
+    precision: flags.Precision | None = None
+    """The head itself is float32. Default: the run's setting, which may be auto."""
+    compile: flags.Compile = False
     """On a GPU, replay each step as a CUDA graph. On a CPU, compile the head."""
-    checkpoint_minutes: float = 10.0
-    """Save the state at the first epoch's end after this long, and on a stop signal. 0 saves it after every epoch."""
+    checkpoint_minutes: flags.CheckpointMinutes = 10.0
+    """A head is saved only at an epoch's end."""
 
     def validate(self) -> None:
         HEADS.check(self.method)
         LOSSES.check(self.loss)
-        self.at_least(1, "latent_dim", "train_samples", "epochs", "batch_size", "patience")
-        self.at_least(0, "views", "kl_weight", "checkpoint_minutes")
-        self.between(0, math.inf, "lr")
         names.parse_seeds(self.seeds)
         names.check_folder_name("head", self.label)
 
@@ -291,7 +281,7 @@ class HeadConfig(FolderSettings):
         return [*range(min(self.views, self.epoch_count))]
 
     def resolved(self, base: BaseConfig) -> "HeadConfig":
-        """With every default that depends on the base run written out."""
+        """These settings, with every default that depends on the base run written out."""
         views = DEFAULT_VIEWS if self.views is None else self.views
         return replace(
             self,
@@ -308,41 +298,39 @@ class EvalConfig(FolderSettings):
     """Evaluate a run: the base model, a fitted temperature and every head."""
 
     POSITIONAL = ("run",)
+    FIRST = ("shift", "ood", "calibrators")
+    GROUP = "evaluation"
     REGISTRIES: ClassVar[Mapping[str, Registry]] = {"calibrators": CALIBRATORS}
 
-    run: Path
-    """The run that train_base.py wrote."""
+    run: flags.Run
     shift: str = "auto"
     """none, synthetic, your own labelled images, or official, which downloads 2.9 GB. auto: official if at hand."""
     corruptions: tuple[str, ...] = ("paper",)
     """Which corruptions: paper, standard (the usual 15), all, or their names."""
     ood: tuple[str, ...] = ("auto",)
     """none, or data sets and folders to detect as out of distribution. auto: the paper's sets."""
-    mc_samples: tuple[int, ...] = (1, 10)
+    mc_samples: tuple[Count, ...] = (1, 10)
     """Each m at which to evaluate the V-TST heads."""
-    bins: int = DEFAULT_BINS
-    """Bins of ECE and MCE."""
+    bins: flags.Bins = DEFAULT_BINS
     calibrators: tuple[str, ...] = ()
     """More rows to fit on the validation set and show."""
     heads: tuple[str, ...] | None = None
     """Only these heads. Default: all."""
     seeds: tuple[str, ...] | None = None
     """Only these seeds of each head. Default: all."""
-    resamples: int = DEFAULT_RESAMPLES
+    resamples: Annotated[int, Ge(100)] = DEFAULT_RESAMPLES
     """Bootstrap resamples of the test set."""
-    precision: Precision | None = None
-    """Of the backbone's pass. Default: the run's setting, which may be auto."""
+    precision: flags.Precision | None = None
+    """Default: the run's setting, which may be auto."""
     save_predictions: bool = False
     """Write each model's test logits to RUN/predictions, in the form that `tst score` reads."""
 
     def validate(self) -> None:
-        check_calibrators(self.calibrators)
-        locate_shift(self.shift)
+        names.check_calibrators(self.calibrators)
+        names.locate_shift(self.shift)
         names.parse_seeds(self.seeds or "0")
-        self.at_least(100, "resamples")
-        checked_bins(self.bins)
-        if not self.mc_samples or min(self.mc_samples) < 1:
-            raise TstError(f"--mc-samples takes numbers of at least 1, not {list(self.mc_samples)}.")
+        if not self.mc_samples:
+            raise TstError("--mc-samples needs a value, such as 1 10.")
         if not self.corruptions:
             raise TstError("--corruptions needs a value: paper, standard, all, or names.")
         if not self.ood or (len(self.ood) > 1 and {"auto", "none"} & set(self.ood)):
