@@ -2,17 +2,22 @@
 
 import shutil
 
+import numpy as np
 import pytest
-from helpers import QUICK_EVALUATION, ROOT, refusal
+from helpers import QUICK_EVALUATION, ROOT, overconfident_logits, refusal, run_tst
 
 
 @pytest.mark.parametrize(
     ("model", "old", "new", "message"),
     [
-        ("head", "abstain_below: 2.0", "abstain_below: .nan", "`abstain_below` must be a number"),
-        ("onnx", "abstain_below: 2.0", "abstain_below: high", "`abstain_below` must be a number"),
-        ("head", "error_rate: 0.05", "error_rate: true", "`error_rate` must be a number"),
+        ("head", "abstain_below: 2.0", "abstain_below: .nan", "`abstain_below` must be a finite number"),
+        ("onnx", "abstain_below: 2.0", "abstain_below: high", "`abstain_below` must be a finite number"),
+        ("head", "error_rate: 0.05", "error_rate: true", "`error_rate` must be a finite number"),
         ("head", "error_rate: 0.05", "error_rate: 0.05\n  error_rate: 0.1", "given twice"),
+        ("head", "error_rate: 0.05", "error_rate: 0.05\n  coverge: 0.9", "`coverge` is not a known entry"),
+        ("head", "  error_rate: 0.05\n", "", "`error_rate` is missing"),
+        ("head", "ood_acceptance: 0.95", "ood_acceptance: null", "`ood_acceptance` must be a finite number"),
+        ("head", "outputs: 9", "outputs: 9\n  taps: [3]", "`taps` must be a set of"),
         ("head", "- Dress", "- Coat", "'Coat' more than once"),
         ("head", "- Dress", "- 7", "must hold text"),
         ("head", "- Dress\n", "", "8 names, and the model 9 outputs"),
@@ -52,8 +57,9 @@ def test_a_wrong_value_in_a_runs_record_is_named(tmp_path, old, new):
     ("old", "new", "message"),
     [
         ("guaranteed: false", "guaranteed: perhaps", "`guaranteed` must be true or false"),
-        ("coverage: 0.9", "coverage: 90", "`coverage` must be a number between 0 and 1"),
+        ("coverage: 0.9", "coverage: 90", "`coverage` must be below 1"),
         ("abstain_below:\n", "abstain_below:\n  - 0.5\n", "a list of one for each class"),
+        ("columns: 3", "columns: 3\n  reading: {headers: [a, b, 3]}", "`headers` must be text"),
         ("role: resampled", "role: spare", "Unknown role"),
         ("pool: 1200", "pool: 0", "`pool` must be at least"),
         ("  digest: ", "  digest: a", "another held-out.safetensors"),
@@ -64,3 +70,15 @@ def test_a_wrong_value_about_a_promise_is_named(tmp_path, old, new, message):
     assert old in record.read_text()
     record.write_text(record.read_text().replace(old, new))
     assert message in refusal("export", tmp_path / "model", "--out", tmp_path / "new")
+
+
+def test_a_calibration_of_predictions_that_stored_the_default_heads_can_be_repeated(tmp_path):
+    logits, labels = overconfident_logits(300)
+    np.savez(tmp_path / "given.npz", logits=logits, labels=labels)
+    words = "calibrate", "--predictions", tmp_path / "given.npz", "--error-rate", "none", "--out", tmp_path / "model"
+    run_tst(*words)
+    record = tmp_path / "model/calibrated.yaml"
+    assert "latent_dims: []" in record.read_text()
+    record.write_text(stored := record.read_text().replace("latent_dims: []", "latent_dims: [32, 64, 128]"))
+    run_tst(*words)
+    assert record.read_text() == stored

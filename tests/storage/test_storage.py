@@ -10,7 +10,8 @@ from helpers import contents, run_tst
 from tst_utils import TstError
 from tst_utils.storage.arrays import map_array
 from tst_utils.storage.files import atomic_path, derive_seed
-from tst_utils.storage.formats import Format, Migration
+from tst_utils.storage.formats import Format
+from tst_utils.storage.migrations import Migration
 
 OLDER, OLD, NEW = (f"{digit * 32}.npy" for digit in "012")
 

@@ -1,91 +1,98 @@
-"""Checks of calibrated.yaml, which people do edit."""
+"""What calibrated.yaml must hold. It is checked whenever it is read, since people do edit it."""
 
-import math
-import reprlib
-from collections.abc import Collection, Sequence
-from dataclasses import fields
-from typing import Any
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, TypeVar
 
+from pydantic import BaseModel, BeforeValidator, Field
+
+from tst_utils.config.flags import Rate, ServedPrecision
 from tst_utils.config.names import check_classes
-from tst_utils.data.predictions import PredictionForm, Reading
+from tst_utils.config.options import validated
 from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.decisions.thresholds import ALL_CLASSES, NEVER, TOP_CLASS_ONLY
-from tst_utils.errors import TstError, unknown_name
+from tst_utils.errors import TstError
 from tst_utils.registry import CALIBRATORS
 from tst_utils.storage.formats import checked_field
 
-# A cosine can pass 1 by rounding, and a bound of -2 or 2 is a fair way to turn the verdict off or on.
-THRESHOLD_RANGES = {
-    "error_rate": (0, 1),
-    "confidence": (0, 1),
-    "coverage": (0, 1),
-    "abstain_below": (0, NEVER),
-    "shortlist_from": (ALL_CLASSES, TOP_CLASS_ONLY),
-    "ood_acceptance": (0, 1),
-    "ood_below": (-2, 2),
-    "class_bias": (-1e6, 1e6),
-}
-RATES = ("error_rate", "confidence", "coverage")
-BY_CLASS = ("abstain_below", "shortlist_from", "class_bias")
-PRECISIONS = ("fp32", "fp16", "bf16")
-SWITCHES = ("per_class", "guaranteed")
+T = TypeVar("T")
+ByClass = Annotated[list[T], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
+"""One value for all classes, or a list of one for each."""
 
 
-def _check_thresholds(thresholds: dict[str, Any], classes: int, optional: Collection[str]) -> None:
-    for name in thresholds.keys() - {*THRESHOLD_RANGES, *SWITCHES}:
-        raise unknown_name("threshold", str(name), [*THRESHOLD_RANGES, *SWITCHES])
-    for name in SWITCHES:
-        checked_field(thresholds, name, bool)
-    for name, (low, high) in THRESHOLD_RANGES.items():
-        given = thresholds.get(name, math.nan)
-        if given is None and name in optional:
-            continue
-        is_by_class = name in BY_CLASS and isinstance(given, list) and len(given) == classes
-        for value in given if is_by_class else [given]:
-            if type(value) not in (int, float) or not low <= value <= high or (name in RATES and value in (0, 1)):
-                wanted = f"between {low} and {high}" if name in RATES else f"from {low:g} to {high:g}"
-                wanted += ", or a list of one for each class" if name in BY_CLASS else ""
-                raise TstError(f"`{name}` must be a number {wanted}, not {reprlib.repr(thresholds.get(name))}.")
+class _Part(BaseModel, allow_inf_nan=False, defer_build=True):
+    """A part of the record. An entry with a default may be left out."""
 
 
-def _check_calibrator(calibrator: dict[str, Any]) -> None:
-    CALIBRATORS.check(checked_field(calibrator, "kind", str))
+class _Thresholds(_Part, extra="forbid"):
+    error_rate: Rate | None
+    confidence: Rate
+    coverage: Rate | None
+    per_class: bool
+    guaranteed: bool
+    abstain_below: ByClass[Annotated[float, Field(ge=0, le=NEVER)]]
+    shortlist_from: ByClass[Annotated[float, Field(ge=ALL_CLASSES, le=TOP_CLASS_ONLY)]]
+    class_bias: ByClass[Annotated[float, Field(ge=-1e6, le=1e6)]]
+    ood_acceptance: Annotated[float, Field(ge=0, le=1)] | None
+    # A cosine can pass 1 by rounding, and a bound of -2 or 2 is a fair way to turn the verdict off or on.
+    ood_below: Annotated[float, Field(ge=-2, le=2)] | None
 
 
-def _check_backbone(backbone: dict[str, Any]) -> None:
-    checked_field(backbone, "digest", str)
-    Preprocessing.from_dict(checked_field(backbone, "preprocessing", dict))
-    if checked_field(backbone, "architecture", str) != "onnx":
-        checked_field(backbone, "outputs", int)
-    if (precision := backbone.get("precision", "fp32")) not in PRECISIONS:
-        raise unknown_name("`precision`", str(precision), PRECISIONS)
-    checked_field({"mirror": False} | backbone, "mirror", bool)
-    for hook in checked_field({"taps": []} | backbone, "taps", list):
-        for name in ("position", "channels"):
-            checked_field(checked_field({"taps": hook}, "taps", dict), name, int)
+class _Hook(_Part):
+    position: int
+    channels: int
 
 
-def _check_onnx(onnx: dict[str, Any]) -> None:
-    checked_field(onnx, "refused" if "refused" in onnx else "digest", str)
+class _Backbone(_Part):
+    architecture: str
+    digest: str
+    preprocessing: dict
+    precision: ServedPrecision = "fp32"
+    mirror: bool = False
+    taps: list[_Hook] = Field(default_factory=list)
 
 
-def _check_predictions(form: dict[str, Any], classes: tuple[str, ...]) -> None:
-    if "columns" not in form or form.get("kind") not in ("logits", "probs"):
-        raise TstError("`predictions` must have a `kind`, which is logits or probs, and its `columns`.")
-    check_class_count(classes, max(2, checked_field(form, "columns", int)))
-    form = {"floor": 0.5, "like_probabilities": False, "reading": {}} | form
-    reading = checked_field(form, "reading", dict)
-    for part, known in ((form, PredictionForm), (reading, Reading)):
-        for name in part.keys() - set(names := [field.name for field in fields(known)]):
-            raise unknown_name("entry of `predictions`", str(name), names)
-    checked_field(form, "like_probabilities", bool)
-    if type(form["floor"]) is not float or not 0 < form["floor"] < 1:
-        raise TstError("`floor` must be a number between 0 and 1.")
-    for name, value in reading.items():
-        for text in checked_field(reading, name, list) if name in ("score_columns", "headers") else [value or ""]:
-            checked_field({name: text}, name, str)
-    if len(reading.get("headers", ())) not in (0, form["columns"]):
-        raise TstError("`headers` must have a name for each of the `columns`, or none.")
+class _Reading(_Part, extra="forbid"):
+    score_columns: list[str] = Field(default_factory=list)
+    headers: list[str] = Field(default_factory=list)
+    label_column: str | None = None
+    group_column: str | None = None
+    kind_of: str | None = None
+
+
+class _Predictions(_Part, extra="forbid"):
+    kind: Literal["logits", "probs"]
+    columns: int
+    floor: Rate = 0.5
+    like_probabilities: bool = False
+    reading: _Reading = Field(default_factory=_Reading)
+
+
+class _Origin(_Part):
+    settings: dict
+    code: dict
+    inputs: str
+    ood: dict
+    left_out: int
+    summary: list[str]
+    choice: str
+
+
+def check_model_record(record: dict[str, Any]) -> None:
+    """Check all that serving reads, for a model of images or a calibrator of predictions."""
+    classes = check_classes(record.get("classes"))
+    checked_field(record, "method", str)
+    _check_thresholds(checked_field(record, "thresholds", dict), classes)
+    if "predictions" in record:
+        _check_predictions(checked_field(record, "predictions", dict), classes)
+    else:
+        _check_network(record)
+    if "predictions" in record or record["backbone"]["architecture"] != "onnx":
+        CALIBRATORS.check(checked_field(checked_field(record, "calibrator", dict), "kind", str))
+
+
+def check_origin(origin: Any) -> None:
+    """Check the part that says what a calibration was made from. Only a repeated calibration reads it."""
+    validated(checked_field({"origin": origin}, "origin", dict), _Origin, strict=True)
 
 
 def check_class_count(classes: Sequence[str], outputs: int) -> None:
@@ -93,35 +100,29 @@ def check_class_count(classes: Sequence[str], outputs: int) -> None:
         raise TstError(f"`classes` has {len(classes)} names, and the model {outputs} outputs.")
 
 
-def check_model_record(record: dict[str, Any]) -> None:
-    classes = check_classes(record.get("classes"))
-    checked_field(record, "method", str)
-    thresholds = checked_field(record, "thresholds", dict)
-    if "predictions" in record:
-        _check_thresholds(thresholds, len(classes), optional=("error_rate", "coverage", "ood_acceptance", "ood_below"))
-        _check_predictions(checked_field(record, "predictions", dict), classes)
-    else:
-        backbone = checked_field(record, "backbone", dict)
-        without_features = ("ood_acceptance", "ood_below") if backbone.get("features") is False else ()
-        _check_thresholds(thresholds, len(classes), optional=("error_rate", "coverage", *without_features))
-        _check_backbone(backbone)
-        if "onnx" in record:
-            _check_onnx(checked_field(record, "onnx", dict))
-    if "predictions" in record or record["backbone"]["architecture"] != "onnx":
-        _check_calibrator(checked_field(record, "calibrator", dict))
+def _check_thresholds(thresholds: dict[str, Any], classes: Sequence[str]) -> None:
+    validated(thresholds, _Thresholds, strict=True)
+    for name, value in thresholds.items():
+        if isinstance(value, list) and len(value) != len(classes):
+            raise TstError(f"`{name}` must be a number, or a list of one for each class, not of {len(value)}.")
 
 
-def check_origin(origin: Any) -> None:
-    """Serving does not need this part. A repeated calibration does."""
-    record = {"ood": {}, "left_out": 0, "code": {}} | checked_field({"origin": origin}, "origin", dict)
-    for name, kind in {
-        "settings": dict,
-        "inputs": str,
-        "ood": dict,
-        "left_out": int,
-        "code": dict,
-        "choice": str,
-    }.items():
-        checked_field(record, name, kind)
-    for sentence in checked_field(record, "summary", list):
-        checked_field({"summary": sentence}, "summary", str)
+def _check_predictions(stored: dict[str, Any], classes: Sequence[str]) -> None:
+    form = validated(stored, _Predictions, strict=True)
+    check_class_count(classes, max(2, form.columns))
+    if len(form.reading.headers) not in (0, form.columns):
+        raise TstError("`headers` must have a name for each of the `columns`, or none.")
+
+
+def _check_network(record: dict[str, Any]) -> None:
+    backbone = checked_field(record, "backbone", dict)
+    validated(backbone, _Backbone, strict=True)
+    Preprocessing.from_dict(backbone["preprocessing"])
+    if backbone["architecture"] != "onnx":
+        checked_field(backbone, "outputs", int)
+    if backbone.get("features") is not False:  # Only a network without features has no OOD score.
+        for name in ("ood_acceptance", "ood_below"):
+            checked_field(record["thresholds"], name, float)
+    if "onnx" in record:
+        onnx = checked_field(record, "onnx", dict)
+        checked_field(onnx, "refused" if "refused" in onnx else "digest", str)

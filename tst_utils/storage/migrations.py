@@ -1,9 +1,22 @@
-"""From each stored version of a format to the next. A function here never changes once its version is released."""
+"""All that old files need, so that the rest of the code knows one version of each format.
 
+A step leads from one version to the next, and never changes once its version is released.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Migration:
+    """One step, for a record and for the arrays that are stored beside it."""
+
+    record: Callable[[Record], Record]
+    arrays: Callable[[dict[str, Any]], dict[str, Any]] = dict
 
 
 def checkpoint_1_to_2(info: Record) -> Record:
@@ -93,3 +106,34 @@ def model_5_to_6(record: Record) -> Record:
             if all(value == 2 for value in (below if isinstance(below, list) else [below])):
                 return record | {"thresholds": thresholds | {"guaranteed": False}}
     return record
+
+
+CHECKPOINT = (Migration(checkpoint_1_to_2),)
+RUN = (Migration(run_1_to_2), Migration(run_2_to_3), Migration(run_3_to_4))
+MODEL = (
+    Migration(model_1_to_2, model_arrays_1_to_2),
+    Migration(model_2_to_3),
+    Migration(model_3_to_4),
+    Migration(model_4_to_5),
+    Migration(model_5_to_6),
+)
+
+# Entries that were added without a new version, and so may be missing from a record of any version.
+
+
+def complete_run(record: Record) -> Record:
+    return {"files": {}, "model_files": None, "code": {}} | record
+
+
+def complete_head(record: Record) -> Record:
+    return {"code": {}} | record
+
+
+def complete_model(record: Record) -> Record:
+    if not (isinstance(origin := record.get("origin"), dict) and origin):  # An exported copy has an empty one.
+        return record
+    match origin:
+        # These were the default, and were stored also for predictions, which have no heads.
+        case {"settings": {"predictions": str(), "latent_dims": [32, 64, 128]} as settings}:
+            origin = origin | {"settings": settings | {"latent_dims": []}}
+    return record | {"origin": {"ood": {}, "left_out": 0, "code": {}} | origin}
