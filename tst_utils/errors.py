@@ -21,10 +21,14 @@ class Finding(Exception):
 
 
 class CheckFailed(Finding):
+    """The images drifted, or their labels show that the promise is broken."""
+
     status = 3
 
 
 class AnswersNothing(Finding):
+    """The model is stored, but its error rate could not be proved."""
+
     status = 4
 
 
@@ -63,7 +67,7 @@ def reading(path: object, remedy: str = "Restore it from a good copy.") -> Itera
 
 @contextmanager
 def checking(path: object) -> Iterator[None]:
-    """As `reading`, and a check that fails inside names `path` too."""
+    """Blame `path` as `reading` does, and also for a check that fails inside."""
     with reading(path):
         try:
             yield

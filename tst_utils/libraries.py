@@ -12,11 +12,8 @@ from typing import Any
 
 from tst_utils.errors import TstError
 
-# The libraries that a light install lacks.
-
-
+# The libraries that a light install may lack. Each small one is of use on its own.
 SMALL = ("onnx", "onnxruntime", "pyarrow", "openpyxl", "matplotlib")
-"""Each is of use on its own."""
 FOR_TRAINING = ("torch", "torchvision", "accelerate", "datasets", "transformers", "evaluate", "tensorboard")
 FOR_DOWNLOADS = ("requests", "huggingface_hub")
 
@@ -33,7 +30,7 @@ def lacking(library: str, purpose: str = "This") -> TstError:
 
 
 def require(purpose: str, *libraries: str) -> None:
-    """Before long work, and without the time that an import takes."""
+    """Raise TstError if a library is missing. It imports none, so it is cheap before long work."""
     for library in libraries:
         if not is_installed(library):
             raise lacking(library, purpose)
@@ -41,6 +38,7 @@ def require(purpose: str, *libraries: str) -> None:
 
 @contextmanager
 def naming_missing_libraries() -> Iterator[None]:
+    """Turn the failed import of a library that a light install lacks into advice on what to install."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -49,21 +47,16 @@ def naming_missing_libraries() -> Iterator[None]:
         raise
 
 
-# Names that a package imports on first use.
-
-
 @naming_missing_libraries()
 def import_on_use(package: str, homes: Mapping[str, str], name: str) -> Any:
-    """With its first two arguments bound, a module's `__getattr__`."""
+    """A name that `package` imports on first use. With its first two arguments bound, this is its `__getattr__`."""
     if name not in homes:
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
     return pkgutil.resolve_name(f"{package}.{homes[name]}:{name}")
 
 
-# Hugging Face's `evaluate`, which the project's evaluate.py hides when its folder is on the path.
-
-
 def import_evaluate() -> ModuleType:
+    """Hugging Face's `evaluate`, which the project's evaluate.py hides when its folder is on the path."""
     if hasattr(loaded := sys.modules.get("evaluate"), "__path__"):
         return sys.modules["evaluate"]
     folders = [folder for folder in sys.path if not (Path(folder) / "evaluate.py").is_file()]

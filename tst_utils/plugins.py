@@ -43,13 +43,13 @@ def name_in(reference: str) -> str:
 
 
 def file_in(reference: str) -> Path | None:
-    """None for MODULE:NAME."""
+    """The file of FILE.py:NAME, or None for MODULE:NAME."""
     place = reference.rpartition(":")[0]
     return Path(place).expanduser() if place.endswith(".py") else None
 
 
 def locate_code(reference: str, beside: Path | None = None) -> str:
-    """With an absolute path, so that a run finds it from anywhere. The folder `beside` is looked in first."""
+    """The reference with an absolute path, so that a run finds it from anywhere. `beside` is looked in first."""
     if file := file_in(reference):
         if beside and (beside / file).is_file():
             file = beside / file
@@ -61,7 +61,7 @@ def locate_code(reference: str, beside: Path | None = None) -> str:
 
 
 def _module_file(module: str) -> Path | None:
-    """Found a package at a time, since `find_spec` would import the packages above it."""
+    """A module's file, found a package at a time, since `find_spec` would import the packages above it."""
     top, *inner = module.split(".")
     spec = importlib.util.find_spec(top)
     for name in inner:
@@ -69,7 +69,7 @@ def _module_file(module: str) -> Path | None:
     return Path(spec.origin) if spec and spec.origin else None
 
 
-def code_root(reference: str) -> Path | None:
+def _code_root(reference: str) -> Path | None:
     """The folder that the code's own imports count from. None if its module is gone."""
     if file := file_in(reference):
         return file.parent
@@ -96,7 +96,7 @@ def source_files(reference: str) -> list[Path]:
     first = file_in(reference) or _module_file(reference.rpartition(":")[0])
     if not (first and first.is_file()):
         return []
-    files, root = [first], code_root(reference) or first.parent
+    files, root = [first], _code_root(reference) or first.parent
     if "site-packages" in root.parts:  # A library's imports would be thousands of files.
         return files
     for file in files:  # The list grows as it is read.
@@ -114,7 +114,7 @@ def _files_digest(files: list[Path], name: str = "") -> str:
 
 
 def code_digest(reference: str) -> str | None:
-    """The same wherever the files lie. None if they are gone."""
+    """A digest of the code's files, which is the same wherever they lie. None if they are gone."""
     files = source_files(reference)
     return _files_digest(files, name_in(reference)) if files else None
 
@@ -162,7 +162,7 @@ def _importing_from(folder: Path, files: list[Path]) -> Iterator[None]:
 
 
 def _run_file(files: list[Path]) -> ModuleType:
-    """Once for each content."""
+    """The module that the first file makes. It runs once for each content."""
     file, *imported = files
     name = f"user_code_{_files_digest(files)}"
     if name not in sys.modules:
@@ -178,6 +178,7 @@ def _run_file(files: list[Path]) -> ModuleType:
 
 
 def load_code(reference: str) -> Any:
+    """Run the user's code, and return the object that the reference names."""
     reference = locate_code(reference)
     place, _, name = reference.rpartition(":")
     with blaming(reference):

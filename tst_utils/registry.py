@@ -15,6 +15,8 @@ from tst_utils.plugins import is_reference, load_code, locate_code, name_in
 
 @dataclass(frozen=True)
 class Registry:
+    """The built-in choices of one kind, by name. A reference to a user's code may stand for any of them."""
+
     kind: str
     entries: Mapping[str, str]
     code_prefix: str = ""
@@ -41,7 +43,7 @@ class Registry:
             raise unknown_name(self.kind, name, self.choices)
 
     def label(self, name: str) -> str:
-        """What folders and results call it."""
+        """The name that folders and results give this choice."""
         reference = self.reference(name)
         return name_in(reference) if reference else name
 
@@ -50,7 +52,7 @@ class Registry:
         return self.code_prefix + locate_code(reference, beside) if reference else name
 
     def load(self, name: str) -> Any:
-        """This runs a user's code. A name that a folder gave must come through `StoredCode.open` first."""
+        """The named object. A user's code runs here, so a folder's must come through `StoredCode.open` first."""
         self.check(name)
         if reference := self.reference(name):
             return load_code(reference)

@@ -1,4 +1,7 @@
-"""How files are written (atomically, under locks, through links and pipes), and their digests."""
+"""How files are written (atomically, under locks, through links and pipes), and their digests.
+
+`ownership` says where they may go.
+"""
 
 import csv
 import filecmp
@@ -21,37 +24,40 @@ from tst_utils.console import escaped, size_on_disk
 from tst_utils.errors import TstError, reading
 from tst_utils.parallel import Processes
 
-# Digests of values and files, and the seeds that derive from them.
-
-
-def digest(*parts: Any) -> str:
-    """A digest of buffers and of plain values that JSON can hold."""
-    state = xxhash.xxh3_128()
-    for part in parts:
-        data = part if isinstance(part, bytes | memoryview) else json.dumps(part, sort_keys=True).encode()
-        state.update(xxhash.xxh3_128_digest(data))
-    return state.hexdigest()
-
-
-def file_digest(path: Path) -> str:
-    state = xxhash.xxh3_128()
-    with reading(path), path.open("rb") as stream:
-        while block := stream.read(1 << 20):
-            state.update(block)
-    return state.hexdigest()
-
-
-def derive_seed(*parts: str | int) -> int:
-    """A seed for one purpose, so that nothing random depends on what ran before it or beside it."""
-    return int(digest(*parts)[:15], 16)
-
-
-# How files are written: atomically, under locks, and through links and pipes. `ownership` says where they may go.
-
-
 PARTIAL_SUFFIX = ".partial"
 UNFINISHED_MARKER = ".unfinished"
 MODEL_RECORD = "calibrated.yaml"
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    with atomic_path(path) as scratch:
+        scratch.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """Yield a scratch path for a file or a folder, which takes the place of `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    remove_partial_files(path.parent, "")
+    with scratch_beside(path) as scratch:
+        yield scratch
+        for file in [scratch, *scratch.rglob("*")]:
+            if file.is_file():
+                with file.open("r+b") as stream:
+                    os.fsync(stream.fileno())
+        if scratch.is_dir() and path.exists():
+            # A rename cannot replace a folder, so the old one steps aside until the new one is in place.
+            with scratch_beside(path) as old:
+                path.rename(old)
+                scratch.rename(path)
+        else:
+            _replace(path, scratch)
+
+
+def _replace(path: Path, new: Path) -> None:
+    if path.is_file():
+        shutil.copymode(path, new)
+    new.replace(path)
 
 
 @contextmanager
@@ -87,32 +93,6 @@ def remove_partial_files(folder: Path, pattern: str = "**/") -> None:
             remove(Path(lock.lock_file))
 
 
-@contextmanager
-def atomic_path(path: Path) -> Iterator[Path]:
-    """Yield a scratch path for a file or a folder, which takes the place of `path` if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    remove_partial_files(path.parent, "")
-    with scratch_beside(path) as scratch:
-        yield scratch
-        for file in [scratch, *scratch.rglob("*")]:
-            if file.is_file():
-                with file.open("r+b") as stream:
-                    os.fsync(stream.fileno())
-        if scratch.is_dir() and path.exists():
-            # A rename cannot replace a folder, so the old one steps aside until the new one is in place.
-            with scratch_beside(path) as old:
-                path.rename(old)
-                scratch.rename(path)
-        else:
-            _replace(path, scratch)
-
-
-def _replace(path: Path, new: Path) -> None:
-    if path.is_file():
-        shutil.copymode(path, new)
-    new.replace(path)
-
-
 def real_path(path: Path) -> Path:
     """The path with its links followed, also to what does not exist yet."""
     with suppress(FileNotFoundError, NotADirectoryError):
@@ -121,7 +101,7 @@ def real_path(path: Path) -> Path:
 
 
 def standard_stream(path: Path) -> int | None:
-    """1 or 2 where the path leads to standard output or error, even if the shell has pointed that at a file."""
+    """The descriptor of standard output or error if the path leads there, even where that is a file."""
     for descriptor in (1, 2):
         with suppress(OSError):
             if os.path.samestat(path.stat(), os.fstat(descriptor)):
@@ -130,6 +110,7 @@ def standard_stream(path: Path) -> int | None:
 
 
 def is_stream(path: Path) -> bool:
+    """Whether the path leads to standard output or error, a pipe or a device."""
     return bool(standard_stream(path)) or (path.exists() and not (path.is_file() or path.is_dir()))
 
 
@@ -155,15 +136,10 @@ def remove(path: Path) -> None:
 
 
 def numbered(path: Path) -> Iterator[Path]:
-    """NAME, NAME-2, NAME-3 and so on."""
+    """The paths NAME, NAME-2, NAME-3 and so on."""
     yield path
     for number in itertools.count(2):
         yield path.with_name(f"{path.name}-{number}")
-
-
-def write_atomically(path: Path, content: str | bytes) -> None:
-    with atomic_path(path) as scratch:
-        scratch.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
 
 
 def files_in(place: Path) -> list[Path]:
@@ -180,7 +156,7 @@ def scratch_in(folder: Path) -> Iterator[Path]:
 
 
 def move_files(source: Path, folder: Path, last: str = "") -> None:
-    """Each file replaces the one of its name, and the folder's other files stay."""
+    """Move the files of `source` into `folder`, each over the one of its name. The folder's other files stay."""
     for file in sorted(files_in(source), key=lambda file: (file.name == last, file)):
         target = folder / file.relative_to(source)
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -245,7 +221,7 @@ def sole_writer(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def writing(folder: Path, processes: Processes) -> Iterator[None]:
-    """As `sole_writer`, for a job of any number of processes."""
+    """Hold `folder` against other writers, for a job of any number of processes."""
     check_weights_path(folder)
     with ExitStack() as stack:
         processes.on_main(lambda: stack.enter_context(sole_writer(folder)))
@@ -262,6 +238,7 @@ def waiting_lock(path: Path) -> filelock.BaseFileLock:
 
 
 def require_disk(folder: Path, needed: int, purpose: str) -> None:
+    """Raise TstError unless the folder's disk has this many bytes free."""
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     free = shutil.disk_usage(existing).free
     if needed > free:
@@ -269,3 +246,28 @@ def require_disk(folder: Path, needed: int, purpose: str) -> None:
             f"{purpose} needs {size_on_disk(needed)} in {folder}, which has {size_on_disk(free)} free. "
             "Free some space (see `tst cache`), or choose another disk with --cache-dir or --out."
         )
+
+
+# Digests of values and files, and the seeds that derive from them.
+
+
+def digest(*parts: Any) -> str:
+    """A digest of buffers and of plain values that JSON can hold."""
+    state = xxhash.xxh3_128()
+    for part in parts:
+        data = part if isinstance(part, bytes | memoryview) else json.dumps(part, sort_keys=True).encode()
+        state.update(xxhash.xxh3_128_digest(data))
+    return state.hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    state = xxhash.xxh3_128()
+    with reading(path), path.open("rb") as stream:
+        while block := stream.read(1 << 20):
+            state.update(block)
+    return state.hexdigest()
+
+
+def derive_seed(*parts: str | int) -> int:
+    """A seed for one purpose, so that nothing random depends on what ran before it or beside it."""
+    return int(digest(*parts)[:15], 16)

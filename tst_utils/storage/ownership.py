@@ -1,4 +1,10 @@
-"""What a command may replace, and which local paths it may pass on."""
+"""What a command may replace, and which local paths it may pass on. One rule holds for every output:
+
+- A new name, an empty file, a pipe or a device is free.
+- An input is never replaced, and neither is a part of a stored model, run or study.
+- A file that the same command wrote is replaced. Its content shows that, and not its name.
+- Any other file is replaced only with --overwrite.
+"""
 
 import json
 import os
@@ -23,16 +29,10 @@ from tst_utils.storage.files import (
     write_atomically,
 )
 
-# The one rule for what a command may replace.
-#
-# - A new name, an empty file, a pipe or a device is free.
-# - An input is never replaced, and neither is a part of a stored model, run or study.
-# - A file that the same command wrote is replaced. Its content shows that, and not its name.
-# - Any other file is replaced only with --overwrite.
+# What a folder may hold, as a message calls it.
+RUN, MODEL, STUDY = "a run", "a calibrated model", "a study"
+STUDY_REPORT, SCORE, CHECK = "a study's report", "a score report", "a check's report"
 
-
-RUN, MODEL, STUDY, STUDY_REPORT, SCORE = "a run", "a calibrated model", "a study", "a study's report", "a score report"
-CHECK = "a check's report"
 CHECK_FIGURES = "check.json"
 RUN_SPLIT, TRAINED_ON, SEEN = IMAGE_RECORDS = "split.npz", "trained-on.npy", "seen.npz"
 MODEL_ONNX = "model.onnx"
@@ -44,11 +44,13 @@ SCORED_FILE = ".scored"
 PAGE = ("report.html", "tables", "figures")
 REPORT = (*PAGE, "results.csv", "evaluation.json")
 STORED = (*REPORT, "model.safetensors", "model", "code")
+# The files and folders that make up each stored thing.
 PARTS = {
     MODEL: (*STORED, MODEL_RECORD, MODEL_ONNX, CLASSIFIER_ONNX, "calibrator.safetensors", "held-out.safetensors"),
     RUN: (*STORED, RUN_RECORD, *IMAGE_RECORDS, "checkpoint.safetensors", "heads", "batch-norm"),
     STUDY: ("report.html", "bases", "evaluations", "reports"),
 }
+# What shows that a report wrote a file of this name.
 SIGNATURES = {
     "report.html": rb'<p class="note">Made by tst ',
     "results.csv": rb"\A(base,)?model,seed,mc_samples,data,metric,value\n",
@@ -69,6 +71,7 @@ def _is_study(folder: Path) -> bool:
 
 
 def owner_of(folder: Path) -> str | None:
+    """The kind of output that the folder holds, if any."""
     if (folder / MODEL_RECORD).exists() or (folder / CALIBRATING_MARKER).exists():
         return MODEL
     if holds_a_run(folder) and (folder / RUN_SPLIT).exists():
@@ -90,7 +93,7 @@ def stored_files(place: Path) -> Iterator[Path]:
 
 
 def _check_no_input(path: Path, inputs: Iterable[Path]) -> None:
-    """Links and hard links count, since files are compared and not names."""
+    """Refuse to replace an input. Links and hard links count, since files are compared and not names."""
     if not (replaced := {(state.st_dev, state.st_ino): file for file in files_in(path) for state in [file.stat()]}):
         return
     for source in inputs:

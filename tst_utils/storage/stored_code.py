@@ -25,11 +25,11 @@ class StoredCode:
 
     @property
     def is_edited(self) -> bool:
-        """False where the original is gone, as on another machine."""
+        """Whether the original has changed. False where it is gone, as on another machine."""
         return code_digest(self.reference) not in (None, self.digest)
 
     def keep_copy(self) -> None:
-        """Of a file. An installed module is left to its installer."""
+        """Copy the code's files into the folder. An installed module is left to its installer."""
         if file := file_in(self.reference):
             if code_digest(self.reference) != self.digest:
                 raise TstError(f"{self.reference} has changed since it ran, so it cannot be stored. Run it again.")
@@ -58,7 +58,7 @@ class StoredCode:
 
 
 def stored_code(settings: Settings, digests: Mapping[str, str], folder: Path) -> dict[str, StoredCode]:
-    """By setting, for a stage's settings and the digests that were stored with them."""
+    """The code that each of a stage's settings names, with the digest that was stored for it."""
     return {
         name: StoredCode(reference, str(digests.get(name)), folder)
         for name in settings.REGISTRIES

@@ -23,7 +23,7 @@ def read_only_tensor(array: np.ndarray) -> Tensor:
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """To the device, without waiting for it: only a copy from pinned memory joins its queue."""
+    """The tensor on the device, without waiting for it: only a copy from pinned memory joins its queue."""
     return tensor if tensor.device.type == device.type else tensor.pin_memory().to(device, non_blocking=True)
 
 
