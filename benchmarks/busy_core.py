@@ -1,4 +1,4 @@
-"""`make bench-busy`: training while another job keeps one core busy, beside OpenMP's own ways to wait."""
+"""`make bench-busy`: training while another job keeps one core busy, with OpenMP's two ways for threads to wait."""
 
 import argparse
 import os
@@ -17,8 +17,7 @@ from tst_utils.report.tables import Cell, Table
 from tst_utils.storage.files import remove
 from tst_utils.training.tracking import read_curves
 
-# 300,000 rounds is GNU OpenMP's default. Setting either variable turns the product's own policy off.
-POLICIES = {"product": {}, "spinning": {"GOMP_SPINCOUNT": "300000"}, "sleeping": {"OMP_WAIT_POLICY": "PASSIVE"}}
+POLICIES = {"spinning": {}, "sleeping": {"OMP_WAIT_POLICY": "PASSIVE"}}  # The first is the default.
 
 
 @contextmanager
@@ -66,32 +65,17 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         base, run = Path(scratch, "base"), Path(scratch, "run")
-        places = [
-            "--cache-dir",
-            Path(scratch, "cache"),
-            *(["--data-dir", arguments.data_dir] if arguments.data_dir else []),
-        ]
+        places = ["--cache-dir", Path(scratch, "cache")]
+        places += ["--data-dir", arguments.data_dir] if arguments.data_dir else []
         cnn = ["train-base", "--model", "cnn", "--epochs", 3, *places]
-        wrn = [
-            "train-base",
-            "--model",
-            "wrn-10-1",
-            "--dataset",
-            "demo",
-            "--batch-size",
-            64,
-            "--epochs",
-            3,
-            "--out",
-            run,
-        ]
+        wrn = ["train-base", "--model", "wrn-10-1", "--dataset", "demo", "--batch-size", 64, "--epochs", 3]
         head = ["train-head", "--base", base, "--latent-dim", 32, "--epochs", 10, "--views", 0]
         run_tst(*cnn, "--out", base)  # These two fill the cache.
         run_tst(*head)
         head_files = [base / "heads", base / "tensorboard/heads"]
         rows = [
             *rows_for("CNN stage 1", [*cnn, "--out", run], run / "tensorboard/base", [run], arguments.repeats),
-            *rows_for("WRN-10-1 stage 1", wrn, run / "tensorboard/base", [run], arguments.repeats),
+            *rows_for("WRN-10-1 stage 1", [*wrn, "--out", run], run / "tensorboard/base", [run], arguments.repeats),
             *rows_for("CNN stage 2", head, head_files[1] / "tst-z32/seed-0", head_files, arguments.repeats),
         ]
     title = "Time of the whole command (and of its training steps), against spinning on a quiet machine"

@@ -1,13 +1,11 @@
-"""Fitting the hardware: the launcher's files, emulated precision, and a machine that others use too."""
+"""Fitting the hardware: the launcher's files, emulated precision, and a GPU that cannot be used."""
 
 import importlib
 import os
 import re
 import sys
-import threading
 from datetime import timedelta
 
-import psutil
 import pytest
 import torch
 from helpers import LAUNCH, ROOT, TINY, call_tst, finish, refusal, run_tst, start
@@ -74,32 +72,6 @@ def test_the_slurm_example_uses_the_cores_and_gpus_that_were_granted(tmp_path):
     ).stdout.splitlines()
     assert cores == "--kill-on-bad-exit=1 --cpus-per-task=12"
     assert launch.endswith("--num_machines 3 --num_processes 6 --machine_rank 1 --main_process_ip first train_base.py")
-
-
-def test_an_idle_team_of_threads_lives_only_while_the_machine_is_crowded():
-    def threads():
-        return {thread.id for thread in psutil.Process().threads()}
-
-    before, kept = threads(), []
-
-    def crowded():
-        for verdict in (False, True, True, False, False):
-            kept.append(threading.current_thread() is not threading.main_thread() and len(threads() - before))
-            yield verdict
-
-    runtime.watch(runtime.team_starter(5), crowded())
-    assert kept == [False, False, 5, 5, False]
-
-
-@pytest.mark.parametrize("setting", [None, *runtime.USERS_SETTINGS])
-def test_the_users_own_wait_policy_is_respected(monkeypatch, setting):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    monkeypatch.setattr(runtime, "watch", lambda *_: None)
-    for name in runtime.USERS_SETTINGS:
-        monkeypatch.delenv(name, raising=False)
-    if setting:
-        monkeypatch.setenv(setting, "1")
-    assert runtime.spin_only_when_alone.__wrapped__() == (setting is None)
 
 
 @pytest.mark.parametrize("name", ["gpu_check", "gpu_speed"])

@@ -1,11 +1,8 @@
 """The device, the precision and the other processes, and what --compile does on them."""
 
 import ctypes
-import functools
 import os
 import platform
-import threading
-import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,7 +11,6 @@ from datetime import timedelta
 from importlib import metadata
 from typing import Any, NamedTuple, TypeVar
 
-import psutil
 import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
@@ -27,77 +23,21 @@ from tst_utils.models.devices import CPU, DTYPES, check_cpu_is_meant, check_kern
 from tst_utils.parallel import Processes
 from tst_utils.version import VERSION
 
-# Keep OpenMP's waiting threads from spinning while other jobs need the cores.
-#
-# Spinning is 10 to 20% faster on a quiet machine, and twice as slow as sleeping on a busy one. OMP_WAIT_POLICY is read
-# once, when torch loads. But GNU OpenMP also stops spinning whenever it has more threads than there are cores, so a
-# team of idle threads is kept for as long as the machine is crowded. No result depends on it.
-
-
-USERS_SETTINGS = ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME")
-WATCH_SECONDS = 0.5
-SPARE_CORES = 0.3  # Others may take this much of our cores unnoticed, as the kernel does when it writes a checkpoint.
-
-
-def _cores_that_others_use(cores: set[int]) -> Iterator[float]:
-    def spent() -> float:
-        busy = (times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in cores)
-        return sum(times.user + times.nice + times.system for times in busy) - time.process_time()
-
-    while True:
-        before, started = spent(), time.monotonic()
-        time.sleep(WATCH_SECONDS)
-        yield (spent() - before) / (time.monotonic() - started)
-
-
-def _keep_idle_team(start_team: Callable[[], object], crowded: Iterator[bool]) -> None:
-    start_team()
-    while next(crowded, False):
-        pass
-
-
-def watch(start_team: Callable[[], object], crowded: Iterator[bool]) -> None:
-    for is_crowded in crowded:
-        if is_crowded:
-            # A team ends with the thread that started it.
-            keeper = threading.Thread(target=_keep_idle_team, args=(start_team, crowded), daemon=True)
-            keeper.start()
-            keeper.join()
-
-
-def team_starter(size: int) -> Callable[[], object] | None:
-    """Runs a function that does nothing on `size` threads of torch's own OpenMP. None if that is not GNU's."""
-    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    return parallel and functools.partial(parallel, ctypes.CDLL(None).getpid, None, size, 0)
-
-
-@functools.cache
-def spin_only_when_alone() -> bool:
-    """Start watching, unless the user has chosen how threads wait. Returns whether it has started."""
-    threads = torch.get_num_threads()
-    if threads == 1 or not psutil.LINUX or any(name in os.environ for name in USERS_SETTINGS):
-        return False
-    cores = os.sched_getaffinity(0)
-    if (start_team := team_starter(len(cores) + 1)) is None:
-        return False
-    crowded = (used > max(len(cores) - threads, 0) + SPARE_CORES for used in _cores_that_others_use(cores))
-    threading.Thread(target=watch, args=(start_team, crowded), daemon=True).start()
-    return True
-
-
 T = TypeVar("T")
 
 # Processes wait long for each other when one downloads, or trains a seed more than the rest. But the wait for a
 # process that hangs must end well before a cluster's job does.
 WAIT_MINUTES = 120
 LIBRARIES = ("torch", "torchvision", "accelerate", "datasets", "transformers", "numpy", "pillow")
+TRITON_FROM = (8, 0)  # The compute capability that its documents ask for. A T4 has 7.5.
+WARM_UP_STEPS = 3  # Before a CUDA graph is captured.
 
 
 class Runtime(Processes):
     """Accelerate's PartialState, with the ways to share work. A command makes one, and passes it on."""
 
     def __init__(self, cpu: bool = False) -> None:
-        """`cpu` passes over any GPU, for a user who named the CPU."""
+        """Join the other processes, if there are any. `cpu` passes over any GPU, for a user who named the CPU."""
         if not (cpu or uses_gpu()):
             check_cpu_is_meant()
         self._state = PartialState(cpu=not uses_gpu(), timeout=_longest_wait())
@@ -122,7 +62,7 @@ class Runtime(Processes):
         return torch.cuda.get_device_name(self.device) if self.on_gpu else processor_name()
 
     def precision(self, requested: str) -> str:
-        """What will really run."""
+        """The precision that will really run, for a value of --precision."""
         native_bf16 = self.on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
         chosen = choose_precision(requested, launcher_choices().precision, self.on_gpu, native_bf16)
         if chosen == "bf16" and (not native_bf16 if self.on_gpu else processor_lacks_bf16()):
@@ -141,6 +81,7 @@ class Runtime(Processes):
         self._state.wait_for_everyone()
 
     def describe(self) -> dict[str, Any]:
+        """The hardware and the versions, as a stored record keeps them."""
         return {
             "hardware": {"device": self.device_name, "processes": self.world, "threads": torch.get_num_threads()},
             "versions": {"tst": VERSION, "python": platform.python_version()}
@@ -156,6 +97,7 @@ def _longest_wait() -> timedelta:
 
 
 def choose_precision(requested: str, launched: str | None, gpu: bool, native_bf16: bool) -> str:
+    """The flag's precision, else the launcher's, else the device's fastest."""
     fastest = "fp32"
     if gpu:
         fastest = "bf16" if native_bf16 else "fp16"
@@ -169,6 +111,7 @@ def choose_precision(requested: str, launched: str | None, gpu: bool, native_bf1
 
 @contextmanager
 def explaining_out_of_memory(remedy: str) -> Iterator[None]:
+    """Turn a lack of memory, on the host or the device, into an error that names the `remedy`."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -178,31 +121,31 @@ def explaining_out_of_memory(remedy: str) -> Iterator[None]:
 
 
 def tune_process(repeatable: bool = False) -> None:
-    """Process-wide speed settings, for the command line only: a library must not impose them."""
+    """Apply the process-wide speed settings. For the command line only: a library must not impose them."""
     if not launcher_choices().threads:
         torch.set_num_threads(own_cores())
-    spin_only_when_alone()
     torch.backends.cudnn.benchmark = not repeatable  # Timing picks the algorithm, and so the rounding.
     with warnings.catch_warnings(action="ignore"):  # torch 2.9 calls this flag outdated, yet its exporter reads it.
         torch.backends.cudnn.allow_tf32 = False  # fp32 means fp32.
     if platform.libc_ver()[0] == "glibc":
         # By default glibc hands every large tensor back to the kernel, and the next step faults it in again.
+        # Keeping them takes about 30% off a WRN's step on a CPU.
         trim_threshold, mmap_threshold = -1, -3
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_threshold, 128 << 20)
         libc.mallopt(trim_threshold, 512 << 20)
 
 
-# What --compile does: fuse a model's kernels with torch.compile, and replay a whole step as one CUDA graph.
-
-
-TRITON_FROM = (8, 0)  # The compute capability that its documents ask for. A T4 has 7.5.
-WARM_UP_STEPS = 3
+# --compile
 
 
 class SpeedUps(NamedTuple):
+    """What --compile turns on."""
+
     kernels: bool = False
+    """Fuse the model's kernels with torch.compile."""
     graph: bool = False
+    """Replay a whole step as one CUDA graph."""
 
 
 def has_compiler(runtime: Runtime) -> bool:
@@ -210,7 +153,11 @@ def has_compiler(runtime: Runtime) -> bool:
 
 
 def choose_speed_ups(runtime: Runtime, no_graph_for: str | None, wants_both: bool) -> SpeedUps:
-    """Those that this device allows. `no_graph_for` names what a graph could not replay, if there is such a thing."""
+    """The speed-ups that this device allows.
+
+    `no_graph_for` names what a graph could not replay, if there is such a thing. Unless it `wants_both`, a step that
+    gets a graph is not compiled.
+    """
     graph = runtime.on_gpu and not no_graph_for
     kernels = has_compiler(runtime) and (wants_both or not graph)
     if kernels or graph:
@@ -258,7 +205,7 @@ class GraphedStep:
         return self._outputs
 
     def _warm_up(self, inputs: tuple[Any, ...]) -> Any:
-        """A real step, in which cuDNN tunes and the optimizer makes its state. CUDA wants it off the default stream."""
+        """Run a real step, in which cuDNN tunes and the optimizer makes its state, off the default stream."""
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             outputs = self._step(*inputs)
@@ -266,7 +213,7 @@ class GraphedStep:
         return outputs
 
     def _capture(self, inputs: tuple[Any, ...]) -> None:
-        """This records the step, and does not run it."""
+        """Record the step without running it."""
         self._inputs = [value.clone() if isinstance(value, Tensor) else value for value in inputs]
         # Adam refuses a capture without this flag, and warns of any other step with it. The fused kernel ignores it.
         for group in self._optimizer.param_groups:
