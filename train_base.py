@@ -16,8 +16,8 @@ if __name__ == "__main__":
 
 import math
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
 
@@ -44,17 +44,17 @@ from tst_utils.training.base_run import (
     finish_run,
     is_already_trained,
     require_room,
-    training_splits,
 )
 from tst_utils.training.checkpoint import (
+    BestEpoch,
     CheckpointSchedule,
-    Selection,
     StopRequest,
     restore_checkpoint,
     save_checkpoint,
 )
 from tst_utils.training.recipe import learning_rate, make_optimizer, say_expected_time
 from tst_utils.training.run import Run
+from tst_utils.training.run_images import training_splits
 from tst_utils.training.runtime import (
     GraphedStep,
     Runtime,
@@ -88,12 +88,12 @@ def train_base(config: BaseConfig, runtime: Runtime) -> Run:
 
 
 def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
+    """Set up, loop and save. `earlier` is the unfinished run in the folder, if there is one."""
     # Settings
-    recipe, precision = config.full_recipe, runtime.precision(config.precision)
-    device, on_gpu = runtime.device, runtime.on_gpu
-    speed_ups = (
-        choose_speed_ups(runtime, graph_obstacle(config, runtime), wants_both=True) if config.compile else SpeedUps()
-    )
+    recipe, precision, device = config.full_recipe, runtime.precision(config.precision), runtime.device
+    speed_ups = SpeedUps()
+    if config.compile:
+        speed_ups = choose_speed_ups(runtime, graph_obstacle(config, runtime), wants_both=True)
 
     # Data: the files and their classes. The images are decoded below, at the size that the model takes.
     access = DataAccess.of(config, runtime)
@@ -110,29 +110,21 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
         load_weights(backbone.network, load_tensors(config.init_weights), config.init_weights)
     require_room(config, earlier, backbone)
 
-    # Batches
+    # Images
     splits, files = training_splits(config, earlier, access, parts, backbone.preprocessing.geometry)
     run = begin_run(config, earlier, splits, files, precision, runtime)
     train_set, val_set = (
         Batches(images, backbone.preprocessing, runtime.home_for(images.store.nbytes), device)
         for images in (splits.sets["train"], splits.sets["val"])
     )
-    steps = math.ceil(len(train_set) / recipe.batch_size)
+    steps = math.ceil(len(train_set) / recipe.batch_size)  # Of an epoch.
     say(
         f"{config.model} on {config.dataset}: {len(train_set):,} training and {len(val_set):,} validation images, "
         f"{precision} on {runtime.world} x {runtime.device_name}."
     )
 
-    # Prepare
-    AcceleratorState._reset_state()  # It keeps one precision for a process's life, and a study trains many bases.
-    has_spare_parameters = config.pretrained or backbone.foreign  # Such as a mask token, which classifying never uses.
-    accelerator = Accelerator(
-        cpu=not on_gpu,
-        mixed_precision="no" if precision == "fp32" else precision,
-        log_with="tensorboard",
-        project_dir=run.events,
-        kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=has_spare_parameters)],
-    )
+    # Optimizer, and the checkpoint to go on from
+    accelerator = new_accelerator(run, backbone, precision, runtime)
     optimizer = make_optimizer(backbone, recipe, precision)
     state = TrainingState(run, backbone, optimizer, accelerator, runtime, len(train_set))
     if run.checkpoint.exists():
@@ -140,7 +132,8 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
         within = f" and {state.step} of the next one's {steps} steps" if state.step else ""
         say(f"Going on from epoch {state.epoch}{within}.")
     say_expected_time(config, backbone, len(train_set), len(val_set), state.epoch, precision, runtime)
-    # The container takes Accelerate's wrappers, which leaves the backbone itself plain.
+
+    # The step. The container takes Accelerate's wrappers, which leaves the backbone itself plain.
     model, optimizer = accelerator.prepare(nn.Sequential(backbone), optimizer)
     if speed_ups.kernels:
         model = compiled(model)
@@ -148,45 +141,35 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
     update = partial(train_step, accelerator, model, optimizer, loss_function, config.grad_accum)
     if speed_ups.graph:
         update = GraphedStep(update, optimizer)
-    validation_figures = partial(validate, backbone, val_set, loss_function, config, precision, runtime)
 
     if recipe.epochs == 0:  # The given weights are adopted as they are.
-        state.selection, state.best = Selection(validation=validation_figures()), snapshot(backbone.state_dict())
+        state.best_epoch = BestEpoch(validation=validate(backbone, val_set, loss_function, config, precision, runtime))
+        state.best_weights = snapshot(backbone.state_dict())
         state.save()
 
-    with ExitStack() as stack:
-        # Events may run ahead of the checkpoint. After a kill those epochs are repeated, and the old events purged.
-        accelerator.init_trackers("base", init_kwargs={"tensorboard": {"purge_step": state.epoch + 1}})
-        for tracker in accelerator.trackers:
-            stack.callback(tracker.finish)
-        bar = stack.enter_context(progress("base", recipe.epochs * steps, state.epoch * steps + state.step))
-        stop = stack.enter_context(StopRequest())
+    # The loop. Nothing in a step reads a value back, so the host runs ahead of the device.
+    with (
+        tensorboard(accelerator, first_epoch=state.epoch + 1),
+        progress("base", recipe.epochs * steps, state.epoch * steps + state.step) as bar,
+        StopRequest() as stop,
+    ):
         checkpoints = CheckpointSchedule(state.save, config.checkpoint_minutes, stop, runtime)
-
-        # The loop. Nothing in a step reads a value back, so the host runs ahead of the device.
         for epoch in range(state.epoch, recipe.epochs):
             started, images_left = time.perf_counter(), len(train_set) - state.step * recipe.batch_size
-            shuffler = torch.Generator().manual_seed(derive_seed(config.seed, "order", epoch))
-            batches = torch.randperm(len(train_set), generator=shuffler).to(train_set.home).split(recipe.batch_size)
-            draws = None
-            if config.augmented:
-                draws = draw_augmentation(len(train_set), config.seed, epoch).to(train_set.home)
-            first_step, all_steps = epoch * steps, recipe.epochs * steps
-            rates = [learning_rate(recipe, (first_step + step) / all_steps) for step in range(steps)]
+            batches, augmentation = draw_epoch(config, train_set, epoch)
+            rates = [learning_rate(recipe, (epoch * steps + step) / (recipe.epochs * steps)) for step in range(steps)]
             device_rates = torch.tensor(rates, device=device)
 
             model.train()
-            for batch in batches[state.step :]:
-                seed_generators(derive_seed(config.seed, "dropout", first_step + state.step, runtime.rank), on_gpu)
-                # Shares may be uneven, so losses are summed and then weighted; `world` undoes the averaging over
-                # processes. One with no image must still join that exchange: it runs the first ones at zero weight.
-                share = batch.tensor_split(runtime.world)[runtime.rank]
-                weight = runtime.world / len(batch) if len(share) else 0.0
-                pixels, labels = train_set.take(share if len(share) else batch[:2], draws)
-                logits, losses = update(pixels, labels, weight, device_rates[state.step])
-                if len(share):
+            for step in range(state.step, steps):
+                seed = derive_seed(config.seed, "dropout", epoch * steps + step, runtime.rank)
+                seed_generators(seed, runtime.on_gpu)
+                rows, weight = own_share(batches[step], runtime)
+                pixels, labels = train_set.take(rows, augmentation)
+                logits, losses = update(pixels, labels, weight, device_rates[step])
+                if weight:
                     state.meter.add(logits, labels, loss=losses)
-                state.step += 1
+                state.step = step + 1
                 bar.advance()
                 if state.step < steps:
                     checkpoints.after_step()
@@ -194,8 +177,8 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
             training["images_per_second"] = images_left / (time.perf_counter() - started)
             training["learning_rate"] = rates[-1]
 
-            # Validation and checkpoint
-            validation = validation_figures()
+            # Evaluate, log and save
+            validation = validate(backbone, val_set, loss_function, config, precision, runtime)
             state.end_epoch(training, validation)
             runtime.on_main(partial(accelerator.log, tagged(training, validation), state.epoch))
             checkpoints.after_epoch(state.epoch, is_last=state.epoch == recipe.epochs)
@@ -204,8 +187,8 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
                 f"accuracy {validation['accuracy']:.2f}, ECE {validation['ece']:.2f}"
             )
 
-    backbone.load_state_dict(state.best)
-    return runtime.on_main(lambda: finish_run(run, backbone, state.selection))
+    backbone.load_state_dict(state.best_weights)
+    return runtime.on_main(lambda: finish_run(run, backbone, state.best_epoch))
 
 
 def train_step(
@@ -241,17 +224,29 @@ def train_step(
     return torch.cat(all_logits), torch.cat(all_losses)
 
 
-def graph_obstacle(config: BaseConfig, runtime: Runtime) -> str | None:
-    """What keeps a step from being replayed. Code from elsewhere may branch or count in Python."""
-    if runtime.world > 1:
-        return "several processes"
-    return "a network or a loss from elsewhere" if config.pretrained or config.code_digests() else None
+def draw_epoch(config: BaseConfig, train_set: Batches, epoch: int) -> tuple[tuple[Tensor, ...], Tensor | None]:
+    """The rows of each batch, and each image's random crop and flip. Both follow from the seed and the epoch."""
+    shuffler = torch.Generator().manual_seed(derive_seed(config.seed, "order", epoch))
+    order = torch.randperm(len(train_set), generator=shuffler).to(train_set.home)
+    augmentation = None
+    if config.augmented:
+        augmentation = draw_augmentation(len(train_set), config.seed, epoch).to(train_set.home)
+    return order.split(config.full_recipe.batch_size), augmentation
+
+
+def own_share(batch: Tensor, runtime: Runtime) -> tuple[Tensor, float]:
+    """This process's rows of a batch, and the weight that makes their summed loss part of the batch's mean."""
+    rows = batch.tensor_split(runtime.world)[runtime.rank]
+    if not len(rows):  # It must still join the exchange of gradients, so it runs other rows at no weight.
+        return batch[:2], 0.0
+    return rows, runtime.world / len(batch)  # `world` undoes the averaging over processes.
 
 
 @torch.no_grad()
 def validate(
     backbone: Backbone, val_set: Batches, loss_function: Loss, config: BaseConfig, precision: str, runtime: Runtime
 ) -> dict[str, float]:
+    """The loss, accuracy, NLL and ECE on the validation set."""
     backbone.eval()
     for buffer in backbone.buffers():
         broadcast(buffer)  # Each process has its own BatchNorm statistics, and the first one's are stored.
@@ -263,6 +258,36 @@ def validate(
             logits = backbone(pixels)
         meter.add(logits, labels, loss=loss_function(logits, labels))
     return meter.means(runtime)
+
+
+def new_accelerator(run: Run, backbone: Backbone, precision: str, runtime: Runtime) -> Accelerator:
+    AcceleratorState._reset_state()  # It keeps one precision for a process's life, and a study trains many bases.
+    has_spare_parameters = run.config.pretrained or backbone.foreign  # Such as a mask token, which is never used.
+    return Accelerator(
+        cpu=not runtime.on_gpu,
+        mixed_precision="no" if precision == "fp32" else precision,
+        log_with="tensorboard",
+        project_dir=run.events,
+        kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=has_spare_parameters)],
+    )
+
+
+@contextmanager
+def tensorboard(accelerator: Accelerator, first_epoch: int) -> Iterator[None]:
+    """Open Accelerate's tracker. Events from `first_epoch` on are purged: a killed run may have logged them."""
+    accelerator.init_trackers("base", init_kwargs={"tensorboard": {"purge_step": first_epoch}})
+    try:
+        yield
+    finally:
+        for tracker in accelerator.trackers:  # `end_training` would also end the process group.
+            tracker.finish()
+
+
+def graph_obstacle(config: BaseConfig, runtime: Runtime) -> str | None:
+    """What keeps a step from being replayed as a CUDA graph. Code from elsewhere may branch or count in Python."""
+    if runtime.world > 1:
+        return "several processes"
+    return "a network or a loss from elsewhere" if config.pretrained or config.code_digests() else None
 
 
 class TrainingState:
@@ -279,16 +304,17 @@ class TrainingState:
     ) -> None:
         self.run, self.backbone, self.optimizer, self.scaler = run, backbone, optimizer, accelerator.scaler
         self.runtime, self.images = runtime, images
-        self.epoch, self.selection = 0, Selection()
-        self.best: Tensors = {}
+        self.epoch, self.best_epoch = 0, BestEpoch()
+        self.best_weights: Tensors = {}
         self.step, self.meter = 0, Meter(images)  # Both of the epoch under way.
 
     def end_epoch(self, training: dict[str, float], validation: dict[str, float]) -> None:
+        """Count the epoch, and keep its weights if they are the best so far."""
         if not math.isfinite(training["loss"] + validation["loss"]):
             raise self.divergence()
         self.epoch, self.step, self.meter = self.epoch + 1, 0, Meter(self.images)
-        if self.selection.consider(self.run.config.select, self.epoch, validation):
-            self.best = snapshot(self.backbone.state_dict())
+        if self.best_epoch.consider(self.run.config.select, self.epoch, validation):
+            self.best_weights = snapshot(self.backbone.state_dict())
 
     def divergence(self) -> TstError:
         in_fp32 = ", or go on with --precision fp32" if self.scaler else ""
@@ -298,6 +324,7 @@ class TrainingState:
         )
 
     def save(self) -> None:
+        """Write the checkpoint. All processes must call this."""
         columns = self.meter.columns(self.runtime) if self.step else {}
         self.runtime.on_main(lambda: self._write({name: torch.from_numpy(column) for name, column in columns.items()}))
 
@@ -307,13 +334,14 @@ class TrainingState:
         if self.step and not all(tensor.isfinite().all() for tensor in tensors):
             raise self.divergence()
         scaler = self.scaler and self.scaler.state_dict()
-        info = {"epoch": self.epoch, "step": self.step, "selection": asdict(self.selection), "scaler": scaler}
-        save_checkpoint(self.run.checkpoint, self.backbone, {"best": self.best, "meter": meter}, self.optimizer, info)
+        info = {"epoch": self.epoch, "step": self.step, "selection": asdict(self.best_epoch), "scaler": scaler}
+        kept = {"best": self.best_weights, "meter": meter}
+        save_checkpoint(self.run.checkpoint, self.backbone, kept, self.optimizer, info)
 
     def resume(self) -> None:
         kept, info = restore_checkpoint(self.run.checkpoint, self.backbone, self.optimizer)
         self.epoch, self.step = info["epoch"], info["step"]
-        self.best, self.selection = kept["best"], Selection(**info["selection"])
+        self.best_weights, self.best_epoch = kept["best"], BestEpoch(**info["selection"])
         if self.step and self.runtime.is_main:
             self.meter.extend({name: column.to(self.runtime.device) for name, column in kept["meter"].items()})
         if self.scaler and info["scaler"]:

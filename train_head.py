@@ -4,9 +4,11 @@ A group of seeds trains as one model, and processes share out the groups, so the
 seed's order and noise derive from that seed and the epoch, the loss is a sum over seeds, and Adam works element by
 element. So a seed learns the same whichever seeds run beside it.
 
-`train` has the set-up and `epochs` the loop. `HeadTrainer` holds the model, its optimizer and the best weights.
+`train` has the set-up, `epochs` the loop, and `HeadTrainer` the state.
 To try another loop, copy this file and edit `train_step` or `train_epoch`.
 """
+
+from __future__ import annotations
 
 from tst_utils.cli import read_flags, run_script
 from tst_utils.config.stages import HeadConfig
@@ -15,11 +17,13 @@ if __name__ == "__main__":
     settings = read_flags(HeadConfig)  # First, so that --help and a mistake need not wait for torch.
 
 import itertools
+import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from statistics import fmean
 
 import torch
@@ -28,16 +32,23 @@ from torch.utils.tensorboard import SummaryWriter
 
 from tst_utils.config.names import format_seeds
 from tst_utils.console import progress, say, show, warn
-from tst_utils.data.feature_set import chunk_rows
-from tst_utils.errors import some
-from tst_utils.models.devices import CPU
-from tst_utils.models.heads import HeadShape, Objective, head_class, seeded_generators
+from tst_utils.data.feature_set import FeatureSet, chunk_rows
+from tst_utils.errors import TstError, some
+from tst_utils.models.devices import CPU, to_device
+from tst_utils.models.heads import HeadShape, HeadStack, Objective, head_class, seeded_generators
+from tst_utils.models.losses import load_loss
 from tst_utils.plugins import Trust
 from tst_utils.storage.files import remove_partial_files, require_disk, writing
-from tst_utils.storage.tensors import send
-from tst_utils.training.checkpoint import STORED_BYTES_A_PARAMETER, CheckpointSchedule, StopRequest
+from tst_utils.storage.tensors import save_tensors, send
+from tst_utils.training.checkpoint import (
+    STORED_BYTES_A_PARAMETER,
+    BestEpoch,
+    CheckpointSchedule,
+    StopRequest,
+    restore_checkpoint,
+    save_checkpoint,
+)
 from tst_utils.training.features import Workspace
-from tst_utils.training.head_trainer import Figures, HeadTrainer, try_head
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import check_unchanged
 from tst_utils.training.runtime import (
@@ -52,6 +63,8 @@ from tst_utils.training.stored_head import StoredHead, head_events, head_folder,
 from tst_utils.training.tracking import Meter, tagged
 
 NO_SPEED_UPS = SpeedUps()
+Figures = list[dict[str, float]]
+"""An epoch's figures by name, for each seed."""
 
 
 def main(config: HeadConfig, runtime: Runtime) -> None:
@@ -73,11 +86,12 @@ def train_head(config: HeadConfig, runtime: Runtime, trust: Trust) -> StoredHead
         if config.views and config.views > 1 and not run.config.augmented:
             warn(f"{run.folder} was trained without augmentation, so there is one view, not {config.views}.")
         config = config.resolved(run.config)
-        run.model_code(trust)
+        run.model_code(trust)  # Refuses a network whose code is not trusted, before anything is changed.
         if config.code_digests():
             try_head(config, run.load_backbone(trust).classifier.in_features, len(run.classes), runtime)
         check_unchanged(run, config, runtime, ["train", "val"])
-        if earlier := runtime.on_main(lambda: head_to_continue(run, config)):
+
+        if earlier := runtime.on_main(lambda: head_to_continue(run, config)):  # New seeds join its own.
             config = replace(config, seeds=(format_seeds({*config.seed_list, *earlier.config.seed_list}),))
             if not earlier.unfinished(config):
                 if (moved := earlier.config.with_code_of(config)) != earlier.config:
@@ -87,7 +101,14 @@ def train_head(config: HeadConfig, runtime: Runtime, trust: Trust) -> StoredHead
         return train(config, run, runtime, trust)
 
 
+def try_head(config: HeadConfig, features: int, classes: int, runtime: Runtime) -> None:
+    """Run a user's head and loss on made-up input, so that a mistake in them shows before anything is changed."""
+    load_loss(config.loss, classes, runtime.device)
+    HeadShape.of(config, features, classes).build([0])
+
+
 def train(config: HeadConfig, run: Run, runtime: Runtime, trust: Trust) -> StoredHead:
+    """Set up the folder and the features, and train the unfinished seeds, a group at a time."""
     # Settings. A head's kernels are small, so a graph gains nearly all that there is, and takes no time to compile.
     obstacle = "a head or a loss of your own" if config.code_digests() else None
     speed_ups = choose_speed_ups(runtime, obstacle, wants_both=False) if config.compile else NO_SPEED_UPS
@@ -140,7 +161,7 @@ def train_group(trainer: HeadTrainer, speed_ups: SpeedUps, head: StoredHead, run
         bar = stack.enter_context(progress(label, config.epoch_count, trainer.epoch))
         stop = stack.enter_context(StopRequest())
         checkpoints = CheckpointSchedule(partial(trainer.save_checkpoint, head), config.checkpoint_minutes, stop)
-        learning = trainer.learning
+        learning = trainer.learning  # As it was when the epoch began, so that a seed's last epoch is logged too.
         for training, validation in epochs(trainer, speed_ups):
             for writer, *figures in itertools.compress(zip(writers, training, validation, strict=True), learning):
                 for tag, value in tagged(*figures).items():
@@ -156,7 +177,7 @@ def train_group(trainer: HeadTrainer, speed_ups: SpeedUps, head: StoredHead, run
 
 
 def epochs(trainer: HeadTrainer, speed_ups: SpeedUps = NO_SPEED_UPS) -> Iterator[tuple[Figures, Figures]]:
-    """The loop, which `tst calibrate` runs too. It yields each epoch's training and validation figures."""
+    """Train to the end, and yield each epoch's training and validation figures. `tst calibrate` runs this loop too."""
     objective = compiled(trainer.stack.objective) if speed_ups.kernels else trainer.stack.objective
     step: Callable[..., Objective] = partial(train_step, trainer, objective)
     if speed_ups.graph:
@@ -170,6 +191,7 @@ def epochs(trainer: HeadTrainer, speed_ups: SpeedUps = NO_SPEED_UPS) -> Iterator
 
 
 def train_epoch(trainer: HeadTrainer, step: Callable[..., Objective]) -> Figures:
+    """One pass over the epoch's view, in which each seed has its own order and noise."""
     started, config, device = time.perf_counter(), trainer.config, trainer.device
     features, labels = trainer.tensors(trainer.views[trainer.epoch % len(trainer.views)])
     shufflers = seeded_generators(trainer.seeds, CPU, "order", trainer.epoch)
@@ -201,6 +223,7 @@ def train_step(
 
 @torch.no_grad()
 def validate(trainer: HeadTrainer) -> Figures:
+    """Each seed's figures on the validation set."""
     config, device = trainer.config, trainer.device
     features, labels = trainer.tensors(trainer.val)
     # The same noise in every epoch, so that luck does not choose between epochs.
@@ -211,6 +234,87 @@ def validate(trainer: HeadTrainer) -> Figures:
         result = trainer.stack.objective(inputs, targets, trainer.loss, config, noise)
         meter.add(result.logits, targets, loss=result.loss, **result.logged)
     return meter.means_by_seed()
+
+
+class HeadTrainer:
+    """A group of seeds in training: the data, the model, its optimizer, and each seed's best weights so far."""
+
+    def __init__(
+        self,
+        config: HeadConfig,
+        shape: HeadShape,
+        seeds: Sequence[int],
+        views: Sequence[FeatureSet],
+        val: FeatureSet,
+        runtime: Runtime,
+    ) -> None:
+        self.config, self.seeds, self.views, self.val = config, tuple(seeds), views, val
+        self.runtime, self.device = runtime, runtime.device
+        self.loss = load_loss(config.loss, shape.classes, self.device)
+        self.stack = shape.build(seeds).to(self.device)
+        self.optimizer = torch.optim.Adam(self.stack.parameters(), config.lr, fused=True)
+        self.best_weights = {name: tensor.clone() for name, tensor in self.stack.stacked_weights().items()}
+        self.best_epochs = [BestEpoch() for _ in seeds]
+        self.epoch = 0
+        self._on_device: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @property
+    def learning(self) -> list[bool]:
+        """Whether each seed still counts. One out of patience runs on with its group, but is no longer selected."""
+        patience = self.config.patience or math.inf
+        return [self.epoch - best.epoch < patience for best in self.best_epochs]
+
+    @property
+    def finished(self) -> bool:
+        return self.epoch >= self.config.epoch_count or not any(self.learning)
+
+    def best_stack(self) -> HeadStack:
+        """A copy on the CPU, with each seed's best weights so far."""
+        stack = self.stack.shape.build(self.seeds)
+        stack.load_stacked({name: tensor.cpu() for name, tensor in self.best_weights.items()})
+        return stack
+
+    def tensors(self, data: FeatureSet) -> tuple[Tensor, Tensor]:
+        """The features and labels of a view or of `val`. They stay on the device while it has room."""
+        if id(data) not in self._on_device:
+            home = self.runtime.home_for(data.values.nbytes)
+            self._on_device[id(data)] = to_device(data.values, home), to_device(data.labels, home)
+        return self._on_device[id(data)]
+
+    def end_epoch(self, training: Figures, validation: Figures) -> None:
+        """Keep each seed's weights if they are its best."""
+        learning = self.learning
+        self.epoch += 1
+        weights = self.stack.stacked_weights()
+        for position in itertools.compress(range(len(self.seeds)), learning):
+            if not math.isfinite(training[position]["loss"] + validation[position]["loss"]):
+                raise TstError(
+                    f"The loss of seed {self.seeds[position]} is no longer finite in epoch {self.epoch}; "
+                    "the last checkpoint is kept. Train a head with a lower --lr."
+                )
+            if self.best_epochs[position].consider(self.config.select, self.epoch, validation[position]):
+                for name, tensor in weights.items():
+                    self.best_weights[name][position] = tensor[position]
+
+    def _checkpoint(self, head: StoredHead) -> Path:
+        return head.checkpoints / f"from-seed-{self.seeds[0]}.safetensors"
+
+    def save_checkpoint(self, head: StoredHead) -> None:
+        info = {"epoch": self.epoch, "seeds": self.seeds, "selections": list(map(asdict, self.best_epochs))}
+        save_checkpoint(self._checkpoint(head), self.stack, {"best": self.best_weights}, self.optimizer, info)
+
+    def resume(self, head: StoredHead) -> None:
+        """Go on from the group's checkpoint, if it has one."""
+        if (path := self._checkpoint(head)).exists():
+            kept, info = restore_checkpoint(path, self.stack, self.optimizer)
+            self.best_weights = {name: tensor.to(self.device) for name, tensor in kept["best"].items()}
+            self.epoch, self.best_epochs = info["epoch"], [BestEpoch(**stored) for stored in info["selections"]]
+
+    def save_best(self, head: StoredHead) -> None:
+        for position, seed in enumerate(self.seeds):
+            weights = {name: tensor[position] for name, tensor in self.best_weights.items()}
+            info = {"seed": seed, "epochs": self.config.epoch_count, "selection": asdict(self.best_epochs[position])}
+            save_tensors(head.seed_file(seed), weights, info)
 
 
 if __name__ == "__main__":

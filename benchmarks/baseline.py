@@ -68,7 +68,7 @@ def starting_model(run: Run, stage: int) -> nn.Module:
 
 
 class Images(Dataset):
-    """As torchvision's CIFAR10 works: arrays in memory, and a PIL image for each example."""
+    """A data set that works as torchvision's CIFAR10 does: arrays in memory, and a PIL image for each example."""
 
     def __init__(self, images: ImageSet, transform: transforms.Compose) -> None:
         self.pixels, self.labels, self.transform = images.read(0, len(images)), images.labels.tolist(), transform

@@ -16,16 +16,15 @@ from tst_utils.data.feature_set import FeatureSet
 from tst_utils.models.backbone import Backbone
 from tst_utils.models.devices import default_device, uses_gpu
 from tst_utils.models.heads import HeadShape
-from tst_utils.scripts.train_head import epochs
+from tst_utils.scripts.train_head import HeadTrainer, epochs
 from tst_utils.training.features import FeatureStore
-from tst_utils.training.head_trainer import HeadTrainer
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import load_splits
 from tst_utils.training.runtime import Runtime
 
 
 def median_seconds(*works: Callable[[], object], repeats: int = 5) -> list[float]:
-    """After a warm-up. The works take turns, so that a busy moment of the machine slows them all."""
+    """Each work's time, after a warm-up. They take turns, so that a busy moment of the machine slows them all."""
     seconds: list[list[float]] = [[] for _ in works]
     for _ in range(repeats + 1):
         for work, timings in zip(works, seconds, strict=True):

@@ -27,7 +27,7 @@ def saved_bytes(backbone: Backbone, batch: int) -> int:
 
 
 def training_bytes(config: BaseConfig, classes: int) -> tuple[int, int]:
-    """Activations, and weights with optimizer state."""
+    """The bytes of the activations, and of the weights with their gradients and Adam's state."""
     backbone = new_backbone(config, tuple(map(str, range(classes)))).place(torch.device("cpu"))
     two, four = saved_bytes(backbone, 2), saved_bytes(backbone, 4)
     return two + (four - two) * (config.full_recipe.batch_size - 2) // 2, 4 * sum(

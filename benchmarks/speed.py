@@ -33,7 +33,7 @@ def baseline(run: Path, stage: int, epochs: int) -> tuple[dict[str, Any], Measur
 
 
 def quality(events: list[Path], epoch: int, theirs: dict[str, float]) -> str:
-    """On the validation set: the first seed, which the baseline repeats, and the range over all seeds."""
+    """The validation figures of the first seed, which the baseline repeats, and their range over all seeds."""
     curves, parts = [read_curves(folder) for folder in events], []
     for name, decimals in QUALITY_DECIMALS.items():
         ours = [of_seed[f"val/{name}"][epoch] for of_seed in curves]

@@ -19,51 +19,32 @@ QUIET_SECONDS = 30  # In a log, work that has no lines of its own reports this o
 
 T = TypeVar("T")
 Note = Callable[[str], None]
-"""Takes a caveat that belongs in a report."""
+"""A function that takes a caveat for the report."""
 
 
 def speaks() -> bool:
+    """Whether this is the first process, the only one that prints."""
     return os.environ.get("RANK", "0") == "0"
 
 
-class _Outlasting(io.FileIO):
-    """A standard stream whose reader may leave early, as `head` does, without stopping the work."""
-
-    reader_left = False
-
-    def write(self, data: Any) -> int:
-        try:
-            return super().write(data)
-        except BrokenPipeError:
-            self.reader_left = True
-            return len(data)
+def show(*paragraphs: str) -> None:
+    """Print a result on standard output, with a blank line between paragraphs."""
+    if speaks():
+        write_lines("\n\n".join(paragraph for paragraph in paragraphs if paragraph), sys.stdout)
 
 
-def outlast_readers() -> None:
-    """Replace the standard streams, so that what libraries and users' code print is covered too."""
-    for name in ("stdout", "stderr"):
-        if getattr(sys, name) is not getattr(sys, f"__{name}__"):  # A notebook's, for one.
-            continue
-        old = getattr(sys, name) or Path(os.devnull).open("w")  # noqa: SIM115 (None if it was closed at the start)
-        old.flush()
-        raw = io.BufferedWriter(_Outlasting(old.fileno(), "w", closefd=False))
-        # A ± or a file's name must not fail in an ASCII locale.
-        setattr(sys, name, io.TextIOWrapper(raw, old.encoding, "backslashreplace", line_buffering=True))
-        setattr(sys, f"__{name}__", old)  # Keeps it open.
+def say(message: str) -> None:
+    """Print a message on standard error."""
+    if speaks():
+        write_lines(message, sys.stderr)
 
 
-def reader_left() -> bool:
-    """Whether nobody reads standard output any more."""
-    return getattr(getattr(getattr(sys.stdout, "buffer", None), "raw", None), "reader_left", False)
-
-
-def escaped(text: str, keep: str = "") -> str:
-    """The text with each control code written as Python would, such as `\\t` or `\\x1b`."""
-    return CONTROL_CODES.sub(lambda found: found[0] if found[0] in keep else repr(found[0])[1:-1], text)
+def warn(message: str) -> None:
+    say(f"warning: {message}")
 
 
 def write_lines(text: str, stream: TextIO) -> None:
-    """All that we print passes here, since names and messages can hold anybody's text."""
+    """Print text with its control codes escaped, since names and messages can hold anybody's text."""
     text = escaped(text, keep="\n\t")
     if stream is sys.stderr and stream.isatty():
         from tqdm import tqdm
@@ -73,27 +54,32 @@ def write_lines(text: str, stream: TextIO) -> None:
         print(text, file=stream, flush=True)
 
 
-def show(*paragraphs: str) -> None:
-    if speaks():
-        write_lines("\n\n".join(paragraph for paragraph in paragraphs if paragraph), sys.stdout)
+def escaped(text: str, keep: str = "") -> str:
+    """The text with each control code written as Python would, such as `\\t` or `\\x1b`."""
+    return CONTROL_CODES.sub(lambda found: found[0] if found[0] in keep else repr(found[0])[1:-1], text)
 
 
 def tab_separated(*cells: str) -> str:
-    """One line, whatever the cells hold."""
+    """The cells as one line, whatever they hold."""
     return "\t".join(map(escaped, cells))
 
 
-def say(message: str) -> None:
-    if speaks():
-        write_lines(message, sys.stderr)
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds:.0f} s"
 
 
-def warn(message: str) -> None:
-    say(f"warning: {message}")
+def size_on_disk(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+# Notes for a report
 
 
 def ignore(message: str) -> None:
-    """The `Note` of work whose result is not kept."""
+    """Drop the message. This is the `Note` of work whose result is not kept."""
 
 
 class Description(str):
@@ -114,7 +100,7 @@ class Notes:
         self.lines.append(line)
 
     def warn(self, line: str) -> None:
-        """Say it now as well."""
+        """Print the line now, and keep it for the report."""
         if isinstance(line, Description):
             say(line)
         else:
@@ -122,19 +108,11 @@ class Notes:
         self.add(line)
 
 
-def duration(seconds: float) -> str:
-    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.1f} {unit}"
-    return f"{seconds:.0f} s"
-
-
-def size_on_disk(count: float) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+# Progress
 
 
 class Progress:
-    """A bar with the time left on a terminal; plain lines in a log."""
+    """tqdm's bar on a terminal. In a log, which tqdm would fill with carriage returns, plain lines."""
 
     def __init__(self, label: str, total: int, done: int, bar: "tqdm | None") -> None:
         self._label, self._total, self._done, self._bar = label, total, done, bar
@@ -149,6 +127,7 @@ class Progress:
             self.report(f"{self._done / self._total:.0%}")
 
     def report(self, status: str) -> None:
+        """Show a status beside the bar, or as a line of the log."""
         if self._bar is not None:
             self._bar.set_postfix_str(escaped(status))
             return
@@ -170,7 +149,42 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Progress]:
 
 
 def counted(items: Iterable[T], label: str, total: int) -> Iterator[T]:
+    """The items, with progress shown as they are taken."""
     with progress(label, total) as bar:
         for item in items:
             yield item
             bar.advance()
+
+
+# Readers that leave early
+
+
+class _ForgivingPipe(io.FileIO):
+    """A standard stream whose reader may leave early, as `head` does, without stopping the work."""
+
+    reader_left = False
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            self.reader_left = True
+            return len(data)
+
+
+def outlast_readers() -> None:
+    """Make the standard streams survive a closed pipe, also for what libraries and users' code print."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is not getattr(sys, f"__{name}__"):  # A notebook's, for one.
+            continue
+        old = getattr(sys, name) or Path(os.devnull).open("w")  # noqa: SIM115 (None if it was closed at the start)
+        old.flush()
+        raw = io.BufferedWriter(_ForgivingPipe(old.fileno(), "w", closefd=False))
+        # A ± or a file's name must not fail in an ASCII locale.
+        setattr(sys, name, io.TextIOWrapper(raw, old.encoding, "backslashreplace", line_buffering=True))
+        setattr(sys, f"__{name}__", old)  # Keeps it open.
+
+
+def reader_left() -> bool:
+    """Whether nobody reads standard output any more."""
+    return getattr(getattr(getattr(sys.stdout, "buffer", None), "raw", None), "reader_left", False)

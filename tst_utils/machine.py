@@ -16,50 +16,33 @@ import yaml
 
 from tst_utils.libraries import is_installed
 
-# What the user told `accelerate launch`.
-#
-# The launcher exports "no mixed precision" and one thread whether or not anyone asked for them, so the environment
-# cannot tell a choice from a default. Its own command line and config file can.
+GPU_DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd")  # NVIDIA's and AMD's.
 
 
 @dataclass(frozen=True)
 class LauncherChoices:
+    """What the user told `accelerate launch`, as opposed to its defaults."""
+
     precision: str | None
     threads: bool
+    """Whether the user set the number of threads."""
     cpu: bool
     gpu: bool
-    """Its config or flags name GPUs. With neither, the launcher takes what it finds."""
+    """Whether its config or flags name GPUs. With neither this nor `cpu`, the launcher takes what it finds."""
     processes: int | None
     """None also where the launcher counts the GPUs itself."""
     launched: bool
 
 
-def _launcher() -> psutil.Process | None:
-    try:
-        parent = psutil.Process().parent()
-        if parent and "ACCELERATE_MIXED_PRECISION" in os.environ and "accelerate" in " ".join(parent.cmdline()[:3]):
-            return parent
-    except psutil.Error:
-        pass
-    return None
-
-
-def _options(words: list[str]) -> dict[str, object]:
-    from accelerate.commands.config.config_args import default_config_file
-
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in ("config_file", "mixed_precision", "num_cpu_threads_per_process", "num_processes", "gpu_ids"):
-        parser.add_argument(f"--{name}", f"--{name.replace('_', '-')}")
-    parser.add_argument("--multi_gpu", "--multi-gpu", dest="distributed_type", action="store_const", const="MULTI_GPU")
-    flags = {name: value for name, value in vars(parser.parse_known_args(words)[0]).items() if value is not None}
-    file = Path(flags.get("config_file", default_config_file))
-    return (yaml.safe_load(file.read_text()) if file.is_file() else {}) | flags
-
-
 @functools.cache
 def launcher_choices() -> LauncherChoices:
+    """The user's choices, from the launcher's own command line and config file.
+
+    The variables that it exports do not say enough. They ask for no mixed precision and one thread whether or not
+    anyone chose that, and for several processes they do not say whether GPUs or the CPU were meant.
+    """
     launcher = _launcher()
-    options = _options(launcher.cmdline()) if launcher else {}
+    options = _launcher_options(launcher.cmdline()) if launcher else {}
     users_environment = launcher.environ() if launcher else os.environ
     precision = os.environ.get("ACCELERATE_MIXED_PRECISION")
     if launcher and precision == "no" and options.get("mixed_precision") is None:
@@ -75,26 +58,44 @@ def launcher_choices() -> LauncherChoices:
     )
 
 
-# Facts about this machine's processor and GPU.
+def _launcher() -> psutil.Process | None:
+    try:
+        parent = psutil.Process().parent()
+        if parent and "ACCELERATE_MIXED_PRECISION" in os.environ and "accelerate" in " ".join(parent.cmdline()[:3]):
+            return parent
+    except psutil.Error:
+        pass
+    return None
 
 
-GPU_DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd")  # NVIDIA's and AMD's.
+def _launcher_options(words: list[str]) -> dict[str, object]:
+    """The values in the launcher's config file, and over them its flags."""
+    from accelerate.commands.config.config_args import default_config_file
+
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name in ("config_file", "mixed_precision", "num_cpu_threads_per_process", "num_processes", "gpu_ids"):
+        parser.add_argument(f"--{name}", f"--{name.replace('_', '-')}")
+    parser.add_argument("--multi_gpu", "--multi-gpu", dest="distributed_type", action="store_const", const="MULTI_GPU")
+    flags = {name: value for name, value in vars(parser.parse_known_args(words)[0]).items() if value is not None}
+    file = Path(flags.get("config_file", default_config_file))
+    return (yaml.safe_load(file.read_text()) if file.is_file() else {}) | flags
 
 
 def usable_cores() -> int:
+    """The number of physical cores that this process may run on."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
 def own_cores() -> int:
-    """As many as the user set, or else this process's share of them under a launcher."""
+    """The number of threads to use: what the user set, or else this process's share of the cores."""
     if launcher_choices().threads and (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
         return max(1, int(asked))
     return max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def may_have_gpu() -> bool:
-    """By its driver, which is much quicker to ask than torch. If torch is loaded already, that is no saving."""
+    """Whether torch might find a GPU. It looks for a driver, which is much quicker than loading torch."""
     if sys.modules.get("torch"):
         return True
     has_driver = any(Path(file).exists() for file in GPU_DEVICE_FILES) or shutil.which("nvidia-smi") is not None
@@ -102,7 +103,7 @@ def may_have_gpu() -> bool:
 
 
 def nvidia_driver() -> int | None:
-    """The major version of the driver, if it has a GPU."""
+    """The major version of NVIDIA's driver, or None if no GPU answers."""
     if not (program := shutil.which("nvidia-smi")):
         return None
     answer = subprocess.run([program, "--query-gpu=driver_version", "--format=csv,noheader"], capture_output=True)
@@ -121,6 +122,6 @@ def processor_name() -> str:
 
 
 def processor_lacks_bf16() -> bool:
-    """False where the system does not tell."""
+    """Whether the processor is known to have no bf16 instructions."""
     features = _processor_fact("flags", "Features")
     return features is not None and "bf16" not in features

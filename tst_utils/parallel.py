@@ -1,4 +1,4 @@
-"""Work that is shared among processes and threads."""
+"""Sharing work among processes and threads, and keeping a model usable after a fork."""
 
 import collections
 import ctypes
@@ -14,16 +14,14 @@ from typing import Any, TypeVar
 
 from tst_utils.errors import TstError
 
-# Work that is shared among processes.
-
-
 T = TypeVar("T")
 Item = TypeVar("Item")
 STREAMED_AT_ONCE = 256  # Results of each process.
+FATAL_ONLY = 4  # A log level of onnxruntime.
 
 
 class Processes:
-    """This class is one process on its own. `Runtime` is any number of them, and only changes how they meet."""
+    """The processes of a job, and ways to share work. This is one alone; `Runtime` is any number of them."""
 
     rank = 0
     world = 1
@@ -57,12 +55,15 @@ class Processes:
         return results
 
     def map(self, work: Callable[[Item], T], items: Sequence[Item]) -> list[T]:
-        """Each process works on its share, and all get every result, in order."""
+        """The result of every item, in order and on every process. Each process works on its share."""
         shares = self.together(lambda: [work(item) for item in self.share(items)])
         return [shares[position % self.world][position // self.world] for position in range(len(items))]
 
     def stream(self, work: Callable[[Iterable[Item]], Iterator[T]], items: Iterable[Item]) -> Iterator[T]:
-        """As `map`, in bounded memory. `work` gives one result for each item. Every process must read to the end."""
+        """The results of `map`, in bounded memory.
+
+        `work` gives one result for each item. Every process must read to the end.
+        """
         own = work(itertools.islice(items, self.rank, None, self.world))
         step = STREAMED_AT_ONCE if self.world > 1 else 1
         while any(shares := self.together(lambda: list(itertools.islice(own, step)))):
@@ -83,11 +84,11 @@ class Processes:
 ALONE = Processes()
 
 
-# Work in threads: in order, in bounded memory, and with settings that belong to the whole process.
+# Threads
 
 
 def map_ahead(pool: Executor, work: Callable[[Item], T], items: Iterable[Item], ahead: int) -> Iterator[T]:
-    """As `pool.map`, which would take all the items at once."""
+    """The results of `pool.map`, with at most `ahead` items waiting. `pool.map` would take them all at once."""
     pending: collections.deque[Future[T]] = collections.deque()
     for item in items:
         pending.append(pool.submit(work, item))
@@ -97,7 +98,10 @@ def map_ahead(pool: Executor, work: Callable[[Item], T], items: Iterable[Item], 
 
 
 def map_in_threads(work: Callable[[Item], T], items: Iterable[Item], threads: int, ahead: int = 0) -> Iterator[T]:
-    """With 0 threads, the caller's own does the work. Two items wait for each thread, and `ahead` more."""
+    """The results of `map`, from a pool of threads.
+
+    Two items wait for each thread, and `ahead` more. With 0 threads, the caller's own does the work.
+    """
     if not threads:
         yield from map(work, items)
         return
@@ -128,42 +132,35 @@ class SharedContext:
                 self._entered.close()
 
 
-# Threads and forked processes that share a model.
+# A model that threads and forked processes share
 
 
 # Threads take turns: features are caught by a hook on the shared network, and cuDNN's settings are global.
 NETWORK = threading.RLock()
 DECIDER = threading.RLock()  # A user's calibrator need not be safe in threads.
 _FIRST_PROCESS = os.getpid()
-
-if hasattr(os, "register_at_fork"):
-    # A fork takes its turn too. Else the child would inherit a lock, and a hook, of a thread that it does not have.
-    for lock in (NETWORK, DECIDER):
-        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+_SESSIONS: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 def one_thread_after_a_fork() -> None:
-    """OpenMP's threads do not survive a fork either, and torch would wait for them."""
+    """In a forked child, give torch one thread: it would wait for OpenMP's, which do not survive a fork."""
     if os.getpid() != _FIRST_PROCESS and (torch := sys.modules.get("torch")):
         torch.set_num_threads(1)
 
 
 @contextmanager
 def taking_turns(at: AbstractContextManager[bool] = NETWORK) -> Iterator[None]:
+    """Hold a lock on a shared model, and make torch safe to call."""
     with at:
         one_thread_after_a_fork()
         yield
 
 
-# Sessions of onnxruntime that survive a fork.
-
-
-FATAL_ONLY = 4
-_SESSIONS: weakref.WeakSet[object] = weakref.WeakSet()
-
-
 def open_session(content: bytes, cores: int | None = None) -> Any:
-    """`cores` that one run may use are given for a session that several threads run at once, while others decode."""
+    """An onnxruntime session on the CPU that survives a fork.
+
+    `cores` that one run may use are given for a session that several threads run at once, while others decode.
+    """
     # Else importing onnxruntime starts a thread that uploads telemetry, and for which a forked child waits at its exit.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
@@ -179,10 +176,13 @@ def open_session(content: bytes, cores: int | None = None) -> Any:
 
 
 def _never_free_sessions() -> None:
-    """A session joins its threads when it is freed. A forked child lacks them, and would wait for ever."""
+    """Leak a forked child's sessions. Freeing one joins its threads, which the child lacks, and so never ends."""
     for session in _SESSIONS:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))  # A plain reference would be dropped at exit.
 
 
 if hasattr(os, "register_at_fork"):
+    # A fork takes its turn too. Else the child would inherit a lock, and a hook, of a thread that it does not have.
+    for lock in (NETWORK, DECIDER):
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
     os.register_at_fork(after_in_child=_never_free_sessions)

@@ -10,8 +10,7 @@ from tst_utils.data.feature_set import FeatureSet
 from tst_utils.models import heads
 from tst_utils.models.heads import HeadShape, StackedLinear, seeded_generators
 from tst_utils.registry import HEADS
-from tst_utils.scripts.train_head import epochs
-from tst_utils.training.head_trainer import HeadTrainer
+from tst_utils.scripts.train_head import HeadTrainer, epochs
 from tst_utils.training.runtime import Runtime
 
 CPU = torch.device("cpu")
@@ -101,10 +100,10 @@ def test_a_seed_keeps_its_own_best_epoch_whichever_seeds_run_beside_it():
         losses.append(next(epochs(together))[1][4]["loss"])
         weights.append(of_seed(together.stack.state_dict(), 4))
         next(epochs(alone))
-    assert len({selection.epoch for selection in together.selections}) > 1
-    assert together.selections[4].epoch == alone.selections[0].epoch == np.argmin(losses) + 1
-    torch.testing.assert_close(of_seed(together.best, 4), weights[np.argmin(losses)], atol=0, rtol=0)
-    torch.testing.assert_close(of_seed(together.best, 4), of_seed(alone.best, 0), atol=1e-4, rtol=0)
+    assert len({best.epoch for best in together.best_epochs}) > 1
+    assert together.best_epochs[4].epoch == alone.best_epochs[0].epoch == np.argmin(losses) + 1
+    torch.testing.assert_close(of_seed(together.best_weights, 4), weights[np.argmin(losses)], atol=0, rtol=0)
+    torch.testing.assert_close(of_seed(together.best_weights, 4), of_seed(alone.best_weights, 0), atol=1e-4, rtol=0)
 
 
 def test_patience_gives_a_seed_the_same_result_in_any_company():
@@ -112,7 +111,7 @@ def test_patience_gives_a_seed_the_same_result_in_any_company():
     for own in trainers:
         list(epochs(own))
     assert trainers[0].epoch < 50
-    assert [own.epoch for own in trainers[0].selections] == [own.selections[0].epoch for own in trainers[1:]]
+    assert [own.epoch for own in trainers[0].best_epochs] == [own.best_epochs[0].epoch for own in trainers[1:]]
 
 
 @pytest.mark.parametrize("method", list(HEADS))
@@ -120,7 +119,7 @@ def test_every_head_learns_counts_its_parameters_and_answers_alike_alone_and_in_
     training = trainer([0, 1], method=method)
     for _ in range(30):
         next(epochs(training))
-    assert min(selection.validation["accuracy"] for selection in training.selections) > 60  # Chance is 33.
+    assert min(best.validation["accuracy"] for best in training.best_epochs) > 60  # Chance is 33.
     stack, x = training.stack, torch.from_numpy(VAL.values)
     assert sum(parameter.numel() for parameter in stack.parameters()) == 2 * stack.shape.parameters
     both, alone = (head(x, head.fresh_noise(3, 30, "")) for head in (stack, stack.first_seed()))
@@ -155,7 +154,7 @@ def test_a_prediction_is_the_mean_of_m_softmax_outputs():
 def test_stacked_product_and_gradients_equal_autograds(shared_input, onednn, monkeypatch):
     if onednn and not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(heads, "onednn_is_faster", lambda: onednn)
+    monkeypatch.setattr(heads, "_onednn_is_faster", lambda: onednn)
     monkeypatch.setattr(heads, "ONEDNN_FROM_PRODUCTS", 0)
     torch.manual_seed(0)
     layer = StackedLinear(20, 11, seeded_generators(range(3), CPU))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from forked import Script
 from helpers import QUICK_EVALUATION, QUICK_HEAD, ROOT, TINY, finish, results, run_tst, same_tensors, start
 from safetensors.torch import load_file
 
@@ -18,7 +19,7 @@ def run_edited(script, folder, old, new, *words):
     text = (ROOT / script).read_text()
     assert text.count(old) == 1
     (copy := folder / f"my_{script}").write_text(text.replace(old, new))
-    return finish(start(sys.executable, copy, *words, cwd=folder))
+    return Script(copy, *words, cwd=folder).finish()
 
 
 def test_the_commands_run_the_files_in_the_root():
@@ -37,8 +38,8 @@ def test_a_copy_of_each_script_runs_with_its_edit(tmp_path):
     run_edited("train_head.py", tmp_path, *frozen, "--base", run, *QUICK_HEAD)
     assert torch.all(load_file(run / "heads/tst-z8/seed-1.safetensors")["classifier.bias"] == 7)
 
-    last_only = "heads, config, notes.warn))", "heads, config, notes.warn))[:2]"
-    assert "Report:" in run_edited("evaluate.py", tmp_path, *last_only, run, *QUICK_EVALUATION).stdout
+    first_two = "for predictor in predictors]", "for predictor in predictors[:2]]"
+    assert "Report:" in run_edited("evaluate.py", tmp_path, *first_two, run, *QUICK_EVALUATION)
     assert {key[0] for key in results(run)} == {"base", "temperature"}
 
 

@@ -7,15 +7,19 @@ import pytest
 import torch
 from helpers import QUICK_HEAD, TINY, call_tst, refusal, run_tst, same_tensors, tensorboard_steps
 
-from tst_utils.models import networks as architectures
 from tst_utils.scripts import train_base
+from tst_utils.scripts.train_head import HeadTrainer
 from tst_utils.training import checkpoint
-from tst_utils.training import checkpoint as stopping
 from tst_utils.training.checkpoint import CheckpointSchedule, checkpoint_info
-from tst_utils.training.head_trainer import HeadTrainer
 from tst_utils.training.tracking import read_curves
 
 BASE = ("train-base", *TINY, "--limit", 100, "--augment", "on", "--schedule", "cosine", "--lr", 0.01, "--epochs", 5)
+NOISY_NETWORK = """
+from torch import nn
+
+def network(classes):
+    return nn.Sequential(nn.Conv2d(3, 4, 8, 8), nn.BatchNorm2d(4), nn.Flatten(), nn.Dropout(), nn.Linear(64, classes))
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -64,20 +68,15 @@ def test_checkpoints_go_by_elapsed_time(tmp_path, saved, monkeypatch):
 
 
 def test_a_run_with_dropout_and_batch_norm_goes_on_exactly_from_any_step(tmp_path, monkeypatch):
-    layers = torch.nn
-
-    def network(classes):
-        body = layers.Conv2d(3, 4, 8, 8), layers.BatchNorm2d(4), layers.Flatten(), layers.Dropout(0.5)
-        return layers.Sequential(*body, layers.Linear(64, classes))
-
-    monkeypatch.setattr(architectures, "SmallCnn", network)
-    run_tst(*BASE, "--out", tmp_path / "unbroken")
+    (tmp_path / "noisy.py").write_text(NOISY_NETWORK)
+    words = *BASE, "--model", f"py:{tmp_path}/noisy.py:network"
+    run_tst(*words, "--out", tmp_path / "unbroken")
     after_calls(monkeypatch, train_base, "train_step", (2, 3, 8, 13), terminate)
     for place in ((0, 2), (0, 3), (2, 0), (3, 1)):
-        assert call_tst(*BASE, "--out", tmp_path / "broken").returncode == 128 + signal.SIGTERM
+        assert call_tst(*words, "--out", tmp_path / "broken").returncode == 128 + signal.SIGTERM
         info = checkpoint_info(tmp_path / "broken/checkpoint.safetensors")
         assert (info["epoch"], info["step"]) == place
-    assert "from epoch 3 and 1 of the next one's 4 steps" in run_tst(*BASE, "--out", tmp_path / "broken").stderr
+    assert "from epoch 3 and 1 of the next one's 4 steps" in run_tst(*words, "--out", tmp_path / "broken").stderr
     for name in ("model.safetensors", "checkpoint.safetensors"):
         same_tensors(tmp_path / "broken" / name, tmp_path / "unbroken" / name)
     one, other = (read_curves(tmp_path / name / "tensorboard/base") for name in ("broken", "unbroken"))
@@ -114,9 +113,9 @@ def test_a_second_ctrl_c_stops_at_once_and_the_handlers_are_put_back(monkeypatch
     noted = []
 
     def press_thrice():
-        with stopping.StopRequest() as stop:
+        with checkpoint.StopRequest() as stop:
             for echo_seconds in (60, 60, 0):
-                monkeypatch.setattr(stopping, "ECHO_SECONDS", echo_seconds)
+                monkeypatch.setattr(checkpoint, "ECHO_SECONDS", echo_seconds)
                 signal.raise_signal(signal.SIGINT)
                 noted.append(stop.number)
 

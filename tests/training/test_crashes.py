@@ -90,12 +90,14 @@ def test_a_model_can_be_pickled_for_a_process_pool(name, tmp_path, monkeypatch):
 def test_a_fork_while_another_thread_predicts_answers_in_the_child():
     model, inside = tst_utils.load(V1 / "model-linear"), threading.Event()
 
-    def linger(*_):
+    def linger(module, *_):
+        if getattr(module, "out_features", None) != len(model.classes):  # Only in the last layer.
+            return
         torch.ones(1 << 20).exp()  # Large enough to need OpenMP's threads, which a child does not inherit.
         inside.set()
         time.sleep(0.3)
 
-    model._served.network.backbone.classifier.register_forward_hook(linger)
+    hook = torch.nn.modules.module.register_module_forward_hook(linger)
     torch.set_num_threads(2)
     try:
         expected = model.predict(IMAGE)
@@ -110,6 +112,7 @@ def test_a_fork_while_another_thread_predicts_answers_in_the_child():
         child.kill()
         other.join()
     finally:
+        hook.remove()
         torch.set_num_threads(1)
     assert child.exitcode == 0
 
@@ -162,7 +165,7 @@ def test_an_export_is_repeated_after_a_kill_between_its_two_parts(tmp_path, sour
     before = contents(out)
     run_tst("export", source, "--out", out, "--onnx", tmp_path / "m.onnx")
     assert (contents(out), (tmp_path / "m.onnx").exists()) == (before, True)
-    assert "not empty" in refusal("export", V1 / "model-shift", "--out", out)
+    assert "not empty" in refusal("export", ROOT / "tests/stored/v3/model-onnx", "--out", out)
 
 
 KILLED_WRITER = """

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 from helpers import (
-    NO_HEADS,
+    NO_ONNX,
     QUICK_EVALUATION,
     QUICK_HEAD,
     as_released,
@@ -28,7 +28,6 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import tst_utils
-from tst_utils.data.preprocessing import Geometry
 from tst_utils.data.splits import DataAccess
 from tst_utils.storage import cache
 
@@ -90,16 +89,11 @@ def test_a_remembered_digest_does_not_outlive_an_edit_that_keeps_size_and_time(t
 
 @pytest.mark.parametrize("cell", [str, lambda path: {"bytes": None, "path": str(path)}], ids=["text", "struct"])
 def test_the_cache_sees_a_change_to_an_image_that_a_parquet_file_only_names(images, tmp_path, cell):
-    file = min(images.glob("Coat/*"))
-    pq.write_table(pa.table({"image": [cell(file)], "label": ["Coat"]}), tmp_path / "list.parquet")
-    for _ in range(2):
-        invert(file)
-        loaded, _ = (
-            DataAccess()
-            .sources(str(tmp_path / "list.parquet"))["train"]
-            .load(np.arange(1), Geometry((32, 32)), tmp_path)
-        )
-        assert np.array_equal(loaded.read(0, 1)[0], Image.open(file))
+    files, table = sorted(images.glob("*/*")), tmp_path / "list.parquet"
+    pq.write_table(pa.table({"image": list(map(cell, files)), "label": [file.parent.name for file in files]}), table)
+    run_tst(*training(table, tmp_path / "run"))
+    invert(files[0])
+    assert "have changed since" in refusal(*training(table, tmp_path / "run"))
 
 
 def test_altered_images_stop_a_head_and_stand_in_the_report(images, tmp_path):
@@ -179,7 +173,7 @@ def test_a_study_notices_new_ood_images_and_new_training_images(images, tmp_path
 
 def test_a_calibration_is_redone_for_new_ood_images_and_for_lost_files(stored_run, images, tmp_path):
     ood, out = write_class_folders(tmp_path / "ood", 10, ["Shirt"]), tmp_path / "model"
-    words = "calibrate", "--model", stored_run, "--data", images, "--ood", ood, "--out", out, *NO_HEADS
+    words = "calibrate", "--model", stored_run, "--data", images, "--ood", ood, "--out", out, *NO_ONNX
     run_tst(*words)
     first, weights = results(out), (out / "calibrator.safetensors").read_bytes()
     assert "already calibrated" in run_tst(*words).stderr

@@ -3,58 +3,40 @@
 import contextlib
 import os
 import random
-import resource
 import signal
-import sys
 import time
 
 import psutil
 import pytest
-from helpers import LAUNCH, QUICK_HEAD, TINY, finish, run_tst, same_tensors, start, tensorboard_steps
+from forked import Script
+from helpers import LAUNCH, QUICK_HEAD, TINY, run_tst, same_tensors, start, tensorboard_steps
 
 from tst_utils.training.checkpoint import checkpoint_info
 
 KILLS = int(os.environ.get("TST_KILLS", "2"))
 EPOCHS = 5 * KILLS + 5
-BASE = (
-    *TINY,
-    "--model",
-    "wrn-10-1",
-    "--limit",
-    64,
-    "--augment",
-    "on",
-    "--schedule",
-    "cosine",
-    "--lr",
-    0.01,
-    "--epochs",
-    EPOCHS,
-)
+RECIPE = ("--augment", "on", "--schedule", "cosine", "--lr", 0.01, "--epochs", EPOCHS)
+BASE = (*TINY, "--model", "wrn-10-1", "--limit", 64, *RECIPE)
 HEAD = (*QUICK_HEAD, "--method", "vtst", "--seeds", "0-2", "--batch-size", 8, "--epochs", EPOCHS)
 
 
-def heed_ctrl_c():
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A shell starts background jobs with it ignored.
-
-
 def interrupt(words, number, moment):
-    """Let two epochs finish, then send the signal at that share of the next."""
-    process, times = start(sys.executable, *words, preexec_fn=heed_ctrl_c), []
-    for line in process.stderr:
+    """Let two epochs finish, then send the signal at that share of the next. Returns the rest of the output."""
+    script, times = Script(*words), []
+    for line in script.output:
         times += [time.monotonic()] * (": epoch" in line)
         if len(times) == 2:
             time.sleep(moment * (times[1] - times[0]))
-            process.send_signal(number)
+            os.kill(script.process.pid, number)
             break
-    return finish(process, -number if number == signal.SIGKILL else 128 + number)
+    return script.finish(-number if number == signal.SIGKILL else 128 + number)
 
 
 def kill_and_resume(*words):
     moments = random.Random(0)
     for _ in range(KILLS):
         interrupt((*words, "--checkpoint-minutes", 0.001), signal.SIGKILL, moments.random())
-    finish(start(sys.executable, *words))
+    Script(*words).finish()
 
 
 @pytest.fixture(scope="module")
@@ -88,14 +70,12 @@ def test_killed_heads_end_with_identical_weights(run):
 def test_signals_and_a_failed_write_end_in_one_line_and_lose_nothing(unbroken, tmp_path):
     words = "train_base.py", *BASE, "--out", tmp_path
     for number in (signal.SIGINT, signal.SIGTERM):
-        error = interrupt(words, number, 0.3).stderr
+        error = interrupt(words, number, 0.3)
         assert "Stopped." in error
         assert "Traceback" not in error
     # The checkpoint outgrows this limit after its epoch's events are written, as on a disk that fills up.
-    limited = start(
-        sys.executable, *words, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (200_000,) * 2)
-    )
-    assert "checkpoint.safetensors. Free some space" in finish(limited, 2).stderr.splitlines()[-1]
+    last_line = Script(*words, most_file_bytes=200_000).finish(2).splitlines()[-1]
+    assert "checkpoint.safetensors. Free some space" in last_line
     run_tst("train-base", *BASE, "--out", tmp_path)
     assert_as_if_unbroken(tmp_path, unbroken)
 

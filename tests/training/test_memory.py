@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from helpers import finish, start
+from forked import Script
 
 SCRIPT = """
 import sys
@@ -12,12 +12,10 @@ import numpy as np, torch
 from tst_utils.config.stages import HeadConfig
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.evaluation.run_models import sampled_logits
-from tst_utils.evaluation.rows import Passes
+from tst_utils.evaluation.scoring import EvaluationSets, Predictor, score_model
 from tst_utils.models.heads import HeadShape
-from tst_utils.training.runtime import Runtime
-from tst_utils.scripts.train_head import epochs
-from tst_utils.training.head_trainer import HeadTrainer
-from tst_utils.training.runtime import tune_process
+from tst_utils.scripts.train_head import HeadTrainer, epochs
+from tst_utils.training.runtime import Runtime, tune_process
 
 tune_process()
 for images in (2048, 20_480):
@@ -27,13 +25,15 @@ for images in (2048, 20_480):
     if sys.argv[1] == "training":
         next(epochs(trainer))
     else:
-        Passes(partial(sampled_logits, trainer.stack, None), Runtime()).full_outcomes("test", data, 10)
+        predictor = Predictor("head", trainer.seeds, lambda: [partial(sampled_logits, trainer.stack, None)])
+        score_model(predictor, EvaluationSets(data), 10)
     print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) // 1024)
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 @pytest.mark.parametrize("work", ["training", "scoring"])
-def test_ten_times_the_images_with_a_thousand_classes_need_little_more_memory(work):
-    usual, tenfold = map(int, finish(start(sys.executable, "-c", SCRIPT, work)).stdout.split())
+def test_ten_times_the_images_with_a_thousand_classes_need_little_more_memory(tmp_path, work):
+    (tmp_path / "measure.py").write_text(SCRIPT)
+    usual, tenfold = map(int, Script(tmp_path / "measure.py", work).finish().split())
     assert tenfold - usual < 200, "megabytes"

@@ -29,44 +29,17 @@ def train(folder, *flags, epochs=2):
 
 def test_defaults_are_the_papers():
     config = BaseConfig().resolved()
-    assert (config.model, config.dataset, config.loss, config.seed, config.select) == (
-        "wrn-28-10",
-        "cifar10",
-        "ce",
-        1,
-        "loss",
-    )
-    assert (config.epochs, config.batch_size, config.lr, config.augment, config.bn_momentum) == (
-        600,
-        256,
-        1e-4,
-        "on",
-        0.01,
-    )
-    assert (config.optimizer, config.weight_decay, config.schedule, config.label_smoothing) == (
-        "adam",
-        0,
-        "constant",
-        0,
-    )
+    assert (config.model, config.dataset, config.loss, config.seed) == ("wrn-28-10", "cifar10", "ce", 1)
+    assert (config.epochs, config.batch_size, config.lr, config.select) == (600, 256, 1e-4, "loss")
+    assert (config.optimizer, config.weight_decay, config.schedule) == ("adam", 0, "constant")
+    assert (config.augment, config.bn_momentum, config.label_smoothing) == ("on", 0.01, 0)
     vit = BaseConfig(model="vit-b16", dataset="tiny-imagenet").resolved()
     assert (vit.epochs, vit.batch_size, vit.augment) == (5, 64, "off")
 
 
 @pytest.mark.parametrize("modern", [False, True])
 def test_training_equals_a_plain_loop(tmp_path, modern):
-    flags = [
-        "--optimizer",
-        "sgd",
-        "--lr",
-        0.05,
-        "--weight-decay",
-        0.01,
-        "--label-smoothing",
-        0.1,
-        "--schedule",
-        "cosine",
-    ]
+    flags = "--optimizer", "sgd", "--lr", 0.05, "--weight-decay", 0.01, "--label-smoothing", 0.1, "--schedule", "cosine"
     train(tmp_path, *flags * modern)
     run = Run.open(tmp_path)
     torch.manual_seed(derive_seed(1, "initial weights"))
@@ -193,6 +166,15 @@ def test_weights_that_do_not_fit_are_refused(stored_run, tmp_path, change, messa
     assert message in refusal(
         "train-base", *SMALL, "--init-weights", tmp_path / "weights.safetensors", "--out", tmp_path / "run"
     )
+
+
+def test_a_run_knows_its_initial_weights_by_their_content(stored_run, tmp_path):
+    run, moved = tmp_path / "run", shutil.copy(stored_run / "model.safetensors", tmp_path)
+    train(run, "--init-weights", stored_run / "model.safetensors")
+    assert "already trained" in train(run, "--init-weights", moved).stderr
+    words = "train-base", *SMALL, "--epochs", 2, "--out", run
+    assert "names other weights" in refusal(*words, "--init-weights", run / "model.safetensors")
+    assert "there and not given here" in refusal(*words)
 
 
 def test_a_pickle_or_a_missing_file_is_not_loaded_as_weights(tmp_path):

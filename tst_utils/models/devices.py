@@ -26,7 +26,7 @@ def uses_gpu() -> bool:
 
 
 def why_no_gpu() -> str:
-    """The cause and its remedy, where `torch.cuda.is_available()` is false."""
+    """A sentence on why `torch.cuda.is_available()` is false, with the remedy."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
         return f"CUDA_VISIBLE_DEVICES is '{visible}', which hides every GPU."
     if (driver := nvidia_driver()) is None:
@@ -40,12 +40,13 @@ def why_no_gpu() -> str:
 
 
 def has_unusable_gpu() -> bool:
+    """Whether the machine has a GPU that nobody hid, and that torch cannot start."""
     is_hidden = launcher_choices().cpu or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     return not (is_hidden or torch.cuda.is_available()) and nvidia_driver() is not None
 
 
 def check_kernels(device: torch.device) -> None:
-    """torch calls a GPU available even if it has no code for it, as its CUDA 13 builds have none for a P100 or V100."""
+    """Refuse a GPU that torch calls available but has no code for, such as a P100 or V100 under CUDA 13."""
     built = [int(found[1]) for name in torch.cuda.get_arch_list() if (found := re.match(r"sm_(\d+)", name))]
     major, minor = torch.cuda.get_device_capability(device)
     if built and 10 * major + minor < min(built):
@@ -56,7 +57,7 @@ def check_kernels(device: torch.device) -> None:
 
 
 def check_cpu_is_meant() -> None:
-    """For work that is about to run on the CPU: refuse if a GPU was wanted, and name one that goes unused."""
+    """Before work runs on the CPU, refuse if a GPU was wanted, and name one that goes unused."""
     if launcher_choices().cpu:
         return
     if launcher_choices().gpu:
@@ -86,7 +87,7 @@ def checked_device(name: str) -> torch.device:
 
 @contextmanager
 def convolutions_in(precision: str) -> Iterator[None]:
-    """`ieee`, or cuDNN's default `tf32`, which rounds to 10 bits. The calling program's choice is put back."""
+    """Run cuDNN's float32 convolutions in `ieee`, or in its default `tf32`, which rounds to 10 bits."""
     convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
     before, convolutions.fp32_precision = convolutions.fp32_precision, precision
     try:
@@ -97,6 +98,7 @@ def convolutions_in(precision: str) -> Iterator[None]:
 
 @contextmanager
 def autocast(device: torch.device, precision: str) -> Iterator[None]:
+    """torch's autocast for a value of --precision, under which fp32 really is fp32."""
     reduced = precision != "fp32"
     with convolutions_in("ieee"), torch.autocast(device.type, DTYPES[precision] if reduced else None, reduced):
         yield
@@ -104,7 +106,7 @@ def autocast(device: torch.device, precision: str) -> Iterator[None]:
 
 @contextmanager
 def seeded_randomness(seed: int, device: torch.device) -> Iterator[None]:
-    """For code that draws from torch's global generators. The caller's state is put back afterwards."""
+    """Seed torch's global generators for a block of code, and put the caller's state back afterwards."""
     on_gpu = device.type != "cpu"
     with torch.random.fork_rng(devices=[device] if on_gpu else []):
         seed_generators(seed, on_gpu)
@@ -112,12 +114,12 @@ def seeded_randomness(seed: int, device: torch.device) -> Iterator[None]:
 
 
 def seed_generators(seed: int, on_gpu: bool) -> None:
-    """Quick enough for every step, unlike `torch.manual_seed`, which visits every kind of device."""
+    """Seed torch's global generators. Unlike `torch.manual_seed`, this is quick enough for every step."""
     torch.default_generator.manual_seed(seed)
     if on_gpu:
         torch.cuda.manual_seed(seed)
 
 
 def to_device(values: np.ndarray, device: torch.device) -> Tensor:
-    """On a CPU this is a view, which the caller must not write to."""
+    """The array as a tensor on the device. On a CPU it is a view, which the caller must not write to."""
     return read_only_tensor(values).to(device)

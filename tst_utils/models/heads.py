@@ -19,37 +19,41 @@ from tst_utils.config.stages import HeadConfig
 from tst_utils.console import warn
 from tst_utils.errors import TstError
 from tst_utils.machine import processor_name
-from tst_utils.models.devices import seeded_randomness
+from tst_utils.models.devices import CPU, seeded_randomness
 from tst_utils.models.losses import Loss
 from tst_utils.plugins import PROBE_IMAGES, blaming, takes
 from tst_utils.registry import HEADS
 from tst_utils.storage.files import derive_seed
 from tst_utils.storage.tensors import Tensors, load_weights
 
-# What every head is: several seeds that run as one model. The first dimension of each output is the seed.
-
-
+LATENT_MULTIPLES = {1: [], 3: [3, 1], 4: [6, 3, 1]}  # By --layers, the hidden widths as multiples of Z.
 SAMPLING_SETTINGS = ("train_samples", "kl_weight")
+OPTIONAL_SETTINGS = ("latent_dim", "layers")  # A user's head gets those that it has a parameter for.
+FIXED_SAMPLES = 32  # Of z, in a served V-TST head.
 GROUP_SEEDS = 10
 GROUP_PARAMETERS = 25_000_000  # With gradients, Adam's moments and the best copy, half a gigabyte.
+ONEDNN_FROM_PRODUCTS = 4_000_000  # Below this many multiplications a seed, one batched call beats a call a seed.
 
 
 def seeded_generators(seeds: Sequence[int], device: torch.device, *purpose: str | int) -> list[torch.Generator]:
+    """A generator for each seed, which depends on that seed and the `purpose` alone."""
     return [torch.Generator(device).manual_seed(derive_seed(seed, *purpose)) for seed in seeds]
 
 
-def log_summed_softmax(logits: Tensor, dim: int) -> Tensor:
+def _log_summed_softmax(logits: Tensor, dim: int) -> Tensor:
     return logits.log_softmax(-1).logsumexp(dim)
 
 
 def average_softmax(logits: Tensor, dim: int) -> Tensor:
     """Logits whose softmax is the mean of the softmax outputs along `dim`, and whose energy is their mean energy."""
     energy = logits.logsumexp(-1, keepdim=True)
-    return log_summed_softmax(logits, dim) - math.log(logits.shape[dim]) + energy.mean(dim)
+    return _log_summed_softmax(logits, dim) - math.log(logits.shape[dim]) + energy.mean(dim)
 
 
 @dataclass(frozen=True)
 class HeadShape:
+    """The kind and the sizes of a head: all that it takes to build one."""
+
     method: str
     features: int
     classes: int
@@ -65,7 +69,7 @@ class HeadShape:
 
     @property
     def parameters(self) -> int:
-        """Of one seed."""
+        """The number of one seed's parameters."""
         return head_class(self.method).count_parameters(self)
 
     @property
@@ -78,6 +82,8 @@ class HeadShape:
 
 @dataclass(frozen=True)
 class Objective:
+    """The losses and logits of a batch."""
+
     loss: Tensor
     """(seeds, images)"""
     logits: Tensor
@@ -91,7 +97,10 @@ class Objective:
 
 
 class HeadStack(nn.Module, ABC):
-    """A head writes `forward` and `count_parameters`. One that samples also gives its noise and its own objective."""
+    """Several seeds of a head as one model.
+
+    A subclass writes `forward` and `count_parameters`. One that samples also gives its noise and its own objective.
+    """
 
     TRAINS_SEEDS_TOGETHER: ClassVar[bool] = True
 
@@ -115,7 +124,7 @@ class HeadStack(nn.Module, ABC):
                 raise TstError(f"{flag(name)} applies to V-TST only: add --method vtst.")
 
     def draw_noise(self, generators: Sequence[torch.Generator], samples: int, images: int) -> Tensor | None:
-        """For `objective`, from each seed's own generator. It is drawn apart, so that the step can be replayed."""
+        """The noise for `objective`, from each seed's generator. It is drawn apart, so that a step can be replayed."""
         return None
 
     def objective(
@@ -125,19 +134,20 @@ class HeadStack(nn.Module, ABC):
         return Objective(loss(logits, labels), logits)
 
     def training_epoch(self, epoch: int) -> AbstractContextManager[None]:
+        """The context in which an epoch trains."""
         return nullcontext()
 
     @classmethod
     def sample_counts(cls, wanted: Sequence[int]) -> Sequence[int | None]:
-        """Each m that gets a row of results. None where nothing is sampled."""
+        """The numbers of samples that each get a row of results. [None] for a head that samples nothing."""
         return [None]
 
     def fresh_noise(self, samples: int, images: int, purpose: str) -> Iterable[Tensor]:
-        """For `forward`: other samples for every image, as in the paper."""
+        """The noise for `forward`, with other samples for every image, as in the paper."""
         return ()
 
     def fixed_noise(self) -> Tensor | None:
-        """For `forward`: samples that all images share, so that an image always gets the same answer."""
+        """The noise for `forward` that all images share, so that an image always gets the same answer."""
         return None
 
     @property
@@ -145,7 +155,7 @@ class HeadStack(nn.Module, ABC):
         return next(self.parameters()).device
 
     def stacked_weights(self) -> Tensors:
-        """Each tensor's first dimension is the seed."""
+        """The weights, with the seed as each tensor's first dimension."""
         return self.state_dict()
 
     def load_stacked(self, weights: Tensors, source: Path | str = "the head") -> None:
@@ -159,93 +169,11 @@ class HeadStack(nn.Module, ABC):
 
 def head_class(method: str) -> type[HeadStack]:
     if HEADS.reference(method):
-        return PlainHead
+        return UsersHead
     return HEADS.load(method)
 
 
-# Many seeds' linear layers as one.
-
-
-ONEDNN_FROM_PRODUCTS = 4_000_000  # Below this many multiplications a seed, one batched call beats a call a seed.
-
-
-@functools.cache
-def onednn_is_faster() -> bool:
-    """torch.bmm goes through MKL, which leaves AVX-512 unused on AMD's processors; oneDNN is twice as fast there."""
-    capable = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    return capable and "AMD" in processor_name()
-
-
-def _products(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x @ weight.mT + bias, for each seed."""
-    wide = x.shape[1] * weight.shape[1:].numel() >= ONEDNN_FROM_PRODUCTS
-    if x.is_cpu and wide and onednn_is_faster():
-        biases = [None] * len(weight) if bias is None else bias
-        seeds = zip(x, weight, biases, strict=True)
-        return torch.stack([torch.ops.mkldnn._linear_pointwise(*operands, "none", [], "") for operands in seeds])
-    return torch.bmm(x, weight.mT) if bias is None else torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
-
-
-class _Linear(torch.autograd.Function):
-    """Autograd's own backward pass gives the weight's gradient transposed, and copying it costs a fifth of a step."""
-
-    @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        context.save_for_backward(x, weight)
-        return _products(x, weight, bias)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
-        x, weight = context.saved_tensors
-        of_input = _products(gradient, weight.mT) if context.needs_input_grad[0] else None
-        return of_input, _products(gradient.mT, x.mT), gradient.sum(1)
-
-
-class StackedLinear(nn.Module):
-    """One nn.Linear for each generator, with PyTorch's default initialisation. Weights are (seeds, out, in)."""
-
-    def __init__(self, inputs: int, outputs: int, generators: Sequence[torch.Generator]) -> None:
-        super().__init__()
-        bound = 1 / math.sqrt(inputs)
-
-        def draw(*shape: int) -> nn.Parameter:
-            return nn.Parameter(
-                torch.stack([torch.empty(shape).uniform_(-bound, bound, generator=g) for g in generators])
-            )
-
-        self.weight = draw(outputs, inputs)
-        self.bias = draw(outputs)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():  # An exported graph must hold only ordinary operators.
-            return torch.baddbmm(self.bias.unsqueeze(1), x, self.weight.mT)
-        return _Linear.apply(x, self.weight, self.bias)
-
-
-# The head of two-stage training (Jordahn and Olmos, 2024).
-
-
-LATENT_MULTIPLES = {1: [], 3: [3, 1], 4: [6, 3, 1]}
-
-
-def encoder_widths(shape: HeadShape) -> list[int]:
-    """From the features to z."""
-    return [shape.features, *(multiple * shape.latent_dim for multiple in LATENT_MULTIPLES[shape.layers])]
-
-
-def encoder_parameters(shape: HeadShape) -> int:
-    return sum((inputs + 1) * outputs for inputs, outputs in itertools.pairwise(encoder_widths(shape)))
-
-
-def new_encoder(shape: HeadShape, generators: Sequence[torch.Generator]) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for inputs, outputs in itertools.pairwise(encoder_widths(shape)):
-        layers += [StackedLinear(inputs, outputs, generators), nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers[:-1])  # No activation between z and the classifier.
-
-
-def weight_generators(seeds: Sequence[int]) -> list[torch.Generator]:
-    return seeded_generators(seeds, torch.device("cpu"), "initial weights")
+# TST and V-TST (Jordahn and Olmos, 2024)
 
 
 class TstHead(HeadStack):
@@ -253,27 +181,36 @@ class TstHead(HeadStack):
 
     def __init__(self, shape: HeadShape, seeds: Sequence[int]) -> None:
         super().__init__(shape, seeds)
-        generators = weight_generators(seeds)
-        self.mean = new_encoder(shape, generators)
-        self.classifier = StackedLinear(encoder_widths(shape)[-1], shape.classes, generators)
+        generators = _weight_generators(seeds)
+        self.mean = _new_encoder(shape, generators)
+        self.classifier = StackedLinear(_encoder_widths(shape)[-1], shape.classes, generators)
 
     @classmethod
     def count_parameters(cls, shape: HeadShape) -> int:
-        return encoder_parameters(shape) + (encoder_widths(shape)[-1] + 1) * shape.classes
+        return _encoder_parameters(shape) + (_encoder_widths(shape)[-1] + 1) * shape.classes
 
     def forward(self, features: Tensor, noise: Iterable[Tensor] = ()) -> Tensor:
         return self.classifier(self.mean(features.expand(len(self.seeds), -1, -1)))
 
 
-# The head of variational two-stage training (Jordahn and Olmos, 2024).
+def _encoder_widths(shape: HeadShape) -> list[int]:
+    """The widths of the layers, from the features to z."""
+    return [shape.features, *(multiple * shape.latent_dim for multiple in LATENT_MULTIPLES[shape.layers])]
 
 
-FIXED_SAMPLES = 32
+def _encoder_parameters(shape: HeadShape) -> int:
+    return sum((inputs + 1) * outputs for inputs, outputs in itertools.pairwise(_encoder_widths(shape)))
 
 
-def kl_per_dimension(mean: Tensor, log_variance: Tensor) -> Tensor:
-    """KL(N(mean, variance) || N(0, I)) / Z. The undivided sum outweighs the data, and the head collapses."""
-    return 0.5 * (torch.addcmul(log_variance.exp() - log_variance, mean, mean).mean(-1) - 1)
+def _new_encoder(shape: HeadShape, generators: Sequence[torch.Generator]) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise(_encoder_widths(shape)):
+        layers += [StackedLinear(inputs, outputs, generators), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers[:-1])  # No activation between z and the classifier.
+
+
+def _weight_generators(seeds: Sequence[int]) -> list[torch.Generator]:
+    return seeded_generators(seeds, CPU, "initial weights")
 
 
 class VariationalHead(HeadStack):
@@ -284,14 +221,14 @@ class VariationalHead(HeadStack):
 
     def __init__(self, shape: HeadShape, seeds: Sequence[int]) -> None:
         super().__init__(shape, seeds)
-        generators = weight_generators(seeds)
-        self.mean = new_encoder(shape, generators)
-        self.variance = new_encoder(shape, generators)
+        generators = _weight_generators(seeds)
+        self.mean = _new_encoder(shape, generators)
+        self.variance = _new_encoder(shape, generators)
         self.classifier = StackedLinear(shape.latent_dim, shape.classes, generators)
 
     @classmethod
     def count_parameters(cls, shape: HeadShape) -> int:
-        return TstHead.count_parameters(shape) + encoder_parameters(shape)
+        return TstHead.count_parameters(shape) + _encoder_parameters(shape)
 
     @classmethod
     def check_settings(cls, config: HeadConfig) -> None:
@@ -299,11 +236,11 @@ class VariationalHead(HeadStack):
             raise TstError("V-TST needs a latent layer: use --layers 3 or 4, or --method tst.")
 
     def forward(self, features: Tensor, noise: Iterable[Tensor] = ()) -> Tensor:
-        """`noise` comes in blocks of (seeds, samples, images or 1, Z), so that memory need not grow with m."""
+        """The logits of p. `noise` comes in blocks of (seeds, samples, images or 1, Z), so memory is bounded."""
         mean, log_variance = self._encode(features)
         log_total, samples = None, 0
         for block in noise:
-            log_sum = log_summed_softmax(self._classify(mean, log_variance, block), 1)
+            log_sum = _log_summed_softmax(self._classify(mean, log_variance, block), 1)
             log_total = log_sum if log_total is None else torch.logaddexp(log_total, log_sum)
             samples += block.shape[1]
         assert log_total is not None, "V-TST needs noise"
@@ -332,8 +269,8 @@ class VariationalHead(HeadStack):
             yield self.draw_noise(generators, 1, images)
 
     def fixed_noise(self) -> Tensor:
-        """In opposite pairs, which cancel most of the sampling error."""
-        half = self.draw_noise(seeded_generators(self.seeds, torch.device("cpu"), "fixed"), FIXED_SAMPLES // 2, 1)
+        """Samples in opposite pairs, which cancel most of the sampling error."""
+        half = self.draw_noise(seeded_generators(self.seeds, CPU, "fixed"), FIXED_SAMPLES // 2, 1)
         return torch.cat([half, -half], 1)
 
     def _encode(self, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -354,43 +291,17 @@ class VariationalHead(HeadStack):
         return self.classifier(z.flatten(1, 2)).unflatten(1, (z.shape[1], -1))
 
 
-# A user's head: NAME(features, classes) returns a plain nn.Module from features to logits, one for each seed.
+def kl_per_dimension(mean: Tensor, log_variance: Tensor) -> Tensor:
+    """KL(N(mean, variance) || N(0, I)) / Z. The undivided sum outweighs the data, and the head collapses."""
+    return 0.5 * (torch.addcmul(log_variance.exp() - log_variance, mean, mean).mean(-1) - 1)
 
 
-OPTIONAL_SETTINGS = ("latent_dim", "layers")
+# A user's head
 
 
-def _optional_settings(method: str) -> list[str]:
-    """Those that the user's function has a parameter for."""
-    function = HEADS.load(method)
-    for names in (OPTIONAL_SETTINGS, *([name] for name in OPTIONAL_SETTINGS), ()):
-        if takes(function, "features", "classes", **dict.fromkeys(names)):
-            return list(names)
-    raise TstError(f"The head {method} must be a function or a class that takes (features, classes), two numbers.")
+class UsersHead(HeadStack):
+    """A plain nn.Module for each seed, from the user's NAME(features, classes)."""
 
-
-def _new_module(shape: HeadShape, seed: int) -> nn.Module:
-    name = shape.method
-    settings = {setting: getattr(shape, setting) for setting in _optional_settings(name)}
-    with blaming(name), seeded_randomness(derive_seed(seed, "initial weights"), torch.device("cpu")):
-        module = HEADS.load(name)(shape.features, shape.classes, **settings)
-        if not isinstance(module, nn.Module):
-            raise TstError(f"The head {name} must return an nn.Module, not {type(module).__name__}.")
-        probe = torch.randn(PROBE_IMAGES, shape.features)
-        logits, again = module.eval()(probe), module(probe)
-    if not isinstance(logits, Tensor) or logits.shape != (PROBE_IMAGES, shape.classes):
-        found = tuple(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-        raise TstError(
-            f"The head {name} must give logits of (images, classes), {(PROBE_IMAGES, shape.classes)} here, not {found}."
-        )
-    if not any(parameter.requires_grad for parameter in module.parameters()):
-        raise TstError(f"The head {name} has no parameters to train.")
-    if not torch.equal(logits, again):
-        raise TstError(f"The head {name} must give an image the same finite logits each time, once in eval mode.")
-    return module
-
-
-class PlainHead(HeadStack):
     TRAINS_SEEDS_TOGETHER = False  # Dropout draws from one generator, so a seed would depend on its company.
 
     def __init__(self, shape: HeadShape, seeds: Sequence[int]) -> None:
@@ -433,3 +344,96 @@ class PlainHead(HeadStack):
     def load_stacked(self, weights: Tensors, source: Path | str = "the head") -> None:
         for position, member in enumerate(self.members):
             load_weights(member, {name: tensor[position] for name, tensor in weights.items()}, source)
+
+
+def _optional_settings(method: str) -> list[str]:
+    """The optional settings that the user's function has a parameter for."""
+    function = HEADS.load(method)
+    for names in (OPTIONAL_SETTINGS, *([name] for name in OPTIONAL_SETTINGS), ()):
+        if takes(function, "features", "classes", **dict.fromkeys(names)):
+            return list(names)
+    raise TstError(f"The head {method} must be a function or a class that takes (features, classes), two numbers.")
+
+
+def _new_module(shape: HeadShape, seed: int) -> nn.Module:
+    """One seed of the user's head, once it has passed a trial on made-up features."""
+    name = shape.method
+    settings = {setting: getattr(shape, setting) for setting in _optional_settings(name)}
+    with blaming(name), seeded_randomness(derive_seed(seed, "initial weights"), CPU):
+        module = HEADS.load(name)(shape.features, shape.classes, **settings)
+        if not isinstance(module, nn.Module):
+            raise TstError(f"The head {name} must return an nn.Module, not {type(module).__name__}.")
+        probe = torch.randn(PROBE_IMAGES, shape.features)
+        logits, again = module.eval()(probe), module(probe)
+    if not isinstance(logits, Tensor) or logits.shape != (PROBE_IMAGES, shape.classes):
+        found = tuple(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise TstError(
+            f"The head {name} must give logits of (images, classes), {(PROBE_IMAGES, shape.classes)} here, not {found}."
+        )
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        raise TstError(f"The head {name} has no parameters to train.")
+    if not torch.equal(logits, again):
+        raise TstError(f"The head {name} must give an image the same finite logits each time, once in eval mode.")
+    return module
+
+
+# Many seeds' linear layers as one
+
+
+class StackedLinear(nn.Module):
+    """One nn.Linear for each generator, with PyTorch's default initialisation. Weights are (seeds, out, in)."""
+
+    def __init__(self, inputs: int, outputs: int, generators: Sequence[torch.Generator]) -> None:
+        super().__init__()
+        bound = 1 / math.sqrt(inputs)
+
+        def draw(*shape: int) -> nn.Parameter:
+            return nn.Parameter(
+                torch.stack([torch.empty(shape).uniform_(-bound, bound, generator=g) for g in generators])
+            )
+
+        self.weight = draw(outputs, inputs)
+        self.bias = draw(outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():  # An exported graph must hold only ordinary operators.
+            return torch.baddbmm(self.bias.unsqueeze(1), x, self.weight.mT)
+        return _Linear.apply(x, self.weight, self.bias)
+
+
+class _Linear(torch.autograd.Function):
+    """`_products` with its own backward pass.
+
+    Autograd's gives the weight's gradient transposed, and copying that costs a fifth of a step.
+    """
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        context.save_for_backward(x, weight)
+        return _products(x, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+        x, weight = context.saved_tensors
+        of_input = _products(gradient, weight.mT) if context.needs_input_grad[0] else None
+        return of_input, _products(gradient.mT, x.mT), gradient.sum(1)
+
+
+def _products(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.mT + bias, for each seed."""
+    wide = x.shape[1] * weight.shape[1:].numel() >= ONEDNN_FROM_PRODUCTS
+    if x.is_cpu and wide and _onednn_is_faster():
+        biases = [None] * len(weight) if bias is None else bias
+        seeds = zip(x, weight, biases, strict=True)
+        return torch.stack([torch.ops.mkldnn._linear_pointwise(*operands, "none", [], "") for operands in seeds])
+    return torch.bmm(x, weight.mT) if bias is None else torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
+
+
+@functools.cache
+def _onednn_is_faster() -> bool:
+    """Whether this is an AMD processor with AVX-512, which MKL, and so torch.bmm, leaves unused.
+
+    There a default head trains 1.4 to 1.8 times as long without oneDNN's operator, which is private to torch.
+    """
+    capable = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return capable and "AMD" in processor_name()

@@ -1,4 +1,4 @@
-"""Losses: logits of (..., classes) and labels that broadcast against (...) in; a float32 value an example out."""
+"""The losses. Each takes logits of (..., classes) and their labels, and gives a float32 value for each example."""
 
 import functools
 from collections.abc import Callable
@@ -13,6 +13,13 @@ from tst_utils.registry import LOSSES
 VECTOR_LANES = 16
 
 Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+def load_loss(name: str, classes: int, device: torch.device, smoothing: float = 0.0) -> Loss:
+    """The loss of this name. A user's is tried on a made-up batch here, so that a mistake shows before training."""
+    if LOSSES.reference(name):
+        return _UsersLoss(name, classes, device)
+    return functools.partial(LOSSES.load(name), smoothing=smoothing)
 
 
 def log_probabilities(logits: Tensor) -> Tensor:
@@ -61,8 +68,8 @@ def adaptive_focal_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) 
     return _smoothed(_adaptive_cost, logits, labels, smoothing)
 
 
-class UsersLoss:
-    """A function of (images, classes) and (images,). It is called for each seed apart, so it cannot mix them."""
+class _UsersLoss:
+    """A user's function of (images, classes) and (images,). It is called for each seed apart, so it cannot mix them."""
 
     def __init__(self, name: str, classes: int, device: torch.device) -> None:
         self._name, self._function = name, LOSSES.load(name)
@@ -91,10 +98,3 @@ class UsersLoss:
                 f'gave {found}. With torch\'s own losses, pass reduction="none".'
             )
         return losses
-
-
-def load_loss(name: str, classes: int, device: torch.device, smoothing: float = 0.0) -> Loss:
-    """A user's loss is tried on a made-up batch here, so that a mistake shows before training."""
-    if LOSSES.reference(name):
-        return UsersLoss(name, classes, device)
-    return functools.partial(LOSSES.load(name), smoothing=smoothing)

@@ -9,17 +9,9 @@ from torch import Tensor, nn
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def pooled_convolution(x: Tensor, weight: Tensor) -> Tensor:
-    """A convolution and a 2x2 max-pool, with the four places of a pool as channels of one convolution of stride 2.
-
-    Eight channels fill half of an AVX-512 register. This takes 15% off the CNN's step there, and gains nothing on AVX2.
-    """
-    shifted = torch.cat([F.pad(weight, (left, 1 - left, top, 1 - top)) for top in (0, 1) for left in (0, 1)])
-    maps = F.conv2d(x, shifted, stride=2).permute(0, 2, 3, 1)
-    return F.max_pool2d(maps.unflatten(3, (4, -1)).flatten(2, 3).permute(0, 3, 1, 2), (1, 4))
-
-
 class SmallCnn(nn.Module):
+    """The paper's CNN: two 5x5 convolutions, each with ReLU and max-pooling, and three linear layers."""
+
     def __init__(self, classes: int) -> None:
         super().__init__()
         self.conv1 = nn.Conv2d(3, 6, 5)
@@ -44,7 +36,19 @@ class SmallCnn(nn.Module):
         return self.fc3(self.fc2(self.fc1(x.flatten(1)).relu()).relu())
 
 
+def pooled_convolution(x: Tensor, weight: Tensor) -> Tensor:
+    """A convolution and a 2x2 max-pool, with the four places of a pool as channels of one convolution of stride 2.
+
+    Eight channels fill half of an AVX-512 register. This takes 15% off the CNN's step there, and gains nothing on AVX2.
+    """
+    shifted = torch.cat([F.pad(weight, (left, 1 - left, top, 1 - top)) for top in (0, 1) for left in (0, 1)])
+    maps = F.conv2d(x, shifted, stride=2).permute(0, 2, 3, 1)
+    return F.max_pool2d(maps.unflatten(3, (4, -1)).flatten(2, 3).permute(0, 3, 1, 2), (1, 4))
+
+
 class WideBlock(nn.Module):
+    """A wide ResNet's residual block, with BatchNorm and ReLU before each convolution."""
+
     def __init__(self, inputs: int, outputs: int, stride: int, momentum: float) -> None:
         super().__init__()
         self.bn1 = nn.BatchNorm2d(inputs, momentum=momentum)
@@ -78,6 +82,7 @@ def wide_resnet(classes: int, depth: int, width: int, momentum: float) -> nn.Mod
 
 
 def resnet50(classes: int) -> nn.Module:
+    """torchvision's ResNet-50, with a 3x3 first convolution of stride 1 and no max-pool."""
     import torchvision
 
     network = torchvision.models.resnet50(num_classes=classes)
@@ -87,8 +92,20 @@ def resnet50(classes: int) -> nn.Module:
     return network
 
 
+def efficientnet_b5(classes: int) -> nn.Module:
+    """torchvision's EfficientNet-B5, with a first stride of 1."""
+    import torchvision
+
+    network = torchvision.models.efficientnet_b5(num_classes=classes)
+    network.features[0][0].stride = (1, 1)
+    return network
+
+
 def initialise_as_published(model: str, network: nn.Module) -> None:
-    """The WRN has He's normal kernels and no bias at first. The ResNet-50 has PyTorch's defaults, not torchvision's."""
+    """Draw the weights again as the paper's code does.
+
+    The WRN gets He's normal kernels and a zero bias. The ResNet-50 gets PyTorch's defaults, not torchvision's.
+    """
     kernels = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d)]
     if model == "resnet50":
         for layer in kernels:
@@ -97,11 +114,3 @@ def initialise_as_published(model: str, network: nn.Module) -> None:
         for layer in kernels:
             nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
         nn.init.zeros_(network.get_parameter("fc.bias"))
-
-
-def efficientnet_b5(classes: int) -> nn.Module:
-    import torchvision
-
-    network = torchvision.models.efficientnet_b5(num_classes=classes)
-    network.features[0][0].stride = (1, 1)
-    return network

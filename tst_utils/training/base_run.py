@@ -1,26 +1,16 @@
-"""The folder of stage 1: whether a command may go on with what is there, and what it records first and last."""
+"""The first and last steps of train_base.py: find a run to go on with, record its start, and store its result."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
 from tst_utils.config.names import locate_dataset, same_dataset
 from tst_utils.config.stages import BaseConfig
-from tst_utils.console import Notes, say
+from tst_utils.console import say
 from tst_utils.data.datasets import DATASETS
-from tst_utils.data.listing import refuse_few_groups, refuse_twin_classes
-from tst_utils.data.preprocessing import Geometry
 from tst_utils.data.splits import (
-    DataAccess,
-    Part,
     Splits,
-    classes_of,
-    cut_by_groups,
     data_warnings,
-    fitted_classes,
-    note_groups,
-    repeated_in_val,
-    shared_with_earlier,
-    with_groups,
 )
 from tst_utils.errors import TstError
 from tst_utils.models.backbone import Backbone
@@ -28,46 +18,45 @@ from tst_utils.models.build import has_its_weights, save_backbone
 from tst_utils.storage.cache import cache_root, files_digest
 from tst_utils.storage.files import file_digest, remove, remove_partial_files, require_disk
 from tst_utils.storage.ownership import IMAGE_RECORDS, RUN, check_owner
-from tst_utils.training.checkpoint import Selection, checkpoint_info
-from tst_utils.training.run import FREE_SETTINGS, Run, Trained, remembering_locations
+from tst_utils.storage.provenance import Provenance, other_settings
+from tst_utils.training.checkpoint import BestEpoch, checkpoint_info
+from tst_utils.training.run import FREE_SETTINGS, Run, TrainingResult
 from tst_utils.training.run_images import (
     check_same_images,
     check_unchanged,
     describe_split,
-    inherited_traces,
     save_split,
     source_digests,
-    stored_parts,
 )
 from tst_utils.training.runtime import Runtime
 
 MODEL_FILES = ("*config.json", "*.safetensors", "*.bin", "*.pth*")
 
 
-def _same_or_moved(stored: str, given: str) -> bool:
-    old, new = Path(stored), Path(given)
-    moved = old.is_absolute() and new.is_absolute() and old.name == new.name and not old.exists()
-    return moved or same_dataset(stored, given)
+def find_earlier_run(given: BaseConfig, runtime: Runtime) -> tuple[BaseConfig, Run | None]:
+    """The settings in full, and the run in their folder if there is one to go on with."""
+    config = _with_absolute_paths(replace(given, dataset=locate_dataset(given.dataset)).resolved())
+    check_owner(config.folder, RUN)
+    if earlier := runtime.on_main(lambda: _run_to_continue(config, names_init=given.init is not None)):
+        if earlier.config.init != config.init:
+            say(f"{config.folder} began from PyTorch's initial weights. A new --out gets the paper's.")
+        config = replace(config, init=earlier.config.init, as_is=config.as_is or earlier.config.as_is)
+        config = replace(config, **vars(earlier.locations(config)))
+    return config, earlier
 
 
-def model_files_digest(config: BaseConfig) -> str | None:
-    """Of the local folder that --model names. None if it names none."""
-    _, _, name = config.model.partition(":")
-    folder = Path(name.removeprefix("local-dir:"))
-    if not (name and (folder / "config.json").is_file()):
-        return None
-    files = sorted({file for pattern in MODEL_FILES for file in folder.glob(pattern)})
-    return files_digest(files, cache_root(config.cache_dir))
+def _with_absolute_paths(config: BaseConfig) -> BaseConfig:
+    """The settings with absolute paths, the environment's included, so that later stages find them from anywhere."""
 
+    def absolute(path: Path | None, variable: str = "") -> Path | None:
+        chosen = path or os.environ.get(variable)
+        return Path(os.path.abspath(chosen)) if chosen else None  # noqa: PTH100 (resolve() would follow links)
 
-def started_from_other_files(run: Run, config: BaseConfig) -> bool:
-    """False where that is unknown: the run has no digest of them, or the folder is gone."""
-    return run.model_files is not None and model_files_digest(config) not in (None, run.model_files)
-
-
-def _is_finished(run: Run, config: BaseConfig) -> bool:
-    return bool(
-        run.trained and run.trained.epochs == config.epoch_count and has_its_weights(run.trained.model, run.folder)
+    return replace(
+        config.with_located_code(),
+        data_dir=absolute(config.data_dir, "TST_DATA_DIR"),
+        cache_dir=absolute(config.cache_dir, "TST_CACHE_DIR"),
+        init_weights=absolute(config.init_weights),
     )
 
 
@@ -81,39 +70,76 @@ def _run_to_continue(config: BaseConfig, names_init: bool) -> Run | None:
         return None
     if not (run.trained or run.checkpoint.exists()):
         return None  # It failed in its first epoch: the settings that mend it are welcome.
-
-    file = config.init_weights
-    same_start = (
-        file_digest(file) == run.init_weights_digest if file and file.exists() else file == run.config.init_weights
-    )
-    has_all_epochs = run.trained is not None and run.trained.epochs == config.epoch_count
-    free = [*FREE_SETTINGS, "init_weights"]
-    if not names_init:
-        free.append("init")  # A run goes on from the weights that it began with.
-    if _same_or_moved(run.config.dataset, config.dataset):
-        free.append("dataset")  # Its rows are checked once loaded.
-    if run.config.images and config.images and _same_or_moved(run.config.images, config.images):
-        free.append("images")
-    if config.precision == "fp32" and not has_all_epochs:
-        free.append("precision")  # The way on from an fp16 overflow.
-    differences = config.differences(run.config, free) or config.code_edits(run.code)
-    if not same_start:
-        differences.append("--init-weights names other weights")
-    if config.model == run.config.model and started_from_other_files(run, config):
-        differences.append(f"the files of {config.model} have changed since it started from them")
-    if config.schedule != "constant" and config.epochs != run.config.epochs:
-        differences.append(f"--epochs is {run.config.epochs} there, and the {config.schedule} schedule depends on it")
-    if differences and not run.trained and checkpoint_info(run.checkpoint)["epoch"] == 0:
+    if differences := _differences(run, config, names_init):
+        if run.trained or checkpoint_info(run.checkpoint)["epoch"] > 0:
+            raise other_settings(folder, differences)
         say(f"{folder} was stopped in its first epoch under other settings, so it starts afresh.")
         return None
-    if differences:
-        raise TstError(f"{folder} has other settings: {'; '.join(differences)}. Use those, or another --out.")
+    if not _is_finished(run, config):
+        _check_checkpoint(run, config)
+    return run
 
-    if _is_finished(run, config):
-        return run
-    if has_all_epochs and not run.checkpoint.exists():
-        raise TstError(f"The weights in {folder} are missing or damaged. Restore them, or train with another --out.")
+
+def _differences(run: Run, config: BaseConfig, names_init: bool) -> list[str]:
+    """A phrase for each thing that keeps the run from going on under these settings."""
+    stored, weights = run.config, config.init_weights
+    inputs = {"init_weights": file_digest(weights)} if weights and weights.exists() else {}
+    is_free = {
+        "init_weights": bool(inputs),  # Their digest stands for them.
+        "init": not names_init,  # A run goes on from the weights that it began with.
+        "dataset": _same_or_moved(stored.dataset, config.dataset),  # Its rows are checked once loaded.
+        "images": bool(stored.images and config.images and _same_or_moved(stored.images, config.images)),
+        "precision": config.precision == "fp32" and not _has_all_epochs(run, config),  # After an fp16 overflow.
+    }
+    free = [*FREE_SETTINGS, *(name for name in is_free if is_free[name])]
+    changes = Provenance.of(config, **inputs).changes_since(run.provenance, free)
+    differences = [*(changes.settings or changes.code)]
+    if changes.inputs:
+        differences.append("--init-weights names other weights")
+    if config.model == stored.model and started_from_other_files(run, config):
+        differences.append(f"the files of {config.model} have changed since it started from them")
+    if config.schedule != "constant" and config.epochs != stored.epochs:
+        differences.append(f"--epochs is {stored.epochs} there, and the {config.schedule} schedule depends on it")
+    return differences
+
+
+def _same_or_moved(stored: str, given: str) -> bool:
+    old, new = Path(stored), Path(given)
+    moved = old.is_absolute() and new.is_absolute() and old.name == new.name and not old.exists()
+    return moved or same_dataset(stored, given)
+
+
+def started_from_other_files(run: Run, config: BaseConfig) -> bool:
+    """Whether the local folder that --model names is known to have changed since the run started from it."""
+    return run.model_files is not None and _model_files_digest(config) not in (None, run.model_files)
+
+
+def _model_files_digest(config: BaseConfig) -> str | None:
+    """A digest of the local folder that --model names, or None if there is none."""
+    _, _, name = config.model.partition(":")
+    folder = Path(name.removeprefix("local-dir:"))
+    if not (name and (folder / "config.json").is_file()):
+        return None
+    files = sorted({file for pattern in MODEL_FILES for file in folder.glob(pattern)})
+    return files_digest(files, cache_root(config.cache_dir))
+
+
+def _has_all_epochs(run: Run, config: BaseConfig) -> bool:
+    return run.trained is not None and run.trained.epochs == config.epoch_count
+
+
+def _is_finished(run: Run, config: BaseConfig) -> bool:
+    return _has_all_epochs(run, config) and has_its_weights(run.result.model, run.folder)
+
+
+def _check_checkpoint(run: Run, config: BaseConfig) -> None:
+    """Refuse a run that has no checkpoint from which to reach the last epoch."""
+    folder = run.folder
     if not run.checkpoint.exists():
+        if _has_all_epochs(run, config):
+            raise TstError(
+                f"The weights in {folder} are missing or damaged. Restore them, or train with another --out."
+            )
         raise TstError(
             f"{folder} has no checkpoint to go on from. Start a new run from its weights with --init-weights."
         )
@@ -123,24 +149,10 @@ def _run_to_continue(config: BaseConfig, names_init: bool) -> Run | None:
         raise TstError(
             f"{folder} has already trained for {done} epochs. Pass --epochs {done} or more, or another --out."
         )
-    return run
-
-
-def find_earlier_run(given: BaseConfig, runtime: Runtime) -> tuple[BaseConfig, Run | None]:
-    """The settings in full, and the run in their folder if there is one to go on with."""
-    config = remembering_locations(replace(given, dataset=locate_dataset(given.dataset)).resolved())
-    config = config.with_located_code()
-    check_owner(config.folder, RUN)
-    if earlier := runtime.on_main(lambda: _run_to_continue(config, given.init is not None)):
-        if earlier.config.init != config.init:
-            say(f"{config.folder} began from PyTorch's initial weights. A new --out gets the paper's.")
-        config = replace(config, init=earlier.config.init, as_is=config.as_is or earlier.config.as_is)
-        config = replace(config, **vars(earlier.locations(config)))
-    return config, earlier
 
 
 def is_already_trained(earlier: Run, config: BaseConfig, runtime: Runtime) -> bool:
-    """If it is, but on other images than today's, that is an error."""
+    """Whether the run has all its epochs and its weights. If its images have changed since, that is an error."""
     if not runtime.on_main(lambda: _is_finished(earlier, config)):
         return False
     skip_damaged = config.skip_damaged or earlier.config.skip_damaged
@@ -151,33 +163,9 @@ def is_already_trained(earlier: Run, config: BaseConfig, runtime: Runtime) -> bo
 
 
 def require_room(config: BaseConfig, earlier: Run | None, backbone: Backbone) -> None:
-    """A checkpoint holds the weights four times over, and is written beside the one that it replaces."""
+    """Refuse a disk that is too small. A checkpoint is four times the weights, and is written beside the last one."""
     weight_bytes = sum(tensor.nbytes for tensor in backbone.state_dict().values())
     require_disk(config.folder, weight_bytes * (5 if earlier else 9), "Training")
-
-
-def training_splits(
-    config: BaseConfig, earlier: Run | None, access: DataAccess, parts: dict[str, Part], geometry: Geometry
-) -> tuple[Splits, dict[str, str]]:
-    """With the digests of their files. A new run on a user's data gets splits that share no group."""
-    if earlier or config.dataset in DATASETS:
-        parts, classes = (stored_parts(earlier, parts), earlier.classes) if earlier else (parts, fitted_classes(parts))
-        files = access.digests(parts)
-        return access.load(config.dataset, parts, geometry, classes), files
-    refuse_few_groups([part.source for part in parts.values()], config.group_column)
-    refuse_twin_classes(() if config.as_is else classes_of(list(parts.values())))
-    splits = with_groups(access.load(config.dataset, parts, geometry, fitted_classes(parts)), inherited_traces(config))
-    splits = cut_by_groups(splits, config.split_seed)
-    note_groups(splits, Notes().warn)
-    left_out = shared_with_earlier(splits)
-    left_out["val"] |= repeated_in_val(splits)
-    splits = splits.without(left_out).limited(config.limit, config.split_seed)
-    if empty := [name for name, images in splits.sets.items() if not len(images)]:
-        raise TstError(
-            f"{config.dataset} leaves no {empty[0]} image that is independent of the other splits. Add other photos "
-            "or groups. --split-column none cuts new splits, and --group-column none passes over a column of ids."
-        )
-    return splits, access.digests(splits.parts)
 
 
 def begin_run(
@@ -215,15 +203,16 @@ def _new_run(config: BaseConfig, splits: Splits) -> Run:
         describe_split(splits),
         init_weights_digest=file_digest(config.init_weights) if config.init_weights else None,
         environments=[],
-        model_files=model_files_digest(config),
+        model_files=_model_files_digest(config),
         sources={} if splits.sets["train"].groups is None else source_digests(splits.parts),
     )
 
 
-def finish_run(run: Run, backbone: Backbone, selection: Selection) -> Run:
+def finish_run(run: Run, backbone: Backbone, best_epoch: BestEpoch) -> Run:
     """Store the backbone's weights as the run's result."""
     replace(run, trained=None).save()  # A kill must not leave new weights under the old record.
     model = save_backbone(backbone, run.config.model, run.folder)
-    finished = replace(run, trained=Trained(run.config.epoch_count, selection.epoch, selection.validation, model))
+    result = TrainingResult(run.config.epoch_count, best_epoch.epoch, best_epoch.validation, model)
+    finished = replace(run, trained=result)
     finished.save()
     return finished

@@ -20,15 +20,73 @@ from tst_utils.storage.arrays import load_info, prefixed, section
 from tst_utils.storage.formats import CHECKPOINT_FORMAT
 from tst_utils.storage.tensors import Tensors, load_tensors, load_weights, save_tensors, snapshot
 
-# Stop signals, held back until training has saved its state.
-
-
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 ECHO_SECONDS = 1  # A launcher passes on the Ctrl-C that its processes have already had.
+STORED_BYTES_A_PARAMETER = 5 * 4  # The weights, and a checkpoint with the latest, the best and Adam's two moments.
+# Agreeing on a checkpoint makes processes wait for each other, so they do it only this often.
+AGREEMENT_SECONDS = 0.5
+MOST_STEPS_APART = 50
+
+
+def save_checkpoint(
+    path: Path, model: nn.Module, kept: dict[str, Tensors], optimizer: Optimizer, info: dict[str, Any]
+) -> None:
+    """Write the model, the optimizer and plain values.
+
+    `kept` has the `best` weights, and within an epoch the `meter`'s columns.
+    """
+    tensors = prefixed("model", model.state_dict())
+    for name, group in kept.items():
+        tensors |= prefixed(name, group)
+    for index, state in optimizer.state_dict()["state"].items():
+        tensors |= prefixed(f"optimizer/{index}", state)
+    save_tensors(path, tensors, {"format_version": CHECKPOINT_FORMAT.version, **info})
+
+
+def checkpoint_info(path: Path) -> dict[str, Any]:
+    """A checkpoint's plain values, without reading its tensors."""
+    return CHECKPOINT_FORMAT.upgraded(load_info(path), path)
+
+
+def restore_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer) -> tuple[dict[str, Tensors], dict[str, Any]]:
+    """Put the model and the optimizer back, and return the other tensors and the plain values."""
+    info, tensors = checkpoint_info(path), load_tensors(path)
+    load_weights(model, section("model", tensors), path)
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    state = {}
+    for index, parameter in enumerate(parameters):
+        if saved := section(f"optimizer/{index}", tensors):
+            # Fused kernels walk raw memory: the moments must be laid out like their channels-last parameter.
+            state[index] = {
+                name: parameter.detach().clone().copy_(value) if value.shape == parameter.shape else value.clone()
+                for name, value in saved.items()
+            }
+    optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+    return {name: snapshot(section(name, tensors)) for name in ("best", "meter")}, info
+
+
+@dataclass
+class BestEpoch:
+    """The best epoch so far, with its validation figures."""
+
+    epoch: int = 0
+    score: float = math.inf
+    validation: dict[str, float] = field(default_factory=dict)
+
+    def consider(self, criterion: str, epoch: int, validation: dict[str, float]) -> bool:
+        """Take the epoch if it is the best yet. Of equal epochs the first stays."""
+        if criterion == "last":
+            score = -float(epoch)
+        else:
+            score = METRICS[criterion].badness(validation[criterion]) if criterion in METRICS else validation[criterion]
+        if score >= self.score:
+            return False
+        self.epoch, self.score, self.validation = epoch, score, validation
+        return True
 
 
 class StopRequest:
-    """Inside this context a stop signal is only noted. The loop asks for `number`, saves, and raises."""
+    """A context that holds back stop signals, so that training can save its state first."""
 
     def __enter__(self) -> Self:
         self._number, self._since = 0, 0.0
@@ -46,7 +104,8 @@ class StopRequest:
 
     @property
     def number(self) -> int:
-        """The signal, or 0. With one process, `accelerate launch` dies of SIGTERM without passing it on."""
+        """The signal that has come, or 0."""
+        # With one process, `accelerate launch` dies of SIGTERM without passing it on.
         orphaned = self._launcher is not None and os.getppid() != self._launcher
         return self._number or (signal.SIGTERM if orphaned else 0)
 
@@ -55,32 +114,6 @@ class StopRequest:
             signal.signal(number, handler)
         if self._number and error is None:
             raise KeyboardInterrupt(self._number)
-
-
-STORED_BYTES_A_PARAMETER = 5 * 4  # The weights, and a checkpoint with the latest, the best and Adam's two moments.
-# Agreeing on a checkpoint makes processes wait for each other, so they do it only this often.
-AGREEMENT_SECONDS = 0.5
-MOST_STEPS_APART = 50
-
-
-@dataclass
-class Selection:
-    """The best epoch so far, with its validation figures."""
-
-    epoch: int = 0
-    score: float = math.inf
-    validation: dict[str, float] = field(default_factory=dict)
-
-    def consider(self, criterion: str, epoch: int, validation: dict[str, float]) -> bool:
-        """Take the epoch if it is the best yet. Of equal epochs the first stays."""
-        if criterion == "last":
-            score = -float(epoch)
-        else:
-            score = METRICS[criterion].badness(validation[criterion]) if criterion in METRICS else validation[criterion]
-        if score >= self.score:
-            return False
-        self.epoch, self.score, self.validation = epoch, score, validation
-        return True
 
 
 class CheckpointSchedule:
@@ -101,6 +134,7 @@ class CheckpointSchedule:
         return time.monotonic() - self._saved_at >= 60 * self._minutes
 
     def after_step(self) -> None:
+        """Save if it is time. The processes agree on that about twice a second, and not in every step."""
         self._steps += 1
         if self._steps < self._steps_apart:
             return
@@ -111,7 +145,7 @@ class CheckpointSchedule:
         self._agree(self._minutes > 0 and self.is_due)
 
     def after_epoch(self, epoch: int, is_last: bool) -> None:
-        """The first epoch is saved too, so that a disk which cannot take a checkpoint shows early."""
+        """Save if it is time. The first epoch is saved too, so that a disk without room shows early."""
         self._agree(epoch == 1 or is_last or self.is_due)
 
     def _agree(self, is_due: bool) -> None:
@@ -121,36 +155,3 @@ class CheckpointSchedule:
             self._saved_at = time.monotonic()
         if any(signals):
             raise KeyboardInterrupt(max(signals))
-
-
-def save_checkpoint(
-    path: Path, model: nn.Module, kept: dict[str, Tensors], optimizer: Optimizer, info: dict[str, Any]
-) -> None:
-    """`kept` has the `best` weights, and within an epoch the `meter`'s columns."""
-    tensors = prefixed("model", model.state_dict())
-    for name, group in kept.items():
-        tensors |= prefixed(name, group)
-    for index, state in optimizer.state_dict()["state"].items():
-        tensors |= prefixed(f"optimizer/{index}", state)
-    save_tensors(path, tensors, {"format_version": CHECKPOINT_FORMAT.version, **info})
-
-
-def checkpoint_info(path: Path) -> dict[str, Any]:
-    return CHECKPOINT_FORMAT.upgraded(load_info(path), path)
-
-
-def restore_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer) -> tuple[dict[str, Tensors], dict[str, Any]]:
-    """Put the model and the optimizer back, and return the other tensors and the plain values."""
-    info, tensors = checkpoint_info(path), load_tensors(path)
-    load_weights(model, section("model", tensors), path)
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    state = {}
-    for index, parameter in enumerate(parameters):
-        if saved := section(f"optimizer/{index}", tensors):
-            # Fused kernels walk raw memory: the moments must be laid out like their channels-last parameter.
-            state[index] = {
-                name: parameter.detach().clone().copy_(value) if value.shape == parameter.shape else value.clone()
-                for name, value in saved.items()
-            }
-    optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
-    return {name: snapshot(section(name, tensors)) for name in ("best", "meter")}, info

@@ -19,7 +19,7 @@ from tst_utils.data.datasets import DATASETS
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.groups import one_of_each
 from tst_utils.data.images import ImageSet
-from tst_utils.data.splits import Splits, data_warnings, repeated_in_val, shared_with_earlier, with_groups
+from tst_utils.data.splits import Splits, data_warnings, shared_with_earlier, with_groups
 from tst_utils.data.vocabulary import SPLITS
 from tst_utils.errors import TstError
 from tst_utils.models.backbone import Backbone
@@ -29,7 +29,7 @@ from tst_utils.storage.arrays import cached_array, read_array, write_array
 from tst_utils.storage.files import derive_seed, digest, require_disk
 from tst_utils.storage.tensors import load_tensors, save_tensors
 from tst_utils.training.run import Run
-from tst_utils.training.run_images import load_splits, recorded_traces, recorded_training_images
+from tst_utils.training.run_images import load_splits, recorded_traces, without_copies
 from tst_utils.training.runtime import Runtime, explaining_out_of_memory
 
 FEATURES_VERSION = 2
@@ -41,6 +41,8 @@ BN_BATCH_IMAGES = (256, 32)
 
 
 class FeatureStore:
+    """A backbone's features of sets of images, cached under a digest of all that they depend on."""
+
     def __init__(self, backbone: Backbone, cache: Path, precision: str, runtime: Runtime) -> None:
         self.runtime = runtime
         self.backbone = backbone.place(runtime.device).eval()
@@ -48,27 +50,27 @@ class FeatureStore:
         self._to_input = ToInput(backbone.preprocessing, runtime.device)
         self._model_key = digest(backbone.digest(), precision)
 
-    def with_backbone(self, backbone: Backbone) -> "FeatureStore":
-        return FeatureStore(backbone, self._folder.parent, self._precision, self.runtime)
+    def of(self, images: ImageSet, label: str, view: int | None = None) -> FeatureSet:
+        """The features of the images as they are, or of their augmented `view`. All processes must call this."""
+        values = read_array(self._path(images, view))
+        if not all(self.runtime.gather(values is not None)):
+            values = self._extract_and_store(images, label, view)
+        assert values is not None
+        return FeatureSet(values, images.labels, images.groups)
 
-    @cached_property
-    def tapped(self) -> "FeatureStore":
-        """Of the same backbone, with the statistics of its early layers."""
-        return self.with_backbone(self.backbone.with_hooks())
+    def of_all(self, sets: Mapping[str, ImageSet]) -> dict[str, FeatureSet]:
+        """The features of several sets, by name."""
+        self.require_room([(images, None) for images in sets.values()])
+        stored = {}
+        with progress("all features", sum(map(len, sets.values()))) as bar:
+            for name, images in sets.items():
+                stored[name] = self.of(images, name)
+                bar.advance(len(images))
+        return stored
 
-    def _images(self, bounds: tuple[int, int]) -> int:
-        most, least = bounds
-        return max(least, min(most, most * 32 * 32 // math.prod(self.backbone.preprocessing.geometry.size)))
-
-    @cached_property
-    def _batch_images(self) -> int:
-        most = self._images(BATCH_IMAGES)
-        if self.runtime.on_gpu:
-            return most
-        return min(max(CPU_BATCH_BYTES // self.backbone.largest_activation_bytes(), 8), most)
-
-    def _path(self, images: ImageSet, view: int | None) -> Path:
-        return self._folder / f"{digest(FEATURES_VERSION, self._model_key, images.digest, view)}.npy"
+    def of_distorted(self, images: ImageSet, views: int = VIEWS) -> list[np.ndarray]:
+        """The features of a few views of the images, each under random distortions."""
+        return [view.values for view in self.of_all(distorted_views(images, views)).values()]
 
     def require_room(self, wanted: list[tuple[ImageSet, int | None]]) -> None:
         """Fail before the work, not hours into it, if the disk cannot hold these features."""
@@ -77,16 +79,64 @@ class FeatureStore:
         columns = self.backbone.width + 2 * sum(self.backbone.channels)
         require_disk(self._folder, 4 * rows * columns, "Storing features")
 
-    def of(self, images: ImageSet, label: str, view: int | None = None) -> FeatureSet:
-        """The features of the images as they are, or of their augmented `view`. All processes must call this."""
-        runtime, path = self.runtime, self._path(images, view)
-        stored = read_array(path)
-        if all(runtime.gather(stored is not None)):
-            assert stored is not None
-            return FeatureSet(stored, images.labels, images.groups)
+    def with_backbone(self, backbone: Backbone) -> "FeatureStore":
+        return FeatureStore(backbone, self._folder.parent, self._precision, self.runtime)
 
+    @cached_property
+    def tapped(self) -> "FeatureStore":
+        """The store whose features also hold the statistics of the backbone's early layers."""
+        return self.with_backbone(self.backbone.with_hooks())
+
+    def with_fresh_batch_norm(self, train: ImageSet, augmented: bool, file: Path) -> "FeatureStore":
+        """A store for this backbone with BatchNorm statistics re-estimated on `train`, which `file` keeps."""
+        if not any(isinstance(layer, nn.BatchNorm2d) for layer in self.backbone.modules()):
+            raise TstError("--reestimate-bn needs a backbone with BatchNorm layers, and this one has none.")
+        backbone = copy.deepcopy(self.backbone)
+        layers = {name: layer for name, layer in backbone.named_modules() if isinstance(layer, nn.BatchNorm2d)}
+        buffers = {f"{name}.{kind}": tensor for name, layer in layers.items() for kind, tensor in layer.named_buffers()}
+
+        @torch.no_grad()
+        def estimate() -> None:
+            if file.exists():
+                return
+            for layer in layers.values():
+                layer.reset_running_stats()
+                layer.momentum = None  # A plain average over the batches.
+                layer.train()
+            order = np.random.default_rng(derive_seed("batch norm")).permutation(len(train))
+            for batch in np.array_split(order, math.ceil(len(train) / self._scaled(BN_BATCH_IMAGES))):
+                draws = draw_augmentation(len(batch), "batch norm", int(batch[0])) if augmented else None
+                pixels = self._input(train.subset(batch).read(0, len(batch)), draws)
+                with autocast(self.runtime.device, self._precision):
+                    backbone(pixels)
+            save_tensors(file, buffers)
+
+        with explaining_out_of_memory("Free the device of other jobs, or drop --reestimate-bn."):
+            self.runtime.on_main(estimate)
+        fresh = copy.deepcopy(self.backbone)
+        fresh.load_state_dict(load_tensors(file), strict=False)
+        return self.with_backbone(fresh)
+
+    def _scaled(self, bounds: tuple[int, int]) -> int:
+        """A number of images within the bounds, which falls as the images grow."""
+        most, least = bounds
+        return max(least, min(most, most * 32 * 32 // math.prod(self.backbone.preprocessing.geometry.size)))
+
+    @cached_property
+    def _batch_images(self) -> int:
+        most = self._scaled(BATCH_IMAGES)
+        if self.runtime.on_gpu:
+            return most
+        return min(max(CPU_BATCH_BYTES // self.backbone.largest_activation_bytes(), 8), most)
+
+    def _path(self, images: ImageSet, view: int | None) -> Path:
+        return self._folder / f"{digest(FEATURES_VERSION, self._model_key, images.digest, view)}.npy"
+
+    def _extract_and_store(self, images: ImageSet, label: str, view: int | None) -> np.ndarray:
+        """Extract in shards, which the processes share out and which outlive a kill, and then join them."""
+        runtime, path = self.runtime, self._path(images, view)
         draws = None if view is None else draw_augmentation(len(images), "view", view)
-        size = min(self._images(SHARD_IMAGES), math.ceil(len(images) / runtime.world))
+        size = min(self._scaled(SHARD_IMAGES), math.ceil(len(images) / runtime.world))
         spans = [range(start, min(start + size, len(images))) for start in range(0, len(images), size)]
         shards = {span: path.with_suffix(f".{span.start}-{span.stop}.shard") for span in spans}
 
@@ -107,20 +157,7 @@ class FeatureStore:
         values = cached_array(path, len(images), joined)
         for file in self._folder.glob(f"{path.stem}.*.shard"):
             file.unlink(missing_ok=True)
-        return FeatureSet(values, images.labels, images.groups)
-
-    def of_all(self, sets: Mapping[str, ImageSet]) -> dict[str, FeatureSet]:
-        self.require_room([(images, None) for images in sets.values()])
-        stored = {}
-        with progress("all features", sum(map(len, sets.values()))) as bar:
-            for name, images in sets.items():
-                stored[name] = self.of(images, name)
-                bar.advance(len(images))
-        return stored
-
-    def of_distorted(self, images: ImageSet, views: int = VIEWS) -> list[np.ndarray]:
-        """The features of a few views of the images, each under random distortions."""
-        return [view.values for view in self.of_all(distorted_views(images, views)).values()]
+        return values
 
     def _input(self, pixels: np.ndarray, draws: Tensor | None) -> Tensor:
         device = self.runtime.device
@@ -129,6 +166,7 @@ class FeatureStore:
     def _extract(
         self, images: ImageSet, span: range, draws: Tensor | None, advance: Callable[[int], None] = lambda _: None
     ) -> Iterator[np.ndarray]:
+        """The features of a span of the images, a batch at a time. The batch is halved while memory is short."""
         start = span.start
         while start < span.stop:
             stop = min(start + self._batch_images, span.stop)
@@ -147,36 +185,6 @@ class FeatureStore:
             advance(stop - start)
             start = stop
 
-    def with_fresh_batch_norm(self, train: ImageSet, augmented: bool, file: Path) -> "FeatureStore":
-        """A store for this backbone with BatchNorm statistics re-estimated on `train`, which `file` keeps."""
-        if not any(isinstance(layer, nn.BatchNorm2d) for layer in self.backbone.modules()):
-            raise TstError("--reestimate-bn needs a backbone with BatchNorm layers, and this one has none.")
-        backbone = copy.deepcopy(self.backbone)
-        layers = {name: layer for name, layer in backbone.named_modules() if isinstance(layer, nn.BatchNorm2d)}
-        buffers = {f"{name}.{kind}": tensor for name, layer in layers.items() for kind, tensor in layer.named_buffers()}
-
-        @torch.no_grad()
-        def estimate() -> None:
-            if file.exists():
-                return
-            for layer in layers.values():
-                layer.reset_running_stats()
-                layer.momentum = None  # A plain average over the batches.
-                layer.train()
-            order = np.random.default_rng(derive_seed("batch norm")).permutation(len(train))
-            for batch in np.array_split(order, math.ceil(len(train) / self._images(BN_BATCH_IMAGES))):
-                draws = draw_augmentation(len(batch), "batch norm", int(batch[0])) if augmented else None
-                pixels = self._input(train.subset(batch).read(0, len(batch)), draws)
-                with autocast(self.runtime.device, self._precision):
-                    backbone(pixels)
-            save_tensors(file, buffers)
-
-        with explaining_out_of_memory("Free the device of other jobs, or drop --reestimate-bn."):
-            self.runtime.on_main(estimate)
-        fresh = copy.deepcopy(self.backbone)
-        fresh.load_state_dict(load_tensors(file), strict=False)
-        return self.with_backbone(fresh)
-
 
 class Workspace:
     """A finished run, opened for a later stage: its splits and their features."""
@@ -184,7 +192,7 @@ class Workspace:
     def __init__(
         self, run: Run, config: HeadConfig | EvalConfig, runtime: Runtime, trust: Trust, for_testing: bool = False
     ) -> None:
-        """Only what is `for_testing` needs the test split to be the run's own."""
+        """Load the backbone and the splits. Only work `for_testing` needs the test split to be the run's own."""
         self.run, self.runtime = run, runtime
         self.backbone = run.load_backbone(trust)
         self.access = run.data_access(config, runtime)
@@ -203,30 +211,8 @@ class Workspace:
         if run.sources:
             self.splits = self._grouped
         elif run.config.dataset not in DATASETS or run.config.init_weights:
-            self._leave_out_copies()
+            self.splits = without_copies(run, self.splits, self.notes.warn)
         self._plain = FeatureStore(self.backbone, self.access.cache, self.precision, runtime)
-
-    def _leave_out_copies(self) -> None:
-        """For splits that were not cut by groups. They stay as they were, and so do the run's figures."""
-        sets = self.splits.sets
-        known = np.union1d(sets["train"].fingerprints, sets["val"].fingerprints)
-        leaks = np.isin(sets["val"].fingerprints, sets["train"].fingerprints).sum()
-        leaks += np.isin(sets["test"].fingerprints, known).sum()
-        if leaks and self.run.config.dataset not in DATASETS:
-            self.notes.warn(
-                f"Identical images in two splits flatter the figures ({leaks:,} found). A new run keeps them together."
-            )
-        if (trained_on := recorded_training_images(self.run.folder)) is None:
-            return
-        spare = np.isin(sets["val"].fingerprints, np.union1d(trained_on, sets["train"].fingerprints))
-        spare |= repeated_in_val(self.splits)
-        if spare.all():
-            self.notes.warn("Every validation image is also a training image, so no calibration here can be trusted.")
-        elif spare.any():
-            self.notes.warn(
-                f"{spare.sum():,} validation images are copies of training images or of each other, and are left out."
-            )
-            self.splits = self.splits.without({"val": spare})
 
     @cached_property
     def _grouped(self) -> Splits:
@@ -239,6 +225,7 @@ class Workspace:
         return np.setdiff1d(one_of_each(groups), np.flatnonzero(is_known))
 
     def store(self, reestimated_bn: bool = False, with_hooks: bool = False) -> FeatureStore:
+        """The store of the run's backbone, or of that with fresh BatchNorm statistics or with hooks on its layers."""
         store = self._reestimated if reestimated_bn else self._plain
         return store.tapped if with_hooks else store
 

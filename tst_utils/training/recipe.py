@@ -22,15 +22,35 @@ LONG_SECONDS = 3600
 LONGEST_TRIAL_SECONDS = 0.5
 
 
-def orthogonalised(update: Tensor, dtype: torch.dtype) -> Tensor:
-    """The update as a matrix of (outputs, the rest), with each of its singular values moved near 1."""
-    matrix = (update / update.norm().clamp_min(1e-12)).flatten(1).to(dtype)
-    is_tall = matrix.shape[0] > matrix.shape[1]
-    wide, (a, b, c) = matrix.T if is_tall else matrix, NEWTON_SCHULZ
-    for _ in range(NEWTON_SCHULZ_STEPS):
-        gram = wide @ wide.T
-        wide = torch.addmm(wide, torch.addmm(gram, gram, gram, beta=b, alpha=c), wide, beta=a)
-    return (wide.T if is_tall else wide).reshape(update.shape)
+def make_optimizer(model: nn.Module, recipe: Recipe, precision: str) -> torch.optim.Optimizer:
+    """The recipe's optimizer. It is fused, since the loss scaler would wait for the device in every step of another."""
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": recipe.weight_decay},
+        {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+    if recipe.optimizer == "adam":
+        return torch.optim.AdamW(groups, recipe.lr, fused=True)  # Without decay, AdamW is Adam.
+    if recipe.optimizer == "sgd":
+        optimizer = torch.optim.SGD(groups, recipe.lr, MOMENTUM, nesterov=True, fused=True)
+    else:
+        optimizer = Muon(groups, recipe.lr, DTYPES[precision])
+    for parameter in model.parameters():  # Else a first step that the loss scaler skips leaves them unset.
+        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer
+
+
+def learning_rate(recipe: Recipe, share_done: float) -> float:
+    """The rate at this share of training. It needs no scheduler that must be stored, or stepped once a process."""
+    if recipe.schedule == "constant":
+        return recipe.lr
+
+    def falling(share: float) -> float:
+        return 1 - share if recipe.schedule == "linear" else (1 + math.cos(math.pi * share)) / 2
+
+    warm_up = WARM_UP_SHARES.get(recipe.schedule, 0)
+    if share_done < warm_up:
+        return recipe.lr * (1 - (1 - WARM_UP_START) * falling(share_done / warm_up))
+    return recipe.lr * falling((share_done - warm_up) / (1 - warm_up))
 
 
 class Muon(torch.optim.SGD):
@@ -62,39 +82,47 @@ class Muon(torch.optim.SGD):
         super().step()
 
 
-def make_optimizer(model: nn.Module, recipe: Recipe, precision: str) -> torch.optim.Optimizer:
-    """Fused, since the loss scaler would wait for the device in every step of any other."""
-    groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": recipe.weight_decay},
-        {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
-    ]
-    if recipe.optimizer == "adam":
-        return torch.optim.AdamW(groups, recipe.lr, fused=True)  # Without decay, AdamW is Adam.
-    if recipe.optimizer == "sgd":
-        optimizer = torch.optim.SGD(groups, recipe.lr, MOMENTUM, nesterov=True, fused=True)
-    else:
-        optimizer = Muon(groups, recipe.lr, DTYPES[precision])
-    for parameter in model.parameters():  # Else a first step that the loss scaler skips leaves them unset.
-        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-    return optimizer
+def orthogonalised(update: Tensor, dtype: torch.dtype) -> Tensor:
+    """The update as a matrix of (outputs, the rest), with each of its singular values moved near 1."""
+    matrix = (update / update.norm().clamp_min(1e-12)).flatten(1).to(dtype)
+    is_tall = matrix.shape[0] > matrix.shape[1]
+    wide, (a, b, c) = matrix.T if is_tall else matrix, NEWTON_SCHULZ
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = wide @ wide.T
+        wide = torch.addmm(wide, torch.addmm(gram, gram, gram, beta=b, alpha=c), wide, beta=a)
+    return (wide.T if is_tall else wide).reshape(update.shape)
 
 
-def learning_rate(recipe: Recipe, share_done: float) -> float:
-    """A function of progress alone, so there is no scheduler to store or to step once per process."""
-    if recipe.schedule == "constant":
-        return recipe.lr
+def say_expected_time(
+    config: BaseConfig,
+    backbone: Backbone,
+    images: int,
+    validation_images: int,
+    done: int,
+    precision: str,
+    runtime: Runtime,
+) -> None:
+    """Say how long the epochs after the first `done` will take, from a trial that leaves the backbone as it was.
 
-    def falling(share: float) -> float:
-        return 1 - share if recipe.schedule == "linear" else (1 + math.cos(math.pi * share)) / 2
-
-    warm_up = WARM_UP_SHARES.get(recipe.schedule, 0)
-    if share_done < warm_up:
-        return recipe.lr * (1 - (1 - WARM_UP_START) * falling(share_done / warm_up))
-    return recipe.lr * falling((share_done - warm_up) / (1 - warm_up))
+    All processes must call this, since a network's layers may exchange statistics.
+    """
+    recipe = config.full_recipe
+    if done >= recipe.epochs:
+        return
+    piece = math.ceil(min(recipe.batch_size, images) / (runtime.world * config.grad_accum))
+    passes = (images + validation_images / 3) / runtime.world  # A forward pass is a third of the work.
+    epoch_seconds = passes * _seconds_an_image(backbone, piece, precision, runtime)
+    total = (recipe.epochs - done) * epoch_seconds
+    say(f"Expect about {duration(total)} until epoch {recipe.epochs}.")
+    if config.recipe == "paper" and recipe.epochs == RECIPES["paper"].epochs and not config.pretrained:
+        quick = RECIPES["quick"].epochs
+        say(f"--recipe quick trains for {quick} epochs, in about {duration(quick * epoch_seconds)}.")
+    if total > LONG_SECONDS and not runtime.on_gpu:
+        say("No GPU is in use. `tst demo` shows the method in minutes, and --model and --limit shrink this run.")
 
 
 def _seconds_an_image(backbone: Backbone, batch: int, precision: str, runtime: Runtime) -> float:
-    """Forward and backward. A CPU gets few images: one full step of the paper's WRN would take it a minute."""
+    """The time of a forward and a backward pass. A CPU gets few images: a step of the paper's WRN takes it a minute."""
 
     def seconds_for(count: int) -> float:
         pixels = torch.randn(count, *backbone.preprocessing.geometry.size, 3, device=runtime.device)
@@ -115,31 +143,3 @@ def _seconds_an_image(backbone: Backbone, batch: int, precision: str, runtime: R
     for buffer, before in zip(backbone.buffers(), statistics, strict=True):
         buffer.copy_(before)
     return seconds
-
-
-def say_expected_time(
-    config: BaseConfig,
-    backbone: Backbone,
-    images: int,
-    validation_images: int,
-    done: int,
-    precision: str,
-    runtime: Runtime,
-) -> None:
-    """Of the epochs after the first `done`, from a timed trial that leaves the backbone's weights as they were.
-
-    All processes must call this, since a network's layers may exchange statistics.
-    """
-    recipe = config.full_recipe
-    if done >= recipe.epochs:
-        return
-    piece = math.ceil(min(recipe.batch_size, images) / (runtime.world * config.grad_accum))
-    passes = (images + validation_images / 3) / runtime.world  # A forward pass is a third of the work.
-    epoch_seconds = passes * _seconds_an_image(backbone, piece, precision, runtime)
-    total = (recipe.epochs - done) * epoch_seconds
-    say(f"Expect about {duration(total)} until epoch {recipe.epochs}.")
-    if config.recipe == "paper" and recipe.epochs == RECIPES["paper"].epochs and not config.pretrained:
-        quick = RECIPES["quick"].epochs
-        say(f"--recipe quick trains for {quick} epochs, in about {duration(quick * epoch_seconds)}.")
-    if total > LONG_SECONDS and not runtime.on_gpu:
-        say("No GPU is in use. `tst demo` shows the method in minutes, and --model and --limit shrink this run.")

@@ -1,6 +1,5 @@
 """A run's folder: what stage 1 recorded, and the way back to its model and its data."""
 
-import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,7 @@ from tst_utils.errors import TstError, checking, reading
 from tst_utils.parallel import ALONE, Processes
 from tst_utils.plugins import NO_TRUST, Trust
 from tst_utils.storage.formats import RUN_FORMAT
+from tst_utils.storage.provenance import Provenance
 from tst_utils.storage.stored_code import StoredCode, stored_code
 
 if TYPE_CHECKING:
@@ -32,7 +32,9 @@ FREE_SETTINGS = (
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainingResult:
+    """What a finished run kept: its best epoch, and the weights of that epoch."""
+
     epochs: int
     selected_epoch: int
     validation: dict[str, float]
@@ -42,20 +44,24 @@ class Trained:
 
 @dataclass(frozen=True)
 class Run:
+    """The folder that train_base.py writes. The fields after `folder` are its config.yaml."""
+
     folder: Path
     config: BaseConfig
     classes: tuple[str, ...]
     split: dict[str, dict[str, Any]]
+    """By split, the number of `images`, and digests of their `rows` and `pixels`."""
     init_weights_digest: str | None
     environments: list[dict[str, Any]]
     """The precision, hardware and versions of each stretch of training that differed from the one before."""
-    trained: Trained | None = None
+    trained: TrainingResult | None = None
+    """None until training has finished."""
     files: dict[str, str] = field(default_factory=dict)
-    """By split, a digest of its files and labels. Optional: without it, images are decoded to be compared."""
+    """By split, a digest of its files and labels. Without it, images are decoded to be compared."""
     model_files: str | None = None
-    """A digest of the local `hf:` or `timm:` folder that it started from. Optional."""
+    """A digest of the local `hf:` or `timm:` folder that it started from."""
     code: dict[str, str] = field(default_factory=dict)
-    """By setting, a digest of the user's code that it names. Optional."""
+    """By setting, a digest of the user's code that it names."""
     sources: dict[str, str] = field(default_factory=dict)
     """By split, a digest of the labels that its stored rows were cut from by groups. Empty if the seed alone cut."""
 
@@ -75,10 +81,10 @@ class Run:
                 record["split"],
                 record["init_weights_digest"],
                 record["environments"],
-                Trained(**record["trained"]) if record["trained"] else None,
-                record.get("files", {}),
-                record.get("model_files"),
-                record.get("code", {}),
+                TrainingResult(**record["trained"]) if record["trained"] else None,
+                record["files"],
+                record["model_files"],
+                record["code"],
                 dict(record["sources"]),
             )
 
@@ -102,6 +108,10 @@ class Run:
         RUN_FORMAT.write(self.folder / RUN_RECORD, record)
 
     @property
+    def provenance(self) -> Provenance:
+        return Provenance(self.config, self.code, {"init_weights": self.init_weights_digest, **self.files})
+
+    @property
     def checkpoint(self) -> Path:
         return self.folder / "checkpoint.safetensors"
 
@@ -118,7 +128,7 @@ class Run:
         return self.folder / "batch-norm" / f"{self.weights_digest}.safetensors"
 
     @property
-    def result(self) -> Trained:
+    def result(self) -> TrainingResult:
         if self.trained is None:
             raise TstError(f"Training of {self.folder} has not finished. Run its train_base.py command again to go on.")
         return self.trained
@@ -148,7 +158,7 @@ class Run:
             return load_backbone(self.result.model, self.folder, self.model_code(trust))
 
     def locations(self, given: Locations) -> Locations:
-        """A flag wins over what the run remembers, which is dropped if the run has moved away from it."""
+        """The folders of data and cache: those given, else those that the run remembers, if they still exist."""
         data, cache = self.config.data_dir, self.config.cache_dir
         return Locations(
             data_dir=given.data_dir or (data if data and data.exists() else None),
@@ -159,18 +169,3 @@ class Run:
         from tst_utils.data.splits import DataAccess
 
         return DataAccess.of(replace(self.config, **vars(self.locations(given))), processes)
-
-
-def remembering_locations(config: BaseConfig) -> BaseConfig:
-    """With absolute paths, the environment's included, so that later stages find them from anywhere."""
-
-    def absolute(path: Path | None, variable: str = "") -> Path | None:
-        chosen = path or os.environ.get(variable)
-        return Path(os.path.abspath(chosen)) if chosen else None  # noqa: PTH100 (resolve() would follow links)
-
-    return replace(
-        config,
-        data_dir=absolute(config.data_dir, "TST_DATA_DIR"),
-        cache_dir=absolute(config.cache_dir, "TST_CACHE_DIR"),
-        init_weights=absolute(config.init_weights),
-    )

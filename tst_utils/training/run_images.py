@@ -1,7 +1,7 @@
-"""A run's images, known by their content: whether they have changed, and which of them it trained on."""
+"""A run's images, known by their content: its splits, whether they have changed, and which images it has seen."""
 
 import io
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from importlib import metadata
@@ -12,19 +12,63 @@ import numpy as np
 
 from tst_utils.config.names import RUN_RECORD
 from tst_utils.config.stages import BaseConfig, Locations
-from tst_utils.console import warn
+from tst_utils.console import Note, Notes, warn
+from tst_utils.data.datasets import DATASETS
 from tst_utils.data.images import ImageSet
+from tst_utils.data.listing import refuse_few_groups, refuse_twin_classes
 from tst_utils.data.preprocessing import Geometry, Preprocessing
-from tst_utils.data.splits import DataAccess, Part, Splits, Traces, stored_geometry, traces_of, with_groups
+from tst_utils.data.splits import (
+    DataAccess,
+    Part,
+    Splits,
+    Traces,
+    classes_of,
+    cut_by_groups,
+    fitted_classes,
+    note_groups,
+    repeated_in_val,
+    shared_with_earlier,
+    stored_geometry,
+    traces_of,
+    with_groups,
+)
 from tst_utils.data.vocabulary import SPLITS
 from tst_utils.errors import NotAvailable, TstError, reading
 from tst_utils.parallel import Processes
 from tst_utils.storage.files import digest, write_atomically
 from tst_utils.storage.ownership import RUN_SPLIT, SEEN, TRAINED_ON
+from tst_utils.storage.provenance import Provenance
 from tst_utils.training.run import Run
+
+# The splits
+
+
+def training_splits(
+    config: BaseConfig, earlier: Run | None, access: DataAccess, parts: dict[str, Part], geometry: Geometry
+) -> tuple[Splits, dict[str, str]]:
+    """The splits to train on, and the digests of their files. A new run on a user's data gets splits by groups."""
+    if earlier or config.dataset in DATASETS:
+        parts, classes = (stored_parts(earlier, parts), earlier.classes) if earlier else (parts, fitted_classes(parts))
+        files = access.digests(parts)
+        return access.load(config.dataset, parts, geometry, classes), files
+    refuse_few_groups([part.source for part in parts.values()], config.group_column)
+    refuse_twin_classes(() if config.as_is else classes_of(list(parts.values())))
+    splits = with_groups(access.load(config.dataset, parts, geometry, fitted_classes(parts)), _inherited_traces(config))
+    splits = cut_by_groups(splits, config.split_seed)
+    note_groups(splits, Notes().warn)
+    left_out = shared_with_earlier(splits)
+    left_out["val"] |= repeated_in_val(splits)
+    splits = splits.without(left_out).limited(config.limit, config.split_seed)
+    if empty := [name for name, images in splits.sets.items() if not len(images)]:
+        raise TstError(
+            f"{config.dataset} leaves no {empty[0]} image that is independent of the other splits. Add other photos "
+            "or groups. --split-column none cuts new splits, and --group-column none passes over a column of ids."
+        )
+    return splits, access.digests(splits.parts)
 
 
 def describe_split(splits: Splits) -> dict[str, dict[str, Any]]:
+    """The value of `Run.split` for these splits."""
     return {
         name: {
             "images": len(images),
@@ -35,46 +79,14 @@ def describe_split(splits: Splits) -> dict[str, dict[str, Any]]:
     }
 
 
-def recorded_training_images(folder: Path) -> np.ndarray | None:
-    if not (path := folder / TRAINED_ON).exists():
-        return None
-    with reading(path):
-        return np.load(path)
-
-
-def recorded_traces(folder: Path) -> dict[str, Traces]:
-    """Of the images that a run learnt from, and of those that picked its epoch. An earlier release kept less."""
-    traces: dict[str, Traces] = {}
-    if (path := folder / SEEN).exists():
-        with reading(path), np.load(path) as stored:
-            for key, values in stored.items():
-                role, _, kind = key.partition("_")
-                traces.setdefault(role, {})[kind] = values
-    if (fingerprints := recorded_training_images(folder)) is not None:
-        traces.setdefault("train", {})["fingerprints"] = fingerprints
-    return traces
-
-
-def inherited_traces(config: BaseConfig) -> dict[str, Traces]:
-    """A run that starts from another's weights has learnt from that one's images too."""
-    return recorded_traces(config.init_weights.parent) if config.init_weights else {}
-
-
-def _with_own_traces(traces: dict[str, Traces], config: BaseConfig, splits: Splits) -> dict[str, Traces]:
-    for role in ("train", "val") if config.epochs and config.select != "last" else ("train",):
-        own, others = traces_of(splits, role), traces.get(role, {})
-        own["ids"] = np.unique(own["ids"])
-        traces[role] = {kind: np.concatenate([rows, others.get(kind, rows[:0])]) for kind, rows in own.items()}
-    return traces
-
-
-def run_traces(run: Run, splits: Splits) -> dict[str, Traces]:
-    """`splits` are the run's own."""
-    return _with_own_traces(recorded_traces(run.folder), run.config, splits)
+def source_digests(parts: dict[str, Part]) -> dict[str, str]:
+    """The value of `Run.sources` for these parts."""
+    return {name: digest(part.source.labels.data) for name, part in parts.items()}
 
 
 def save_split(run: Run, splits: Splits) -> None:
-    traces = _with_own_traces(inherited_traces(run.config), run.config, splits)
+    """Store the rows of each split, and the traces of the images that the run will see."""
+    traces = _with_own_traces(_inherited_traces(run.config), run.config, splits)
     rows, trained_on, seen = io.BytesIO(), io.BytesIO(), io.BytesIO()
     np.savez_compressed(rows, allow_pickle=False, **{name: part.rows for name, part in splits.parts.items()})
     np.save(trained_on, np.unique(traces["train"].pop("fingerprints")))
@@ -83,38 +95,7 @@ def save_split(run: Run, splits: Splits) -> None:
         write_atomically(run.folder / name, content.getvalue())
 
 
-def source_digests(parts: dict[str, Part]) -> dict[str, str]:
-    return {name: digest(part.source.labels.data) for name, part in parts.items()}
-
-
-def stored_parts(run: Run, parts: dict[str, Part]) -> dict[str, Part]:
-    """With the rows that the run cut by groups, which are never cut again. A source that has changed gets none."""
-    if not (same := [name for name, found in source_digests(parts).items() if found == run.sources.get(name)]):
-        return parts
-    with reading(run.folder / RUN_SPLIT), np.load(run.folder / RUN_SPLIT) as rows:
-        return parts | {name: replace(parts[name].only(run.classes), rows=rows[name]) for name in same}
-
-
-def differing(run: Run, splits: Splits, aspect: str, names: Collection[str] = SPLITS) -> list[str]:
-    """The splits whose `rows` (with their labels) or `pixels` are not the run's."""
-    found = describe_split(splits)
-    return [name for name in names if found[name][aspect] != run.split[name][aspect]]
-
-
-def run_geometry(run: Run) -> Geometry:
-    with reading(run.folder / RUN_RECORD):
-        return Preprocessing.from_dict(run.result.model["preprocessing"]).geometry
-
-
-def _read_splits(run: Run, access: DataAccess) -> Splits:
-    name = run.config.dataset
-    parts = stored_parts(run, access.divide(name, access.sources(name)))
-    return access.load(name, parts, run_geometry(run), run.classes)
-
-
-def load_splits(
-    run: Run, access: DataAccess, note: Callable[[str], None] = warn, names: Collection[str] = SPLITS
-) -> Splits:
+def load_splits(run: Run, access: DataAccess, note: Note = warn, names: Collection[str] = SPLITS) -> Splits:
     """The run's splits, for a later stage. Other rows are an error, and other pixels are noted."""
     splits = _read_splits(run, access)
     if changed := differing(run, splits, "rows", names):
@@ -130,9 +111,44 @@ def load_splits(
     return splits
 
 
+def _read_splits(run: Run, access: DataAccess) -> Splits:
+    name = run.config.dataset
+    parts = stored_parts(run, access.divide(name, access.sources(name)))
+    return access.load(name, parts, run_geometry(run), run.classes)
+
+
+def stored_parts(run: Run, parts: dict[str, Part]) -> dict[str, Part]:
+    """The parts with the rows that the run cut by groups. One whose source has changed stays as it is."""
+    if not (same := [name for name, found in source_digests(parts).items() if found == run.sources.get(name)]):
+        return parts
+    with reading(run.folder / RUN_SPLIT), np.load(run.folder / RUN_SPLIT) as rows:
+        return parts | {name: replace(parts[name].only(run.classes), rows=rows[name]) for name in same}
+
+
+def run_geometry(run: Run) -> Geometry:
+    with reading(run.folder / RUN_RECORD):
+        return Preprocessing.from_dict(run.result.model["preprocessing"]).geometry
+
+
+# Whether the images have changed
+
+
+def check_unchanged(run: Run, given: Locations, processes: Processes, names: Collection[str] = SPLITS) -> None:
+    """Refuse a finished run whose images have changed. Nothing is decoded while their files are as they were."""
+    access, dataset = replace(run.data_access(given, processes), fetch_built_in=False, quiet=True), run.config.dataset
+    try:
+        parts = stored_parts(run, access.divide(dataset, access.sources(dataset)))
+    except NotAvailable:
+        warn(f"{dataset} is not at hand, so whether it has changed since {run.folder} was trained is not checked.")
+        return
+    files = access.digests(parts)
+    if _edited_splits(run, files, names):
+        check_same_images(run, access.load(dataset, parts, run_geometry(run), run.classes), files, names)
+
+
 def check_same_images(run: Run, splits: Splits, files: dict[str, str], names: Collection[str] = SPLITS) -> None:
-    """Refuse to take the run for one of these images, if it was trained on others. `files` are their files' digests."""
-    edited = [name for name in names if files[name] != run.files.get(name)]
+    """Refuse splits that are not the ones that the run was trained on. `files` are their files' digests."""
+    edited = _edited_splits(run, files, names)
     changed = differing(run, splits, "rows", names)
     # A run without digests of its files cannot tell changed files from a changed decoder.
     if run.files or run.environments[0]["versions"]["pillow"] == metadata.version("pillow"):
@@ -146,32 +162,60 @@ def check_same_images(run: Run, splits: Splits, files: dict[str, str], names: Co
         )
 
 
-def check_unchanged(run: Run, given: Locations, processes: Processes, names: Collection[str] = SPLITS) -> None:
-    """The same for finished work, so nothing is decoded while the files are as they were."""
-    access, dataset = replace(run.data_access(given, processes), fetch_built_in=False, quiet=True), run.config.dataset
-    try:
-        parts = stored_parts(run, access.divide(dataset, access.sources(dataset)))
-    except NotAvailable:
-        warn(f"{dataset} is not at hand, so whether it has changed since {run.folder} was trained is not checked.")
-        return
-    files = access.digests(parts)
-    if any(files[name] != run.files.get(name) for name in names):
-        check_same_images(run, access.load(dataset, parts, run_geometry(run), run.classes), files, names)
+def _edited_splits(run: Run, files: dict[str, str], names: Collection[str]) -> list[str]:
+    """The splits whose files are not known to be the run's. Their pixels may still be the same."""
+    return Provenance(inputs={name: files[name] for name in names}).changes_since(run.provenance).inputs
 
 
-def _traces_from_data(run: Run, given: Splits, access: DataAccess) -> dict[str, Traces] | None:
-    """A run without thumbnails needs its own images, unchanged: in their old place, or among those given."""
-    with suppress(TstError):
-        places = Locations(data_dir=access.data_dir, cache_dir=access.cache_dir)
-        splits = _read_splits(run, replace(run.data_access(places, access.processes), quiet=True))
-        if not differing(run, splits, "pixels", ["train"]):
-            return run_traces(run, splits)
-    is_given = "train" in given.sets and given.sets["train"].digest == run.split["train"]["pixels"]
-    return run_traces(run, given) if is_given else None
+def differing(run: Run, splits: Splits, aspect: str, names: Collection[str] = SPLITS) -> list[str]:
+    """The splits whose `rows` (with their labels) or `pixels` are not the run's."""
+    found = describe_split(splits)
+    return [name for name in names if found[name][aspect] != run.split[name][aspect]]
 
 
-def with_groups_of_run(run: Run, splits: Splits, access: DataAccess, note: Callable[[str], None]) -> Splits:
-    """Other images than the run's own, with their groups, and with those of them that the run has seen."""
+# The images that a run has seen. Their traces (fingerprints, thumbnails and group ids) find copies in other data.
+
+
+def run_traces(run: Run, splits: Splits) -> dict[str, Traces]:
+    """The recorded traces, together with those of the run's own `splits`."""
+    return _with_own_traces(recorded_traces(run.folder), run.config, splits)
+
+
+def recorded_traces(folder: Path) -> dict[str, Traces]:
+    """The stored traces of the images that a run learnt from (`train`) and that picked its epoch (`val`)."""
+    traces: dict[str, Traces] = {}
+    if (path := folder / SEEN).exists():
+        with reading(path), np.load(path) as stored:
+            for key, values in stored.items():
+                role, _, kind = key.partition("_")
+                traces.setdefault(role, {})[kind] = values
+    if (fingerprints := _training_fingerprints(folder)) is not None:
+        traces.setdefault("train", {})["fingerprints"] = fingerprints
+    return traces
+
+
+def _training_fingerprints(folder: Path) -> np.ndarray | None:
+    if not (path := folder / TRAINED_ON).exists():
+        return None
+    with reading(path):
+        return np.load(path)
+
+
+def _inherited_traces(config: BaseConfig) -> dict[str, Traces]:
+    """The traces of the run that --init-weights comes from, whose images this run has learnt from too."""
+    return recorded_traces(config.init_weights.parent) if config.init_weights else {}
+
+
+def _with_own_traces(traces: dict[str, Traces], config: BaseConfig, splits: Splits) -> dict[str, Traces]:
+    for role in ("train", "val") if config.epochs and config.select != "last" else ("train",):
+        own, others = traces_of(splits, role), traces.get(role, {})
+        own["ids"] = np.unique(own["ids"])
+        traces[role] = {kind: np.concatenate([rows, others.get(kind, rows[:0])]) for kind, rows in own.items()}
+    return traces
+
+
+def with_groups_of_run(run: Run, splits: Splits, access: DataAccess, note: Note) -> Splits:
+    """Splits of other data than the run's own, with their groups, and with the groups that the run has seen."""
     seen = recorded_traces(run.folder)
     if not (run.folder / SEEN).exists():
         if (found := _traces_from_data(run, splits, access)) is None:
@@ -187,8 +231,36 @@ def with_groups_of_run(run: Run, splits: Splits, access: DataAccess, note: Calla
 
 
 def _as_stored(run: Run, splits: Splits, name: str, access: DataAccess) -> ImageSet:
-    """A run keeps built-in data at its own size and not the model's, so other images are read at that size too."""
+    """A split at the size of the run's traces. For built-in data that is the data's size, and not the model's."""
     geometry, part = stored_geometry(run.config.dataset, run_geometry(run)), splits.parts[name]
     if splits.sets[name].store.shape[1:3] == geometry.size or geometry == run_geometry(run):
         return splits.sets[name]
     return part.source.load(part.rows, geometry, access.cache)[0]
+
+
+def _traces_from_data(run: Run, given: Splits, access: DataAccess) -> dict[str, Traces] | None:
+    """The traces of a run that stored none, if its images are unchanged: in their old place, or among those given."""
+    with suppress(TstError):
+        places = Locations(data_dir=access.data_dir, cache_dir=access.cache_dir)
+        splits = _read_splits(run, replace(run.data_access(places, access.processes), quiet=True))
+        if not differing(run, splits, "pixels", ["train"]):
+            return run_traces(run, splits)
+    is_given = "train" in given.sets and given.sets["train"].digest == run.split["train"]["pixels"]
+    return run_traces(run, given) if is_given else None
+
+
+def without_copies(run: Run, splits: Splits, note: Note) -> Splits:
+    """Splits that were not cut by groups, less the val images that copy a training image or each other."""
+    train, val, test = (splits.sets[name].fingerprints for name in SPLITS)
+    leaks = np.isin(val, train).sum() + np.isin(test, np.union1d(train, val)).sum()
+    if leaks and run.config.dataset not in DATASETS:
+        note(f"Identical images in two splits flatter the figures ({leaks:,} found). A new run keeps them together.")
+    if (trained_on := _training_fingerprints(run.folder)) is None:
+        return splits
+    spare = np.isin(val, np.union1d(trained_on, train)) | repeated_in_val(splits)
+    if spare.all():
+        note("Every validation image is also a training image, so no calibration here can be trusted.")
+        return splits
+    if spare.any():
+        note(f"{spare.sum():,} validation images are copies of training images or of each other, and are left out.")
+    return splits.without({"val": spare})

@@ -17,6 +17,7 @@ from tst_utils.plugins import Trust
 from tst_utils.storage.arrays import load_info
 from tst_utils.storage.files import numbered
 from tst_utils.storage.formats import HEAD_FORMAT
+from tst_utils.storage.provenance import Changes, Provenance, other_settings
 from tst_utils.storage.stored_code import StoredCode, stored_code
 from tst_utils.storage.tensors import load_tensors
 from tst_utils.training.checkpoint import checkpoint_info
@@ -38,15 +39,17 @@ FREE_SETTINGS = (
 
 @dataclass(frozen=True)
 class StoredHead:
+    """The folder that train_head.py writes. The fields after `folder` are its config.yaml."""
+
     folder: Path
     config: HeadConfig
     features: int
     classes: int
     base_digest: str
-    """The weights that its features came from. Extending the base run can change them."""
+    """A digest of the weights that its features came from. Extending the base run can change them."""
     environment: dict[str, Any]
     code: dict[str, str] = field(default_factory=dict)
-    """By setting, a digest of the user's code that it names. Optional."""
+    """By setting, a digest of the user's code that it names."""
 
     @classmethod
     def open(cls, folder: Path) -> "StoredHead":
@@ -58,11 +61,16 @@ class StoredHead:
     def find(cls, folder: Path) -> "StoredHead | None":
         return cls.open(folder) if (folder / HEAD_RECORD).exists() else None
 
+    def changes(self, run: Run, asked: HeadConfig) -> Changes:
+        """What differs between the stored head and one that is `asked` for on the run's present weights."""
+        stored = Provenance(self.config, self.code, {"base": self.base_digest})
+        return Provenance.of(asked, base=run.weights_digest).changes_since(stored, FREE_SETTINGS)
+
     def why_outdated(self, run: Run, asked: HeadConfig | None = None) -> str | None:
-        """Its code is compared with that which is `asked` for, or else with the files that it was trained from."""
+        """The reason to train it again, if any. Its code is compared with that `asked` for, or else with its files."""
         if self.base_digest != run.weights_digest:
             return "it was trained on earlier weights of the base model"
-        if asked.code_edits(self.code) if asked else any(code.is_edited for code in self.stored_code.values()):
+        if self.changes(run, asked).code if asked else any(code.is_edited for code in self.stored_code.values()):
             return "its code has changed since it was trained"
         return None
 
@@ -93,7 +101,7 @@ class StoredHead:
         return self.folder / "checkpoints"
 
     def seed_info(self) -> dict[int, dict[str, Any]]:
-        """For each seed that has weights: `epochs`, and its `selection`."""
+        """By seed, the `epochs` and the best epoch (`selection`) that are stored with its weights."""
         files = {seed: self.seed_file(seed) for seed in self.config.seed_list}
         return {seed: load_info(file) for seed, file in files.items() if file.exists()}
 
@@ -128,13 +136,10 @@ def head_events(run: Run, name: str, seed: int) -> Path:
     return run.events / "heads" / name / f"seed-{seed}"
 
 
-def _z32_before_z128(folder: Path) -> str:
-    return re.sub(r"\d+", lambda number: number[0].zfill(9), folder.name)
-
-
 def stored_heads(run: Run) -> dict[str, StoredHead]:
+    """The run's heads by name, with numbers in natural order."""
     heads = {}
-    for folder in sorted(run.folder.glob("heads/[!.]*/"), key=_z32_before_z128):
+    for folder in sorted(run.folder.glob("heads/[!.]*/"), key=_natural_order):
         if head := StoredHead.find(folder):
             if head.name != folder.name:
                 raise TstError(f"{folder} holds the head '{head.name}'. Give the folder that name, or move it away.")
@@ -142,6 +147,32 @@ def stored_heads(run: Run) -> dict[str, StoredHead]:
         elif any(folder.glob("*.safetensors")):
             raise TstError(f"{folder} has weights but no config.yaml. Restore that file, or move the folder away.")
     return heads
+
+
+def _natural_order(folder: Path) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), folder.name)
+
+
+def head_to_continue(run: Run, config: HeadConfig) -> StoredHead | None:
+    """The head of this name, or None if there is nothing to keep. Other settings than its own are an error."""
+    folder = head_folder(run.folder, config.label)
+    if (head := StoredHead.find(folder)) is None:
+        return None
+    checkpoints = [checkpoint_info(file) for file in head.checkpoints.glob("*.safetensors")]
+    if not (checkpoints or head.seed_info()):
+        return None  # It failed in its first epoch: the settings that mend it are welcome.
+    changes = head.changes(run, config)
+    if changes.settings and not changes.inputs:  # A head of earlier weights gives way, whatever its settings.
+        raise other_settings(folder, changes.settings, "--name")
+    if cause := head.why_outdated(run, config):
+        _put_aside(run, head, cause)
+        return None
+    done = max([info["epoch"] for info in checkpoints] + [info["epochs"] for info in head.seed_info().values()])
+    if config.epoch_count < done:
+        raise TstError(
+            f"{folder} has already trained for {done} epochs. Pass --epochs {done} or more, or another --name."
+        )
+    return head
 
 
 def _put_aside(run: Run, head: StoredHead, cause: str) -> None:
@@ -153,25 +184,3 @@ def _put_aside(run: Run, head: StoredHead, cause: str) -> None:
     if (events := head_events(run, head.name, 0).parent).exists():
         events.rename(aside / "tensorboard")
     warn(f"{head.name} is trained again: {cause}. The old head is now in {aside}.")
-
-
-def head_to_continue(run: Run, config: HeadConfig) -> StoredHead | None:
-    """The head of this name, or None if there is nothing to keep. Other settings than its own are an error."""
-    folder = head_folder(run.folder, config.label)
-    if (head := StoredHead.find(folder)) is None:
-        return None
-    checkpoints = [checkpoint_info(file) for file in head.checkpoints.glob("*.safetensors")]
-    if not (checkpoints or head.seed_info()):
-        return None  # It failed in its first epoch: the settings that mend it are welcome.
-    differences = config.differences(head.config, FREE_SETTINGS)
-    if differences and head.base_digest == run.weights_digest:
-        raise TstError(f"{folder} has other settings: {'; '.join(differences)}. Use those, or another --name.")
-    if cause := head.why_outdated(run, config):
-        _put_aside(run, head, cause)
-        return None
-    done = max([info["epoch"] for info in checkpoints] + [info["epochs"] for info in head.seed_info().values()])
-    if config.epoch_count < done:
-        raise TstError(
-            f"{folder} has already trained for {done} epochs. Pass --epochs {done} or more, or another --name."
-        )
-    return head

@@ -14,20 +14,21 @@ from tst_utils.models.losses import log_probabilities, of_true_class
 from tst_utils.parallel import ALONE, Processes
 
 Curves = dict[str, dict[int, float]]
+"""Values by tag and epoch."""
 
 
 class Meter:
     """Collects each image's figures over an epoch, so that no step waits for the device."""
 
     def __init__(self, images: int) -> None:
-        """`images` counts those of all processes."""
+        """Make room for the `images` of all processes."""
         self._images, self._added = images, 0
         # Allocated once: a small tensor kept from every step splits the heap, and memory grows by a step's logits.
         self._columns: dict[str, Tensor] = {}
 
     @torch.no_grad()
     def add(self, logits: Tensor, labels: Tensor, **others: Tensor) -> None:
-        """`logits` are (..., images, classes), and each of `others` is (..., images)."""
+        """Add a batch. `logits` are (..., images, classes), and each of `others` is (..., images)."""
         log_probs = log_probabilities(logits)
         top, predicted = log_probs.max(-1)
         self.extend({"top": top, "accuracy": predicted == labels, "nll": -of_true_class(log_probs, labels), **others})
@@ -41,7 +42,7 @@ class Meter:
             self._columns[name][..., start : self._added] = values
 
     def columns(self, processes: Processes = ALONE) -> dict[str, np.ndarray]:
-        """All that the processes have added so far."""
+        """Each image's figures, from all processes so far. Only this waits for the device."""
         added = {name: column[..., : self._added].cpu().numpy() for name, column in self._columns.items()}
         shares = [share for share in processes.gather(added) if share]
         return {name: np.concatenate([share[name] for share in shares], -1) for name in shares[0]}
