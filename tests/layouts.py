@@ -1,12 +1,17 @@
-"""Small data sets in the layouts of the real ones."""
+"""Small data sets in the layouts of the real ones, and the one way in which tests look at what was read from any."""
 
 import pickle
+import tempfile
 import zipfile
 
 import datasets
 import numpy as np
 import scipy.io
-from helpers import encode, random_images
+from helpers import encode, random_images, refusal, training
+
+from tst_utils.config.inputs import DataSettings
+from tst_utils.data.preprocessing import Geometry
+from tst_utils.data.splits import DataAccess
 
 HUB = {
     "cifar10": ("plain_text", "img", "label", "test", 32),
@@ -15,6 +20,38 @@ HUB = {
     "tiny-imagenet": ("data", "image", "label", "valid", 64),
 }
 CLASSES = list("0123456789")
+
+
+def sources_of(place, data_dir=None, **flags):
+    """The splits that the data has. A command would have to run a model to show them."""
+    return DataAccess(data_dir, layout=DataSettings(**flags)).sources(str(place))
+
+
+def read(place, **flags):
+    """Each split's images, by their names without an extension, with their classes."""
+    return {
+        split: sorted(
+            (source.describe(row).rpartition("/")[2].partition(".")[0], source.classes[label])
+            for row, label in enumerate(source.labels)
+        )
+        for split, source in sources_of(place, **flags).items()
+    }
+
+
+def refused(place, *words):
+    """The message with which training refuses the data."""
+    with tempfile.TemporaryDirectory() as scratch:
+        return refusal(*training(place, f"{scratch}/run"), *words)
+
+
+def load(place, data_dir=None, size=(8, 8), **options):
+    """The decoded splits that training would get."""
+    access = DataAccess(data_dir, **options)
+    return access.load(str(place), access.divide(str(place), access.sources(str(place))), Geometry(size))
+
+
+def pixels_of(source, size=(8, 8)):
+    return np.concatenate([block.pixels for block in source.stream(Geometry(size))])
 
 
 def split_of(name, side=32):

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import time
 from pathlib import PurePosixPath
 from urllib.parse import parse_qs, unquote, urlparse
 
@@ -16,25 +15,22 @@ class Hub:
     def publish(self, name, folder):
         self.repositories[name] = {str(path): data for path, data in contents(folder).items()}
 
-    def fail(self, part, status, times=1, **headers):
-        """The next requests whose method and path hold `part`. A status of 0 drops the connection."""
-        self.faults += [(part, status, {name.replace("_", "-"): value for name, value in headers.items()})] * times
-
-    def times_of(self, part):
-        return [moment for line, moment in self.requests if part in line]
+    def fail(self, part, status, times=1):
+        """Fail the next requests whose method and path hold `part`. A status of 0 drops the connection."""
+        self.faults += [(part, status)] * times
 
     def fetched(self):
         """Each file as often as it was sent."""
-        lines = (line for line, _ in self.requests if line.startswith("GET") and "/resolve/" in line)
+        lines = (line for line in self.requests if line.startswith("GET") and "/resolve/" in line)
         return sorted(line.partition("/resolve/")[2].partition("/")[2] for line in lines if "README" not in line)
 
     def respond(self, request):
         path = unquote(urlparse(request.path).path)
         body = request.rfile.read(int(request.headers.get("Content-Length", 0))).decode()
-        self.requests.append((line := f"{request.command} {path}", time.monotonic()))
+        self.requests.append(line := f"{request.command} {path}")
         if fault := next((fault for fault in self.faults if fault[0] in line), None):
             self.faults.remove(fault)
-            return *fault[1:], b"{}"
+            return fault[1], {}, b"{}"
         owner, name, *rest = path.partition("/datasets/")[2].split("/") if "/datasets/" in path else ("", "")
         if (files := self.repositories.get(f"{owner}/{name}")) is None:
             return 404, {"X-Error-Code": "RepoNotFound"}, b"{}"

@@ -1,5 +1,8 @@
+"""The built-in data sets, from each kind of file that people have of them."""
+
 import os
 import pickle
+import re
 import shutil
 import tarfile
 import zipfile
@@ -9,19 +12,20 @@ import pytest
 from helpers import QUICK_EVALUATION, contents, refusal, results, run_tst
 from hypothesis import given
 from hypothesis import strategies as st
-from layouts import HUB, split_of, write_hub_layout, write_tiny_imagenet_zip, write_torchvision_layout
+from layouts import (
+    HUB,
+    load,
+    refused,
+    sources_of,
+    split_of,
+    write_hub_layout,
+    write_tiny_imagenet_zip,
+    write_torchvision_layout,
+)
 
 from tst_utils import TstError
-from tst_utils.data import images as decoding
 from tst_utils.data.datasets import DATASETS, DEMO_SAMPLE, DatasetSpec
 from tst_utils.data.groups import stratified_order
-from tst_utils.data.preprocessing import Geometry
-from tst_utils.data.splits import DataAccess
-
-
-def load(name, data_dir, **options):
-    access = DataAccess(data_dir, **options)
-    return access.load(name, access.divide(name, access.sources(name)), Geometry((32, 32)))
 
 
 def assert_holds_the_originals(splits, name):
@@ -47,10 +51,11 @@ def test_hub_layouts_load_with_the_papers_splits(tmp_path, name, sizes):
     assert load(name, root / name).sets["test"].digest == splits.sets["test"].digest
 
 
-def test_images_are_decoded_once(tmp_path, monkeypatch):
+def test_images_are_decoded_once(tmp_path):
     first = load("cifar10", write_hub_layout(tmp_path, "cifar10"), cache_dir=tmp_path / "cache")
-    monkeypatch.setattr(decoding, "decode_blocks", None)
+    files = {path: path.stat().st_ino for path in tmp_path.glob("cache/images/*.npy")}
     assert load("cifar10", tmp_path, cache_dir=tmp_path / "cache").sets["train"].digest == first.sets["train"].digest
+    assert {path: path.stat().st_ino for path in tmp_path.glob("cache/images/*.npy")} == files != {}
 
 
 @pytest.mark.parametrize("name", ["cifar10", "cifar100", "svhn"])
@@ -75,8 +80,7 @@ def test_a_cifar_pickle_cannot_run_code(tmp_path):
     (write_torchvision_layout(tmp_path, "cifar10") / "cifar-10-batches-py/test_batch").write_bytes(
         pickle.dumps(Payload())
     )
-    with pytest.raises(TstError, match=r"asks to run \w+.mkdir"):
-        load("cifar10", tmp_path)
+    assert re.search(r"asks to run \w+.mkdir", refused("cifar10", "--data-dir", tmp_path))
     assert not (tmp_path / "ran").exists()
 
 
@@ -109,19 +113,16 @@ def test_tiny_imagenet_is_the_same_zipped_and_unpacked(tmp_path):
 def test_a_file_that_is_cut_off_is_named(tmp_path, name, write, file):
     write(tmp_path, name)
     (tmp_path / file).write_bytes((tmp_path / file).read_bytes()[:1000])
-    with pytest.raises(TstError, match=f"Cannot read .*{file.split('/')[0]}"):
-        load(name, tmp_path)
+    assert re.search(f"Cannot read .*{file.split('/')[0]}", refused(name, "--data-dir", tmp_path))
 
 
 def test_a_missing_shard_is_not_passed_over(tmp_path):
     (write_hub_layout(tmp_path, "cifar10") / "cifar10/plain_text/train-00001-of-00002.parquet").unlink()
-    with pytest.raises(TstError, match="lacks shard 1"):
-        load("cifar10", tmp_path)
+    assert "lacks shard 1" in refused("cifar10", "--data-dir", tmp_path)
 
 
 def test_one_data_set_is_never_taken_for_another(tmp_path):
-    with pytest.raises(TstError, match="svhn is not in"):
-        load("svhn", write_hub_layout(tmp_path, "cifar10") / "cifar10")
+    assert "svhn is not in" in refused("svhn", "--data-dir", write_hub_layout(tmp_path, "cifar10") / "cifar10")
 
 
 @given(st.lists(st.integers(1, 60), min_size=2, max_size=6), st.floats(0, 1), st.integers(0, 9))
@@ -161,4 +162,4 @@ def test_default_sets_that_are_not_at_hand_are_named_and_the_rest_is_reported(tm
 def test_a_data_set_without_a_hub_id_is_read_from_its_files_or_missed(monkeypatch):
     monkeypatch.setitem(DATASETS, "mine", DatasetSpec())
     with pytest.raises(TstError, match="mine is not on the Hub"):
-        DataAccess().sources("mine")
+        sources_of("mine")

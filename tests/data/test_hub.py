@@ -8,10 +8,8 @@ import datasets
 import numpy as np
 import pytest
 from helpers import LAUNCH_TWO, encode, finish, random_images, refusal, results, run_tst, start
-from layouts import write_hub_layout
+from layouts import pixels_of, refused, sources_of, write_hub_layout
 
-from tst_utils import TstError
-from tst_utils.data.preprocessing import Geometry
 from tst_utils.data.splits import DataAccess
 
 CARD = """---
@@ -50,23 +48,19 @@ def pets(hub, tmp_path):
     return name
 
 
-def pixels_of(source, cache):
-    return source.load(np.arange(len(source.labels)), Geometry((8, 8)), cache)[0].read(0, 99)
-
-
 def test_a_hub_id_names_a_configuration_and_only_its_used_splits_are_fetched(hub, pets, tmp_path, capsys):
-    sources = DataAccess().sources(f"{pets}:small")
+    sources = sources_of(f"{pets}:small")
     assert hub.fetched() == TRAIN_AND_TEST
     assert "Leaving out extra" in capsys.readouterr().err
     assert sources["test"].classes == ("b", "a")
-    assert np.array_equal(pixels_of(sources["test"], tmp_path), random_images(20, 8, 1))
-    assert np.array_equal(pixels_of(DataAccess().sources(f"{pets}:large")["train"], tmp_path), random_images(20, 8, 3))
+    assert np.array_equal(pixels_of(sources["test"]), random_images(20, 8, 1))
+    assert np.array_equal(pixels_of(sources_of(f"{pets}:large")["train"]), random_images(20, 8, 3))
     for name in (pets, f"{pets}:tiny"):
-        assert f"{pets}:small, {pets}:large" in refusal("train-base", "--dataset", name, "--out", tmp_path / "run")
+        assert f"{pets}:small, {pets}:large" in refused(name)
 
 
 def test_an_ood_set_fetches_its_last_split_alone(hub, pets, tmp_path):
-    assert np.array_equal(pixels_of(DataAccess().ood_source(f"{pets}:small"), tmp_path), random_images(20, 8, 1))
+    assert np.array_equal(pixels_of(DataAccess().ood_source(f"{pets}:small")), random_images(20, 8, 1))
     assert hub.fetched() == ["small/test-0.parquet"]
 
 
@@ -93,9 +87,9 @@ def test_a_webdataset_repository_loads(hub, tmp_path, suffix, label):
                     member.size = len(data)
                     archive.addfile(member, io.BytesIO(data))
     hub.publish(f"someone/{suffix}-wds", tmp_path)
-    source = DataAccess().sources(f"someone/{suffix}-wds")["val"]
+    source = sources_of(f"someone/{suffix}-wds")["val"]
     assert (source.classes, source.labels.tolist()) == (("0", "1", "2"), [0, 1, 2] * 2)
-    assert np.array_equal(pixels_of(source, tmp_path), random_images(6, 8, 1))
+    assert np.array_equal(pixels_of(source), random_images(6, 8, 1))
 
 
 def test_a_repository_of_class_folders_loads(hub, tmp_path):
@@ -105,9 +99,9 @@ def test_a_repository_of_class_folders_loads(hub, tmp_path):
         (tmp_path / name / "0.png").write_bytes(encode(image))
     hub.publish("someone/folders", tmp_path)
     hub.repositories["someone/folders"]["README.md"] = b"Cats and dogs."
-    source = DataAccess().sources("someone/folders")["test"]
+    source = sources_of("someone/folders")["test"]
     assert source.classes == ("cat", "dog")
-    assert np.array_equal(pixels_of(source, tmp_path), pixels[2:])
+    assert np.array_equal(pixels_of(source), pixels[2:])
 
 
 @pytest.fixture
@@ -118,39 +112,24 @@ def svhn(hub, tmp_path):
 
 
 def test_a_built_in_set_fetches_only_its_splits_and_then_needs_no_hub(hub, svhn):
-    assert len(DataAccess().sources("svhn")["train"].labels) == 60
+    assert len(sources_of("svhn")["train"].labels) == 60
     assert [name.partition("/")[2][:10] for name in hub.fetched()] == ["test-00000", "train-0000", "train-0000"]
     hub.requests.clear()
-    assert len(DataAccess().sources("svhn")["test"].labels) == 20
+    assert len(sources_of("svhn")["test"].labels) == 20
     assert not hub.requests
-    with pytest.raises(TstError, match="--data-dir"):
-        DataAccess().sources("cifar10")
+    assert "--data-dir" in refused("cifar10")
 
 
-@pytest.mark.parametrize(("part", "status"), [("/api/", 503), ("/api/", 0), ("HEAD", 502), ("GET /datasets", 500)])
-def test_a_passing_failure_of_listing_or_fetching_is_retried(hub, svhn, pets, part, status):
-    for name in ("svhn", f"{pets}:small"):
-        hub.fail(part, status)
-        assert len(DataAccess().ood_source(name).labels) == 20
-        assert not hub.faults
+@pytest.mark.parametrize(("part", "status"), [("/api/", 503), ("/api/", 429), ("/api/", 0), ("GET /datasets", 404)])
+def test_a_failure_of_the_hub_names_the_remedy_and_does_not_last(hub, svhn, part, status):
+    hub.fail(part, status)
+    assert "Run again, or pass --data-dir" in refused("svhn")
+    assert len(sources_of("svhn")["test"].labels) == 20
 
 
-def test_the_hub_is_left_alone_for_as_long_as_it_asks(hub, svhn):
-    hub.fail("/api/", 429, Retry_After=1)
-    DataAccess().ood_source("svhn")
-    first, second, *_ = hub.times_of("/api/")
-    assert second - first >= 1
-    hub.fail("/api/", 429, Retry_After=86400)
-    with pytest.raises(TstError, match="a wait of over 15"):
-        DataAccess().sources("svhn")
-
-
-def test_a_lasting_failure_ends_after_a_few_tries(hub, svhn, monkeypatch):
-    monkeypatch.setattr("urllib3.Retry.sleep", lambda *_: None)
-    hub.fail("", 503, times=99)
-    with pytest.raises(TstError, match="503"):
-        DataAccess().ood_source("svhn")
-    assert 2 < len(hub.requests) < 10
+def test_a_hub_id_that_cannot_be_fetched_names_the_remedy(hub, pets):
+    hub.fail("", 403, times=99)
+    assert "run again, or download its parquet files" in refused(f"{pets}:small")
 
 
 TWO_PROCESSES = """
@@ -174,5 +153,5 @@ def test_one_process_fetches_and_all_agree_on_what_is_at_hand(hub, svhn, pets, t
     (tmp_path / "script.py").write_text(TWO_PROCESSES)
     assert "svhn is left out" in finish(start(*LAUNCH_TWO, tmp_path / "script.py", json.dumps(commands))).stderr
     assert {key[3] for key in results(tmp_path / "run")} == {"train", "val", "test", "ood", "ood/cifar100"}
-    assert len(hub.times_of("svhn")) == 1
+    assert sum("svhn" in line for line in hub.requests) == 1
     assert hub.fetched() == ["cifar100/test-00000-of-00001.parquet", *TRAIN_AND_TEST]

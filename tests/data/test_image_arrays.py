@@ -4,7 +4,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from helpers import NO_HEADS, random_images, refusal, run_tst
+from helpers import NO_PROMISE, random_images, refusal, run_tst
 from onnx_models import write_onnx
 
 import tst_utils
@@ -104,17 +104,6 @@ def test_medmnists_splits_train_a_model_and_calibrate_it(tmp_path):
     np.savez_compressed(data := tmp_path / "data.npz", **arrays)
     said = run_tst("train-base", "--model", "cnn", "--dataset", data, "--epochs", 1, "--out", tmp_path / "run").stderr
     assert "60 training and 40 validation images" in said
-    run_tst(
-        "calibrate",
-        "--model",
-        tmp_path / "run",
-        "--data",
-        data,
-        "--out",
-        tmp_path / "out",
-        *NO_HEADS,
-        "--error-rate",
-        "none",
-    )
+    run_tst("calibrate", "--model", tmp_path / "run", "--data", data, "--out", tmp_path / "out", *NO_PROMISE)
     assert tst_utils.load(tmp_path / "out").classes == ("0", "1")
     assert tst_utils.check(tmp_path / "out", data)["accuracy"] is not None

@@ -1,6 +1,7 @@
 """Labelled images as people lay them out give their own classes and splits, or a refusal that names its flag."""
 
 import json
+import re
 import shutil
 import zipfile
 
@@ -10,14 +11,12 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 from helpers import QUICK_EVALUATION, encode, random_images, refusal, run_tst, training, write_images
+from layouts import read, refused, sources_of
 from onnx_models import write_onnx
 from prediction_forms import write_table
 
-from tst_utils import TstError, limits
-from tst_utils.config.inputs import DataSettings
-from tst_utils.data.splits import DataAccess
+from tst_utils import limits
 from tst_utils.data.user_data import has_metadata
-from tst_utils.training.run import Run
 
 CLASSES = ("cat", "dog")
 NAMES = [f"{name}{number}" for name in CLASSES for number in range(3)]
@@ -28,27 +27,13 @@ LAST_HELD_OUT = [name.endswith("2") for name in NAMES]
 BY_COLUMN = {"train": [pair for pair in ALL if pair[0][-1] != "2"], "val": [("cat2", "cat"), ("dog2", "dog")]}
 
 
+def classes_of(run):
+    return tuple(yaml.safe_load((run / "config.yaml").read_text())["classes"])
+
+
 def fill(root, *patterns):
     """In a pattern, {c} is the class and {n} the image's name."""
     return write_images(root, *(pattern.format(c=label, n=name) for pattern in patterns for name, label in ALL))
-
-
-def read(place, **flags):
-    """Each split's images, by their names without an extension, with their classes."""
-    sources = DataAccess(layout=DataSettings(**flags)).sources(str(place))
-    return {
-        split: sorted(
-            (source.describe(row).rpartition("/")[2].partition(".")[0], source.classes[label])
-            for row, label in enumerate(source.labels)
-        )
-        for split, source in sources.items()
-    }
-
-
-def refused(place, **flags):
-    with pytest.raises(TstError) as caught:
-        read(place, **flags)
-    return str(caught.value)
 
 
 @pytest.fixture
@@ -99,6 +84,7 @@ def test_a_class_is_one_whatever_case_each_split_writes_it_in(tmp_path, capsys):
 def test_masks_and_unlabelled_images_are_named_and_left_out_on_request(tmp_path, capsys, patterns, flags):
     fill(tmp_path, *patterns)
     assert "--" + next(iter(flags)).replace("_", "-") in refused(tmp_path)
+    assert len(read(tmp_path, as_is=True)["train"]) == 12
     assert read(tmp_path, **flags) == {"train": ALL}
     assert "Leaving out 6 " in capsys.readouterr().err
 
@@ -116,7 +102,7 @@ def test_an_archive_is_read_as_its_folder_and_keeps_its_name(tmp_path, capsys, k
     archive = shutil.make_archive(tmp_path / "pets", kind, folder)
     assert read(archive) == read(archive) == {"train": ALL}
     assert capsys.readouterr().err.count("Unpacking") == 1
-    assert DataAccess().sources(archive)["train"].describe(0) == f"{archive}/pets/cat/cat0.png"
+    assert sources_of(archive)["train"].describe(0) == f"{archive}/pets/cat/cat0.png"
 
 
 def test_a_cut_or_oversized_archive_is_refused(tmp_path, monkeypatch):
@@ -188,8 +174,7 @@ def test_splits_that_cannot_be_read_are_never_dropped_in_silence(table, tmp_path
 @pytest.mark.parametrize("mark", ["NA", "-1", "", "?"])
 def test_a_row_without_a_label_is_no_class(table, mark):
     path = table({"path": PATHS, "label": [mark, *LABELS[1:]]})
-    assert "line 2" in refused(path)
-    assert "--skip-unlabelled" in refused(path)
+    assert re.search("line 2.*--skip-unlabelled", refused(path))
     assert read(path, skip_unlabelled=True) == {"train": ALL[1:]}
 
 
@@ -216,15 +201,15 @@ def test_a_faulty_cell_of_a_one_hot_table_is_named(table):
 
 
 @pytest.mark.parametrize("images", [PATHS, [encode(image) for image in random_images(6, 4)]], ids=["paths", "bytes"])
-@pytest.mark.parametrize("as_is", [False, True])
+@pytest.mark.parametrize("flags", [(), ("--as-is",)])
 @pytest.mark.parametrize(
     "labels",
     [pa.array([b"cat", b"d\xceg"] * 3).view(pa.string()), pa.array([0, 10**15] * 3, pa.timestamp("ms"))],
     ids=["not UTF-8", "past the year 9999"],
 )
-def test_cells_that_parquet_reads_and_python_cannot_are_named(tmp_path, images, as_is, labels):
+def test_cells_that_parquet_reads_and_python_cannot_are_named(tmp_path, images, flags, labels):
     pq.write_table(pa.table({"image": images, "label": labels}), write_images(tmp_path, *PATHS) / "pets.parquet")
-    assert "Cannot read" in refused(tmp_path / "pets.parquet", as_is=as_is)
+    assert "Cannot read" in refused(tmp_path / "pets.parquet", *flags)
 
 
 def test_several_labels_in_parquet_are_named(tmp_path):
@@ -341,8 +326,34 @@ def test_a_run_remembers_its_flags_from_any_folder(tmp_path, monkeypatch):
     run_tst(*words)
     monkeypatch.chdir("run")
     run_tst("evaluate", ".", *QUICK_EVALUATION)
-    assert tuple(Run.open(tmp_path / "run").classes) == CLASSES
+    assert classes_of(tmp_path / "run") == CLASSES
     assert "is for your own data" in refusal(*training("demo", tmp_path / "other"), "--skip-masks")
+
+
+def test_as_is_takes_folders_for_classes_and_only_exact_names_for_splits(tmp_path):
+    wrapped = fill(tmp_path / "wrapped", "train/images/{c}/{n}.png", "Valid/{c}/{n}.png", "Valid/{c}/no_extension")
+    write_table(wrapped / "metadata.csv", {"file_name": NAMES, "label": LABELS[::-1]})
+    assert read(wrapped, as_is=True) == {"train": [(name, "images") for name in NAMES], "val": ALL}
+    assert "--as-is reads no table" in refused(wrapped, "--as-is", "--label-column", "label")
+    inside = fill(tmp_path / "inside", "{c}/train/{n}.png", "{c}/test/{n}.png")
+    assert read(inside, as_is=True) == {"train": sorted(2 * ALL)}
+
+
+def test_as_is_takes_labels_as_they_are_written_and_only_a_column_named_split(table, capsys):
+    labels, splits = (
+        ["NA", "-1", "cat|dog", "cat", "Cat", "dog"],
+        ["val" if held else "train" for held in LAST_HELD_OUT],
+    )
+    path = table({"path": PATHS, "label": labels, "target": labels[::-1], "subset": splits})
+    assert read(path, as_is=True) == {"train": list(zip(NAMES, labels, strict=True))}
+    assert "The column subset of" in capsys.readouterr().err
+    assert read(table({"path": PATHS, "label": LABELS, "split": splits}), as_is=True) == BY_COLUMN
+
+
+def test_as_is_takes_no_splits_from_a_column_beside_the_images_themselves(table):
+    cells = [{"bytes": encode(pixels), "path": None} for pixels in random_images(6, 8)]
+    path = table({"image": cells, "label": LABELS, "split": ["train", "test"] * 3}, "pets.parquet")
+    assert (list(read(path)), list(read(path, as_is=True))) == (["train", "test"], ["train"])
 
 
 def test_a_released_run_keeps_the_classes_that_it_was_trained_on(tmp_path):
@@ -351,10 +362,11 @@ def test_a_released_run_keeps_the_classes_that_it_was_trained_on(tmp_path):
     fill(data, "training_set/{c}/{n}.png", "test_set/{c}/{n}.png")
     run_tst(*training(data, run), "--as-is")
     record = yaml.safe_load((run / "config.yaml").read_text())
-    record["settings"] = {name: value for name, value in record["settings"].items() if name not in vars(DataSettings())}
+    for name in ("as_is", "skip_masks", "class_level", "images", "split_column", "path_column", "label_column"):
+        del record["settings"][name]
     (run / "config.yaml").write_text(yaml.safe_dump(record | {"format_version": 1}))
     run_tst("evaluate", run, *QUICK_EVALUATION)
-    assert tuple(Run.open(run).classes) == ("test_set", "training_set")
+    assert classes_of(run) == ("test_set", "training_set")
 
 
 def test_a_list_without_a_header_is_described_by_its_columns_places(table, capsys):

@@ -1,24 +1,22 @@
+"""CIFAR-10-C: reading it, and downloading it from a server on loopback."""
+
 import hashlib
 import io
 import os
 import tarfile
-import time
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import contents, loopback_server, random_images, results, run_tst
+from helpers import contents, loopback_server, random_images, results, run_tst, training
 from layouts import write_torchvision_layout
 
 from tst_utils import TstError, __version__
 from tst_utils.config.names import OFFICIAL, corruption_names
-from tst_utils.data.download import download, unpack_folder
 from tst_utils.data.shift import BENCHMARKS, official_sets
 from tst_utils.data.splits import DataAccess
-from tst_utils.storage.cache import prune
 
-PAYLOAD = np.random.default_rng(0).bytes(500_000)
-MD5 = hashlib.md5(PAYLOAD).hexdigest()
+FOG = random_images(50, seed=OFFICIAL.index("fog"))[:10]
 
 
 def write_benchmark(root):
@@ -27,6 +25,36 @@ def write_benchmark(root):
     for seed, name in enumerate(OFFICIAL):
         np.save(folder / f"{name}.npy", random_images(50, seed=seed))
     return folder
+
+
+@pytest.fixture(scope="module")
+def payload(tmp_path_factory):
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        tar.add(write_benchmark(tmp_path_factory.mktemp("source")), "CIFAR-10-C")
+    return archive.getvalue()
+
+
+@pytest.fixture
+def publish(monkeypatch):
+    """Make CIFAR-10-C an archive at another address."""
+
+    def at(url, archive):
+        facts = {"url": url, "size": len(archive), "md5": hashlib.md5(archive).hexdigest()}
+        monkeypatch.setitem(BENCHMARKS, "cifar10", replace(BENCHMARKS["cifar10"], **facts))
+
+    return at
+
+
+@pytest.fixture
+def download(publish, payload, tmp_path):
+    """The fog images of severity 1, downloaded from an address into an empty cache."""
+
+    def fog(url):
+        publish(url, payload)
+        return official_sets("cifar10", ["fog"], DataAccess(cache_dir=tmp_path), True)["fog", 1].read(0, 10)
+
+    return fog
 
 
 def serving(payload, requests, most=None, ranges=True):
@@ -70,28 +98,12 @@ def test_a_faulty_corruption_file_is_named(tmp_path, damage):
         official_sets("cifar10", ["paper"], DataAccess(tmp_path), True)
 
 
-def test_the_benchmark_is_downloaded_only_on_request_and_only_once(tmp_path, monkeypatch):
-    archive, requests, run = io.BytesIO(), [], tmp_path / "run"
-    with tarfile.open(fileobj=archive, mode="w") as tar:
-        tar.add(write_benchmark(tmp_path / "source"), "CIFAR-10-C")
-    payload, data = archive.getvalue(), write_torchvision_layout(tmp_path / "data", "cifar10")
+def test_the_benchmark_is_downloaded_only_on_request_and_only_once(tmp_path, publish, payload):
+    requests, run, data = [], tmp_path / "run", write_torchvision_layout(tmp_path / "data", "cifar10")
     before = contents(data)
-    run_tst(
-        "train-base",
-        "--model",
-        "cnn",
-        "--epochs",
-        1,
-        "--data-dir",
-        data,
-        "--cache-dir",
-        tmp_path / "cache",
-        "--out",
-        run,
-    )
+    run_tst(*training("cifar10", run), "--data-dir", data, "--cache-dir", tmp_path / "cache")
     with serving(payload, requests) as url:
-        facts = {"url": url, "size": len(payload), "md5": hashlib.md5(payload).hexdigest()}
-        monkeypatch.setitem(BENCHMARKS, "cifar10", replace(BENCHMARKS["cifar10"], **facts))
+        publish(url, payload)
         for shift, downloads in (("auto", 0), ("official", 1), ("auto", 1)):
             printed = run_tst("evaluate", run, "--ood", "none", "--resamples", 100, "--shift", shift).stdout
             assert (len(requests), "CIFAR-10-C" in printed) == (downloads, downloads)
@@ -107,52 +119,50 @@ def test_the_benchmark_is_downloaded_only_on_request_and_only_once(tmp_path, mon
 
 
 @pytest.mark.parametrize("ranges", [True, False])
-def test_a_download_that_is_cut_off_resumes(tmp_path, ranges):
+def test_a_download_that_is_cut_off_resumes(tmp_path, download, payload, ranges):
     requests = []
-    with serving(PAYLOAD, requests, most=2**16) as url, pytest.raises(TstError, match="Run again to resume"):
-        download(url, tmp_path / "file", len(PAYLOAD), MD5)
-    assert not (tmp_path / "file").exists()
-    with serving(PAYLOAD, requests, ranges=ranges) as url:
-        download(url, tmp_path / "file", len(PAYLOAD), MD5)
+    with serving(payload, requests, most=2**16) as url, pytest.raises(TstError, match="Run again to resume"):
+        download(url)
+    assert [path.name for path in contents(tmp_path)] == ["CIFAR-10-C.tar.part"]
+    with serving(payload, requests, ranges=ranges) as url:
+        assert np.array_equal(download(url), FOG)
     assert requests == [None, *(f"bytes={n * 2**16}-" for n in (1, 2, 3))]
-    assert list(contents(tmp_path).values()) == [PAYLOAD]
+    assert {path.suffix for path in contents(tmp_path)} == {".npy"}
 
 
-def test_a_download_names_its_client_and_waits_out_a_busy_server(tmp_path):
-    answers, seen = [(503, {}, b""), (429, {"Retry-After": 2}, b""), (200, {}, PAYLOAD)], []
-
-    def respond(request):
-        seen.append((request.headers["User-Agent"], time.monotonic()))
-        return answers.pop(0)
-
-    with loopback_server(respond) as url:
-        download(url, tmp_path / "file", len(PAYLOAD), MD5)
-    assert (tmp_path / "file").read_bytes() == PAYLOAD
-    assert {client for client, _ in seen} == {f"tst-calibration/{__version__}"}
-    assert seen[2][1] - seen[1][1] >= 2
+def test_a_download_names_its_client_and_waits_out_a_busy_server(download, payload, monkeypatch):
+    answers, clients, waits = [(503, {}, b""), (429, {"Retry-After": 20}, b""), (200, {}, payload)], set(), []
+    monkeypatch.setattr("time.sleep", waits.append)
+    with loopback_server(lambda request: clients.add(request.headers["User-Agent"]) or answers.pop(0)) as url:
+        assert np.array_equal(download(url), FOG)
+    assert clients == {f"tst-calibration/{__version__}"}
+    assert 20 in waits
 
 
-def test_a_wrong_checksum_or_a_missing_file_leaves_no_download(tmp_path):
-    with serving(PAYLOAD[::-1], []) as url, pytest.raises(TstError, match="wrong md5"):
-        download(url, tmp_path / "file", len(PAYLOAD), MD5)
+def test_a_wrong_checksum_or_a_missing_file_leaves_no_download(tmp_path, download, payload):
+    with serving(payload[::-1], []) as url, pytest.raises(TstError, match="wrong md5"):
+        download(url)
     assert not contents(tmp_path)
     with loopback_server(lambda _: (404, {}, b"gone")) as url, pytest.raises(TstError, match="404"):
-        download(url, tmp_path / "file", len(PAYLOAD), MD5)
+        download(url)
     assert not any(contents(tmp_path).values())
 
 
-@pytest.mark.parametrize(("name", "kind"), [("set/../../outside", tarfile.REGTYPE), ("set/link", tarfile.SYMTYPE)])
-def test_an_archive_cannot_write_outside_its_folder(tmp_path, name, kind):
-    member = tarfile.TarInfo(name)
-    member.type, member.linkname = kind, ".."
-    with tarfile.open(tmp_path / "set.tar", "w") as tar:
-        tar.addfile(member, io.BytesIO())
-    with pytest.raises(TstError, match="was not unpacked"):
-        unpack_folder(tmp_path / "set.tar", tmp_path / "cache/set")
-    assert [path.name for path in tmp_path.rglob("*") if not path.is_dir()] == ["set.tar"]
+def test_an_archive_cannot_write_outside_its_folder(tmp_path, publish):
+    link = tarfile.TarInfo("CIFAR-10-C/link")
+    link.type, link.linkname = tarfile.SYMTYPE, ".."
+    with tarfile.open(archive := tmp_path / "CIFAR-10-C.tar", "w") as tar:
+        for member in (link, tarfile.TarInfo("CIFAR-10-C/../../outside")):
+            tar.addfile(member, io.BytesIO())
+    publish("unused", archive.read_bytes())
+    with pytest.raises(TstError, match=r"labels\.npy does not exist"):
+        official_sets("cifar10", ["fog"], DataAccess(tmp_path, tmp_path / "cache"), False)
+    assert set(map(str, contents(tmp_path))) == {archive.name, "cache/downloads/CIFAR-10-C/outside"}
+    assert not any(path.is_symlink() for path in tmp_path.rglob("*"))
 
 
 def test_a_benchmark_in_use_is_not_pruned(tmp_path):
     os.utime(write_benchmark(tmp_path / "downloads"), (0, 0))
     official_sets("cifar10", ["fog"], DataAccess(cache_dir=tmp_path), False)
-    assert prune(tmp_path, None, 3600) == []
+    run_tst("cache", "--cache-dir", tmp_path, "--unused-days", 1)
+    assert (tmp_path / "downloads/CIFAR-10-C/fog.npy").exists()

@@ -1,3 +1,5 @@
+"""Batched augmentation and resizing against torchvision and Pillow, and the seeded corruptions."""
+
 import numpy as np
 import pytest
 import torch

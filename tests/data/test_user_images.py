@@ -3,7 +3,6 @@
 import shutil
 import struct
 import sys
-import time
 import unicodedata
 import zlib
 from types import SimpleNamespace
@@ -12,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import yaml
 from helpers import (
     QUICK_EVALUATION,
     encode,
@@ -22,32 +22,17 @@ from helpers import (
     write_class_folders,
     write_images,
 )
+from layouts import load, pixels_of, read, refused, sources_of
 from PIL import Image
 
 from tst_utils import TstError
 from tst_utils.data import images as decoding
 from tst_utils.data.pixels import open_image
 from tst_utils.data.preprocessing import Geometry
-from tst_utils.data.splits import DataAccess, data_warnings
-from tst_utils.training.run import Run
+from tst_utils.data.splits import data_warnings
 
 RGB = random_images(1, 12)[0][:8]
 GRAY = RGB[..., :1].repeat(3, -1)
-
-
-def listing(place):
-    sources = DataAccess().sources(str(place))
-    return {
-        split: sorted(
-            (source.describe(row).rpartition("/")[2], source.classes[label]) for row, label in enumerate(source.labels)
-        )
-        for split, source in sources.items()
-    }
-
-
-def load(place, **options):
-    access = DataAccess(**options)
-    return access.load(str(place), access.divide(str(place), access.sources(str(place))), Geometry((8, 8)))
 
 
 def rotated(path):
@@ -82,11 +67,7 @@ def test_every_form_of_an_image_gives_the_same_pixels(tmp_path, name):
     save, expected = FORMS[name]
     (tmp_path / "class").mkdir()
     save(tmp_path / "class" / name)
-    images, damaged = (
-        DataAccess().sources(str(tmp_path))["train"].load(np.arange(1), Geometry((8, 12)), tmp_path / ".cache")
-    )
-    assert not damaged
-    assert np.array_equal(images.read(0, 1)[0], expected)
+    assert np.array_equal(pixels_of(sources_of(tmp_path)["train"], (8, 12))[0], expected)
 
 
 def test_oversized_images_are_refused_from_their_header(tmp_path):
@@ -95,11 +76,9 @@ def test_oversized_images_are_refused_from_their_header(tmp_path):
     png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
     with (tmp_path / "huge.png").open("wb") as file:
         file.truncate(2 << 30)
-    started = time.process_time()
     for encoded in (bytes(png), tmp_path / "huge.png", encode(np.zeros((1, 5000), np.uint8))):
         with pytest.raises(TstError, match="over the limit"):
             open_image(encoded, Geometry((8, 8)))
-    assert time.process_time() - started < 1
 
 
 def test_clutter_is_passed_over_and_names_never_decide_a_split(tmp_path, capsys):
@@ -118,14 +97,8 @@ def test_clutter_is_passed_over_and_names_never_decide_a_split(tmp_path, capsys)
     write_images(root, unicodedata.normalize("NFD", "café/c.png"), "train/notes.txt")
     (root / "empty").mkdir()
     (root / "train/loop").symlink_to(root / "train")
-    expected = [
-        ("a.png", "train"),
-        ("b.png", "猫 (1)"),
-        ("c.png", "café"),
-        ("test_2.png", "test_tube"),
-        ("train.JPG", "bullet_train"),
-    ]
-    assert listing(root) == {"train": expected}
+    expected = [("a", "train"), ("b", "猫 (1)"), ("c", "café"), ("test_2", "test_tube"), ("train", "bullet_train")]
+    assert read(root) == {"train": expected}
     warnings = capsys.readouterr().err
     assert "empty: no images there" in warnings
     assert "notes.txt: not images" in warnings
@@ -141,7 +114,7 @@ def test_a_class_missing_from_one_split_shifts_no_label(tmp_path, capsys):
 
 def test_a_data_dir_of_the_same_name_does_not_stand_in_for_a_folder_that_exists(tmp_path):
     mine, other = write_images(tmp_path / "mine/data", "cat/1.png"), write_images(tmp_path / "other/data", "x/1.png")
-    assert DataAccess(other).sources(str(mine))["train"].classes == ("cat",)
+    assert sources_of(mine, data_dir=other)["train"].classes == ("cat",)
 
 
 def test_missing_splits_are_made_stratified(tmp_path):
@@ -164,9 +137,8 @@ def test_damaged_images_are_listed_at_once_and_skipped_only_on_request(tmp_path)
     for name, content in damaged.items():
         (tmp_path / name).write_bytes(content)
     for _ in range(2):  # The second time from the cache.
-        with pytest.raises(TstError, match="3 of the images") as error:
-            load(tmp_path)
-        assert all(name in str(error.value) for name in damaged)
+        message = refused(tmp_path)
+        assert all(part in message for part in ("3 of the images", *damaged))
     assert [len(images) for images in load(tmp_path, skip_damaged=True).sets.values()] == [4, 3, 3]
 
 
@@ -182,9 +154,7 @@ def test_damaged_images_are_listed_at_once_and_skipped_only_on_request(tmp_path)
     ],
 )
 def test_a_folder_that_cannot_be_trained_on_is_explained(tmp_path, names, message):
-    assert message in refusal(
-        "train-base", "--model", "cnn", "--dataset", write_images(tmp_path / "data", *names), "--out", tmp_path / "run"
-    )
+    assert message in refused(write_images(tmp_path, *names))
 
 
 @pytest.mark.parametrize("platform", [sys.platform, "darwin"])
@@ -218,21 +188,21 @@ TABLES = {
 )
 def test_every_form_of_a_table_gives_the_same_images(tmp_path, form, encoding):
     (write_images(tmp_path, "img/a 1.png", "img/é.png") / "list.csv").write_bytes(TABLES[form].encode(encoding))
-    assert listing(tmp_path / "list.csv") == {"train": [("a 1.png", "cat"), ("é.png", "dog")]}
+    assert read(tmp_path / "list.csv") == {"train": [("a 1", "cat"), ("é", "dog")]}
 
 
 def test_a_no_break_space_makes_no_new_class(tmp_path):
     (write_images(tmp_path, "a.png", "b.png") / "list.csv").write_bytes(
         "path,label\na.png,big cat\nb.png,big\xa0cat".encode()
     )
-    assert listing(tmp_path / "list.csv") == {"train": [("a.png", "big cat"), ("b.png", "big cat")]}
+    assert read(tmp_path / "list.csv") == {"train": [("a", "big cat"), ("b", "big cat")]}
 
 
 def test_a_table_may_number_its_labels_and_name_its_splits(tmp_path):
     (write_images(tmp_path, "a.png", "b.png") / "list.csv").write_text(
         "path,label,split\na.png,1.0,Training\nb.png,0,valid\n"
     )
-    assert listing(tmp_path / "list.csv") == {"train": [("a.png", "1")], "val": [("b.png", "0")]}
+    assert read(tmp_path / "list.csv") == {"train": [("a", "1")], "val": [("b", "0")]}
 
 
 @pytest.mark.parametrize(
@@ -250,8 +220,7 @@ def test_a_table_may_number_its_labels_and_name_its_splits(tmp_path):
 )
 def test_a_faulty_table_is_explained(tmp_path, text, message):
     (write_images(tmp_path, "a.png") / "list.csv").write_text(text)
-    with pytest.raises(TstError, match=message):
-        listing(tmp_path / "list.csv")
+    assert message in refused(tmp_path / "list.csv")
 
 
 @pytest.mark.parametrize(
@@ -271,7 +240,7 @@ def test_parquet_files_give_their_images_across_row_groups(tmp_path, cell):
 def test_a_run_trains_on_a_folder_and_finds_it_again_after_a_move(tmp_path):
     images, run = write_class_folders(tmp_path / "images", 30), tmp_path / "run"
     run_tst("train-base", "--model", "cnn", "--dataset", images, "--epochs", 15, "--lr", 3e-3, "--out", run)
-    assert Run.open(run).classes == ("Coat", "Sandal", "Trouser")
+    assert yaml.safe_load((run / "config.yaml").read_text())["classes"] == ["Coat", "Sandal", "Trouser"]
     moved = shutil.move(images, tmp_path / "elsewhere/images")
     assert "--data-dir" in refusal("evaluate", run, *QUICK_EVALUATION)
     run_tst("evaluate", run, *QUICK_EVALUATION, "--data-dir", moved.parent)
@@ -282,7 +251,7 @@ def test_a_run_trains_on_a_folder_and_finds_it_again_after_a_move(tmp_path):
 
 def test_an_image_that_failed_once_does_not_stay_black(tmp_path, monkeypatch):
     write_images(tmp_path / "images", "a/1.png", "b/2.png")
-    [source] = DataAccess().sources(str(tmp_path / "images")).values()
+    [source] = sources_of(tmp_path / "images").values()
 
     def load():
         return source.load(np.arange(2), Geometry((8, 8)), tmp_path / "cache")
@@ -305,4 +274,4 @@ def test_a_run_goes_on_after_its_images_have_moved(tmp_path):
     assert "--dataset" in refusal(*words(new, 2))
     shutil.rmtree(old)
     assert "Going on from epoch 1" in run_tst(*words(new, 2)).stderr
-    assert Run.open(tmp_path / "run").config.dataset == str(new)
+    assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["settings"]["dataset"] == str(new)

@@ -1,4 +1,8 @@
-"""Seeded changes to images: corruptions to test on, and other distortions to fit on."""
+"""Seeded changes to images: corruptions to test on, and distortions to fit the shift-aware temperature on.
+
+The corruptions imitate kinds in CIFAR-10-C, but are not that benchmark. No distortion is of any of those kinds, so a
+calibrator's figures under synthetic shift are for changes that its fit never saw.
+"""
 
 import io
 from collections.abc import Callable
@@ -12,53 +16,55 @@ from scipy import ndimage
 from tst_utils.data.images import ImageSet
 from tst_utils.storage.files import derive_seed, digest
 
-# Seeded corruptions of any test set. They imitate kinds in CIFAR-10-C, but are not that benchmark.
+CORRUPTIONS_VERSION, DISTORTIONS_VERSION = 1, 2  # Part of the sets' digests. Raise one when its pixels change.
+VIEWS = 4
+WEAKEST = 0.4  # Milder views look like clean images, and would only teach the fit to soften those.
+
+Rng = np.random.Generator
+MakeRng = Callable[[], Rng]  # Most corruptions draw nothing, and need not pay for seeding one.
 
 
-CORRUPTIONS_VERSION = 1
-
-# Each takes one float32 image with values from 0 to 255. Lengths are in pixels of a 32x32 image, and scale with it.
-Generator = Callable[[], np.random.Generator]
+# A corruption takes one float32 image from 0 to 255. Lengths are in pixels of a 32x32 image, and scale with it.
 
 
-def _noise(image: np.ndarray, strength: float, generator: Generator) -> np.ndarray:
-    return image + 255 * strength * generator().standard_normal(image.shape, np.float32)
+def _noise(image: np.ndarray, strength: float, make_rng: MakeRng) -> np.ndarray:
+    return image + 255 * strength * make_rng().standard_normal(image.shape, np.float32)
 
 
-def _blur(image: np.ndarray, sigma: float, generator: Generator) -> np.ndarray:
+def _blur(image: np.ndarray, sigma: float, make_rng: MakeRng) -> np.ndarray:
     return ndimage.gaussian_filter(image, sigma * len(image) / 32, axes=(0, 1))
 
 
-def _contrast(image: np.ndarray, factor: float, generator: Generator) -> np.ndarray:
+def _contrast(image: np.ndarray, factor: float, make_rng: MakeRng) -> np.ndarray:
     mean = image.mean((0, 1))
     return mean + (image - mean) * factor
 
 
-def _brightness(image: np.ndarray, lift: float, generator: Generator) -> np.ndarray:
+def _brightness(image: np.ndarray, lift: float, make_rng: MakeRng) -> np.ndarray:
     return image + 255 * lift
 
 
-def _pixelate(image: np.ndarray, factor: float, generator: Generator) -> np.ndarray:
+def _pixelate(image: np.ndarray, factor: float, make_rng: MakeRng) -> np.ndarray:
     whole = Image.fromarray(image.astype(np.uint8))
     coarse = whole.resize((round(32 * factor),) * 2, Image.Resampling.BOX)
     return np.asarray(coarse.resize(whole.size, Image.Resampling.NEAREST))
 
 
-def _jpeg(image: np.ndarray, quality: float, generator: Generator) -> np.ndarray:
+def _jpeg(image: np.ndarray, quality: float, make_rng: MakeRng) -> np.ndarray:
     file = io.BytesIO()
     Image.fromarray(image.astype(np.uint8)).save(file, "JPEG", quality=int(quality))
     return np.asarray(Image.open(file))
 
 
-def _elastic(image: np.ndarray, shift: float, generator: Generator) -> np.ndarray:
+def _elastic(image: np.ndarray, shift: float, make_rng: MakeRng) -> np.ndarray:
     height, width = image.shape[:2]
-    coarse = generator().standard_normal((2, 8, 8), np.float32) * shift * height / 32
+    coarse = make_rng().standard_normal((2, 8, 8), np.float32) * shift * height / 32
     field = np.array([Image.fromarray(axis).resize((width, height), Image.Resampling.BICUBIC) for axis in coarse])
     grid = np.indices((height, width)) + field
     return np.stack([ndimage.map_coordinates(image[..., c], grid, order=1, mode="reflect") for c in range(3)], -1)
 
 
-CORRUPTIONS: dict[str, tuple[Callable[[np.ndarray, float, Generator], np.ndarray], tuple[float, ...]]] = {
+CORRUPTIONS: dict[str, tuple[Callable[[np.ndarray, float, MakeRng], np.ndarray], tuple[float, ...]]] = {
     "noise": (_noise, (0.04, 0.06, 0.08, 0.10, 0.13)),
     "blur": (_blur, (0.4, 0.6, 0.8, 1.0, 1.3)),
     "contrast": (_contrast, (0.75, 0.5, 0.4, 0.3, 0.15)),
@@ -71,7 +77,7 @@ CORRUPTIONS: dict[str, tuple[Callable[[np.ndarray, float, Generator], np.ndarray
 
 @dataclass(frozen=True, eq=False)
 class CorruptedSet(ImageSet):
-    """Made as it is read. An image's corruption depends on its position alone, not on batches or processes."""
+    """Images that are corrupted as they are read, by their position alone, whatever the batches or processes."""
 
     corruption: str
     severity: int
@@ -86,8 +92,8 @@ class CorruptedSet(ImageSet):
         seed = derive_seed(self.corruption, self.severity)
         images = super().read(start, stop)
         for position, image in enumerate(images, start):
-            generator = partial(np.random.default_rng, [seed, position])
-            image[...] = corrupt(image.astype(np.float32), levels[self.severity - 1], generator).round().clip(0, 255)
+            make_rng = partial(np.random.default_rng, [seed, position])
+            image[...] = corrupt(image.astype(np.float32), levels[self.severity - 1], make_rng).round().clip(0, 255)
         return images
 
     @cached_property
@@ -95,17 +101,7 @@ class CorruptedSet(ImageSet):
         return digest(CORRUPTIONS_VERSION, self.clean_digest, self.corruption, self.severity)
 
 
-# Views that the shift-aware temperature is fitted on.
-#
-# None is noise, blur, contrast, brightness, pixelation, JPEG or an elastic warp. So its figures under synthetic
-# shift are for kinds of corruption that the fit never saw.
-
-
-DISTORTIONS_VERSION = 2
-VIEWS = 4
-WEAKEST = 0.4  # Milder views look like clean images, and would only teach the fit to soften those.
-
-Rng = np.random.Generator
+# A distortion takes one uint8 image, and a strength of up to 1.
 
 
 def _rotate(image: np.ndarray, strength: float, rng: Rng) -> np.ndarray:
@@ -154,13 +150,13 @@ DISTORTIONS: tuple[Callable[[np.ndarray, float, Rng], np.ndarray], ...] = (
 
 
 def kinds_in_view(view: int, images: int) -> np.ndarray:
-    """Each image's position in DISTORTIONS."""
+    """The distortion that each image gets in a view, as a position in DISTORTIONS."""
     return np.random.default_rng(derive_seed("kinds of distortion", view)).integers(len(DISTORTIONS), size=images)
 
 
 @dataclass(frozen=True, eq=False)
 class DistortedSet(ImageSet):
-    """Each image under one distortion of random kind and strength."""
+    """Images that each get one distortion, of random kind and strength, as they are read."""
 
     view: int
     clean_digest: str

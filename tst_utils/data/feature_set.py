@@ -1,11 +1,11 @@
-"""What a backbone made of some labelled images."""
+"""A backbone's features of some labelled images, and work on them in chunks of bounded memory."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from tst_utils.data.groups import stratified_sample
+from tst_utils.data.groups import GroupedRows, stratified_sample
 
 CHUNK_IMAGES = 512
 REFERENCE_IMAGES = 4096
@@ -16,22 +16,14 @@ def chunk_rows(images: int) -> list[slice]:
 
 
 @dataclass(frozen=True)
-class FeatureSet:
+class FeatureSet(GroupedRows):
     values: np.ndarray
     """(images, D), often memory-mapped. For another framework's predictions, the logits themselves."""
     labels: np.ndarray
     groups: np.ndarray | None = None
-    """Images with the same number are not independent. None where all are."""
-
-    def __len__(self) -> int:
-        return len(self.labels)
 
     def subset(self, rows: np.ndarray | slice) -> "FeatureSet":
         return FeatureSet(self.values[rows], self.labels[rows], None if self.groups is None else self.groups[rows])
-
-    @property
-    def grouping(self) -> np.ndarray:
-        return np.arange(len(self)) if self.groups is None else self.groups
 
     def chunks(self) -> Iterator["FeatureSet"]:
         return map(self.subset, chunk_rows(len(self)))

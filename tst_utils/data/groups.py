@@ -1,4 +1,7 @@
-"""Images that are not independent (one patient, copies of one photo), and samples that keep them together."""
+"""Images that are not independent (one patient, copies of one photo), and samples that keep them together.
+
+A grouping is an integer for each image. Images with the same integer are one group.
+"""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,14 +9,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import scipy  # Its parts load on first use, which serving never makes.
 
+from tst_utils.data.preprocessing import LUMA
 from tst_utils.data.vocabulary import NO_LABEL, folded, letters_and_digits
 from tst_utils.errors import unknown_name
 from tst_utils.storage.files import derive_seed
-
-# Images that are not independent of each other: those of one patient or video, and copies of one photo.
-#
-# A grouping is an integer for each image. Images with the same integer are one group.
-
 
 USUAL_NAME = re.compile(
     r"(patient|subject|participant|person|video|group|lesion|slide)(id|uid|no|number|name)?"
@@ -23,6 +22,22 @@ NO_GROUPS = "none"
 MISSING = ("", "None", "nan", "<NA>", "NaT")
 NO_ID = (*NO_LABEL, "none", "unknown", "-", "-1")
 FEW_GROUPS = 10  # Up to this, a column such as `group` may as well hold a study's arms.
+TEST_FRACTION = 0.2
+
+
+class GroupedRows:
+    """The base of the sets of images or features, which have a label for each row, and may have groups."""
+
+    labels: np.ndarray
+    groups: np.ndarray | None
+    """A grouping, or None where all rows are independent."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def grouping(self) -> np.ndarray:
+        return np.arange(len(self)) if self.groups is None else self.groups
 
 
 def group_columns(columns: Sequence[str], asked_for: str | None) -> list[str]:
@@ -43,23 +58,23 @@ def plain_id(cell: str) -> str:
 
 
 def grouping_of(ids: Iterable[object]) -> np.ndarray:
-    """By equal ids. An image whose id is missing or blank is a group of its own."""
+    """The grouping by equal ids. An image whose id is missing or blank is a group of its own."""
     first: dict[str, int] = {}
     texts = enumerate(str(value).strip() for value in ids)
     return np.array([row if text in MISSING else first.setdefault(text, row) for row, text in texts], np.int64)
 
 
 def merged(*groupings: np.ndarray) -> np.ndarray:
-    """Images are together if a chain of the groupings links them."""
+    """The grouping in which images are together if a chain of the given groupings links them."""
     count = len(groupings[0])
     firsts = []
     for groups in groupings:
         _, first, position = np.unique(groups, return_index=True, return_inverse=True)
         firsts.append(first[position])
-    return linked(count, np.tile(np.arange(count), len(groupings)), np.concatenate(firsts))
+    return _linked(count, np.tile(np.arange(count), len(groupings)), np.concatenate(firsts))
 
 
-def linked(count: int, rows: np.ndarray, partners: np.ndarray) -> np.ndarray:
+def _linked(count: int, rows: np.ndarray, partners: np.ndarray) -> np.ndarray:
     """The grouping of `count` images in which each of the `rows` is with its partner."""
     links = scipy.sparse.coo_array((np.ones(len(rows), bool), (rows, partners)), (count, count))
     return scipy.sparse.csgraph.connected_components(links, directed=False)[1].astype(np.int64)
@@ -81,83 +96,7 @@ def mean_of_each(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
     return np.bincount(position, values) / np.bincount(position)
 
 
-# Copies of one photo, also rescaled or recompressed ones, found by blurred thumbnails in about linear time.
-#
-# The distance of two thumbnails is their largest difference, in grey levels, so a small object on a plain ground counts
-# in full. No fixed distance suits all data: two X-rays may be nearer than a small JPEG is to its original. So an
-# image's copies are those of its nearest images that a wide gap parts from the next. Among look-alikes there is no such
-# gap, and so no chain. `benchmarks/copies.py` measures both errors.
-
-
-GREY_SIDE, COLOUR_SIDE = 8, 4
-GREY = np.array([0.299, 0.587, 0.114])
-# Compression harms colour most, so it counts a third.
-CHANNELS = np.array([GREY, ([1, 0, 0] - GREY) / 3, ([0, 0, 1] - GREY) / 3], np.float32)
-SAME, FARTHEST = 1, 14  # Up to the first distance no gap is needed, and beyond the second none is enough.
-GAP = 2.5
-MOST_COPIES = 32
-DETAIL_TOLERANCE = 0.35
-SEARCH_AXES, SEARCH_SLACK = 16, 6
-CHUNK_IMAGES = 128
-
-
-def _blur(side: int, cells: int) -> np.ndarray:
-    """Gaussian weights of (cells, side), half a cell wide."""
-    offsets = (np.arange(side) + 0.5) * cells / side - (np.arange(cells)[:, None] + 0.5)
-    weights = np.exp(-2 * offsets**2) * (abs(offsets) < 4)  # Denormal numbers would be slow.
-    return (weights / weights.sum(1, keepdims=True)).astype(np.float32)
-
-
-def thumbnails_of(images: np.ndarray) -> np.ndarray:
-    """Of (images, 96): 8x8 grey levels, then 4x4 of each of two colour differences."""
-    count, height, width, _ = images.shape
-    pixels, parts = images.reshape(count, height, -1).astype(np.float32), []
-    for cells, channels in ((GREY_SIDE, CHANNELS[:1]), (COLOUR_SIDE, CHANNELS[1:])):
-        across = np.einsum("xw,kc->wckx", _blur(width, cells), channels).reshape(3 * width, -1)
-        parts.append((_blur(height, cells) @ pixels @ across).reshape(count, -1))
-    return np.hstack(parts).astype(np.float16)
-
-
-def copies_among(thumbnails: np.ndarray) -> np.ndarray:
-    """The grouping in which the copies of a photo are together."""
-    as_bytes = np.ascontiguousarray(thumbnails).view(f"V{thumbnails[0].nbytes}").ravel()
-    _, first, position = np.unique(as_bytes, return_index=True, return_inverse=True)
-    distinct = thumbnails[first].astype(np.float32)
-    rows, partners = _before_a_gap(distinct)
-    agree = _details_agree(distinct[rows], distinct[partners])
-    return linked(len(distinct), rows[agree], partners[agree])[position]
-
-
-def _before_a_gap(thumbnails: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Pairs of rows. An approximate search along the main axes gives each image a fixed number of candidates."""
-    centred = thumbnails - thumbnails.mean(0)
-    points = centred @ np.linalg.eigh(centred.T @ centred)[1][:, -SEARCH_AXES:]
-    tree, ranks = scipy.spatial.KDTree(points, leafsize=32), range(1, min(len(points), MOST_COPIES + 1) + 1)
-    pairs = []
-    for start in range(0, len(points), CHUNK_IMAGES):
-        rows = tree.indices[start : start + CHUNK_IMAGES]  # In the tree's order, which suits the processor's cache.
-        nearest = tree.query(points[rows], list(ranks), eps=SEARCH_SLACK)[1]
-        distances = abs(thumbnails[nearest] - thumbnails[rows, None]).max(2)
-        ordered = np.sort(distances)
-        is_last = (ordered[:, :-1] <= FARTHEST) & (ordered[:, 1:] > GAP * ordered[:, :-1])
-        reach = ordered[:, :-1].max(1, where=is_last, initial=SAME, keepdims=True)
-        image, rank = np.nonzero((distances <= reach) & (nearest != rows[:, None]))
-        pairs.append((rows[image], nearest[image, rank]))
-    return np.concatenate([rows for rows, _ in pairs]), np.concatenate([partners for _, partners in pairs])
-
-
-def _details_agree(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Two photos of one fine texture have nearly the same flat thumbnail, but their faint details are unrelated."""
-    grey = np.stack([first, second])[..., : GREY_SIDE**2].reshape(2, -1, GREY_SIDE, GREY_SIDE)
-    details = np.diff(np.diff(grey, axis=2), axis=3)
-    sizes = np.linalg.norm(details, axis=(2, 3)).max(0)
-    return np.linalg.norm(details[0] - details[1], axis=(1, 2)) < DETAIL_TOLERANCE * sizes
-
-
 # Seeded samples that keep the classes in proportion.
-
-
-TEST_FRACTION = 0.2
 
 
 def stratified_order(labels: np.ndarray, *purpose: str | int) -> np.ndarray:
@@ -173,12 +112,12 @@ def stratified_order(labels: np.ndarray, *purpose: str | int) -> np.ndarray:
 
 
 def random_order(count: int, *purpose: str | int) -> np.ndarray:
-    """For judging fits. Stratified parts share the sample's chance class shares, and reward a fit for learning them."""
+    """A random order for judging fits. Stratified parts would reward a fit for learning chance class shares."""
     return stratified_order(np.zeros(count, np.int64), *purpose)
 
 
 def stratified_sample(labels: np.ndarray, limit: int | None, seed: int, groups: np.ndarray | None = None) -> np.ndarray:
-    """An image of each group comes before any second one, since a sample of rows would favour large groups."""
+    """The sorted rows of at most `limit` images. An image of each group comes first, lest large groups be favoured."""
     if limit is None or limit >= len(labels):
         return np.arange(len(labels))
     firsts = np.arange(len(labels)) if groups is None else one_of_each(groups, derive_seed("limit", seed))
@@ -196,3 +135,75 @@ def stratified_split(
     order = members[stratified_order(labels[members], *purpose)]
     taken = np.isin(groups, groups[order[: round(len(order) * fraction)]])
     return np.flatnonzero(taken), np.flatnonzero(~taken)
+
+
+# Copies of one photo, also rescaled or recompressed ones, found by blurred thumbnails in about linear time.
+#
+# The distance of two thumbnails is their largest difference, in grey levels, so a small object on a plain ground counts
+# in full. No fixed distance suits all data: two X-rays may be nearer than a small JPEG is to its original. So an
+# image's copies are those of its nearest images that a wide gap parts from the next. Among look-alikes there is no such
+# gap, and so no chain. `benchmarks/copies.py` measures both errors.
+
+
+GREY_SIDE, COLOUR_SIDE = 8, 4
+# Compression harms colour most, so it counts a third.
+CHANNELS = np.array([LUMA, np.subtract([1, 0, 0], LUMA) / 3, np.subtract([0, 0, 1], LUMA) / 3], np.float32)
+SAME, FARTHEST = 1, 14  # Up to the first distance no gap is needed, and beyond the second none is enough.
+GAP = 2.5
+MOST_COPIES = 32
+DETAIL_TOLERANCE = 0.35
+SEARCH_AXES, SEARCH_SLACK = 16, 6
+CHUNK_IMAGES = 128
+
+
+def thumbnails_of(images: np.ndarray) -> np.ndarray:
+    """Each image's thumbnail of 96 values: 8x8 grey levels, then 4x4 of each of two colour differences."""
+    count, height, width, _ = images.shape
+    pixels, parts = images.reshape(count, height, -1).astype(np.float32), []
+    for cells, channels in ((GREY_SIDE, CHANNELS[:1]), (COLOUR_SIDE, CHANNELS[1:])):
+        across = np.einsum("xw,kc->wckx", _blur(width, cells), channels).reshape(3 * width, -1)
+        parts.append((_blur(height, cells) @ pixels @ across).reshape(count, -1))
+    return np.hstack(parts).astype(np.float16)
+
+
+def _blur(side: int, cells: int) -> np.ndarray:
+    """Gaussian weights of (cells, side), half a cell wide."""
+    offsets = (np.arange(side) + 0.5) * cells / side - (np.arange(cells)[:, None] + 0.5)
+    weights = np.exp(-2 * offsets**2) * (abs(offsets) < 4)  # Denormal numbers would be slow.
+    return (weights / weights.sum(1, keepdims=True)).astype(np.float32)
+
+
+def copies_among(thumbnails: np.ndarray) -> np.ndarray:
+    """The grouping in which the copies of a photo are together."""
+    as_bytes = np.ascontiguousarray(thumbnails).view(f"V{thumbnails[0].nbytes}").ravel()
+    _, first, position = np.unique(as_bytes, return_index=True, return_inverse=True)
+    distinct = thumbnails[first].astype(np.float32)
+    rows, partners = _before_a_gap(distinct)
+    agree = _details_agree(distinct[rows], distinct[partners])
+    return _linked(len(distinct), rows[agree], partners[agree])[position]
+
+
+def _before_a_gap(thumbnails: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The pairs of rows that are nearer than a wide gap. An approximate search along the main axes finds them."""
+    centred = thumbnails - thumbnails.mean(0)
+    points = centred @ np.linalg.eigh(centred.T @ centred)[1][:, -SEARCH_AXES:]
+    tree, ranks = scipy.spatial.KDTree(points, leafsize=32), range(1, min(len(points), MOST_COPIES + 1) + 1)
+    pairs = []
+    for start in range(0, len(points), CHUNK_IMAGES):
+        rows = tree.indices[start : start + CHUNK_IMAGES]  # In the tree's order, which suits the processor's cache.
+        nearest = tree.query(points[rows], list(ranks), eps=SEARCH_SLACK)[1]
+        distances = abs(thumbnails[nearest] - thumbnails[rows, None]).max(2)
+        ordered = np.sort(distances)
+        is_last = (ordered[:, :-1] <= FARTHEST) & (ordered[:, 1:] > GAP * ordered[:, :-1])
+        reach = ordered[:, :-1].max(1, where=is_last, initial=SAME, keepdims=True)
+        image, rank = np.nonzero((distances <= reach) & (nearest != rows[:, None]))
+        pairs.append((rows[image], nearest[image, rank]))
+    return np.concatenate([rows for rows, _ in pairs]), np.concatenate([partners for _, partners in pairs])
+
+
+def _details_agree(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Whether each pair has the same faint details. Two photos of one fine texture differ in nothing else."""
+    grey = np.stack([first, second])[..., : GREY_SIDE**2].reshape(2, -1, GREY_SIDE, GREY_SIDE)
+    details = np.diff(np.diff(grey, axis=2), axis=3)
+    sizes = np.linalg.norm(details, axis=(2, 3)).max(0)
+    return np.linalg.norm(details[0] - details[1], axis=(1, 2)) < DETAIL_TOLERANCE * sizes

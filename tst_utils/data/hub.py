@@ -1,8 +1,12 @@
-"""A user's data set on the Hub, named `OWNER/NAME` or `OWNER/NAME:CONFIGURATION`."""
+"""Data sets as the Hugging Face Hub keeps them, with the images in a column: parquet files, or a Hub id."""
 
 import errno
 import json
-from collections.abc import Collection, Iterable
+import re
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +14,216 @@ import numpy as np
 
 from tst_utils.config.inputs import DataSettings
 from tst_utils.console import warn
-from tst_utils.data.download import retrying_hub_requests
-from tst_utils.data.image_tables import BATCH_ROWS, ImageColumn, encoded_rows, image_column, is_small
-from tst_utils.data.listing import Listing
+from tst_utils.data.classes import number_classes
+from tst_utils.data.image_tables import RowReader, read_rows
+from tst_utils.data.images import StoredImages
+from tst_utils.data.listing import LabelledData
 from tst_utils.data.pixels import Encoded
-from tst_utils.data.vocabulary import LABEL_COLUMNS, SPLIT_NAMES
+from tst_utils.data.tables import from_arrow
+from tst_utils.data.vocabulary import IMAGE_COLUMNS, LABEL_COLUMNS, SPLIT_NAMES, distinct_names, split_named
 from tst_utils.errors import NotAvailable, TstError, first_line, reading, some
 from tst_utils.parallel import Processes
 from tst_utils.storage.cache import files_digest, mark_used
 from tst_utils.storage.files import digest, write_atomically
 
+BATCH_ROWS = 256
 # A WebDataset's columns are the extensions of its files.
 WEBDATASET_IMAGES = ("jpg", "jpeg", "png", "webp", "tif", "tiff", "bmp", "ppm")
 WEBDATASET_LABELS = ("cls", "cls2", "json.label", "json.cls", "json.class")
 
 ArrowFiles = dict[str, list[str]]
 """Where `datasets` keeps each split, by the split's name on the Hub."""
+
+
+class ImageColumn(StoredImages):
+    """A column of images, with the Arrow table of the small columns beside it."""
+
+    def __init__(self, name: str, others: Any, class_names: Mapping[str, list[str] | None]) -> None:
+        """`class_names` are those that the data set declares for a column's numbers."""
+        self.name, self._others, self._class_names = name, others, class_names
+
+    def labelled_data(self, settings: DataSettings, row_reader: RowReader) -> LabelledData:
+        rows = row_reader(from_arrow(self.name, self._others), (), settings)
+        return rows.labelled_data(self, settings, partial(self._number_classes, rows.column.name))
+
+    def _number_classes(self, column: str, labels: list[str]) -> tuple[np.ndarray, tuple[str, ...]]:
+        if not (declared := self._class_names.get(column)):
+            return number_classes(labels)
+        with reading(self.name):
+            return np.array(labels, np.int64), distinct_names(declared)
+
+    @abstractmethod
+    def _batches(self) -> Iterator[Any]:
+        """The column of images, as consecutive Arrow arrays."""
+
+    def encoded(self, rows: np.ndarray) -> Iterator[Encoded]:
+        start = 0
+        with reading(self.name):
+            for cells in self._batches():
+                first, last = np.searchsorted(rows, [start, start + len(cells)])
+                for cell in _as_bytes_and_paths(cells.take(rows[first:last] - start)).to_pylist():
+                    yield (cell.get("bytes") or Path(cell.get("path") or "")) if cell else b""
+                if last == len(rows):
+                    return
+                start += len(cells)
+
+
+def _as_bytes_and_paths(cells: Any) -> Any:
+    import pyarrow as pa
+
+    if pa.types.is_struct(cells.type):
+        return cells
+    import datasets  # Slow to load, and needed only for bare bytes, paths or arrays of pixels.
+
+    return datasets.Image().cast_storage(cells)
+
+
+def _image_column(source: str, columns: Sequence[str], settings: DataSettings, others: Sequence[str] = ()) -> str:
+    by_lower_case = {column.lower(): column for column in columns}
+    for name in [settings.path_column.lower()] if settings.path_column else (*IMAGE_COLUMNS, *others):
+        if name in by_lower_case:
+            return by_lower_case[name]
+    raise TstError(f"{source} has no column named image, only: {some(columns, 12)}. Name one with --path-column.")
+
+
+def _is_small(field: Any) -> bool:
+    """Whether a column could hold labels or splits. Others, such as masks, are never read."""
+    return "binary" not in str(field.type) and str(field.type).count("list") < 2
+
+
+# Parquet files.
+
+
+def split_of_shard(file: Path) -> str | None:
+    """The split that a file's name starts with, as in `test-00000-of-00002.parquet`, or that its folder is named."""
+    return SPLIT_NAMES.get(re.split(r"[-_.]", file.name.lower())[0]) or SPLIT_NAMES.get(file.parent.name.lower())
+
+
+def _split_of_file(file: Path) -> str | None:
+    return split_of_shard(file) or split_named(file.stem)
+
+
+def read_parquet(
+    files: Sequence[Path],
+    settings: DataSettings,
+    row_reader: RowReader = read_rows,
+    split_of: Callable[[Path], str | None] = _split_of_file,
+) -> LabelledData:
+    """The images in files that are named for their splits, or in files that are all one table."""
+    by_split: dict[str | None, list[Path]] = {}
+    for file in files:
+        by_split.setdefault(split_of(file), []).append(file)
+    if len(by_split) == 1 or settings.split_column:
+        return ParquetImages(files, settings).labelled_data(settings, row_reader)
+    data = LabelledData({}, "in parquet files that are named for their splits")
+    one_split = replace(settings, split_column="none")
+    for split, shards in by_split.items():
+        if split is None:
+            data.warnings.append(f"Leaving out {some(shards)}: not named train, val or test.")
+        else:
+            data.add(split, ParquetImages(shards, settings).labelled_data(one_split, row_reader))
+    return data
+
+
+def holds_images(file: Path, settings: DataSettings) -> bool:
+    """Whether a parquet file holds images, and is not a table of their paths."""
+    return image_column_type(file, settings) not in (None, "string", "large_string")
+
+
+def image_column_type(file: Path, settings: DataSettings) -> str | None:
+    """The Arrow type of a parquet file's column that is named like one of images, if it has one."""
+    import pyarrow.parquet as pq
+
+    with reading(file), file.open("rb") as stream:
+        schema = pq.read_schema(stream)
+    wanted = [settings.path_column.lower()] if settings.path_column else IMAGE_COLUMNS
+    return next((str(field.type) for field in schema if field.name.lower() in wanted), None)
+
+
+def missing_shards(files: Sequence[Path]) -> list[int]:
+    numbers = [match for file in files if (match := re.search(r"-(\d{5})-of-(\d{5})", file.name))]
+    return sorted(set(range(int(numbers[0][2]))) - {int(match[1]) for match in numbers}) if numbers else []
+
+
+class ParquetImages(ImageColumn):
+    def __init__(self, files: Sequence[Path], settings: DataSettings) -> None:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        name = str(files[0]) if len(files) == 1 else f"{files[0].parent}/{files[0].name.partition('-')[0]}-*.parquet"
+        if missing := missing_shards(files):
+            raise TstError(f"{name} lacks shard {some(missing)}. Copy or download the data set again.")
+        self._files, self._holds_every_image = files, True
+        parts = []
+        for file in files:
+            with reading(file), file.open("rb") as stream, pq.ParquetFile(stream) as table:
+                schema = table.schema_arrow
+                self._column = _image_column(name, schema.names, settings)
+                small = [field.name for field in schema if field.name != self._column and _is_small(field)]
+                parts.append(table.read(small, use_threads=False))
+                info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
+                features = {column: kind for column, kind in info.get("features", {}).items() if isinstance(kind, dict)}
+                self._holds_every_image &= _has_no_nulls(table.metadata, f"{self._column}.bytes")
+        with reading(name):
+            others = pa.concat_tables(parts, promote_options="permissive")
+        super().__init__(name, others, {column: kind.get("names") for column, kind in features.items()})
+
+    def _batches(self) -> Iterator[Any]:
+        import pyarrow.parquet as pq
+
+        for file in self._files:
+            with file.open("rb") as stream, pq.ParquetFile(stream, pre_buffer=False) as table:
+                for batch in table.iter_batches(BATCH_ROWS, columns=[self._column], use_threads=False):
+                    yield batch.column(0)
+
+    def content_digest(self, rows: np.ndarray, cache: Path) -> str:
+        return digest(files_digest([*self._files, *self._named_files], cache), rows.data)
+
+    @cached_property
+    def _named_files(self) -> list[Path]:
+        """The image files that rows name in place of holding the image."""
+        cells = () if self._holds_every_image else self.encoded(np.arange(self._others.num_rows))
+        return [cell for cell in cells if isinstance(cell, Path)]
+
+
+def _has_no_nulls(metadata: Any, column: str) -> bool:
+    """Whether a parquet file's own statistics show that every row has a value in a column."""
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        chunks = map(group.column, range(group.num_columns))
+        statistics = next((chunk.statistics for chunk in chunks if chunk.path_in_schema == column), None)
+        if statistics is None or statistics.null_count != 0:
+            return False
+    return True
+
+
+# A Hub id: `OWNER/NAME` or `OWNER/NAME:CONFIGURATION`.
+
+
+def read_hub(
+    location: str,
+    splits: Collection[str],
+    cache: Path,
+    processes: Processes,
+    settings: DataSettings,
+    row_reader: RowReader = read_rows,
+) -> LabelledData:
+    """Those of the `splits` that a data set on the Hub has with labels. No other split is fetched."""
+    data = LabelledData({}, "from the Hub")
+    fetched = _arrow_files(location, splits, cache, processes)
+    for name, files in fetched.items():
+        if (split := SPLIT_NAMES.get(name.lower(), "")) not in splits:
+            continue
+        is_all = len(fetched) == 1 and len(splits) > 1 and split == "train"  # Then a column may have the splits.
+        try:
+            images = HubImages(f"{location} ({name})", files, settings)
+            if is_all:
+                return images.labelled_data(settings, row_reader)
+            data.add(split, images.labelled_data(replace(settings, split_column="none"), row_reader))
+        except TstError as error:
+            if split == "train":
+                raise TstError(f"Cannot use the '{name}' split of {location}: {error}") from error
+            warn(f"Leaving out the '{name}' split of {location}: {error}")
+    return data
 
 
 class HubImages(ImageColumn):
@@ -35,57 +233,53 @@ class HubImages(ImageColumn):
         self._files = [Path(file) for file in files]
         with reading(name, f"Remove {self._files[0].parent}, and it is fetched again."):
             dataset = datasets.concatenate_datasets([datasets.Dataset.from_file(file) for file in files])
-        column = image_column(name, dataset.column_names, settings, WEBDATASET_IMAGES)
+        column = _image_column(name, dataset.column_names, settings, WEBDATASET_IMAGES)
         self._images = dataset.data.table.select([column])
         others = dataset.data.table.drop_columns([column]).flatten()  # A field of the JSON becomes `json.FIELD`.
-        others = others.select([field.name for field in others.schema if is_small(field)])
+        others = others.select([field.name for field in others.schema if _is_small(field)])
         labels = [name for name in WEBDATASET_LABELS if name in others.column_names]
         if labels and not {name.lower() for name in others.column_names} & set(LABEL_COLUMNS):
             others = others.rename_columns({labels[0]: "label"})
         super().__init__(name, others, {name: getattr(kind, "names", None) for name, kind in dataset.features.items()})
 
-    def encoded(self, rows: np.ndarray) -> Iterable[Encoded]:
-        return encoded_rows((batch.column(0) for batch in self._images.to_batches(BATCH_ROWS)), rows)
+    def _batches(self) -> Iterator[Any]:
+        return (batch.column(0) for batch in self._images.to_batches(BATCH_ROWS))
 
     def content_digest(self, rows: np.ndarray, cache: Path) -> str:
         return digest(files_digest(self._files, cache), rows.data)
 
 
-def _builder(hub_id: str, configuration: str | None) -> Any:
+def _arrow_files(location: str, splits: Collection[str], cache: Path, processes: Processes) -> ArrowFiles:
+    """The files of the splits. The main process asks the Hub, and leaves a note for the others and for use offline."""
     import datasets
 
+    note = cache / "downloads" / f"{digest(location, sorted(splits))}.json"
+    earlier = _fetched_earlier(note)
+    if earlier is not None and not processes.is_main:
+        return earlier
+    files = None
     try:
-        return datasets.load_dataset_builder(hub_id, configuration)
-    except ValueError as error:
-        if not str(error).startswith(("Config name is missing", "BuilderConfig")):
+        files = _fetch(location, splits)
+        if files is None and earlier is None:
+            return _files_of(datasets.load_dataset(*location.split(":")))
+    except Exception as error:
+        if isinstance(error, TstError) or is_disk_full(error):
             raise
-        known = [f"{hub_id}:{name}" for name in datasets.get_dataset_config_names(hub_id)]
-        raise TstError(f"Name one of the configurations of {hub_id}: {some(known, 12)}.") from error
+        if earlier is None:
+            raise NotAvailable(
+                f"Cannot load '{location}' from the Hub ({first_line(error)}), and no folder has that name. "
+                "Check the id and run again, or download its parquet files and give their folder."
+            ) from error
+    if files is None:
+        assert earlier is not None
+        warn(f"The Hub did not give {location}, so the copy that was fetched earlier is used.")
+        return earlier
+    write_atomically(note, json.dumps(files))
+    return files
 
 
-def _fetch(location: str, wanted: Collection[str]) -> ArrowFiles | None:
-    """None if the Hub cannot be reached, and `datasets` has some earlier copy."""
-    import datasets
-
-    hub_id, _, configuration = location.partition(":")
-    listed = _builder(hub_id, configuration or None).config.data_files
-    if not listed:
-        return None
-    if others := [str(name) for name in listed if str(name).lower() not in SPLIT_NAMES]:
-        if len(others) == len(listed):
-            raise TstError(f"{location} has no split named train, val or test, only {some(others)}.")
-        warn(f"Leaving out {some(others)} of {location}: not train, val or test.")
-    files = {str(name): list(urls) for name, urls in listed.items() if SPLIT_NAMES.get(str(name).lower()) in wanted}
-    if not files:
-        return {}
-    # Asked for by `split`, the others would be fetched too. The card's list of splits then no longer applies.
-    return _arrow_files(
-        datasets.load_dataset(hub_id, configuration or None, data_files=files, verification_mode="no_checks")
-    )
-
-
-def _arrow_files(loaded: Any) -> ArrowFiles:
-    return {str(name): [file["filename"] for file in dataset.cache_files] for name, dataset in loaded.items()}
+def is_disk_full(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno == errno.ENOSPC
 
 
 def _fetched_earlier(note: Path) -> ArrowFiles | None:
@@ -97,55 +291,31 @@ def _fetched_earlier(note: Path) -> ArrowFiles | None:
         return files if all(Path(file).exists() for of_split in files.values() for file in of_split) else None
 
 
-def _files_of(location: str, wanted: Collection[str], cache: Path, processes: Processes) -> ArrowFiles:
-    """The first process asks the Hub, and leaves a note of the outcome for the others and for use offline."""
+def _fetch(location: str, splits: Collection[str]) -> ArrowFiles | None:
+    """Download the splits. None where the Hub cannot be reached, and `datasets` has some earlier copy of its own."""
     import datasets
 
-    note = cache / "downloads" / f"{digest(location, sorted(wanted))}.json"
-    earlier = _fetched_earlier(note)
-    if earlier is not None and not processes.is_main:
-        return earlier
+    hub_id, _, configuration = location.partition(":")
     try:
-        with retrying_hub_requests():
-            files = _fetch(location, wanted)
-            if files is None and earlier is None:
-                return _arrow_files(datasets.load_dataset(*location.split(":")))
-    except Exception as error:
-        is_mistake = isinstance(error, TstError) and not isinstance(error, NotAvailable)
-        if is_mistake or (isinstance(error, OSError) and error.errno == errno.ENOSPC):
+        listed = datasets.load_dataset_builder(hub_id, configuration or None).config.data_files
+    except ValueError as error:
+        if not str(error).startswith(("Config name is missing", "BuilderConfig")):
             raise
-        if earlier is None:
-            raise NotAvailable(
-                f"Cannot load '{location}' from the Hub ({first_line(error)}), and no folder has that name. "
-                "Check the id, or download its parquet files and give their folder."
-            ) from error
-        files = None
-    if files is None:
-        assert earlier is not None
-        warn(f"The Hub did not give {location}, so the copy that was fetched earlier is used.")
-        return earlier
-    write_atomically(note, json.dumps(files))
-    return files
+        known = [f"{hub_id}:{name}" for name in datasets.get_dataset_config_names(hub_id)]
+        raise TstError(f"Name one of the configurations of {hub_id}: {some(known, 12)}.") from error
+    if not listed:
+        return None
+    if others := [str(name) for name in listed if str(name).lower() not in SPLIT_NAMES]:
+        if len(others) == len(listed):
+            raise TstError(f"{location} has no split named train, val or test, only {some(others)}.")
+        warn(f"Leaving out {some(others)} of {location}: not train, val or test.")
+    urls = {str(name): list(own) for name, own in listed.items() if SPLIT_NAMES.get(str(name).lower()) in splits}
+    if not urls:
+        return {}
+    # Asked for by `split`, the others would be fetched too. The card's list of splits then no longer applies.
+    loaded = datasets.load_dataset(hub_id, configuration or None, data_files=urls, verification_mode="no_checks")
+    return _files_of(loaded)
 
 
-def hub_listing(
-    location: str, wanted: Collection[str], cache: Path, processes: Processes, settings: DataSettings
-) -> Listing:
-    """Those of the `wanted` splits that the data set has with labels. No other split is fetched."""
-    whole = Listing({}, "from the Hub")
-    fetched = _files_of(location, wanted, cache, processes)
-    for name, files in fetched.items():
-        if (split := SPLIT_NAMES.get(name.lower(), "")) not in wanted:
-            continue
-        is_all = len(fetched) == 1 and len(wanted) > 1 and split == "train"  # Then a column may have the splits.
-        try:
-            listing = HubImages(f"{location} ({name})", files, settings).listing(settings, is_one_split=not is_all)
-        except TstError as error:
-            if split == "train":
-                raise TstError(f"Cannot use the '{name}' split of {location}: {error}") from error
-            warn(f"Leaving out the '{name}' split of {location}: {error}")
-            continue
-        if is_all:
-            return listing
-        whole.add(split, listing)
-    return whole
+def _files_of(loaded: Any) -> ArrowFiles:
+    return {str(name): [file["filename"] for file in dataset.cache_files] for name, dataset in loaded.items()}

@@ -1,223 +1,237 @@
-"""Labelled images that a table lists or holds, or that lie in a file of arrays."""
+"""Tables with a row for each image: from their columns to labels and splits, and to the files that they list.
+
+Parquet files, Hub data and arrays hold their images, and take the same way: `read_rows`, then `labelled_data`.
+"""
 
 import functools
-import json
 import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import cached_property, partial
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from tst_utils.config.inputs import DataSettings
 from tst_utils.config.names import locate_images
 from tst_utils.console import warn
-from tst_utils.data.groups import group_columns
-from tst_utils.data.images import EncodedSource, SomeRows, Source, fingerprints_of, number_classes
-from tst_utils.data.labels import SEVERAL, RowLabels, row_labels
-from tst_utils.data.listing import Listing, NoLabels, case_twins, file_source, group_ids
-from tst_utils.data.pixels import Encoded, each_image, has_image_suffix
-from tst_utils.data.tables import Column, Table, from_arrow, names_of, read_arrays, read_table, row_of
+from tst_utils.data.classes import Numbering, case_twins, number_classes
+from tst_utils.data.images import EncodedSource, ImageFiles, Source, StoredImages
+from tst_utils.data.labels import SEVERAL, from_one_hot, labels_in, missing_labels, refuse_unlabelled, truth_columns
+from tst_utils.data.listing import LabelledData, NoLabels, group_ids
+from tst_utils.data.pixels import each_image, has_image_suffix
+from tst_utils.data.tables import Column, Table, names_of, read_table
 from tst_utils.data.vocabulary import (
     ID_COLUMNS,
-    IMAGE_COLUMNS,
-    IMAGES_FOLDERS,
+    NOT_A_CLASS,
     PATH_COLUMNS,
+    SPLIT_COLUMNS,
     SPLIT_NAMES,
     TRUTH_COLUMNS,
-    column_key,
-    distinct_names,
     split_named,
-    words_of,
 )
-from tst_utils.errors import TstError, reading, some
-from tst_utils.storage.cache import files_digest
-from tst_utils.storage.files import digest
+from tst_utils.errors import TstError, some
 
-# Images and labels in columns: parquet files, and what they share with the Hub's data sets.
-
-
-BATCH_ROWS = 256
-
-
-def image_column(source: str, columns: Sequence[str], settings: DataSettings, others: Sequence[str] = ()) -> str:
-    by_lower_case = {column.lower(): column for column in columns}
-    for name in [settings.path_column.lower()] if settings.path_column else (*IMAGE_COLUMNS, *others):
-        if name in by_lower_case:
-            return by_lower_case[name]
-    raise TstError(f"{source} has no column named image, only: {some(columns, 12)}. Name one with --path-column.")
-
-
-def holds_images(file: Path, settings: DataSettings) -> bool:
-    """Or else it is a table of their paths."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    with reading(file), file.open("rb") as stream:
-        schema = pq.read_schema(stream)
-    wanted = [settings.path_column.lower()] if settings.path_column else IMAGE_COLUMNS
-    columns = [field for field in schema if field.name.lower() in wanted]
-    if columns and columns[0].type in (pa.string(), pa.large_string()):
-        return settings.as_is
-    return bool(columns)
-
-
-class ImageColumn(EncodedSource):
-    """All rows of a column of images, before their labels are known."""
-
-    def __init__(self, name: str, table: Any, class_names: Mapping[str, list[str] | None]) -> None:
-        """`table` has the other columns. `class_names` are those that the data set declares for a column's numbers."""
-        super().__init__(name, np.zeros(table.num_rows), ("",))
-        self._table, self._class_names = table, class_names
-
-    def listing(self, settings: DataSettings, is_one_split: bool) -> Listing:
-        if is_one_split or (settings.as_is and not settings.split_column):
-            settings = replace(settings, split_column="none")
-        table = from_arrow(self.name, self._table)
-        rows = row_labels(table, (), settings)
-        ids = group_ids(table, settings.group_column, rows.column)
-        sources: dict[str, Source] = {}
-        for split, of_split in rows.splits.items():
-            names = [rows.labels[row] for row in of_split]
-            if declared := self._class_names.get(rows.column.name):
-                with reading(self.name):
-                    labels, classes = np.array(names, np.int64), distinct_names(declared)
-            else:
-                labels, classes = number_classes(names)
-            sources[split] = SomeRows(self.name, self, of_split, labels, classes)
-            sources[split].group_ids = {name: own[of_split] for name, own in ids.items()}
-        return Listing(sources, rows.evidence, rows.warnings)
-
-
-def is_small(field: Any) -> bool:
-    """Whether a column could hold labels or splits. Others, such as masks, are never read."""
-    return "binary" not in str(field.type) and str(field.type).count("list") < 2
-
-
-def _as_bytes_and_paths(cells: Any) -> Any:
-    import pyarrow as pa
-
-    if pa.types.is_struct(cells.type):
-        return cells
-    import datasets  # Slow to load, and needed only for bare bytes, paths or arrays of pixels.
-
-    return datasets.Image().cast_storage(cells)
-
-
-def encoded_rows(batches: Iterable[Any], rows: np.ndarray) -> Iterator[Encoded]:
-    """The sorted `rows` of a column of images, which comes as consecutive Arrow arrays."""
-    start = 0
-    for cells in batches:
-        first, last = np.searchsorted(rows, [start, start + len(cells)])
-        for cell in _as_bytes_and_paths(cells.take(rows[first:last] - start)).to_pylist():
-            yield (cell.get("bytes") or Path(cell.get("path") or "")) if cell else b""
-        if last == len(rows):
-            return
-        start += len(cells)
-
-
-def _holds_every_image(metadata: Any, column: str) -> bool:
-    """Whether a file's own statistics show that no row merely names an image file."""
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        chunks = map(group.column, range(group.num_columns))
-        statistics = next((chunk.statistics for chunk in chunks if chunk.path_in_schema == f"{column}.bytes"), None)
-        if statistics is None or statistics.null_count != 0:
-            return False
-    return True
-
-
-class ParquetImages(ImageColumn):
-    def __init__(self, files: Sequence[Path], settings: DataSettings) -> None:
-        import pyarrow as pa
-        import pyarrow.parquet as pq
-
-        self._files = files
-        name = str(files[0]) if len(files) == 1 else f"{files[0].parent}/{files[0].name.partition('-')[0]}-*.parquet"
-        if missing := missing_shards(files):
-            raise TstError(f"{name} lacks shard {some(missing)}. Copy or download the data set again.")
-        parts = []
-        self._self_contained = True
-        for file in files:
-            with reading(file), file.open("rb") as stream, pq.ParquetFile(stream) as table:
-                schema = table.schema_arrow
-                self._image_column = image_column(name, schema.names, settings)
-                others = [field.name for field in schema if field.name != self._image_column and is_small(field)]
-                parts.append(table.read(others, use_threads=False))
-                info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
-                features = {column: kind for column, kind in info.get("features", {}).items() if isinstance(kind, dict)}
-                self._self_contained &= _holds_every_image(table.metadata, self._image_column)
-        with reading(name):
-            whole = pa.concat_tables(parts, promote_options="permissive")
-        super().__init__(name, whole, {column: kind.get("names") for column, kind in features.items()})
-
-    def _batches(self) -> Iterator[Any]:
-        import pyarrow.parquet as pq
-
-        for file in self._files:
-            with file.open("rb") as stream, pq.ParquetFile(stream, pre_buffer=False) as table:
-                for batch in table.iter_batches(BATCH_ROWS, columns=[self._image_column], use_threads=False):
-                    yield batch.column(0)
-
-    def encoded(self, rows: np.ndarray) -> Iterable[Encoded]:
-        with reading(self.name):
-            yield from encoded_rows(self._batches(), rows)
-
-    @cached_property
-    def _named_files(self) -> list[Path]:
-        cells = () if self._self_contained else self.encoded(np.arange(len(self.labels)))
-        return [cell for cell in cells if isinstance(cell, Path)]
-
-    def content_digest(self, rows: np.ndarray, cache: Path) -> str:
-        return digest(files_digest([*self._files, *self._named_files], cache), rows.data)
-
-
-def missing_shards(files: Sequence[Path]) -> list[int]:
-    numbers = [match for file in files if (match := re.search(r"-(\d{5})-of-(\d{5})", file.name))]
-    return sorted(set(range(int(numbers[0][2]))) - {int(match[1]) for match in numbers}) if numbers else []
-
-
-def built_in_parquet(files: Sequence[Path]) -> Source:
-    settings = DataSettings(as_is=True)
-    return ParquetImages(files, settings).listing(settings, is_one_split=True).sources["train"]
-
-
-def _split_of_file(file: Path, settings: DataSettings) -> str | None:
-    named = SPLIT_NAMES.get(re.split(r"[-_.]", file.name.lower())[0]) or SPLIT_NAMES.get(file.parent.name.lower())
-    return named if named or settings.as_is else split_named(file.stem)
-
-
-def parquet_listing(files: Sequence[Path], settings: DataSettings) -> Listing:
-    """Files named for a split, such as `test-00000-of-00002.parquet`, or files that are all one table."""
-    splits: dict[str | None, list[Path]] = {}
-    for file in files:
-        splits.setdefault(_split_of_file(file, settings), []).append(file)
-    if len(splits) == 1 or settings.split_column:
-        return ParquetImages(files, settings).listing(settings, is_one_split=False)
-    whole = Listing({}, "in parquet files that are named for their splits")
-    for split, shards in splits.items():
-        if split is None:
-            whole.warnings.append(f"Leaving out {some(shards)}: not named train, val or test.")
-        else:
-            whole.add(split, ParquetImages(shards, settings).listing(settings, is_one_split=True))
-    return whole
-
-
-# Tables that list images by their paths or ids.
-
-
+OR_AS_IS = ", or --as-is if that is a class"
+YES, NO = ("true", "1", "1.0", "yes"), ("false", "0", "0.0", "no")
 RELABELLED_SHARE = 0.02  # Up to this, an image in two rows with two labels is a slip.
 
 
-_split_of_folder = functools.lru_cache(split_named)
+@dataclass(frozen=True)
+class RowLabels:
+    """The label and the split of each row of a table."""
+
+    table: Table
+    column: Column
+    labels: list[str]
+    """Each row's label, which is empty where it has none."""
+    splits: dict[str, np.ndarray]
+    """Each split's rows. A row without a label is in none."""
+    evidence: str
+    warnings: list[str]
+
+    @classmethod
+    def of(
+        cls,
+        table: Table,
+        column: Column,
+        labels: list[str],
+        split: Column | None,
+        others: Sequence[Column],
+        settings: DataSettings,
+    ) -> "RowLabels":
+        """The rows with these labels, divided by the column `split`. `others` give neither images nor labels."""
+        labelled, warnings = np.array([label != "" for label in labels]), []
+        if not labelled.any():
+            raise NoLabels(f"{table.name} has no row with a label.")
+        if not labelled.all():
+            warnings.append(f"Leaving out {np.sum(~labelled):,} rows of {table.name} that have no label.")
+        if split is None and not settings.split_column and (unused := list(filter(_may_give_splits, others))):
+            warnings.append(
+                f"The column {names_of(unused)} of {table.name} is not taken for the splits. "
+                "For that, it must say train, val or test in every row."
+            )
+        names = np.full(len(labels), "train") if split is None else _splits_in(split)
+        splits = {str(name): np.flatnonzero(labelled & (names == name)) for name in dict.fromkeys(names[labelled])}
+        return cls(table, column, labels, splits, _evidence(table, column, split), warnings)
+
+    def labelled_data(
+        self, images: StoredImages, settings: DataSettings, numbering: Numbering = number_classes
+    ) -> LabelledData:
+        """The splits of `images`, which has an image for each row."""
+        is_named = bool(settings.label_column) or self.column.key in TRUTH_COLUMNS
+        data = LabelledData({}, self.evidence, self.warnings, labels_guessed=not is_named)
+        ids = group_ids(self.table, settings.group_column, self.column)
+        for split, rows in self.splits.items():
+            source = data.sources[split] = EncodedSource(images, *numbering([self.labels[row] for row in rows]), rows)
+            source.group_ids = {name: own[rows] for name, own in ids.items()}
+        return data
 
 
-def _path_column(table: Table, settings: DataSettings) -> Column:
+RowReader = Callable[[Table, Collection[Column], DataSettings], RowLabels]
+"""`read_rows`, or its plain counterpart in `as_is`."""
+
+
+def read_rows(table: Table, images: Collection[Column], settings: DataSettings) -> RowLabels:
+    """Each row's label and split. `images` are the columns that give the images."""
+    column, taken = label_column(table, images, settings)
+    labels = labels_in(column)
+    missing = missing_labels(labels)
+    if not settings.skip_unlabelled:
+        refuse_unlabelled(column, labels, missing, OR_AS_IS if "" not in missing else "")
+    _check_one_label_each(column, labels)
+    labels = ["" if label in missing else label for label in labels]
+    others = [other for other in table.columns if other not in (*images, *taken)]
+    return RowLabels.of(table, column, labels, split_column(table, others, settings), others, settings)
+
+
+def label_column(table: Table, images: Collection[Column], settings: DataSettings) -> tuple[Column, list[Column]]:
+    """The labels, and the columns that they take up. Without a telling name: one-hot columns, or the only one left."""
+    chosen = table.chosen(settings.label_column, "--label-column") if settings.label_column else []
+    if len(chosen) < 2 and (named := truth_columns(table, settings)):
+        return named[0], named[:1]
+    others = [column for column in table.columns if column not in images]
+    marks = chosen or [column for column in others if column.is_yes_or_no]
+    if not chosen and not np.all(sum(np.asarray(column.numbers) for column in marks) == 1):  # Else `train` is a class.
+        split = split_column(table, others, settings)
+        others = [other for other in others if other is not split and other.key not in (*NOT_A_CLASS, *ID_COLUMNS)]
+        marks = [column for column in others if column.is_yes_or_no]
+    if len(marks) > 1:
+        return from_one_hot(marks, [column.name for column in marks]), marks
+    if len(others) == 1 and (not table.has_header or 2 * len(set(others[0].texts)) <= len(others[0])):
+        return others[0], others
+    raise NoLabels(
+        f"{table.name} has no column named label, only: {some(table.header, 12)}. Name one with --label-column."
+    )
+
+
+def _check_one_label_each(column: Column, labels: list[str]) -> None:
+    """Refuse measurements, and a label made of other labels, as `cat|dog` is. Each would pass for a class."""
+    distinct = set(labels)
+    if column.has_fractions and not column.is_matrix and 2 * len(distinct) > len(labels):
+        raise TstError(f"{column.name} holds measurements, and not classes. Name the classes with --label-column.")
+    for label in sorted(distinct):
+        listed = [part.strip() for part in re.split(r"[|;]|,(?! )", label)]
+        joined = [part for part in re.split(r"\s*[,+&/]\s*" if re.search("[,+&/]", label) else " ", label) if part]
+        if (
+            (len(listed) > 1 and not distinct.isdisjoint(listed))
+            or (len(set(joined)) > 1 and distinct.issuperset(joined))
+            or (len(joined) > 1 and column.key == "tags")
+            or re.fullmatch(r"-?\d+( -?\d+)+", label)
+        ):
+            raise column.error(labels.index(label), f"'{label}' is several labels. {SEVERAL}. Keep one{OR_AS_IS}")
+
+
+def split_column(table: Table, others: Sequence[Column], settings: DataSettings) -> Column | None:
+    """The column that gives the splits: by the flag, by the name `split`, or the one of `others` that names several."""
+    if settings.split_column:
+        return None if settings.split_column == "none" else table.one_chosen(settings.split_column, "--split-column")
+    if named := table.find(["split"]):
+        return named
+    meanings = {column: set(_split_names(column).values()) for column in others if not column.is_matrix}
+    found = [column for column, splits in meanings.items() if len(splits - {None}) > 1]
+    found = [column for column in found if None not in meanings[column] or column.key in SPLIT_COLUMNS]
+    if len(found) > 1:
+        raise TstError(f"Each of {names_of(found)} in {table.name} could give the splits. Choose with --split-column.")
+    return found[0] if found else None
+
+
+def _split_names(column: Column) -> dict[str, str | None]:
+    """The split that each value of a column means: by its name, or by yes and no under a header such as `is_valid`."""
+    values, marked = set(column.texts), split_named(column.name)
+    if marked and all(value.lower() in (*YES, *NO) for value in values) and not _means_usable(column):
+        other = "test" if marked == "train" else "train"
+        return {value: marked if value.lower() in YES else other for value in values}
+    return {value: split_named(value) for value in values}
+
+
+def _means_usable(column: Column) -> bool:
+    """Whether a column `valid` says yes too often to mean the validation split."""
+    return column.key in ("valid", "is_valid") and 2 * sum(cell.lower() in YES for cell in column.texts) > len(column)
+
+
+def _may_give_splits(column: Column) -> bool:
+    if column.key in SPLIT_COLUMNS or split_named(column.name):
+        return True
+    return not column.is_matrix and len({value.lower() for value in set(column.texts)} & SPLIT_NAMES.keys()) > 1
+
+
+def _splits_in(column: Column) -> np.ndarray:
+    meaning = _split_names(column)
+    if unknown := [value for value, split in meaning.items() if split is None]:
+        row = min(map(column.texts.index, unknown))
+        problem = f"the split is '{column.texts[row]}', not train, val or test"
+        raise column.error(row, f"{problem}. Rename it, or pass --split-column none to have new splits made")
+    return np.array([meaning[value] for value in column.texts])
+
+
+def _evidence(table: Table, labels: Column, split: Column | None) -> str:
+    if table.has_header or labels not in table.columns:
+        return f"labelled by {labels.name}" + (f". The column {split.name} gives the splits" if split else "")
+    # Its columns have letters for names, which its author has never seen.
+    evidence = f"labelled by column {table.columns.index(labels) + 1}"
+    return evidence + (f". Column {table.columns.index(split) + 1} gives the splits" if split else "")
+
+
+# Tables that list image files by their paths or ids.
+
+
+def read_image_list(path: Path, settings: DataSettings) -> LabelledData:
+    table = read_table(path, settings)
+    paths = path_column(table, settings)
+    rows = read_rows(table, [paths], settings)
+    files = listed_files(paths, path, settings)
+    _check_consistent_labels(rows, files)
+    if not settings.split_column and list(rows.splits) == ["train"]:
+        rows = _with_splits_of_paths(rows, files)
+    return rows.labelled_data(ImageFiles(table.name, files), settings)
+
+
+def add_group_ids(data: LabelledData, path: Path, settings: DataSettings) -> None:
+    """Give the images of class folders the ids that a table beside them has, if it has any."""
+    try:
+        table = read_table(path, settings)
+    except TstError:  # Any text file gets here.
+        return
+    if not (ids := group_ids(table, settings.group_column)):
+        return
+    try:
+        files = listed_files(path_column(table, settings), path, settings)
+    except TstError as error:
+        raise TstError(
+            f"{error}\nThe table has the column {some(list(ids))}. --group-column none passes over it."
+        ) from error
+    row_of = {os.path.normpath(file): row for row, file in enumerate(files)}
+    for source in data.sources.values():
+        rows = np.array([row_of.get(os.path.normpath(source.describe(row)), -1) for row in range(len(source.labels))])
+        for name, own in ids.items():
+            source.group_ids = {**source.group_ids, name: np.where(rows < 0, source.group_ids.get(name, 0), own[rows])}
+
+
+def path_column(table: Table, settings: DataSettings) -> Column:
+    """The column that names the images: by the flag, by its name, by its values, or as a column of ids."""
     if settings.path_column:
         return table.one_chosen(settings.path_column, "--path-column")
     if named := table.find(PATH_COLUMNS):
@@ -232,42 +246,16 @@ def _path_column(table: Table, settings: DataSettings) -> Column:
     )
 
 
-def _beside(folder: Path, written: str) -> str:
-    spellings = (unicodedata.normalize(form, written) for form in ("NFC", "NFD"))
-    candidates = [str(folder / os.path.expanduser(spelling)) for spelling in spellings]  # noqa: PTH111
-    return next(filter(os.path.isfile, candidates), candidates[0])
-
-
-def _split_of(file: str, root: Path, label: str = "") -> str | None:
-    """By the first folder below `root` that is named like one, and is not the image's class."""
-    folders = file.removeprefix(str(root)).split("/")[:-1]
-    return next(filter(None, (_split_of_folder(name) for name in folders if name != label)), None)
-
-
-def _searched(
-    column: Column, cells: Sequence[str], folder: Path, folder_was_named: bool, split: str | None
-) -> list[str]:
-    """The one image under `folder` whose path ends as each cell does, with or without its extension."""
-    by_name: dict[str, list[tuple[str, str]]] = defaultdict(list)
-    for file in each_image(folder):
-        for path in dict.fromkeys((file, file.with_suffix(""))):
-            spelt = unicodedata.normalize("NFC", str(path))
-            by_name[spelt.rpartition("/")[2]].append((spelt, str(file)))
-    files = []
-    for row, cell in enumerate(cells):
-        namesakes = by_name.get(cell.rpartition("/")[2], [])
-        found = [file for spelt, file in namesakes if spelt.endswith("/" + cell.removeprefix("./").lstrip("/"))]
-        if not found and folder_was_named:  # The paths are those of another machine.
-            found = [file for spelt, file in namesakes if f"/{cell}".endswith(spelt.removeprefix(str(folder)))]
-        if len(found) > 1 and split:  # train.csv means those in train/.
-            found = [file for file in found if _split_of(file, folder) == split] or found
-        if len(found) > 1:
-            raise column.error(row, f"'{cell}' could be {some(found)}. Name the images' folder with --images")
-        files.append(found[0] if found else None)
-    if not any(files):
-        problem = f"{folder / cells[0]} does not exist, nor does any other"
-        raise column.error(0, f"{problem}. Paths count from the table's folder, or from --images")
-    return [file or str(folder / cell) for file, cell in zip(files, cells, strict=True)]
+def listed_files(column: Column, table: Path, settings: DataSettings) -> list[str]:
+    """The file that each cell names. One that is missing keeps its place, and is reported with the damaged images."""
+    if "" in column.texts:
+        raise column.error(column.texts.index(""), f"the {column.name} column is empty")
+    cells = [cell.replace("\\", "/") for cell in column.texts]
+    folder = _images_folder(table, settings.images)
+    files = [_file_at(folder, cell) for cell in cells]
+    if any(map(os.path.isfile, files)):
+        return files
+    return _search_files(column, cells, folder, bool(settings.images), split_named(table.stem))
 
 
 def _images_folder(table: Path, images: str | None) -> Path:
@@ -281,215 +269,71 @@ def _images_folder(table: Path, images: str | None) -> Path:
     return folder
 
 
-def _files(column: Column, table: Path, settings: DataSettings) -> list[str]:
-    """One that is missing keeps its place, and is reported with the damaged images."""
-    if "" in column.texts:
-        raise column.error(column.texts.index(""), f"the {column.name} column is empty")
-    cells = [cell.replace("\\", "/") for cell in column.texts]
-    folder = _images_folder(table, settings.images)
-    files = [_beside(folder, cell) for cell in cells]
-    if any(map(os.path.isfile, files)):
-        return files
-    return _searched(column, cells, folder, bool(settings.images), split_named(table.stem))
+def _file_at(folder: Path, relative: str) -> str:
+    """The file at a path, whose accents macOS may have stored apart from their letters."""
+    spellings = (unicodedata.normalize(form, relative) for form in ("NFC", "NFD"))
+    candidates = [str(folder / os.path.expanduser(spelling)) for spelling in spellings]  # noqa: PTH111
+    return next(filter(os.path.isfile, candidates), candidates[0])
 
 
-def _check_labels(rows: RowLabels, files: Sequence[str]) -> None:
-    if twins := case_twins(dict.fromkeys(rows.labels)):
+def _search_files(
+    column: Column, cells: Sequence[str], folder: Path, folder_was_named: bool, split: str | None
+) -> list[str]:
+    """For each cell, the one image under `folder` whose path ends as the cell does, with or without its extension."""
+    by_name: dict[str, list[tuple[str, str]]] = defaultdict(list)
+    for file in each_image(folder):
+        for path in dict.fromkeys((file, file.with_suffix(""))):
+            spelt = unicodedata.normalize("NFC", str(path))
+            by_name[spelt.rpartition("/")[2]].append((spelt, str(file)))
+    files = []
+    for row, cell in enumerate(cells):
+        namesakes = by_name.get(cell.rpartition("/")[2], [])
+        found = [file for spelt, file in namesakes if spelt.endswith("/" + cell.removeprefix("./").lstrip("/"))]
+        if not found and folder_was_named:  # The paths are those of another machine.
+            found = [file for spelt, file in namesakes if f"/{cell}".endswith(spelt.removeprefix(str(folder)))]
+        if len(found) > 1 and split:  # train.csv means those in train/.
+            found = [file for file in found if _split_of_path(file, folder) == split] or found
+        if len(found) > 1:
+            raise column.error(row, f"'{cell}' could be {some(found)}. Name the images' folder with --images")
+        files.append(found[0] if found else None)
+    if not any(files):
+        problem = f"{folder / cells[0]} does not exist, nor does any other"
+        raise column.error(0, f"{problem}. Paths count from the table's folder, or from --images")
+    return [file or str(folder / cell) for file, cell in zip(files, cells, strict=True)]
+
+
+def _check_consistent_labels(rows: RowLabels, files: Sequence[str]) -> None:
+    """Refuse two cases of one label, and a table that gives images several labels in several rows."""
+    if twins := case_twins(rows.labels):
         problem = f"'{twins[1]}' and '{twins[0]}' differ only in case. Spell each class one way, or pass --as-is"
         raise rows.column.error(rows.labels.index(twins[1]), problem)
-    label_of = dict(zip(reversed(files), reversed(rows.labels), strict=True))
-    relabelled = [row for row, file in enumerate(files) if label_of[file] != rows.labels[row]]
+    first_label = dict(zip(reversed(files), reversed(rows.labels), strict=True))
+    relabelled = [row for row, file in enumerate(files) if first_label[file] != rows.labels[row]]
     if len(relabelled) > RELABELLED_SHARE * len(files):
         problem = f"{files[relabelled[0]]} has another label in an earlier row. {SEVERAL}. Keep one row an image"
         raise rows.column.error(relabelled[0], problem)
 
 
 def _with_splits_of_paths(rows: RowLabels, files: Sequence[str]) -> RowLabels:
-    """A table without a split column may list `train/1.jpg` and `test/2.jpg`."""
-    root, [labelled] = Path(os.path.commonpath(files)), rows.splits.values()
-    names = np.array([_split_of(files[row], root, rows.labels[row]) or "" for row in labelled])
+    """The rows in the splits that paths such as `train/1.jpg` and `test/2.jpg` give, if all paths give one."""
+    root, labelled = Path(os.path.commonpath(files)), rows.splits["train"]
+    names = np.array([_split_of_path(files[row], root, rows.labels[row]) or "" for row in labelled])
     if len(set(names)) < 2 or "" in names:
         return rows
     splits = {str(name): labelled[names == name] for name in dict.fromkeys(names)}
     return replace(rows, splits=splits, evidence=f"{rows.evidence}. The images' folders give the splits")
 
 
-def table_listing(path: Path, settings: DataSettings) -> Listing:
-    table = read_table(path, settings)
-    column = _path_column(table, settings)
-    rows = row_labels(table, [column], settings)
-    files = _files(column, path, settings)
-    if not settings.as_is:
-        _check_labels(rows, files)
-        if not settings.split_column and list(rows.splits) == ["train"]:
-            rows = _with_splits_of_paths(rows, files)
-    sources = {
-        split: file_source(f"{path} ({split})", [(files[row], rows.labels[row]) for row in of_split])
-        for split, of_split in rows.splits.items()
-    }
-    ids = group_ids(table, settings.group_column, rows.column)
-    for split, of_split in rows.splits.items():
-        sources[split].group_ids = {name: own[of_split] for name, own in ids.items()}
-    return Listing(dict(sources), rows.evidence, rows.warnings, None if rows.is_named else rows.column.name)
+_split_of_folder = functools.lru_cache(split_named)
 
 
-def add_groups(listing: Listing, path: Path, settings: DataSettings) -> None:
-    """A table that does not label the images of class folders may still say whose they are."""
-    try:
-        table = read_table(path, settings)
-    except TstError:  # Any text file gets here.
-        return
-    if not (ids := group_ids(table, settings.group_column)):
-        return
-    try:
-        files = _files(_path_column(table, settings), path, settings)
-    except TstError as error:
-        raise TstError(
-            f"{error}\nThe table has the column {some(list(ids))}. --group-column none passes over it."
-        ) from error
-    row_of = {os.path.normpath(file): row for row, file in enumerate(files)}
-    for source in listing.sources.values():
-        rows = np.array([row_of.get(os.path.normpath(source.describe(row)), -1) for row in range(len(source.labels))])
-        for name, own in ids.items():
-            source.group_ids = {**source.group_ids, name: np.where(rows < 0, source.group_ids.get(name, 0), own[rows])}
+def _split_of_path(file: str, root: Path, label: str = "") -> str | None:
+    """The split that the first such folder below `root` is named like, unless that folder is the image's class."""
+    folders = file.removeprefix(str(root)).split("/")[:-1]
+    return next(filter(None, (_split_of_folder(name) for name in folders if name != label)), None)
 
 
-# Labelled images in a file of arrays: MedMNIST's `train_images` and `train_labels`, Keras's `x_test`, or one pair.
+def built_in_parquet(files: list[Path]) -> Source:
+    from tst_utils.data import datasets
 
-
-IMAGE_ARRAYS = (*IMAGE_COLUMNS, *IMAGES_FOLDERS, "x")
-CLASS_ARRAYS = ("classes", "class_names", "label_names")
-
-
-class ArrayImages(EncodedSource):
-    """All rows of an array of images, before their labels are known. They are resized as files are."""
-
-    def __init__(self, name: str, pixels: np.ndarray) -> None:
-        super().__init__(name, np.zeros(len(pixels)), ("",))
-        self._pixels = pixels
-
-    def encoded(self, rows: np.ndarray) -> Iterable[Image.Image]:  # type: ignore[override]  # Decoding takes these.
-        return (Image.fromarray(self._pixels[row]) for row in rows)
-
-    def content_digest(self, rows: np.ndarray, cache: Path) -> str:
-        return digest(self._pixels.shape[1:], fingerprints_of(self._pixels[row] for row in rows).data)
-
-
-def _pixels(name: str, values: np.ndarray) -> np.ndarray:
-    """As Pillow takes them: gray of 8 or 16 bits, or colour of 8 with the channels last."""
-    if values.ndim == 4 and values.shape[3] not in (1, 3) and values.shape[1] in (1, 3):
-        values = values.transpose(0, 2, 3, 1)
-    if values.ndim == 4 and values.shape[3] == 1:
-        values = values[..., 0]
-    if values.shape[3:] not in ((), (3,)) or values.dtype.kind not in "biuf" or not values.size:
-        raise TstError(
-            f"{name} holds {values.dtype} of shape {values.shape}, and not gray or RGB images of (images, height, "
-            "width) or (images, height, width, 3). 3D volumes, videos and other channels are not supported."
-        )
-    if values.dtype == np.uint8 or (values.dtype == np.uint16 and values.ndim == 3):
-        return values
-    least, most = values.min(), values.max()
-    if not 0 <= least <= most <= 255 or 1 < most < 2:
-        raise TstError(
-            f"{name} has values from {least:g} to {most:g}. Save the pixels as they were before any normalising: "
-            "from 0 to 255, from 0 to 1, or gray as uint16."
-        )
-    return np.rint(values * np.float32(255 if most <= 1 else 1)).astype(np.uint8)
-
-
-def _by_split(path: Path, arrays: Iterable[Column]) -> dict[str | None, Table]:
-    """`val_labels` becomes the `labels` of val."""
-    tables: dict[str | None, Table] = {}
-    for array in arrays:
-        words = words_of(array.name)
-        rest = [word for word in words if not split_named(word)]
-        split = split_named(array.name) if 0 < len(rest) < len(words) else None
-        cells = array.cells[:, 0] if array.cells.shape[1:] == (1,) else array.cells
-        column = Column("_".join(rest) if split else array.name, cells, partial(row_of, f"{array.name} of {path}"))
-        tables.setdefault(split, Table(f"{path} ({split})" if split else str(path), [])).columns.append(column)
-    return tables
-
-
-def _images_in(table: Table, settings: DataSettings) -> Column | None:
-    if settings.path_column:
-        return table.find([column_key(settings.path_column)])
-    deep = [array for array in table.columns if array.cells.ndim > 2]
-    found = [array for array in table.all_named(IMAGE_ARRAYS) if array in deep or not len(array)] or deep
-    if len(found) > 1:
-        raise TstError(f"Each of {names_of(found)} in {table.name} could be the images. Choose with --path-column.")
-    return found[0] if found else None
-
-
-def _check_plain(table: Table, array: Column) -> None:
-    if array.cells.dtype == object:
-        raise TstError(
-            f"The array {array.name} of {table.name} is pickled, and loading it could run code. "
-            "Save plain arrays of numbers or text, with all images at one size."
-        )
-
-
-def _columns_beside(images: Column, table: Table, settings: DataSettings) -> Table:
-    """The arrays with a value an image. Labels, splits and groups must be among them, and others need not."""
-    groups = [] if settings.group_column else group_columns(table.header, None)
-    needed = (*TRUTH_COLUMNS, "split", *map(column_key, (*settings.named_columns, *groups)))
-    for array in table.all_named(needed):
-        _check_plain(table, array)
-        if array is not images and (len(array) != len(images) or array.cells.ndim > 2):
-            raise TstError(
-                f"{table.name} has {len(images):,} images, and {array.name} of shape {array.cells.shape}. "
-                "It must have one value an image."
-            )
-    return replace(table, columns=[a for a in table.columns if len(a) == len(images) and a.cells.ndim < 3])
-
-
-def _class_list(file: Table) -> Column | None:
-    """An array of such a name that repeats itself has each image's class instead."""
-    for array in file.all_named(CLASS_ARRAYS):
-        _check_plain(file, array)
-        if 2 * len(set(array.texts)) > len(array):
-            return array
-    return None
-
-
-def _numbered(labels: list[str], declared: Column | None) -> tuple[np.ndarray, tuple[str, ...]]:
-    if declared is None or set(labels) <= set(declared.texts) or not all(map(str.isdecimal, labels)):
-        return number_classes(labels)
-    return np.array(labels, np.int64), distinct_names(declared.texts)
-
-
-def _listing(images: Column, table: Table, declared: Column | None, settings: DataSettings) -> Listing:
-    _check_plain(table, images)
-    whole = ArrayImages(table.name, _pixels(f"The array {images.name} of {table.name}", images.cells))
-    table = _columns_beside(images, table, settings)
-    rows = row_labels(table, (), settings)
-    ids = group_ids(table, settings.group_column, rows.column)
-    sources: dict[str, Source] = {}
-    for split, of_split in rows.splits.items():
-        sources[split] = SomeRows(table.name, whole, of_split, *_numbered([rows.labels[r] for r in of_split], declared))
-        sources[split].group_ids = {name: own[of_split] for name, own in ids.items()}
-    return Listing(sources, rows.evidence, rows.warnings)
-
-
-def array_listing(path: Path, settings: DataSettings) -> Listing:
-    file = read_arrays(path)
-    declared = _class_list(file)
-    tables = _by_split(path, (array for array in file.columns if array is not declared))
-    found = {split: images for split, table in tables.items() if (images := _images_in(table, settings)) is not None}
-    if not found:
-        raise TstError(
-            f"{path} has no array of images, only: {some(file.header, 12)}. Name one such as images or train_images, "
-            "of (images, height, width) or (images, height, width, 3). "
-            "Predictions go with a folder from `tst calibrate --predictions`."
-        )
-    if list(found) == [None]:
-        return _listing(found[None], tables[None], declared, settings)
-    if settings.group_column is None and None in tables and (loose := group_columns(tables[None].header, None)):
-        raise TstError(f"{loose[0]} in {path} belongs to no split. Save one for each, such as train_{loose[0]}.")
-    whole = Listing({}, "in arrays that are named for their splits")
-    for split, images in found.items():
-        if split is None or len(tables[split].columns) == 1:
-            reason = "they have no labels" if split else "not named train, val or test"
-            whole.warnings.append(f"Leaving out the {images.name} of {tables[split].name}: {reason}.")
-        else:
-            whole.add(split, _listing(images, tables[split], declared, replace(settings, split_column="none")))
-    return whole
+    return datasets.built_in_parquet(files)

@@ -1,4 +1,4 @@
-"""Labelled images, before and after they are decoded to uint8 RGB."""
+"""Labelled images: a `Source` is a split as it is stored, and an `ImageSet` is its images decoded to uint8 RGB."""
 
 import itertools
 import json
@@ -21,6 +21,7 @@ import xxhash
 from PIL import Image
 
 from tst_utils.console import progress
+from tst_utils.data.groups import GroupedRows
 from tst_utils.data.pixels import MAX_FILE_BYTES, DamagedImage, Encoded, open_image
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.errors import TstError, some
@@ -30,46 +31,21 @@ from tst_utils.storage.arrays import cached_array
 from tst_utils.storage.cache import files_digest, mark_used
 from tst_utils.storage.files import digest, write_atomically
 
-# Labelled images, before and after decoding.
-
-
 BLOCK_IMAGES = 64
-
-
-class Block(NamedTuple):
-    """Some consecutive images, decoded."""
-
-    pixels: np.ndarray
-    damaged: dict[int, str]
-    """By position, why an image cannot be read. It stays black."""
-    remarks: dict[int, list[str]]
-    """By position, what is odd about an image that can."""
-
-    @classmethod
-    def joined(cls, blocks: "list[Block]") -> "Block":
-        whole, start = cls(np.concatenate([block.pixels for block in blocks]), {}, {}), 0
-        for block in blocks:
-            whole.damaged.update({start + position: reason for position, reason in block.damaged.items()})
-            whole.remarks.update({start + position: kinds for position, kinds in block.remarks.items()})
-            start += len(block.pixels)
-        return whole
-
-
-def fingerprints_of(images: Iterable[np.ndarray]) -> np.ndarray:
-    return np.fromiter((xxhash.xxh3_64_intdigest(np.ascontiguousarray(image).data) for image in images), np.uint64)
+MOST_WORKERS = 8
+DECODER_VERSION = 2  # Part of the cache's keys. Raise it when a file would give other pixels.
 
 
 @dataclass(frozen=True, eq=False)
-class ImageSet:
+class ImageSet(GroupedRows):
     """Images of one size. `store[rows]` are uint8 of (images, height, width, 3); the store is often memory-mapped."""
 
     store: np.ndarray
     rows: np.ndarray
     labels: np.ndarray
     remarks: Mapping[int, list[str]] = field(default_factory=dict, kw_only=True)
-    """By row of the store."""
+    """The kinds of warning about an image, by its row in the store."""
     groups: np.ndarray | None = field(default=None, kw_only=True)
-    """Images with the same number are not independent. None where all are."""
 
     @classmethod
     def whole(cls, store: np.ndarray, labels: np.ndarray) -> Self:
@@ -77,24 +53,17 @@ class ImageSet:
 
     @classmethod
     def joined(cls, sets: "list[ImageSet]") -> Self:
-        """Of sets that share their store."""
+        """One set with the images of several that share their store."""
         rows, labels, groups = (
             np.concatenate([getattr(images, name) for images in sets]) for name in ("rows", "labels", "grouping")
         )
         return cls(sets[0].store, rows, labels, groups=groups)
 
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    @property
-    def grouping(self) -> np.ndarray:
-        return np.arange(len(self)) if self.groups is None else self.groups
-
     def read(self, start: int, stop: int) -> np.ndarray:
         return self.store[self.rows[start:stop]]
 
     def blocks(self, geometry: Geometry | None = None) -> Iterator[np.ndarray]:
-        """At a model's input size, which built-in sets are not stored at."""
+        """The pixels, a block at a time. Built-in sets are stored at their own size, and `geometry` resizes them."""
         for start in range(0, len(self), BLOCK_IMAGES):
             block = self.read(start, start + BLOCK_IMAGES)
             if geometry and block.shape[1:3] != geometry.size:
@@ -107,14 +76,103 @@ class ImageSet:
 
     @cached_property
     def fingerprints(self) -> np.ndarray:
-        """A 64-bit digest of each image's pixels."""
         return fingerprints_of(self.store[row] for row in self.rows)
 
     @cached_property
     def digest(self) -> str:
-        """Of the pixels, in order."""
+        """One digest of all the pixels, in order."""
         blocks = (np.ascontiguousarray(self.read(start, start + 256)) for start in range(0, len(self), 256))
         return digest(self.store.shape[1:], *(digest(block.data) for block in blocks))
+
+
+def fingerprints_of(images: Iterable[np.ndarray]) -> np.ndarray:
+    """A 64-bit digest of each image's pixels."""
+    return np.fromiter((xxhash.xxh3_64_intdigest(np.ascontiguousarray(image).data) for image in images), np.uint64)
+
+
+def appearance(pixels: np.ndarray) -> dict[str, np.ndarray]:
+    """Plain measures of how each uint8 image looks, in grey levels. Sharpness is a ratio.
+
+    A network is trained to ignore them, so they show drift before its output does.
+    """
+    red, green, blue = (pixels[..., channel].astype(np.float32) for channel in range(3))
+    grey = (red + green + blue) / 3
+    contrast = grey.std((1, 2))
+    edges = sum(np.abs(np.diff(grey, axis=axis)).sum((1, 2)) for axis in (1, 2)) / grey[0].size
+    return {
+        "brightness": grey.mean((1, 2)),
+        "contrast": contrast,
+        "sharpness": edges / (contrast + 1),
+        "saturation": (np.abs(red - green) + np.abs(green - blue) + np.abs(blue - red)).mean((1, 2)) / 2,
+    }
+
+
+def appearance_of(images: ImageSet, geometry: Geometry) -> dict[str, np.ndarray]:
+    parts = [appearance(block) for block in images.blocks(geometry)]
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+class Block(NamedTuple):
+    """Some consecutive images, decoded."""
+
+    pixels: np.ndarray
+    damaged: dict[int, str]
+    """Why an image cannot be read, by its position. It stays black."""
+    remarks: dict[int, list[str]]
+    """The kinds of warning about an image that can be read, by its position."""
+
+    @classmethod
+    def joined(cls, blocks: "list[Block]") -> "Block":
+        whole, start = cls(np.concatenate([block.pixels for block in blocks]), {}, {}), 0
+        for block in blocks:
+            whole.damaged.update({start + position: reason for position, reason in block.damaged.items()})
+            whole.remarks.update({start + position: kinds for position, kinds in block.remarks.items()})
+            start += len(block.pixels)
+        return whole
+
+
+def decode_blocks(encoded: Iterable[Encoded | Image.Image], count: int, geometry: Geometry) -> Iterator[Block]:
+    """Decode `count` images in order and in bounded memory, in worker processes if there are many."""
+    stream = iter(encoded)
+    blocks = iter(lambda: list(itertools.islice(stream, BLOCK_IMAGES)), [])
+    decode = partial(_decode_block, geometry=geometry)
+    workers = min(usable_cores(), MOST_WORKERS, count // (2 * BLOCK_IMAGES))
+    if workers < 2:
+        yield from map(decode, blocks)
+        return
+    with _pool(workers) as pool:
+        yield from map_ahead(pool, decode, blocks, 2 * workers)
+
+
+def _decode_block(block: Sequence[Encoded | Image.Image], geometry: Geometry) -> Block:
+    pixels, damaged, remarks = np.zeros((len(block), *geometry.size, 3), np.uint8), {}, {}
+    for position, encoded in enumerate(block):
+        try:
+            image, remarks[position] = open_image(encoded, geometry)
+            pixels[position] = geometry.apply(image)
+        except DamagedImage as error:
+            damaged[position] = str(error)
+    return Block(pixels, damaged, {position: kinds for position, kinds in remarks.items() if kinds})
+
+
+def _pool(workers: int) -> Executor:
+    """Forked processes, or threads where forking is unsafe: a spawned process would run the caller's script again."""
+    if sys.platform == "linux":
+        return ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker)
+    return ThreadPoolExecutor(workers)
+
+
+def _start_worker() -> None:
+    """Leave signals to the parent, and die with it: an orphan would hold on to the locks that it inherited."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 class Source(ABC):
@@ -122,10 +180,12 @@ class Source(ABC):
 
     notes: tuple[str, ...] = ()
     """How the user's data was read, for a report."""
+    unread_splits: str | None = None
+    """The warning about a file beside the images that may hold their splits and was not read, if there is one."""
     shown_as = ("", "")
     """The start of its files' paths, and what a message has in its place."""
     group_ids: Mapping[str, np.ndarray] = {}
-    """By a column's name, a digest of each row's id there, or 0 where it has none."""
+    """For each column of ids, by its name, a digest of each row's id, or 0 where the row has none."""
     groups: np.ndarray | None = None
     """A number for each row's patient, video or the like, which means the same in all splits of the data."""
 
@@ -146,13 +206,16 @@ class Source(ABC):
 
     @abstractmethod
     def content_digest(self, rows: np.ndarray, cache: Path) -> str:
-        """Of these rows' images as they are stored, without decoding them."""
+        """A digest of these rows' images as they are stored, without decoding them."""
 
     def describe(self, row: int) -> str:
+        """Where a row's image is, for a message."""
         return f"{self.name}, row {row}"
 
 
 class ArraySource(Source):
+    """A split whose pixels are at hand, and are loaded at their own size."""
+
     def __init__(self, name: str, images: np.ndarray, labels: np.ndarray, classes: tuple[str, ...]) -> None:
         super().__init__(name, labels, classes)
         if images.dtype != np.uint8 or images.ndim != 4 or images.shape[-1] != 3 or len(images) != len(labels):
@@ -169,164 +232,98 @@ class ArraySource(Source):
         return ImageSet(self._images, rows, self.labels[rows]).digest
 
 
-def number_classes(names: list[str]) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Labels and classes for one class name an image."""
-    classes = sorted_classes(set(names))
-    index = {name: label for label, name in enumerate(classes)}
-    return np.array([index[name] for name in names], dtype=np.int64), classes
+class StoredImages(ABC):
+    """Images that have yet to be decoded, without labels: files, a column of a table, an array or a zip's members."""
 
-
-def sorted_classes(names: set[str]) -> tuple[str, ...]:
-    numeric = all(name.isdecimal() for name in names)
-    return tuple(sorted(names, key=lambda name: (int(name) if numeric else 0, name)))
-
-
-# Image files to uint8 RGB, in worker processes and in bounded memory.
-
-
-DECODER_VERSION = 2
-MOST_WORKERS = 8
-
-
-def _decode_block(block: Sequence[Encoded | Image.Image], geometry: Geometry) -> Block:
-    pixels, damaged, remarks = np.zeros((len(block), *geometry.size, 3), np.uint8), {}, {}
-    for position, encoded in enumerate(block):
-        try:
-            image, remarks[position] = open_image(encoded, geometry)
-            pixels[position] = geometry.apply(image)
-        except DamagedImage as error:
-            damaged[position] = str(error)
-    return Block(pixels, damaged, {position: kinds for position, kinds in remarks.items() if kinds})
-
-
-def _start_worker() -> None:
-    """Leave signals to the parent, and die with it: an orphan would hold on to the locks that it inherited."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-    def watch() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def _pool(workers: int) -> Executor:
-    """Where forking is unsafe, threads: a spawned process would run the caller's script again."""
-    if sys.platform == "linux":
-        return ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker)
-    return ThreadPoolExecutor(workers)
-
-
-def decode_blocks(encoded: Iterable[Encoded | Image.Image], count: int, geometry: Geometry) -> Iterator[Block]:
-    stream = iter(encoded)
-    blocks = iter(lambda: list(itertools.islice(stream, BLOCK_IMAGES)), [])
-    workers = min(usable_cores(), MOST_WORKERS, count // (2 * BLOCK_IMAGES))
-    if workers < 2:
-        yield from (_decode_block(block, geometry) for block in blocks)
-        return
-    with _pool(workers) as pool:
-        yield from map_ahead(pool, partial(_decode_block, geometry=geometry), blocks, 2 * workers)
-
-
-def _stored_remarks(images: Path) -> dict[int, list[str]]:
-    with suppress(FileNotFoundError, ValueError):
-        remarks = dict(json.loads(images.with_suffix(".json").read_bytes()))
-        mark_used(images.with_suffix(".json"))
-        return remarks
-    return {}
-
-
-class EncodedSource(Source):
-    """A source of image files. They are decoded once, into the cache."""
+    name: str
 
     @abstractmethod
-    def encoded(self, rows: np.ndarray) -> Iterable[Encoded]: ...
+    def encoded(self, rows: np.ndarray) -> Iterable[Encoded | Image.Image]:
+        """The images of the sorted `rows`, as `open_image` takes them."""
 
-    def stream(self, geometry: Geometry) -> Iterator[Block]:
-        return decode_blocks(self.encoded(np.arange(len(self.labels))), len(self.labels), geometry)
+    @abstractmethod
+    def content_digest(self, rows: np.ndarray, cache: Path) -> str:
+        """A digest of these rows' images. Runs store it, so it must never change."""
 
-    def load(self, rows: np.ndarray, geometry: Geometry, cache: Path) -> tuple[ImageSet, dict[int, str]]:
-        def blocks() -> Iterator[np.ndarray]:
-            remarks = []
-            with progress("decoding images", len(rows)) as bar:
-                for number, block in enumerate(decode_blocks(self.encoded(rows), len(rows), geometry)):
-                    remarks += [(number * BLOCK_IMAGES + position, kinds) for position, kinds in block.remarks.items()]
-                    yield block.pixels
-                    bar.advance(len(block.pixels))
-            if remarks:
-                write_atomically(path.with_suffix(".json"), json.dumps(remarks))
-
-        key = digest(DECODER_VERSION, self.content_digest(rows, cache), geometry.to_dict())
-        path = cache / "images" / f"{key}.npy"
-        for _ in range(2):
-            store = cached_array(path, len(rows), blocks)
-            black = np.flatnonzero(store.reshape(len(store), -1).max(axis=1) == 0)
-            damaged, wrongly_black = {}, []
-            for position, encoded in zip(black, self.encoded(rows[black]) if len(black) else (), strict=True):
-                try:
-                    if geometry.apply(open_image(encoded, geometry)[0]).any():
-                        wrongly_black.append(self.describe(rows[position]))
-                except DamagedImage as error:
-                    damaged[int(position)] = f"{self.describe(rows[position])}: {error}"
-            if not wrongly_black:
-                return replace(ImageSet.whole(store, self.labels[rows]), remarks=_stored_remarks(path)), damaged
-            path.unlink(missing_ok=True)  # A passing fault, or a decoder that has since been installed.
-        raise TstError(f"{some(wrongly_black)} can be read only some of the time. Check the disk and free memory.")
+    def describe(self, row: int) -> str:
+        return f"{self.name}, row {row}"
 
 
-class FileSource(EncodedSource):
-    def __init__(self, name: str, paths: Sequence[str], labels: np.ndarray, classes: tuple[str, ...]) -> None:
-        super().__init__(name, labels, classes)
+class ImageFiles(StoredImages):
+    def __init__(self, name: str, paths: Sequence[str]) -> None:
+        self.name = name
         self._paths = paths  # As text, which takes a third of the memory.
 
-    def encoded(self, rows: np.ndarray) -> Iterable[Encoded]:
+    def encoded(self, rows: np.ndarray) -> Iterable[Path]:
         return (Path(self._paths[row]) for row in rows)
 
     def content_digest(self, rows: np.ndarray, cache: Path) -> str:
-        return files_digest([Path(self._paths[row]) for row in rows], cache, MAX_FILE_BYTES)
+        return files_digest(list(self.encoded(rows)), cache, MAX_FILE_BYTES)
 
     def describe(self, row: int) -> str:
-        return self._paths[row].replace(*self.shown_as, 1)
+        return self._paths[row]
 
 
-class SomeRows(EncodedSource):
-    """Of another source, with labels of their own."""
+class EncodedSource(Source):
+    """A split that is these `rows` of some stored images, or all of them. They are decoded once, into the cache."""
 
     def __init__(
-        self, name: str, whole: EncodedSource, rows: np.ndarray, labels: np.ndarray, classes: tuple[str, ...]
+        self, images: StoredImages, labels: np.ndarray, classes: tuple[str, ...], rows: np.ndarray | None = None
     ) -> None:
-        super().__init__(name, labels, classes)
-        self._whole, self._rows = whole, rows
-
-    def encoded(self, rows: np.ndarray) -> Iterable[Encoded]:
-        return self._whole.encoded(self._rows[rows])
-
-    def content_digest(self, rows: np.ndarray, cache: Path) -> str:
-        return self._whole.content_digest(self._rows[rows], cache)
+        super().__init__(images.name, labels, classes)
+        self._images = images
+        self._rows = np.arange(len(labels)) if rows is None else rows
 
     def describe(self, row: int) -> str:
-        return self._whole.describe(self._rows[row])
+        return self._images.describe(self._rows[row]).replace(*self.shown_as, 1)
+
+    def content_digest(self, rows: np.ndarray, cache: Path) -> str:
+        return self._images.content_digest(self._rows[rows], cache)
+
+    def stream(self, geometry: Geometry) -> Iterator[Block]:
+        return decode_blocks(self._images.encoded(self._rows), len(self._rows), geometry)
+
+    def load(self, rows: np.ndarray, geometry: Geometry, cache: Path) -> tuple[ImageSet, dict[int, str]]:
+        key = digest(DECODER_VERSION, self.content_digest(rows, cache), geometry.to_dict())
+        path, remarks_file = cache / "images" / f"{key}.npy", cache / "images" / f"{key}.json"
+        for _ in range(2):
+            store = cached_array(path, len(rows), partial(self._decode, rows, geometry, remarks_file))
+            damaged, wrongly_black = self._check_black_images(store, rows, geometry)
+            if not wrongly_black:
+                images = ImageSet.whole(store, self.labels[rows])
+                return replace(images, remarks=_stored_remarks(remarks_file)), damaged
+            path.unlink(missing_ok=True)  # A passing fault, or a decoder that has since been installed.
+        raise TstError(f"{some(wrongly_black)} can be read only some of the time. Check the disk and free memory.")
+
+    def _decode(self, rows: np.ndarray, geometry: Geometry, remarks_file: Path) -> Iterator[np.ndarray]:
+        remarks = []
+        with progress("decoding images", len(rows)) as bar:
+            for number, block in enumerate(decode_blocks(self._images.encoded(self._rows[rows]), len(rows), geometry)):
+                remarks += [(number * BLOCK_IMAGES + position, kinds) for position, kinds in block.remarks.items()]
+                yield block.pixels
+                bar.advance(len(block.pixels))
+        if remarks:
+            write_atomically(remarks_file, json.dumps(remarks))
+
+    def _check_black_images(
+        self, store: np.ndarray, rows: np.ndarray, geometry: Geometry
+    ) -> tuple[dict[int, str], list[str]]:
+        """The faults of the damaged images, which the cache holds as black, and those that now decode after all."""
+        black = np.flatnonzero(store.reshape(len(store), -1).max(axis=1) == 0).tolist()
+        encoded = self._images.encoded(self._rows[rows[black]]) if black else ()
+        damaged, wrongly_black = {}, []
+        for position, image in zip(black, encoded, strict=True):
+            try:
+                if geometry.apply(open_image(image, geometry)[0]).any():
+                    wrongly_black.append(self.describe(rows[position]))
+            except DamagedImage as error:
+                damaged[position] = f"{self.describe(rows[position])}: {error}"
+        return damaged, wrongly_black
 
 
-# Plain measures of an image's look. A network is trained to ignore them, so they show drift before its output does.
-
-
-def appearance(pixels: np.ndarray) -> dict[str, np.ndarray]:
-    """Of uint8 images of (count, height, width, 3), in grey levels. Sharpness is a ratio."""
-    red, green, blue = (pixels[..., channel].astype(np.float32) for channel in range(3))
-    grey = (red + green + blue) / 3
-    contrast = grey.std((1, 2))
-    edges = sum(np.abs(np.diff(grey, axis=axis)).sum((1, 2)) for axis in (1, 2)) / grey[0].size
-    return {
-        "brightness": grey.mean((1, 2)),
-        "contrast": contrast,
-        "sharpness": edges / (contrast + 1),
-        "saturation": (np.abs(red - green) + np.abs(green - blue) + np.abs(blue - red)).mean((1, 2)) / 2,
-    }
-
-
-def appearance_of(images: ImageSet, geometry: Geometry) -> dict[str, np.ndarray]:
-    parts = [appearance(block) for block in images.blocks(geometry)]
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+def _stored_remarks(file: Path) -> dict[int, list[str]]:
+    with suppress(FileNotFoundError, ValueError):
+        remarks = dict(json.loads(file.read_bytes()))
+        mark_used(file)
+        return remarks
+    return {}

@@ -23,114 +23,11 @@ from tst_utils.data.preprocessing import Geometry
 from tst_utils.errors import TstError, first_line
 from tst_utils.parallel import SharedContext
 
-# What is odd or wrong about images. Each kind is said once for a whole set.
-
-
-DARK, BLANK, CLIPPED, PAGES = "dark", "blank", "clipped", "pages"
-STORED = "It is set when training or calibrating, and stored with the model."
-SENTENCES = {
-    DARK: (
-        "use at most a quarter of their range of values, and so are nearly black",
-        f"--value-range gives the values of black and white, such as 0 4095 for 12 bits. {STORED}",
-    ),
-    BLANK: (
-        "are blank, since what is not transparent has the background's colour",
-        f"--background sets another, such as black. {STORED}",
-    ),
-    CLIPPED: ("have values outside --value-range", "Those count as black or white."),
-    PAGES: ("have several pages or frames", "Only the first is read."),
-}
-
-
-class FirstRemarks:
-    """Where images come one at a time, the first of a kind stands for all."""
-
-    def __init__(self) -> None:
-        self._said: set[str] = set()
-
-    def warn(self, image: str, kinds: Iterable[str]) -> None:
-        for kind in sorted(set(kinds) - self._said):
-            self._said.add(kind)
-            fact, remedy = SENTENCES[kind]
-            warn(f"{printable(image)}, and perhaps later images, {fact}. {remedy}")
-
-
-class Remarks:
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-        self._examples: dict[str, str] = {}
-
-    def add(self, image: str, kinds: Iterable[str]) -> None:
-        for kind in kinds:
-            self._counts[kind] += 1
-            self._examples.setdefault(kind, printable(image))
-
-    def sentences(self) -> list[str]:
-        return [
-            f"{self._counts[kind]:,} of the images, such as {self._examples[kind]}, {fact}. {remedy}"
-            for kind, (fact, remedy) in SENTENCES.items()
-            if kind in self._counts
-        ]
-
-
-def report_damaged(problems: list[str], skip: bool) -> None:
-    listing = "".join(f"\n  {problem}" for problem in sorted(problems))
-    if problems and not skip:
-        raise TstError(f"Cannot read {len(problems)} of the images. Mend them, or pass --skip-damaged:{listing}")
-    if problems:
-        say(f"Skipping {len(problems)} of the images:{listing}")
-
-
-# Files that Pillow refuses although every pixel is there.
-
-
-PNG_START = b"\x89PNG\r\n\x1a\n"
-PNG_CHUNKS_THAT_SHOW = (b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"IDAT", b"IEND")
-JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
-JPEG_FRAMES = (b"\xff\xc0\0", b"\xff\xc1\0", b"\xff\xc2\0")
-JPEG_SCAN = rb"\xff\xda\0.([\1-\4])"
-FILLER_BYTES = 64
-
-
-def _without_text_chunks(content: bytes) -> bytes | None:
-    """None if a chunk that the picture depends on is damaged."""
-    kept, start = [PNG_START], len(PNG_START)
-    while start + 12 <= len(content):
-        length, kind = struct.unpack_from(">I4s", content, start)
-        chunk = content[start : start + length + 12]
-        if kind in PNG_CHUNKS_THAT_SHOW:
-            if zlib.crc32(chunk[4:-4]).to_bytes(4) != chunk[-4:]:
-                return None
-            kept.append(chunk)
-        start += len(chunk)
-    return b"".join(kept)
-
-
-def _has_every_scan(jpeg: bytes) -> bool:
-    """A progressive JPEG that is cut between two scans decodes, to a blurred picture."""
-    frame = jpeg[max(jpeg.rfind(marker) for marker in JPEG_FRAMES) :]  # An earlier one is the thumbnail's.
-    finished = 0
-    for scan in re.finditer(JPEG_SCAN, frame, re.DOTALL):
-        channels = scan[1][0]
-        if len(band := frame[scan.end() + 2 * channels :][:3]) == 3 and not band[2] & 15:  # No lower bits follow.
-            finished += channels * (band[1] - band[0] + 1)
-    return len(frame) > 9 and finished >= 64 * frame[9]
-
-
-def repaired(content: bytes) -> list[bytes]:
-    """Mended copies of a file. They count only if all give the same pixels.
-
-    A JPEG gets its end marker after different fillers, so that a pixel which is missing would differ.
-    """
-    if content.startswith(JPEG_START) and _has_every_scan(content):
-        return [content + filler * FILLER_BYTES + JPEG_END for filler in (b"\x00", b"\x5a", b"\xb7")]
-    mended = _without_text_chunks(content) if content.startswith(PNG_START) else None
-    return [mended] if mended else []
-
-
-# One image's file to RGB pixels, as a viewer shows them.
-
-
+IMAGE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".avif"}
+    | {".jp2", ".heic", ".heif"}
+)
+SYSTEM_FILES = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"})
 MAX_PIXELS = 256_000_000  # The largest phone cameras take 200 million.
 MAX_FILE_BYTES = 1 << 30
 MAX_ASPECT_RATIO = 1000  # Scaling the shorter side of a thinner strip would exhaust memory.
@@ -149,67 +46,34 @@ UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 
+# The kinds of warning about an image that can be read, with what each says and its remedy.
+DARK, BLANK, CLIPPED, PAGES = "dark", "blank", "clipped", "pages"
+STORED = "It is set when training or calibrating, and stored with the model."
+SENTENCES = {
+    DARK: (
+        "use at most a quarter of their range of values, and so are nearly black",
+        f"--value-range gives the values of black and white, such as 0 4095 for 12 bits. {STORED}",
+    ),
+    BLANK: (
+        "are blank, since what is not transparent has the background's colour",
+        f"--background sets another, such as black. {STORED}",
+    ),
+    CLIPPED: ("have values outside --value-range", "Those count as black or white."),
+    PAGES: ("have several pages or frames", "Only the first is read."),
+}
+
 Encoded = bytes | Path
+"""An image file, or its content."""
 Decoded = tuple[Image.Image, list[str]]
-"""With the remarks that a user should hear."""
+"""An RGB image, and the kinds of warning about it."""
 
 
 class DamagedImage(TstError):
     """One image cannot be used. The message says why; the caller knows which."""
 
 
-@functools.cache
-def _readable_formats() -> list[str]:
-    Image.init()
-    for name in HEIF_DECODERS:
-        with suppress(ImportError):
-            importlib.import_module(name).register_heif_opener()
-    return [name for name in FORMATS if name in Image.OPEN]
-
-
-@contextmanager
-def _without_pillows_limit() -> Iterator[None]:
-    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        Image.MAX_IMAGE_PIXELS = limit
-
-
-PILLOW_UNLIMITED = SharedContext(_without_pillows_limit)
-"""Our limit is higher, and `_to_rgb` checks it from the header."""
-
-
-def _is_heif(encoded: Encoded) -> bool:
-    with encoded.open("rb") if isinstance(encoded, Path) else io.BytesIO(encoded) as file:
-        start = file.read(12)
-    return start[4:8] == b"ftyp" and start[8:] in HEIF_BRANDS
-
-
-def starts_like_an_image(path: Path) -> bool:
-    with suppress(Exception), PILLOW_UNLIMITED, Image.open(path, formats=_readable_formats()):
-        return True
-    with suppress(OSError):
-        return _is_heif(path)
-    return False
-
-
-def as_encoded(image: object) -> Encoded | Image.Image:
-    """Of an image that a program gave."""
-    if not isinstance(image, str | Path | bytes | Image.Image):
-        raise TstError(f"Expected a path, an image file's bytes or a PIL image, not {type(image).__name__}.")
-    return Path(image) if isinstance(image, str) else image
-
-
-def each_encoded(images: object) -> Iterator[Encoded | Image.Image]:
-    if isinstance(images, str | bytes) or not isinstance(images, Iterable):
-        raise TstError(f"Expected a list of images, not {type(images).__name__}.")
-    return map(as_encoded, images)
-
-
 def open_image(encoded: Encoded | Image.Image, geometry: Geometry) -> Decoded:
-    """At its own size. `geometry` has the value range and the background."""
+    """An image in RGB, at its own size. `geometry` has the value range and the background."""
     try:
         if isinstance(encoded, Image.Image):  # Pillow reads its pixels only now.
             return _to_rgb(encoded, geometry)
@@ -228,7 +92,7 @@ def _open_file(encoded: Encoded, geometry: Geometry) -> Decoded:
     try:
         return _open_whole_file(encoded, geometry)
     except (OSError, SyntaxError, ValueError) as error:
-        if mended := repaired(encoded.read_bytes() if isinstance(encoded, Path) else encoded):
+        if mended := _repaired(encoded.read_bytes() if isinstance(encoded, Path) else encoded):
             with suppress(OSError, SyntaxError, ValueError):
                 first, *others = (_open_whole_file(content, geometry) for content in mended)
                 if all(other[0].tobytes() == first[0].tobytes() for other in others):
@@ -248,7 +112,7 @@ def _open_whole_file(encoded: Encoded, geometry: Geometry) -> Decoded:
 
 
 def _to_rgb(image: Image.Image, geometry: Geometry) -> Decoded:
-    """Upright, 8 bits a channel, and over the background where it is transparent."""
+    """The image upright, with 8 bits a channel, and over the background where it is transparent."""
     if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_ASPECT_RATIO * min(image.size):
         raise DamagedImage(
             f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels or sides of {MAX_ASPECT_RATIO}:1"
@@ -268,14 +132,14 @@ def _to_rgb(image: Image.Image, geometry: Geometry) -> Decoded:
 
 
 def _has_pages(image: Image.Image) -> bool:
-    """A phone's JPEG has a preview or a depth map as its second frame."""
+    """Whether a file has several pictures. The preview or the depth map in a phone's JPEG does not count."""
     with suppress(Exception):  # A fault in a later page does not harm the first.
         return image.format != "MPO" and getattr(image, "is_animated", False)
     return False
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
-    """Pillow's own function writes the EXIF data anew, and fails on any odd entry."""
+    """The turn that EXIF data asks for. Pillow's `exif_transpose` writes that data anew, and fails on odd entries."""
     with suppress(Exception):  # Viewers show such an image as it is stored.
         return UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     return None
@@ -308,39 +172,151 @@ def _over_background(image: Image.Image, geometry: Geometry, remarks: list[str])
     return flat
 
 
+@functools.cache
+def _readable_formats() -> list[str]:
+    Image.init()
+    for name in HEIF_DECODERS:
+        with suppress(ImportError):
+            importlib.import_module(name).register_heif_opener()
+    return [name for name in FORMATS if name in Image.OPEN]
+
+
+@contextmanager
+def _without_pillows_limit() -> Iterator[None]:
+    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = limit
+
+
+PILLOW_UNLIMITED = SharedContext(_without_pillows_limit)
+"""A context without Pillow's limit on pixels. Ours is higher, and `_to_rgb` checks it from the header."""
+
+
+def _is_heif(encoded: Encoded) -> bool:
+    with encoded.open("rb") if isinstance(encoded, Path) else io.BytesIO(encoded) as file:
+        start = file.read(12)
+    return start[4:8] == b"ftyp" and start[8:] in HEIF_BRANDS
+
+
+def as_encoded(image: object) -> Encoded | Image.Image:
+    """An image that a program gave, as `open_image` takes it."""
+    if not isinstance(image, str | Path | bytes | Image.Image):
+        raise TstError(f"Expected a path, an image file's bytes or a PIL image, not {type(image).__name__}.")
+    return Path(image) if isinstance(image, str) else image
+
+
+def each_encoded(images: object) -> Iterator[Encoded | Image.Image]:
+    if isinstance(images, str | bytes) or not isinstance(images, Iterable):
+        raise TstError(f"Expected a list of images, not {type(images).__name__}.")
+    return map(as_encoded, images)
+
+
+# Files that Pillow refuses although every pixel is there. Its LOAD_TRUNCATED_IMAGES would invent missing pixels too.
+
+
+PNG_START = b"\x89PNG\r\n\x1a\n"
+PNG_CHUNKS_THAT_SHOW = (b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"IDAT", b"IEND")
+JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
+JPEG_FRAMES = (b"\xff\xc0\0", b"\xff\xc1\0", b"\xff\xc2\0")
+JPEG_SCAN = rb"\xff\xda\0.([\1-\4])"
+FILLER_BYTES = 64
+
+
+def _repaired(content: bytes) -> list[bytes]:
+    """Mended copies of a file. They count only if all give the same pixels.
+
+    A JPEG gets its end marker after different fillers, so that a pixel which is missing would differ.
+    """
+    if content.startswith(JPEG_START) and _has_every_scan(content):
+        return [content + filler * FILLER_BYTES + JPEG_END for filler in (b"\x00", b"\x5a", b"\xb7")]
+    mended = _without_text_chunks(content) if content.startswith(PNG_START) else None
+    return [mended] if mended else []
+
+
+def _has_every_scan(jpeg: bytes) -> bool:
+    """Whether a JPEG has all its scans. A progressive one that is cut between two decodes, to a blurred picture."""
+    frame = jpeg[max(jpeg.rfind(marker) for marker in JPEG_FRAMES) :]  # An earlier one is the thumbnail's.
+    finished = 0
+    for scan in re.finditer(JPEG_SCAN, frame, re.DOTALL):
+        channels = scan[1][0]
+        if len(band := frame[scan.end() + 2 * channels :][:3]) == 3 and not band[2] & 15:  # No lower bits follow.
+            finished += channels * (band[1] - band[0] + 1)
+    return len(frame) > 9 and finished >= 64 * frame[9]
+
+
+def _without_text_chunks(content: bytes) -> bytes | None:
+    """A PNG with only the chunks that its picture depends on, or None if one of those is damaged."""
+    kept, start = [PNG_START], len(PNG_START)
+    while start + 12 <= len(content):
+        length, kind = struct.unpack_from(">I4s", content, start)
+        chunk = content[start : start + length + 12]
+        if kind in PNG_CHUNKS_THAT_SHOW:
+            if zlib.crc32(chunk[4:-4]).to_bytes(4) != chunk[-4:]:
+                return None
+            kept.append(chunk)
+        start += len(chunk)
+    return b"".join(kept)
+
+
+# Warnings and errors about a whole set of images. Each kind is said once.
+
+
+class Remarks:
+    """Warnings about a whole set of images: a count and an example of each kind."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._examples: dict[str, str] = {}
+
+    def add(self, image: str, kinds: Iterable[str]) -> None:
+        for kind in kinds:
+            self._counts[kind] += 1
+            self._examples.setdefault(kind, printable(image))
+
+    def sentences(self) -> list[str]:
+        return [
+            f"{self._counts[kind]:,} of the images, such as {self._examples[kind]}, {fact}. {remedy}"
+            for kind, (fact, remedy) in SENTENCES.items()
+            if kind in self._counts
+        ]
+
+
+class FirstRemarks:
+    """Warnings about images that come one at a time, where the first of each kind stands for all."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def warn(self, image: str, kinds: Iterable[str]) -> None:
+        for kind in sorted(set(kinds) - self._said):
+            self._said.add(kind)
+            fact, remedy = SENTENCES[kind]
+            warn(f"{printable(image)}, and perhaps later images, {fact}. {remedy}")
+
+
+def report_damaged(problems: list[str], skip: bool) -> None:
+    listing = "".join(f"\n  {problem}" for problem in sorted(problems))
+    if problems and not skip:
+        raise TstError(f"Cannot read {len(problems)} of the images. Mend them, or pass --skip-damaged:{listing}")
+    if problems:
+        say(f"Skipping {len(problems)} of the images:{listing}")
+
+
 # Which files under a folder are images.
 
 
-IMAGE_SUFFIXES = frozenset(
-    {
-        ".jpg",
-        ".jpeg",
-        ".jpe",
-        ".jfif",
-        ".png",
-        ".webp",
-        ".tif",
-        ".tiff",
-        ".bmp",
-        ".gif",
-        ".ppm",
-        ".pgm",
-        ".avif",
-        ".jp2",
-    }
-    | {".heic", ".heif"}
-)
-SYSTEM_FILES = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"})
-
-
 def entries(folder: Path) -> Iterator[Path]:
-    """Only the names are held, since a million paths would take a gigabyte."""
+    """A folder's entries in order, without hidden and system files. A million paths at once would take a gigabyte."""
     names = [name for name in os.listdir(folder) if name[0] != "." and name.lower() not in SYSTEM_FILES]  # noqa: PTH208
     names.sort(key=lambda name: unicodedata.normalize("NFC", name))
     return (folder / name for name in names)
 
 
 def walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """The files below a folder, in order and through links."""
     ancestors = ancestors or frozenset(parent.resolve() for parent in Path(os.path.abspath(folder)).parents)  # noqa: PTH100
     if (real := folder.resolve()) in ancestors:  # A link back to a parent.
         return
@@ -353,12 +329,16 @@ def has_image_suffix(path: Path) -> bool:
 
 
 def is_image(path: Path) -> bool:
-    """By its extension, or without one, by its first bytes. `scan.001` has none."""
+    """Whether a file is an image: by its extension, or by its first bytes if it has none, as `scan.001`."""
     if has_image_suffix(path):
         return True
     if (path.suffix[1:2].isalpha() and len(path.suffix) <= 5) or not path.is_file():
         return False
-    return starts_like_an_image(path)
+    with suppress(Exception), PILLOW_UNLIMITED, Image.open(path, formats=_readable_formats()):
+        return True
+    with suppress(OSError):
+        return _is_heif(path)
+    return False
 
 
 def each_image(folder: Path) -> Iterator[Path]:

@@ -13,36 +13,14 @@ from tst_utils import limits
 from tst_utils.config.inputs import PixelSettings
 from tst_utils.errors import TstError
 
+LUMA = (0.299, 0.587, 0.114)  # The shares of red, green and blue in grey, as in Pillow and torchvision.
+INTERPOLATIONS = ("nearest", "bilinear", "bicubic")
 CHANNEL_RANGE = 1e9  # Far beyond any mean or deviation, and well within float32.
-
-
-def _is_number(value: Any, kind: type) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool)
-
-
-def _are_sides(values: Any) -> bool:
-    return isinstance(values, tuple) and len(values) == 2 and all(_is_number(v, Integral) and v > 0 for v in values)
-
-
-def _are_channel_values(values: Any, least: float) -> bool:
-    return len(values) == 3 and all(_is_number(value, Real) and least < value < CHANNEL_RANGE for value in values)
-
-
-def _is_range(values: Any) -> bool:
-    is_pair = isinstance(values, tuple) and len(values) == 2 and all(_is_number(value, Real) for value in values)
-    return is_pair and -math.inf < values[0] < values[1] < math.inf
-
-
-def _is_colour(name: Any) -> bool:
-    try:
-        return isinstance(name, str) and len(ImageColor.getrgb(name)) == 3
-    except ValueError:
-        return False
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """Decode, resize, then crop the centre, with black where the crop is the larger. Sizes are (height, width)."""
+    """How an image is decoded, resized and cropped at its centre. Sizes are (height, width); padding is black."""
 
     size: tuple[int, int]
     resize: int | tuple[int, int] | None = None
@@ -72,7 +50,7 @@ class Geometry:
             raise TstError(f"--background takes a colour, such as black or '#808080', not {self.background!r}.")
 
     def to_dict(self) -> dict[str, Any]:
-        """Without what is not set, so that digests from before those fields stay the same."""
+        """The fields that are set, so that digests from before the optional ones stay the same."""
         return {name: value for name, value in asdict(self).items() if value is not None or name == "resize"}
 
     def resized(self, height: int, width: int) -> tuple[int, int]:
@@ -97,7 +75,7 @@ class Geometry:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Build one with `Preprocessing.of`."""
+    """How an image is resized, cropped and normalised for a model. Build one with `Preprocessing.of`."""
 
     geometry: Geometry
     mean: tuple[float, ...]
@@ -129,17 +107,13 @@ class Preprocessing:
         resize = np.asarray(resize).tolist()  # A NumPy number could not be stored.
         if len(mean) != 3 or len(std) != 3 or min(*std, height, width) <= 0:
             raise TstError("Preprocessing needs a positive size, three means and three positive standard deviations.")
-        if (resize or max(height, width)) < max(height, width) or interpolation not in (
-            "nearest",
-            "bilinear",
-            "bicubic",
-        ):
+        if (resize or max(height, width)) < max(height, width) or interpolation not in INTERPOLATIONS:
             raise TstError("Preprocessing needs a `resize` of at least `size`, and nearest, bilinear or bicubic.")
         geometry = Geometry((height, width), resize, interpolation, round_crop=True)
         return cls(geometry, tuple(map(float, mean)), tuple(map(float, std)))
 
     def normalised(self, images: np.ndarray) -> np.ndarray:
-        """From uint8 of (count, height, width, 3) to float32 of (count, 3, height, width), as `ToInput` does."""
+        """A model's float32 input of (count, 3, height, width) for uint8 images, as `ToInput` gives it."""
         mean, std = np.array(self.mean, np.float32), np.array(self.std, np.float32)
         # Tiled along a row, since a broadcast over three values defeats vectorisation.
         scale, offset = (np.tile(values, (images.shape[2], 1)) for values in (1 / (255 * std), -mean / std))
@@ -147,7 +121,7 @@ class Preprocessing:
         return (pixels[..., ::-1].copy() if self.bgr else pixels).transpose(0, 3, 1, 2)
 
     def with_pixels(self, flags: PixelSettings) -> Self:
-        """With the value range and the background that were asked for. One value is the range from 0."""
+        """A copy with the value range and the background that flags ask for. One value is the range from 0."""
         value_range = (0.0, *flags.value_range) if len(flags.value_range) == 1 else flags.value_range
         geometry = replace(
             self.geometry,
@@ -165,3 +139,27 @@ class Preprocessing:
         fields: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in values.items()}
         mean, std, bgr = fields.pop("mean"), fields.pop("std"), fields.pop("bgr", False)
         return cls(Geometry(**fields), mean, std, bgr)
+
+
+def _is_number(value: Any, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+def _are_sides(values: Any) -> bool:
+    return isinstance(values, tuple) and len(values) == 2 and all(_is_number(v, Integral) and v > 0 for v in values)
+
+
+def _are_channel_values(values: Any, least: float) -> bool:
+    return len(values) == 3 and all(_is_number(value, Real) and least < value < CHANNEL_RANGE for value in values)
+
+
+def _is_range(values: Any) -> bool:
+    is_pair = isinstance(values, tuple) and len(values) == 2 and all(_is_number(value, Real) for value in values)
+    return is_pair and -math.inf < values[0] < values[1] < math.inf
+
+
+def _is_colour(name: Any) -> bool:
+    try:
+        return isinstance(name, str) and len(ImageColor.getrgb(name)) == 3
+    except ValueError:
+        return False

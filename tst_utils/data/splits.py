@@ -12,7 +12,7 @@ from tst_utils.config.inputs import DataSettings
 from tst_utils.config.names import locate_shift
 from tst_utils.config.stages import Locations
 from tst_utils.console import Description, Note, say, warn
-from tst_utils.data.classes import respelt
+from tst_utils.data.classes import respelt, sorted_classes
 from tst_utils.data.datasets import DATASETS, built_in_source, dataset_spec, demo_source
 from tst_utils.data.groups import (
     NO_GROUPS,
@@ -25,16 +25,17 @@ from tst_utils.data.groups import (
     stratified_split,
     thumbnails_of,
 )
-from tst_utils.data.images import ImageSet, Source, fingerprints_of, sorted_classes
-from tst_utils.data.listing import number_groups
+from tst_utils.data.images import ImageSet, Source, fingerprints_of
 from tst_utils.data.pixels import Remarks, report_damaged
 from tst_utils.data.preprocessing import Geometry
-from tst_utils.data.user_data import NO_FLAGS, unlabelled_source, user_sources
+from tst_utils.data.user_data import last_split_name, unlabelled_source, user_sources
 from tst_utils.data.vocabulary import SPLITS
 from tst_utils.errors import TstError, some
 from tst_utils.parallel import ALONE, Processes
 from tst_utils.storage.cache import cache_root
 from tst_utils.storage.files import digest
+
+UNEQUAL_RATIO = 5
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Part:
         return tuple(name for name in self.source.classes if name not in self.dropped)
 
     def only(self, classes: Collection[str]) -> "Part":
+        """The rows of these classes."""
         known, labels = np.isin(self.source.classes, list(classes)), self.source.labels[self.rows]
         dropped = (self.source.classes[label] for label in np.unique(labels[~known[labels]]))
         return replace(self, rows=self.rows[known[labels]], dropped=(*self.dropped, *dropped))
@@ -76,6 +78,8 @@ class Part:
 
 @dataclass(frozen=True)
 class Splits:
+    """A data set's decoded splits, with the rows of their sources that they came from."""
+
     sets: dict[str, ImageSet]
     parts: dict[str, Part]
     classes: tuple[str, ...]
@@ -93,6 +97,7 @@ class Splits:
         return ~np.isin(self.sets["val"].grouping, self.seen.get("val", ()))
 
     def without(self, masks: Mapping[str, np.ndarray]) -> "Splits":
+        """These splits without the images that a mask of their split marks."""
         sets, parts = dict(self.sets), dict(self.parts)
         for split, mask in masks.items():
             if mask.any():
@@ -107,7 +112,7 @@ class Splits:
 
 @dataclass(frozen=True)
 class DataAccess:
-    """Where data is kept, and how much of it to take."""
+    """Finds a data set by its name or place, divides it into splits, and decodes as much of them as is asked for."""
 
     data_dir: Path | None = None
     cache_dir: Path | None = None
@@ -116,14 +121,14 @@ class DataAccess:
     skip_damaged: bool = False
     fetch_built_in: bool = True
     processes: Processes = ALONE
-    layout: DataSettings = NO_FLAGS
-    """Of the labelled data that a command is about. Its OOD and shifted images are read without these flags."""
+    layout: DataSettings = field(default_factory=DataSettings)
+    """The flags that say how a command's labelled data is read. They do not apply to OOD and shifted images."""
     quiet: bool = False
-    """For a check that only compares the data, and need not say how it was read."""
+    """Whether to keep silent on how the data was read, as a check that only compares it does."""
 
     @classmethod
     def of(cls, settings: Locations, processes: Processes) -> "DataAccess":
-        """From those of these fields that a command's settings have."""
+        """A loader with those of its fields that a command's settings have."""
         shared = {own.name for own in dataclasses.fields(cls)} & vars(settings).keys()
         return cls(
             processes=processes, layout=DataSettings.of(settings), **{name: getattr(settings, name) for name in shared}
@@ -141,7 +146,7 @@ class DataAccess:
         return Path(chosen) if chosen else None
 
     def sources(self, dataset: str) -> dict[str, Source]:
-        """All processes must call this. One fetches, and all get its outcome."""
+        """The splits that a data set has. All processes must call this: one fetches, and all get its outcome."""
         return self.processes.main_first(lambda: self._sources(dataset))
 
     def _sources(self, dataset: str) -> dict[str, Source]:
@@ -155,16 +160,10 @@ class DataAccess:
             if self.data.name == Path(dataset).name:
                 places.append(self.data)
             dataset = next((str(place) for place in places if place.exists()), dataset)
-        sources = user_sources(dataset, self.cache, self.processes, self.layout, self.quiet)
-        for line in number_groups(list(sources.values()), self.layout.group_column):
-            for source in sources.values():
-                source.notes = (*source.notes, line)
-            if not self.quiet:
-                say(line)
-        return sources
+        return user_sources(dataset, self.cache, self.processes, self.layout, self.quiet)
 
     def divide(self, dataset: str, sources: dict[str, Source], by_groups: bool = False) -> dict[str, Part]:
-        """Make the splits that the data lacks."""
+        """The train, val and test parts for training. Those that the data lacks are cut from its others."""
         parts = {split: Part.whole(source, by_groups) for split, source in sources.items()}
         if "train" not in parts:
             raise TstError(f"{dataset} has no training split, only {some(list(parts))}.")
@@ -178,7 +177,7 @@ class DataAccess:
         return {split: parts[split] for split in SPLITS}
 
     def digests(self, parts: dict[str, Part]) -> dict[str, str]:
-        """Of the files and labels behind each part, without decoding an image."""
+        """A digest of the files and labels behind each part, without decoding an image."""
         found = {}
         for split, whole in parts.items():
             source, rows = whole.source, whole.limited(self.limit, self.split_seed).rows
@@ -199,10 +198,21 @@ class DataAccess:
         if empty := [split for split, part in parts.items() if not len(part.rows)]:
             others = f" Its classes {some(test_only)} are in no other split." if test_only else ""
             raise TstError(f"{dataset} has too few images to fill its {empty[0]} split.{others}")
-        geometry = stored_geometry(dataset, geometry)
-        sets = {}
+        sets, parts, warnings = self._decode(parts, stored_geometry(dataset, geometry), index)
+        if empty := [split for split, images in sets.items() if not len(images)]:
+            raise TstError(f"No image in the {empty[0]} split of {dataset} can be read.")
+        for warning in warnings:
+            warn(warning)
+        val_from_train = "val" in parts and "train" in parts and parts["val"].source is parts["train"].source
+        notes = (*next(iter(parts.values())).source.notes, *warnings)
+        return Splits(sets, parts, classes, val_from_train, test_only, notes)
+
+    def _decode(
+        self, parts: dict[str, Part], geometry: Geometry, index: Mapping[str, int]
+    ) -> tuple[dict[str, ImageSet], dict[str, Part], list[str]]:
+        """Each part's images with `index` for their labels, the parts without damaged rows, and the warnings."""
+        sets, readable, remarks = {}, dict(parts), Remarks()
         problems: list[str] = []
-        remarks = Remarks()
         for source in dict.fromkeys(part.source for part in parts.values()):
             # Splits that were cut from one source share a store, so they can be cut again once their copies are known.
             own = {split: part for split, part in parts.items() if part.source is source}
@@ -214,20 +224,13 @@ class DataAccess:
             renumbered = np.array([index.get(name, -1) for name in source.classes])
             images = replace(images, labels=renumbered[images.labels])
             for split, part in own.items():
-                whole = np.setdiff1d(rows.searchsorted(part.rows), list(damaged))
-                sets[split], parts[split] = images.subset(whole), replace(part, rows=rows[whole])
-        sets = {split: sets[split] for split in parts}
+                positions = np.setdiff1d(rows.searchsorted(part.rows), list(damaged))
+                sets[split], readable[split] = images.subset(positions), replace(part, rows=rows[positions])
         report_damaged(problems, self.skip_damaged)
-        if empty := [split for split, images in sets.items() if not len(images)]:
-            raise TstError(f"No image in the {empty[0]} split of {dataset} can be read.")
-        val_from_train = "val" in parts and "train" in parts and parts["val"].source is parts["train"].source
-        for sentence in remarks.sentences():
-            warn(sentence)
-        notes = (*next(iter(parts.values())).source.notes, *remarks.sentences())
-        return Splits(sets, parts, classes, val_from_train, test_only, notes)
+        return {split: sets[split] for split in parts}, readable, remarks.sentences()
 
     def ood_source(self, name: str) -> Source:
-        """All processes must call this too."""
+        """The images of an OOD set. All processes must call this."""
         return self.processes.main_first(lambda: self._ood_source(name))
 
     def _ood_source(self, name: str) -> Source:
@@ -250,12 +253,8 @@ class DataAccess:
         return self.load(name, {"ood": Part.whole(self.ood_source(name))}, geometry).sets["ood"]
 
 
-def last_split_name(sources: Mapping[str, Source]) -> str:
-    """The test split, or the nearest to it that the data has."""
-    return max(sources, key=SPLITS.index)
-
-
 def chosen_split(data: str, sources: Mapping[str, Source], asked_for: str | None) -> str:
+    """The split that --split names, or else the last one that the data has."""
     split = asked_for or last_split_name(sources)
     if split not in sources:
         raise TstError(f"{data} has no {split} split, only {some(list(sources))}.")
@@ -265,7 +264,7 @@ def chosen_split(data: str, sources: Mapping[str, Source], asked_for: str | None
 
 
 def stored_geometry(dataset: str, geometry: Geometry) -> Geometry:
-    """Built-in sets keep their own size, and are resized on the device."""
+    """The geometry at which a data set is decoded. Built-in sets keep their size, and are resized on the device."""
     return Geometry((DATASETS[dataset].side,) * 2) if dataset in DATASETS else geometry
 
 
@@ -280,6 +279,34 @@ def classes_of(parts: list[Part]) -> tuple[str, ...]:
     return next((part.classes for part in parts if set(part.classes) == names), None) or sorted_classes(names)
 
 
+def data_warnings(splits: Splits) -> list[str]:
+    """Warn of what would make the data's figures misleading, and return that after the notes on how it was read."""
+    warnings = []
+    in_any = {label for images in splits.sets.values() for label in np.unique(images.labels).tolist()}
+    for split, images in splits.sets.items():
+        if absent := [splits.classes[label] for label in sorted(in_any - set(images.labels.tolist()))]:
+            warnings.append(f"The {split} split has no image of {some(absent)}.")
+    if splits.test_only:
+        warnings.append(f"Test images of {some(splits.test_only)} are left out: no other split has that class.")
+    warnings += _unequal_classes(splits)
+    for warning in warnings:
+        warn(warning)
+    return [*splits.notes, *warnings]
+
+
+def _unequal_classes(splits: Splits) -> list[str]:
+    counts = np.bincount(splits.sets["val"].labels)
+    present = np.flatnonzero(counts)
+    rare, common = present[counts[present].argmin()], counts.argmax()
+    if counts[common] < UNEQUAL_RATIO * counts[rare]:
+        return []
+    return [
+        f"The classes are very unequal: the val split has {counts[common]:,} images of {splits.classes[common]} and "
+        f"{counts[rare]:,} of {splits.classes[rare]}. The probabilities are calibrated for these shares, and the "
+        "figures say little about the rare classes."
+    ]
+
+
 # Splits that share no group: no patient, video or photo has images in two of them.
 
 
@@ -288,7 +315,7 @@ Traces = dict[str, np.ndarray]
 
 
 def traces_of(splits: Splits, name: str, blocks: Iterable[np.ndarray] | None = None) -> Traces:
-    """With a row for each image of a split. `blocks` are its pixels at another size."""
+    """What each image of a split is known by. `blocks` are its pixels at another size."""
     part = splits.parts[name]
     found = [(thumbnails_of(block), fingerprints_of(block)) for block in blocks or splits.sets[name].blocks()]
     thumbnails, fingerprints = map(np.concatenate, zip(*found, strict=True))
@@ -297,7 +324,7 @@ def traces_of(splits: Splits, name: str, blocks: Iterable[np.ndarray] | None = N
 
 
 def with_groups(splits: Splits, seen: Mapping[str, Traces], own: Sequence[Traces] = ()) -> Splits:
-    """With the groups that columns, copies and chains of both make, across all splits.
+    """The splits with the groups that columns, copies and chains of both make, across all splits.
 
     `seen` are the images that a run knows, as in `Splits.seen`. `own` has each split at the size of those.
     """
@@ -320,7 +347,7 @@ def with_groups(splits: Splits, seen: Mapping[str, Traces], own: Sequence[Traces
 
 
 def cut_by_groups(splits: Splits, seed: int) -> Splits:
-    """Splits that were cut from one source, and share a group, are cut again. They keep their shares, of the groups."""
+    """The splits, cut again where those from one source share a group. They keep their shares, of the groups."""
     sets, parts = dict(splits.sets), dict(splits.parts)
     for source in dict.fromkeys(part.source for part in parts.values()):
         names = [name for name in reversed(sets) if parts[name].source is source]
@@ -339,7 +366,7 @@ def cut_by_groups(splits: Splits, seed: int) -> Splits:
 
 
 def shared_with_earlier(splits: Splits) -> dict[str, np.ndarray]:
-    """For val and test, a mask of the images whose group the model has learnt from, or an earlier split has."""
+    """A mask for val and for test, of the images whose group the model has learnt from, or an earlier split has."""
     earlier, masks = splits.seen.get("train", np.zeros(0, np.int64)), {}
     for name, images in splits.sets.items():
         if name != "train":
@@ -365,7 +392,7 @@ def ineligible_images(splits: Splits, seed: int) -> dict[str, np.ndarray]:
 
 
 def note_groups(splits: Splits, note: Note) -> None:
-    """Say what was found, with examples to look at."""
+    """Say which groups were found and which images are left out, with examples to look at."""
     groups = np.concatenate([images.grouping for images in splits.sets.values()])
     if (counts := np.bincount(groups)).max() > 1:
         largest = [
@@ -386,37 +413,3 @@ def note_groups(splits: Splits, note: Note) -> None:
                 f"Leaving out {mask.sum():,} of the {len(mask):,} {name} images, such as "
                 f"{part.source.describe(part.rows[mask.argmax()])}. Each is {other}, a copy of one, or in its group."
             )
-
-
-# What in a user's data would make its figures misleading.
-
-
-UNEQUAL_RATIO = 5
-
-
-def _unequal_classes(splits: Splits) -> list[str]:
-    counts = np.bincount(splits.sets["val"].labels)
-    present = np.flatnonzero(counts)
-    rare, common = present[counts[present].argmin()], counts.argmax()
-    if counts[common] < UNEQUAL_RATIO * counts[rare]:
-        return []
-    return [
-        f"The classes are very unequal: the val split has {counts[common]:,} images of {splits.classes[common]} and "
-        f"{counts[rare]:,} of {splits.classes[rare]}. The probabilities are calibrated for these shares, and the "
-        "figures say little about the rare classes."
-    ]
-
-
-def data_warnings(splits: Splits) -> list[str]:
-    """Warn of each flaw, and return the warnings after the notes on how the data was read."""
-    warnings = []
-    in_any = {label for images in splits.sets.values() for label in np.unique(images.labels).tolist()}
-    for split, images in splits.sets.items():
-        if absent := [splits.classes[label] for label in sorted(in_any - set(images.labels.tolist()))]:
-            warnings.append(f"The {split} split has no image of {some(absent)}.")
-    if splits.test_only:
-        warnings.append(f"Test images of {some(splits.test_only)} are left out: no other split has that class.")
-    warnings += _unequal_classes(splits)
-    for warning in warnings:
-        warn(warning)
-    return [*splits.notes, *warnings]

@@ -20,37 +20,21 @@ from tst_utils.errors import TstError, reading
 from tst_utils.storage.cache import mark_used
 from tst_utils.storage.files import atomic_path, digest, open_output, require_disk, waiting_lock, write_atomically
 
-# Named arrays or tensors in a safetensors file, with plain values and a checksum. Nothing here is pickled.
-
+CHECKSUM_BYTES = 16
 
 T = TypeVar("T")
 Library = Literal["numpy", "torch"]
 
 
-def _raw_bytes(values: Any) -> memoryview:
-    if isinstance(values, np.ndarray):
-        return values.reshape(-1).view(np.uint8).data
-    uint8 = sys.modules["torch"].uint8  # Whoever has a tensor has loaded torch.
-    return values.detach().cpu().contiguous().reshape(-1).view(uint8).numpy().data
-
-
-def arrays_digest(arrays: Mapping[str, Any]) -> str:
-    """The same for an array and for a tensor of its values."""
-    parts = []
-    for name, values in sorted(arrays.items()):
-        dtype = "torch." + str(values.dtype).removeprefix("torch.")
-        parts.append(digest(name, dtype, list(values.shape), _raw_bytes(values)))
-    return digest(*parts)
-
-
 def save_arrays(path: Path, arrays: Mapping[str, Any], library: Library, info: dict[str, Any] | None = None) -> None:
-    """The arrays must be contiguous."""
+    """Write contiguous arrays or tensors as safetensors, with the plain values of `info` and a checksum."""
     metadata = {"tst": json.dumps({**(info or {}), "checksum": arrays_digest(arrays)})}
     # Written by us, since save_file ignores the umask and hides the errno of a full disk.
     write_atomically(path, pkgutil.resolve_name(f"safetensors.{library}:save")(dict(arrays), metadata))
 
 
 def load_info(path: Path) -> dict[str, Any]:
+    """The `info` that `save_arrays` stored, without reading the arrays."""
     check_weights_path(path)
     with reading(path), safetensors.safe_open(path, "numpy") as file:
         return json.loads((file.metadata() or {}).get("tst", "{}"))
@@ -67,16 +51,30 @@ def load_arrays(path: Path, library: Library) -> dict[str, Any]:
     return arrays
 
 
+def arrays_digest(arrays: Mapping[str, Any]) -> str:
+    """A digest of named arrays, which is the same for tensors of the same values."""
+    parts = []
+    for name, values in sorted(arrays.items()):
+        dtype = "torch." + str(values.dtype).removeprefix("torch.")
+        parts.append(digest(name, dtype, list(values.shape), _raw_bytes(values)))
+    return digest(*parts)
+
+
+def _raw_bytes(values: Any) -> memoryview:
+    if isinstance(values, np.ndarray):
+        return values.reshape(-1).view(np.uint8).data
+    uint8 = sys.modules["torch"].uint8  # Whoever has a tensor has loaded torch.
+    return values.detach().cpu().contiguous().reshape(-1).view(uint8).numpy().data
+
+
 def prefixed(prefix: str, arrays: Mapping[str, T]) -> dict[str, T]:
     return {f"{prefix}/{name}": values for name, values in arrays.items()}
 
 
 def section(prefix: str, arrays: Mapping[str, T]) -> dict[str, T]:
+    """The arrays that `prefixed` put under a prefix, by their own names."""
     start = f"{prefix}/"
     return {name.removeprefix(start): values for name, values in arrays.items() if name.startswith(start)}
-
-
-# Arrays for other tools.
 
 
 def write_npz(path: Path, arrays: Mapping[str, Any], comment: bytes = b"") -> None:
@@ -89,6 +87,7 @@ def write_npz(path: Path, arrays: Mapping[str, Any], comment: bytes = b"") -> No
 
 
 def comment_of(path: Path) -> bytes:
+    """The comment that `write_npz` gave a file. It is empty for any other file."""
     with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         return archive.comment
     return b""
@@ -97,7 +96,14 @@ def comment_of(path: Path) -> bytes:
 # The cache's file: a memory-mapped .npy array followed by a checksum, which NumPy ignores.
 
 
-CHECKSUM_BYTES = 16
+def cached_array(path: Path, length: int, blocks: Callable[[], Iterable[np.ndarray]]) -> np.ndarray:
+    """Read the array, building it first if need be. Of several jobs that want it, one builds it."""
+    if (array := read_array(path)) is not None:
+        return array
+    with waiting_lock(path):
+        if not path.exists():
+            write_array(path, length, blocks())
+        return map_array(path)
 
 
 def write_array(path: Path, length: int, blocks: Iterable[np.ndarray]) -> None:
@@ -144,13 +150,3 @@ def read_array(path: Path) -> np.ndarray | None:
 def map_array(path: Path) -> np.ndarray:
     # Read-only: Linux refuses a copy-on-write map that is larger than its memory.
     return np.asarray(np.load(path, mmap_mode="r"))
-
-
-def cached_array(path: Path, length: int, blocks: Callable[[], Iterable[np.ndarray]]) -> np.ndarray:
-    """Read the array, building it first if need be. Of several jobs that want it, one builds it."""
-    if (array := read_array(path)) is not None:
-        return array
-    with waiting_lock(path):
-        if not path.exists():
-            write_array(path, length, blocks())
-        return map_array(path)

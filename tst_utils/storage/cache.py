@@ -25,23 +25,15 @@ class Entry:
 
 
 def cache_root(chosen: Path | None) -> Path:
+    """The cache's folder: that of --cache-dir, of TST_CACHE_DIR, or the user's own."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tst"
     return chosen or Path(os.environ.get("TST_CACHE_DIR") or default)
 
 
 def mark_used(path: Path) -> None:
-    """Pruning goes by last use."""
+    """Note that an entry is in use, since pruning goes by last use."""
     if os.access(path, os.W_OK):
         os.utime(path)
-
-
-def _state(path: Path) -> os.stat_result | None:
-    """None for what cannot be read as a file."""
-    with suppress(OSError, ValueError):
-        state = path.stat()
-        if stat.S_ISREG(state.st_mode) and os.access(path, os.R_OK):
-            return state
-    return None
 
 
 def files_digest(paths: Sequence[Path], root: Path, most_bytes: float = math.inf) -> str:
@@ -66,8 +58,17 @@ def files_digest(paths: Sequence[Path], root: Path, most_bytes: float = math.inf
     return found
 
 
+def _state(path: Path) -> os.stat_result | None:
+    """A file's status, or None for what cannot be read as a file."""
+    with suppress(OSError, ValueError):
+        state = path.stat()
+        if stat.S_ISREG(state.st_mode) and os.access(path, os.R_OK):
+            return state
+    return None
+
+
 def entries(root: Path) -> list[Entry]:
-    """The least recently used first. Locks, and files that a job may still be writing, are not entries."""
+    """The cache's entries, least recently used first. Locks and files that are still being written are none."""
     found = []
     for path in (path for kind in KINDS for path in root.glob(f"{kind}/*")):
         try:
