@@ -28,7 +28,7 @@ from tst_utils.errors import TstError, some
 from tst_utils.storage.files import digest
 
 IMAGE_ARRAYS = (*IMAGE_COLUMNS, *IMAGES_FOLDERS, "x")
-CLASS_LISTS = ("classes", "class_names", "label_names")
+CLASS_ARRAYS = ("classes", "class_names", "label_names")  # A further name would change the classes of stored runs.
 
 
 class ArrayImages(StoredImages):
@@ -78,7 +78,7 @@ def read_image_arrays(path: Path, settings: DataSettings, row_reader: RowReader 
 
 def _class_list(file: Table) -> Column | None:
     """The array that names the labels' numbers. One of such a name that repeats itself has each image's class."""
-    for array in file.all_named(CLASS_LISTS):
+    for array in file.all_named(CLASS_ARRAYS):
         _refuse_pickled(array, file)
         if 2 * len(set(array.texts)) > len(array):
             return array
