@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tst_utils.config.inputs import DataSettings, LabelSettings
+from tst_utils.data.columns import NUMBER, Column, Table, names_of
 from tst_utils.data.listing import NoLabels
-from tst_utils.data.tables import NUMBER, Column, Table, names_of
 from tst_utils.data.vocabulary import (
     ID_COLUMNS,
     LABEL_COLUMNS,

@@ -25,6 +25,7 @@ from tst_utils.data.class_columns import (
     numbered_classes,
     positions_in,
 )
+from tst_utils.data.columns import Column, Table, names_of
 from tst_utils.data.groups import NO_GROUPS, group_columns, grouping_of, merged, plain_id
 from tst_utils.data.labels import (
     IGNORED,
@@ -54,8 +55,9 @@ from tst_utils.data.predictions import (
     sums_to,
 )
 from tst_utils.data.score_columns import RANK_WORDS, Ranks, find_ranks, find_scores
-from tst_utils.data.tables import ARRAY_SUFFIXES, Column, Table, names_of, read_table
+from tst_utils.data.tables import ARRAY_SUFFIXES, read_table
 from tst_utils.data.vocabulary import (
+    CLASS_LISTS,
     CONFIDENCE_WORDS,
     FILLER_WORDS,
     GUESS_COLUMNS,
@@ -72,7 +74,6 @@ from tst_utils.errors import TstError, some
 # The parts of a file of predictions: the true classes, the scores, and what names their classes and rows.
 
 
-CLASS_LISTS = ("classes", "classes_", "class_names", "label_names", "target_names", "categories")
 IMAGE_IDS = (*PATH_COLUMNS, *ID_COLUMNS, "img_path", "sample_id", "uid", "uuid", "url", "image_url")
 FOLDER_COLUMNS = ("folder", "dir", "directory", "split", "subset", "dataset", "source", "batch", "shard")
 ONE_HOT_HEADER = re.compile(r"(?:label|true|y_true|target|truth|gt|actual|y|is)[_.]?((?<=[_.]).+|\d+)")
@@ -328,7 +329,7 @@ def _class_marked_by(column: Column) -> str:
 
 
 def _first_row_with(mark: str, columns: Sequence[Column]) -> int | None:
-    return min((row for column in columns if (row := column.first_with(mark)) is not None), default=None)
+    return min((row for column in columns if (row := column.first_row_with(mark)) is not None), default=None)
 
 
 def _stacked(columns: Sequence[Column], source: str) -> np.ndarray:

@@ -20,10 +20,10 @@ from tst_utils.data.class_columns import (
     numbered_families,
     numbers_of_columns,
 )
+from tst_utils.data.columns import NUMBER, Column
 from tst_utils.data.feature_set import chunk_rows
 from tst_utils.data.groups import group_columns, grouping_of, merged
 from tst_utils.data.labels import IGNORED, hot_positions, labels_in
-from tst_utils.data.tables import NUMBER, Column
 from tst_utils.data.vocabulary import CONFIDENCE_WORDS, distinct_names, words_of
 from tst_utils.errors import TstError, some
 from tst_utils.metrics.outcomes import log_softmax

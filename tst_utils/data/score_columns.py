@@ -17,8 +17,8 @@ from tst_utils.data.class_columns import (
     numbered_classes,
     numbered_families,
 )
+from tst_utils.data.columns import Column, names_of
 from tst_utils.data.predictions import ABOUT_ONE, LEAST_SUM_TOLERANCE, SURELY_PROBABILITIES, sums_to
-from tst_utils.data.tables import Column, names_of
 from tst_utils.data.vocabulary import (
     CONFIDENCE_WORDS,
     COUNTER_WORDS,

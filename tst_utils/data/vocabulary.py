@@ -25,13 +25,14 @@ SPLIT_COLUMNS = ("split", "set", "subset", "partition", "usage", "phase", "data_
 
 
 def _class_columns(*kinds: str) -> list[str]:
-    """Such as true_class_name and trueclassname, for the kind `true`."""
+    """Names such as true_class_name and trueclassname, for the kind `true`."""
     ends = ("", "_name", "_id", "_index", "_idx")
     names = [f"{kind}_{noun}{end}" for kind in kinds for noun in ("class", "label", "category") for end in ends]
     names += [f"{kind}{end}" for kind in kinds for end in ("_name", "_index", "_idx")]  # A prediction_id numbers rows.
     return [*names, *(name.replace("_", "") for name in names)]
 
 
+# The most usual names for the true classes, and then all of them.
 LABEL_COLUMNS = ("label", "labels", "class", "fine_label", "target", "category", "class_name", "y_true")
 TRUTH_COLUMNS = (
     *LABEL_COLUMNS,
@@ -52,6 +53,8 @@ NO_LABEL = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?", "unlabelled", "
 IMAGE_COLUMNS = ("image", "img", "picture", "photo")
 PATH_COLUMNS = ("path", "file", "filename", "file_name", "filepath", "file_path", "image_path", "image", "img")
 ID_COLUMNS = ("image_id", "img_id", "image_name", "img_name", "fname", "id", "id_code", "name")
+# Arrays with one name for each class, and not for each row.
+CLASS_LISTS = ("classes", "classes_", "class_names", "label_names", "target_names", "categories")
 
 LOGIT_WORDS = frozenset({"logit", "logits"})
 PROBABILITY_WORDS = frozenset(
@@ -67,7 +70,7 @@ COUNTER_WORDS = frozenset(
     {"fold", "seed", "epoch", "run", "model", "member", "trial", "top", "rank", "step", "split", "batch", "set"}
     | {"part", "session", "site", "feature", "features", "feat", "embedding", "embeddings", "emb"}
 )
-# Numbers that people keep beside their predictions.
+# Columns that people keep beside their predictions.
 NOT_A_CLASS = frozenset(
     {*PATH_COLUMNS, *GUESS_COLUMNS, *TRUTH_COLUMNS, *SPLIT_COLUMNS, *ID_COLUMNS}
     | {"index", "idx", "row", "epoch", "seed", "confidence", "correct", "loss", "weight", "sample_weight", "entropy"}
@@ -82,6 +85,7 @@ IMAGES_FOLDERS = ("images", "image", "imgs", "img", "photos", "pictures", "data"
 
 
 def column_key(header: str) -> str:
+    """A header as the lists above spell it: in lower case, with underscores."""
     return re.sub(r"[\s-]+", "_", header.strip().lower())
 
 
@@ -90,12 +94,12 @@ def letters_and_digits(name: str) -> str:
 
 
 def folded(text: str) -> str:
-    """Without a final full stop, and with plain letters for such as full-width ones."""
+    """The text without a final full stop, and with plain letters in place of full-width ones and the like."""
     return unicodedata.normalize("NFKC", text).removesuffix(".")
 
 
 def words_of(name: str) -> list[str]:
-    """`TrainingSet2` has the words training, set and 2."""
+    """The words and numbers of a name, in lower case: training, set and 2 for `TrainingSet2`."""
     return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
@@ -108,6 +112,6 @@ def split_named(name: str) -> str | None:
 
 
 def distinct_names(names: Sequence[str]) -> tuple[str, ...]:
-    """Two classes of one name, as ImageNet's two cranes, get their numbers added."""
+    """The names of classes, with its number added to each that repeats, as ImageNet's crane does."""
     counts = Counter(names)
     return tuple(f"{name} ({label})" if counts[name] > 1 else name for label, name in enumerate(names))
