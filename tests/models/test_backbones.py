@@ -4,14 +4,18 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import QUICK_EVALUATION, QUICK_HEAD, mean_result, refusal, run_tst
+import transformers
+from helpers import QUICK_EVALUATION, QUICK_HEAD, mean_result, random_images, refusal, run_tst
+from PIL import Image
 from torch import nn
 
 from tst_utils import Preprocessing, TstError
-from tst_utils.commands.study_dry_run import model_size
+from tst_utils.commands.study import model_size
 from tst_utils.config.stages import BaseConfig
+from tst_utils.data.augment import ToInput
 from tst_utils.models import build, networks, pretrained
 from tst_utils.models.backbone import Backbone
+from tst_utils.models.image_processor import from_processor
 from tst_utils.registry import BACKBONES
 from tst_utils.training.run import Run
 from tst_utils.training.stored_head import stored_heads
@@ -98,13 +102,6 @@ def test_a_pretrained_classifier_is_kept_only_for_the_same_classes(tiny_vit):
     ],
 )
 def test_image_processors_are_restated_exactly(name, options):
-    import transformers
-    from helpers import random_images
-    from PIL import Image
-
-    from tst_utils.data.augment import ToInput
-    from tst_utils.models.pretrained import from_processor
-
     processor = getattr(transformers, name)(**options)
     preprocessing = from_processor(name, processor)
     image = Image.fromarray(random_images(1, 20)[0]).resize((251, 333))
@@ -121,8 +118,6 @@ def test_image_processors_are_restated_exactly(name, options):
     [("Perceiver", {}), ("Siglip2", {}), ("TextNet", {"size": {"shortest_edge": 64}}), ("ViT", {"do_resize": False})],
 )
 def test_a_processor_that_does_more_is_refused(tiny_vit, tmp_path, name, options):
-    import transformers
-
     model = shutil.copytree(tiny_vit, tmp_path / "model")
     getattr(transformers, f"{name}ImageProcessor")(**options).save_pretrained(model)
     message = refusal("calibrate", "--model", f"hf:{model}", "--data", "demo", "--out", tmp_path / "out")

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from types import SimpleNamespace
 
 import pytest
 import timm
@@ -16,7 +15,6 @@ from tst_utils import TstError
 from tst_utils.config.inputs import ModelSettings
 from tst_utils.models.build import load_backbone, load_pretrained, save_backbone
 from tst_utils.models.supplied import Supplied
-from tst_utils.parallel import ALONE
 
 SHAPE = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8, "patch_size": 56}
 EFFICIENT = {"width_coefficient": 0.1, "depth_coefficient": 0.1, "hidden_dim": 128, "initializer_range": 0.5}
@@ -24,15 +22,13 @@ LEVIT = {"hidden_sizes": [16] * 3, "num_attention_heads": [1] * 3, "depths": [1]
 POOLS = {"hidden_sizes": [4] * 4, "depths": [1] * 4}
 
 
-def subject_of(model, **flags):
-    notes = []
-    loaded = load_pretrained(model, ALONE, Supplied(ModelSettings.from_dict(flags), note=notes.append))
-    return SimpleNamespace(**vars(loaded), name=model, notes=notes)
+def load(model, **flags):
+    return load_pretrained(model, supplied=Supplied(ModelSettings.from_dict(flags), note=print))
 
 
-def assert_stored_logits(subject, own_logits, folder):
-    """From the features of the model as it is stored and opened again."""
-    backbone = load_backbone(save_backbone(subject.backbone, subject.name, folder), folder)
+def assert_stored_logits(loaded, name, own_logits, folder):
+    """Check the logits of its features, once it is stored and opened again."""
+    backbone = load_backbone(save_backbone(loaded.backbone, name, folder), folder)
     pixels = torch.randn(2, 3, *backbone.preprocessing.geometry.size)
     torch.testing.assert_close(backbone.classifier(backbone.features(pixels)), own_logits(pixels), atol=1e-5, rtol=1e-4)
 
@@ -56,22 +52,23 @@ def saved_transformer(folder, family, kind="ForImageClassification", **settings)
 )
 def test_transformers_with_two_heads_or_a_processor_of_their_own(tmp_path, family, kind, settings):
     network = saved_transformer(tmp_path / "source", family, kind, **settings)
-    assert_stored_logits(subject_of(f"hf:{tmp_path / 'source'}"), lambda x: network(x).logits, tmp_path / "stored")
+    name = f"hf:{tmp_path / 'source'}"
+    assert_stored_logits(load(name), name, lambda x: network(x).logits, tmp_path / "stored")
 
 
 def test_a_gray_transformer_with_one_logit(tmp_path):
     network = saved_transformer(tmp_path / "source", "ViT", num_labels=1, num_channels=1, **SHAPE)
     transformers.ViTImageProcessor(image_mean=[0.3], image_std=[0.2]).save_pretrained(tmp_path / "source")
-    subject, pixels = subject_of(f"hf:{tmp_path / 'source'}"), torch.randn(2, 1, 224, 224)
-    assert (subject.needs_names, subject.backbone.preprocessing.mean) == (True, (0.3,) * 3)
-    torch.testing.assert_close(subject.backbone(pixels.expand(-1, 3, -1, -1))[:, 1:], network(pixels).logits)
+    loaded, pixels = load(f"hf:{tmp_path / 'source'}"), torch.randn(2, 1, 224, 224)
+    assert (loaded.needs_names, loaded.backbone.preprocessing.mean) == (True, (0.3,) * 3)
+    torch.testing.assert_close(loaded.backbone(pixels.expand(-1, 3, -1, -1))[:, 1:], network(pixels).logits)
 
 
 def test_a_timm_checkpoint_opens_through_transformers(tmp_path):
     network, name = saved_timm(tmp_path / "source", 3)
-    subject = subject_of(f"hf:{tmp_path / 'source'}")
-    assert subject.backbone.preprocessing == subject_of(name).backbone.preprocessing
-    assert_stored_logits(subject, network, tmp_path / "stored")
+    loaded = load(f"hf:{tmp_path / 'source'}")
+    assert loaded.backbone.preprocessing == load(name).backbone.preprocessing
+    assert_stored_logits(loaded, f"hf:{tmp_path / 'source'}", network, tmp_path / "stored")
 
 
 @pytest.mark.parametrize(
@@ -81,21 +78,23 @@ def test_a_timm_checkpoint_opens_through_transformers(tmp_path):
         ("timm:test_vit", lambda **count: timm.create_model("test_vit", img_size=32, **count), {"image_size": 32}),
     ],
 )
-def test_a_fine_tuned_network_takes_its_class_count_from_the_weights(tmp_path, model, build, flags):
+def test_a_fine_tuned_network_takes_its_class_count_from_the_weights(tmp_path, capsys, model, build, flags):
     network = build(num_classes=4).eval()
     torch.save({"state_dict": network.state_dict()}, tmp_path / "best.pth")
-    subject = subject_of(model, weights=tmp_path / "best.pth", **flags)
-    assert (subject.classes, subject.needs_names) == (("0", "1", "2", "3"), True)
-    assert "taken to be --image-size" in subject.notes[0]
-    assert_stored_logits(subject, network, tmp_path / "stored")
+    loaded = load(model, weights=tmp_path / "best.pth", **flags)
+    assert (loaded.classes, loaded.needs_names) == (("0", "1", "2", "3"), True)
+    assert "taken to be --image-size" in capsys.readouterr().out
+    assert_stored_logits(loaded, model, network, tmp_path / "stored")
 
 
 def test_a_librarys_network_takes_one_channel_if_its_weights_do(tmp_path):
     network = timm.create_model("test_resnet", in_chans=1, num_classes=2).eval()
     torch.save(network.state_dict(), tmp_path / "gray.pth")
-    subject = subject_of("timm:test_resnet", weights=tmp_path / "gray.pth", mean=0.5, std=0.2, image_size=32)
+    loaded = load("timm:test_resnet", weights=tmp_path / "gray.pth", mean=0.5, std=0.2, image_size=32)
     luma = torch.tensor([0.299, 0.587, 0.114])[:, None, None]
-    assert_stored_logits(subject, lambda x: network((x * luma).sum(1, keepdim=True)), tmp_path / "stored")
+    assert_stored_logits(
+        loaded, "timm:test_resnet", lambda x: network((x * luma).sum(1, keepdim=True)), tmp_path / "stored"
+    )
 
 
 def test_torchvisions_own_weights_bring_classes_and_preprocessing(tmp_path, monkeypatch):
@@ -104,11 +103,11 @@ def test_torchvisions_own_weights_bring_classes_and_preprocessing(tmp_path, monk
     cached.parent.mkdir(parents=True)
     torch.save(torchvision.models.squeezenet1_1().state_dict(), cached)
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
-    subject = subject_of("torchvision:squeezenet1_1")
-    assert (subject.classes[0], subject.backbone.preprocessing.geometry.resize) == ("tench", 256)
-    assert not subject.backbone.has_features  # A ReLU follows its last convolution.
+    loaded = load("torchvision:squeezenet1_1")
+    assert (loaded.classes[0], loaded.backbone.preprocessing.geometry.resize) == ("tench", 256)
+    assert not loaded.backbone.has_features  # A ReLU follows its last convolution.
     with pytest.raises(TstError, match="Did you mean 'resnet18'"):
-        subject_of("torchvision:resnet_18")
+        load("torchvision:resnet_18")
 
 
 def test_multi_label_models_and_towers_are_refused(tmp_path):
@@ -133,13 +132,13 @@ def test_an_adapter_is_merged_and_stands_alone(tiny_vit, tmp_path):
     lora = peft.LoraConfig(r=2, target_modules="all-linear", modules_to_save=["classifier"], init_lora_weights=False)
     adapted = peft.get_peft_model(network, lora).eval()
     adapted.save_pretrained(tmp_path / "adapter")
-    subject = subject_of(f"hf:{tmp_path / 'adapter'}")
-    assert (subject.classes, subject.needs_names) == (("0", "1"), True)
+    loaded = load(f"hf:{tmp_path / 'adapter'}")
+    assert (loaded.classes, loaded.needs_names) == (("0", "1"), True)
 
     config = json.loads((base / "config.json").read_text())
     (base / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1}))
     with pytest.raises(TstError, match="does not fit its base"):
-        subject_of(f"hf:{tmp_path / 'adapter'}")
+        load(f"hf:{tmp_path / 'adapter'}")
     for folder in (base, tmp_path / "adapter"):
         shutil.rmtree(folder)
-    assert_stored_logits(subject, lambda x: adapted(x).logits, tmp_path / "stored")
+    assert_stored_logits(loaded, f"hf:{tmp_path / 'adapter'}", lambda x: adapted(x).logits, tmp_path / "stored")

@@ -44,7 +44,7 @@ def test_features_and_classifier_give_a_checkpoints_own_logits(model, features, 
 def test_a_timm_checkpoint_is_calibrated_moved_and_exported(tmp_path):
     images = write_class_folders(tmp_path / "images", 20, ["Sandal", "Trouser"])
     (images / "Trouser").rename(images / "jean")
-    tst_utils.calibrate("timm:resnet18.a1_in1k", images, tmp_path / "model", latent_dims=[])
+    tst_utils.calibrate("timm:resnet18.a1_in1k", images, tmp_path / "model")
     model = tst_utils.load(shutil.move(tmp_path / "model", tmp_path / "moved"))
     assert model.classes == ("jean", "Sandal")
     assert np.mean([model.predict(Image.open(file)).label == file.parent.name for file in images.glob("*/*.png")]) > 0.7

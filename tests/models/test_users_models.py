@@ -9,7 +9,16 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 import yaml
-from helpers import QUICK_EVALUATION, assert_onnx_agrees, encode, in_pytorch, random_images, refusal, run_tst
+from helpers import (
+    NO_PROMISE,
+    QUICK_EVALUATION,
+    assert_onnx_agrees,
+    encode,
+    in_pytorch,
+    random_images,
+    refusal,
+    run_tst,
+)
 from onnx import helper, numpy_helper
 from onnx_models import write_onnx
 from PIL import Image
@@ -17,7 +26,6 @@ from scipy.special import log_softmax, softmax
 
 import tst_utils
 
-QUICK = ("--error-rate", "none")
 SCALING = ("--mean", 0.5, "--std", 0.5)
 NAMES = [f"thing {number}" for number in range(100)]
 NAMES[25:28] = "couch", "crab", "crocodile"
@@ -34,7 +42,7 @@ def pattern_images(labels, noise=0.15):
 def pattern_model(folder, names=NAMES, ending=None):
     (folder / "classes.txt").write_text("\n".join(names))
     file = write_onnx(folder / "m.onnx", PATTERNS[: len(names)] * 0.1 / 0.3**2, ending)
-    return "--model", file, "--classes", folder / "classes.txt", *SCALING, "--output-name", "scores", *QUICK
+    return "--model", file, "--classes", folder / "classes.txt", *SCALING, "--output-name", "scores", *NO_PROMISE
 
 
 def write_cifar100(folder):
@@ -92,7 +100,7 @@ def test_a_few_other_names_are_named(tmp_path, names, named):
 
 def test_a_new_classifier_can_be_asked_for(stored_run, images, tmp_path):
     (images / "Coat").rename(images / "Coats")
-    words = "--model", stored_run, "--data", images, "--out", tmp_path / "out", *QUICK
+    words = "--model", stored_run, "--data", images, "--out", tmp_path / "out", *NO_PROMISE
     assert "'Coats' (nearest: 'Coat')" in refusal("calibrate", *words)
     run_tst("calibrate", *words, "--new-classifier")
     answers = tst_utils.load(tmp_path / "out").predict_many(sorted(images.glob("Coats/*")))
@@ -156,7 +164,7 @@ def test_an_int8_softmax_gives_its_logits_and_an_int8_sigmoid_is_refused(tmp_pat
 
     model = pattern_model(tmp_path, ending="Softmax")
     in_eight_bits(model[1], form)
-    run_tst("features", *model[1 : -len(QUICK)], *data, "--out", tmp_path / "arrays.npz")
+    run_tst("features", *model[1 : -len(NO_PROMISE)], *data, "--out", tmp_path / "arrays.npz")
     ours = log_softmax(np.load(tmp_path / "arrays.npz")["logits"], 1)
     np.testing.assert_allclose(ours, log_softmax(logits, 1), atol=0.25)
     if form == "pairs":
@@ -166,7 +174,7 @@ def test_an_int8_softmax_gives_its_logits_and_an_int8_sigmoid_is_refused(tmp_pat
 
 
 def test_a_dynamically_quantised_model_gives_an_image_the_same_logits_in_any_batch(tmp_path):
-    words = pattern_model(tmp_path)[1 : -len(QUICK)]
+    words = pattern_model(tmp_path)[1 : -len(NO_PROMISE)]
     model = onnx.load(words[0])
     model.graph.node[0].input[0] = "rounded"
     model.graph.node.insert(0, helper.make_node("DequantizeLinear", ["bytes", "step", "zero"], ["rounded"]))
@@ -208,7 +216,7 @@ def flipping(tmp_path_factory):
 
 def test_a_processors_channel_order_is_followed(flipping, tmp_path):
     (folder, processor), out = flipping, tmp_path / "out"
-    run_tst("calibrate", "--model", f"hf:{folder / 'model'}", "--data", folder / "images", "--out", out, *QUICK)
+    run_tst("calibrate", "--model", f"hf:{folder / 'model'}", "--data", folder / "images", "--out", out, *NO_PROMISE)
     run_tst("export", out, "--onnx", tmp_path / "m.onnx")
     files = sorted(folder.glob("images/*/*.png"))[::10]
     theirs = processor(Image.open(files[0]), return_tensors="np")["pixel_values"][0]
@@ -220,7 +228,8 @@ def test_a_processors_channel_order_is_followed(flipping, tmp_path):
 
 def test_the_channel_order_outlasts_other_preprocessing_and_training(flipping, tmp_path):
     name, images = f"hf:{flipping[0] / 'model'}", flipping[0] / "images"
-    quick, red = {"error_rate": "none"}, Image.new("RGB", (16, 16), "red")
+    red = Image.new("RGB", (16, 16), "red")
+    quick = {"error_rate": "none", "precision": "bf16"}  # In bf16, no ONNX model is written.
     run_tst("train-base", "--model", name, "--dataset", images, "--limit", 40, "--epochs", 1, "--out", tmp_path / "run")
     models = [
         tst_utils.calibrate(name, images, tmp_path / "flags", image_size=16, mean=0, std=1, **quick),

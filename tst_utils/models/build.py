@@ -1,6 +1,5 @@
-"""From a --model name or a stored folder to a backbone, and back to a folder."""
+"""Backbones by their --model names, to train or as trained, and their files in a folder."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
@@ -42,76 +41,17 @@ from tst_utils.storage.files import atomic_path, digest, file_digest, write_atom
 from tst_utils.storage.ownership import CLASSIFIER_ONNX, USERS_ONNX
 from tst_utils.storage.tensors import load_tensors, load_weights, save_tensors
 
-# A trained network that a user's code builds.
-
-
-COUNT_NAMES = ("num_classes", "classes", "n_classes", "num_labels", "num_outputs")
-
-
-def call_builder(model: str, build: Callable[..., Any], *arguments: int, **keywords: int) -> nn.Module:
-    if isinstance(build, nn.Module) or not takes(build, *arguments, **keywords):
-        raise TstError(f"The model {model} must be a function or a class that takes the number of classes, or nothing.")
-    with blaming(BACKBONES.reference(model) or model):
-        network = build(*arguments, **keywords)
-    if not isinstance(network, nn.Module):
-        raise TstError(f"The model {model} must return an nn.Module, not {type(network).__name__}.")
-    return network
-
-
-def _build(model: str, default_outputs: int, outputs: int | None) -> nn.Module:
-    """An optional parameter gets the count only if it is named for it: it may as well be a width."""
-    build, count = BACKBONES.load(model), outputs or default_outputs
-    parameters = inspect.signature(build).parameters if callable(build) else {}
-    name = next((name for name in COUNT_NAMES if name in parameters), None)
-    if takes(build) and not (name and outputs):
-        return call_builder(model, build)
-    return call_builder(model, build, **{name: count}) if name else call_builder(model, build, count)
-
-
-def _with_its_own_weights(model: str, build: Callable[[None], nn.Module]) -> nn.Module:
-    digests = set()
-    for seed in (0, 1):
-        with seeded_randomness(seed, torch.device("cpu")):
-            network = build(None)
-        digests.add(arrays_digest(network.state_dict()))
-    if len(digests) > 1:
-        raise TstError(f"{model} builds a network with random weights. Pass the trained ones with --weights.")
-    return network.float()
-
-
-def load_from_code(model: str, supplied: Supplied) -> Pretrained:
-    preprocessing = supplied.whole_preprocessing()
-    build = functools.partial(_build, model, supplied.hints.classes or 2)
-    network = with_given_weights(build, supplied) if supplied.flags.weights else _with_its_own_weights(model, build)
-    return Pretrained.unnamed(Backbone(network, preprocessing, foreign=True, hints=supplied.hints))
-
-
-# From a --model name to a backbone.
-
-
 FIXED_SIDES = {"cnn": 32, "vit-b16": 224}
 LIBRARIES: dict[str, Callable[[str, Supplied], Pretrained]] = {
     "hf": partial(load_transformers, asks_order=True),
     "timm": load_timm,
     "torchvision": load_torchvision,
 }
+COUNT_NAMES = ("num_classes", "classes", "n_classes", "num_labels", "num_outputs")
+"""The usual names of the parameter by which a user's builder takes the number of classes."""
 
 
-def build_network(model: str, classes: int, bn_momentum: float = 0.1) -> nn.Module:
-    check_model_size(model)
-    if shape := wrn_shape(model):
-        return networks.wide_resnet(classes, *shape, bn_momentum)
-    build = BACKBONES.load(model)
-    return call_builder(model, build, classes) if takes(build, classes) else call_builder(model, build)
-
-
-def load_pretrained(model: str, processes: Processes = ALONE, supplied: Supplied = NOTHING_SUPPLIED) -> Pretrained:
-    library, _, name = model.partition(":")
-    if library == "py":
-        return load_from_code(model, supplied)
-    if library not in LIBRARIES:
-        return load_onnx(Path(model).expanduser(), supplied)
-    return processes.main_first(lambda: LIBRARIES[library](name, supplied))
+# A backbone to train
 
 
 def new_backbone(config: BaseConfig, classes: tuple[str, ...], processes: Processes = ALONE) -> Backbone:
@@ -124,7 +64,7 @@ def new_backbone(config: BaseConfig, classes: tuple[str, ...], processes: Proces
     side = config.image_size or FIXED_SIDES.get(config.model, spec.side)
     if side != FIXED_SIDES.get(config.model, side):
         raise TstError(f"{config.model} takes images of {FIXED_SIDES[config.model]} pixels only. Drop --image-size.")
-    build = partial(build_network, config.model, len(classes), config.full_recipe.bn_momentum)
+    build = partial(_build_network, config.model, len(classes), config.full_recipe.bn_momentum)
     network = processes.main_first(build) if config.pretrained else build()
     if config.resolved().init == "paper":
         networks.initialise_as_published(config.model, network)
@@ -137,7 +77,17 @@ def new_backbone(config: BaseConfig, classes: tuple[str, ...], processes: Proces
     return backbone
 
 
+def _build_network(model: str, classes: int, bn_momentum: float = 0.1) -> nn.Module:
+    """A built-in network or a user's, with its initial weights."""
+    check_model_size(model)
+    if shape := wrn_shape(model):
+        return networks.wide_resnet(classes, *shape, bn_momentum)
+    build = BACKBONES.load(model)
+    return _call_builder(model, build, classes) if takes(build, classes) else _call_builder(model, build)
+
+
 def _adapted(loaded: Pretrained, side: int | None, classes: tuple[str, ...]) -> Backbone:
+    """A library's model, changed to take images of this side and to tell these classes apart."""
     backbone = loaded.backbone
     if side:
         geometry = Geometry((side, side), interpolation=backbone.preprocessing.geometry.interpolation)
@@ -151,7 +101,7 @@ def _adapted(loaded: Pretrained, side: int | None, classes: tuple[str, ...]) -> 
 
 
 def _name_outputs(backbone: Backbone, classes: tuple[str, ...]) -> None:
-    """Where the network's library keeps its own account of them."""
+    """Write the classes into the account that the network's library keeps of them."""
     network: Any = backbone.network
     if is_transformers(backbone):
         network.num_labels = len(classes)
@@ -162,7 +112,60 @@ def _name_outputs(backbone: Backbone, classes: tuple[str, ...]) -> None:
         network.num_classes = len(classes)
 
 
-# From a backbone to a folder, and back.
+# A trained model to calibrate
+
+
+def load_pretrained(model: str, processes: Processes = ALONE, supplied: Supplied = NOTHING_SUPPLIED) -> Pretrained:
+    """The trained model that a name stands for: a library's, one that a user's code builds, or an ONNX file."""
+    library, _, name = model.partition(":")
+    if library == "py":
+        return _load_from_code(model, supplied)
+    if library not in LIBRARIES:
+        return load_onnx(Path(model).expanduser(), supplied)
+    return processes.main_first(lambda: LIBRARIES[library](name, supplied))
+
+
+def _load_from_code(model: str, supplied: Supplied) -> Pretrained:
+    preprocessing = supplied.whole_preprocessing()
+    build = partial(_build_users_network, model, supplied.hints.classes or 2)
+    network = with_given_weights(build, supplied) if supplied.flags.weights else _with_its_own_weights(model, build)
+    return Pretrained.unnamed(Backbone(network, preprocessing, foreign=True, hints=supplied.hints))
+
+
+def _build_users_network(model: str, default_outputs: int, outputs: int | None) -> nn.Module:
+    """A user's network with this many outputs, or for None as its builder makes it by default."""
+    build, count = BACKBONES.load(model), outputs or default_outputs
+    parameters = inspect.signature(build).parameters if callable(build) else {}
+    # An optional parameter gets the count only if it is named for it: it may as well be a width.
+    name = next((name for name in COUNT_NAMES if name in parameters), None)
+    if takes(build) and not (name and outputs):
+        return _call_builder(model, build)
+    return _call_builder(model, build, **{name: count}) if name else _call_builder(model, build, count)
+
+
+def _with_its_own_weights(model: str, build: Callable[[None], nn.Module]) -> nn.Module:
+    """The network of a builder that loads its weights itself, which two seeds then agree on."""
+    digests = set()
+    for seed in (0, 1):
+        with seeded_randomness(seed, torch.device("cpu")):
+            network = build(None)
+        digests.add(arrays_digest(network.state_dict()))
+    if len(digests) > 1:
+        raise TstError(f"{model} builds a network with random weights. Pass the trained ones with --weights.")
+    return network.float()
+
+
+def _call_builder(model: str, build: Callable[..., Any], *arguments: int, **keywords: int) -> nn.Module:
+    if isinstance(build, nn.Module) or not takes(build, *arguments, **keywords):
+        raise TstError(f"The model {model} must be a function or a class that takes the number of classes, or nothing.")
+    with blaming(BACKBONES.reference(model) or model):
+        network = build(*arguments, **keywords)
+    if not isinstance(network, nn.Module):
+        raise TstError(f"The model {model} must return an nn.Module, not {type(network).__name__}.")
+    return network
+
+
+# A backbone in a folder
 
 
 def save_backbone(backbone: Backbone, model: str, folder: Path) -> dict[str, Any]:
@@ -195,31 +198,25 @@ def save_backbone(backbone: Backbone, model: str, folder: Path) -> dict[str, Any
     }
 
 
-def _described_hooks(backbone: Backbone) -> list[dict[str, int]]:
-    return [{"position": hook.position, "channels": hook.channels} for hook in backbone.hooks]
-
-
-def _stored_digest(folder: Path, architecture: str) -> str:
-    files = sorted((folder / "model").glob("*.safetensors")) if architecture == "transformers" else []
-    single = folder / (CLASSIFIER_ONNX if architecture == USERS_ONNX else "model.safetensors")
-    return digest([file_digest(file) for file in files or [single]])
-
-
-def has_its_weights(stored: dict[str, Any], folder: Path) -> bool:
-    try:
-        return _stored_digest(folder, stored["architecture"]) == stored["digest"]
-    except TstError:
-        return False
-
-
 def load_backbone(stored: dict[str, Any], folder: Path, trusted_code: str | None = None) -> Backbone:
-    """A user's network is built by `trusted_code` alone, whatever the record names."""
+    """The backbone that `save_backbone` wrote into `folder`, and described as `stored`.
+
+    A user's network is built by `trusted_code` alone, whatever the record names.
+    """
     backbone = _load_network(stored, folder, trusted_code).with_mirror(stored.get("mirror", False))
     if hooks := stored.get("taps"):
         backbone = backbone.with_hooks([hook["position"] for hook in hooks])
         if _described_hooks(backbone) != hooks:
             raise TstError(f"The record of {folder} has `taps` that its network lacks. Calibrate the model again.")
     return backbone
+
+
+def has_its_weights(stored: dict[str, Any], folder: Path) -> bool:
+    """Whether the folder holds the very weights that `stored` describes."""
+    try:
+        return _stored_digest(folder, stored["architecture"]) == stored["digest"]
+    except TstError:
+        return False
 
 
 def _load_network(stored: dict[str, Any], folder: Path, trusted_code: str | None) -> Backbone:
@@ -241,11 +238,21 @@ def _load_network(stored: dict[str, Any], folder: Path, trusted_code: str | None
     elif architecture.startswith("torchvision:"):
         network = empty_torchvision(architecture.removeprefix("torchvision:"), outputs, stored.get("model_args", {}))
     elif trusted_code:
-        network = build_network(BACKBONES.code_prefix + trusted_code, outputs)
+        network = _build_network(BACKBONES.code_prefix + trusted_code, outputs)
     elif BACKBONES.reference(architecture):
         raise TstError(f"The record of {folder} gives `architecture` as code, which is not run from there.")
     else:
-        network = build_network(architecture, outputs)
+        network = _build_network(architecture, outputs)
     narrow_to_gray(network, weights)
     load_weights(network, weights, folder / "model.safetensors")
     return Backbone(network, preprocessing, foreign=bool(trusted_code), hints=supplied.hints)
+
+
+def _described_hooks(backbone: Backbone) -> list[dict[str, int]]:
+    return [{"position": hook.position, "channels": hook.channels} for hook in backbone.hooks]
+
+
+def _stored_digest(folder: Path, architecture: str) -> str:
+    files = sorted((folder / "model").glob("*.safetensors")) if architecture == "transformers" else []
+    single = folder / (CLASSIFIER_ONNX if architecture == USERS_ONNX else "model.safetensors")
+    return digest([file_digest(file) for file in files or [single]])

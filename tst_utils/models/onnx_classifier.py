@@ -16,18 +16,48 @@ from tst_utils.parallel import open_session
 from tst_utils.storage.files import digest
 
 INPUT_TYPES = {"tensor(float)": torch.float32, "tensor(float16)": torch.float16, "tensor(double)": torch.float64}
+LARGEST_FILE = 2e9
+PLACEHOLDER = "Classifier"
+"""The operator that stands for the classifier while an export is traced."""
+
+# ONNX operators that may stand between a model's last real computation and its output.
 RESHAPING = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Cast")
 ROUNDING = ("QuantizeLinear", "Round", "Floor")
 SCALING = ("DequantizeLinear", "Add", "Sub", "Mul", "Div", "Clip")
+# What an output holds, by that last computation.
 KIND_AFTER: dict[str, PredictionKind] = {"Softmax": "probs", "Sigmoid": "probs"}
 KIND_AFTER |= dict.fromkeys(("Gemm", "MatMul", "Conv", "LogSoftmax"), "logits")
-PLACEHOLDER = "Classifier"
-LARGEST_FILE = 2e9
+
+
+def load_onnx(path: Path, supplied: Supplied) -> Pretrained:
+    """The classifier in an ONNX file, without any final softmax, sigmoid or rounding that hides its logits."""
+    import onnx
+
+    with reading(path, "It must be a whole ONNX model, with any external data beside it."):
+        model = onnx.load(path)
+        if sum(len(tensor.raw_data) for tensor in model.graph.initializer) > LARGEST_FILE:
+            raise TstError(f"{path} is over the 2 GB that one ONNX file can hold. Use --predictions.")
+        for output in model.graph.output:
+            if output.type.tensor_type.elem_type in (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16):
+                _unround_probabilities(model.graph, output)
+        network = OnnxClassifier(model.SerializeToString())
+    if "decisions" in {fact.key for fact in model.metadata_props}:
+        raise TstError(f"{path} is calibrated already. Give the model that it was made from.")
+    if network.fixed_size and supplied.size not in (None, network.fixed_size):
+        raise TstError(f"{path} takes images of {'x'.join(map(str, network.fixed_size))}. Drop --image-size.")
+    preprocessing = supplied.whole_preprocessing(network.fixed_size)
+    backbone = Backbone(network, preprocessing, foreign=True, hints=supplied.hints)
+    if _uncover_logits(model.graph, backbone):
+        hints = replace(supplied.hints, name=backbone.reading.output, kind="logits")
+        backbone = Backbone(OnnxClassifier(model.SerializeToString()), preprocessing, foreign=True, hints=hints)
+    return Pretrained.unnamed(backbone)
 
 
 class OnnxClassifier(nn.Module):
+    """An ONNX model in onnxruntime. It takes (images, channels, height, width), and gives its outputs by name."""
+
     def __init__(self, content: bytes) -> None:
-        """`content` is a whole model, without external data."""
+        """Open a whole serialised model, which has no external data."""
         super().__init__()
         self.content, self._session = content, open_session(content)
         import onnx
@@ -46,7 +76,7 @@ class OnnxClassifier(nn.Module):
         self._row_shapes: dict[str, tuple[int, ...]] = {}
 
     def __reduce__(self) -> tuple[type, tuple[bytes], dict[str, Any]]:
-        """A session can be neither pickled nor copied."""
+        """Make a copy open its own session, since one can be neither pickled nor copied."""
         return OnnxClassifier, (self.content,), {"_row_shapes": self._row_shapes}
 
     def extra_repr(self) -> str:
@@ -63,7 +93,7 @@ class OnnxClassifier(nn.Module):
         return {name: torch.from_numpy(values).float() for name, values in outputs.items()}
 
     def _run(self, batch: Tensor) -> list[np.ndarray]:
-        """A batch that is short of a fixed size is filled up."""
+        """The outputs for one batch, which is filled up if it is short of a fixed size."""
         rows = self.fixed_batch or len(batch)
         filled = batch if rows == len(batch) else batch[torch.arange(rows) % len(batch)]
         outputs = self._session.run(self.output_names, {self.input.name: filled.numpy()})
@@ -72,7 +102,7 @@ class OnnxClassifier(nn.Module):
         return [np.atleast_1d(values)[: len(batch)] if rows > len(batch) else values for values in outputs]
 
     def _placeholder(self, images: Tensor) -> dict[str, Tensor]:
-        """One node, in whose place an export puts this model's graph."""
+        """The outputs of a single node, in whose place an export puts this model's graph."""
         outputs = torch.onnx.ops.symbolic_multi_out(
             f"tst::{PLACEHOLDER}",
             (images,),
@@ -94,7 +124,16 @@ def _image_input(session: Any) -> Any:
     return inputs[0]
 
 
+# Read and change the end of the graph.
+
+
+def _kind_by_graph(graph: Any, output: str) -> PredictionKind:
+    node = _last_computation(graph, output)
+    return "auto" if node is None else KIND_AFTER.get(node.op_type, "auto")
+
+
 def _last_computation(graph: Any, output: str) -> Any:
+    """The node that computes an output, but for reshaping and a bias. None if no node does."""
     producers = {name: node for node in graph.node for name in node.output}
     node = producers.get(output)
     while node is not None and node.op_type in RESHAPING:
@@ -105,18 +144,17 @@ def _last_computation(graph: Any, output: str) -> Any:
     return node
 
 
-def _kind_by_graph(graph: Any, output: str) -> PredictionKind:
-    node = _last_computation(graph, output)
-    return "auto" if node is None else KIND_AFTER.get(node.op_type, "auto")
-
-
-def _become(node: Any, operator: str, inputs: list[str]) -> None:
-    node.op_type, node.domain, node.input[:] = operator, "", inputs
-    del node.attribute[:]
+def _uncover_logits(graph: Any, backbone: Backbone) -> bool:
+    """Take off a final softmax or sigmoid, which rounds the largest logits away. Returns whether there was one."""
+    node = _last_computation(graph, backbone.reading.output)
+    if backbone.reading.kind != "probs" or node is None or node.op_type not in ("Softmax", "Sigmoid"):
+        return False
+    _become(node, "Identity", node.input[:1])
+    return True
 
 
 def _unround_probabilities(graph: Any, output: Any) -> None:
-    """An 8-bit model rounds most probabilities to 0, so they neither sum to 1 nor give logits. Take that step off."""
+    """Take off an 8-bit model's last rounding, after which probabilities neither sum to 1 nor give logits."""
     producers = {name: node for node in graph.node for name in node.output if node.op_type != "Constant"}
     node, steps = producers.get(output.name), []
     while node and node.op_type in RESHAPING + ROUNDING + SCALING:
@@ -136,9 +174,8 @@ def _unround_probabilities(graph: Any, output: Any) -> None:
     elif last in ("Softmax", "Sigmoid", "Div") and set(operators) & set(ROUNDING):  # A softmax may be spelt out.
         for step, given in steps:
             if step.op_type == "Cast":
-                next(
-                    setting for setting in step.attribute if setting.name == "to"
-                ).i = output.type.tensor_type.elem_type
+                target = next(setting for setting in step.attribute if setting.name == "to")
+                target.i = output.type.tensor_type.elem_type
             elif step.op_type not in RESHAPING:
                 _become(step, "Identity", given)
     else:
@@ -146,33 +183,7 @@ def _unround_probabilities(graph: Any, output: Any) -> None:
     del graph.value_info[:]  # It has the integers' types.
 
 
-def _uncover_logits(graph: Any, backbone: Backbone) -> bool:
-    """Take off a final softmax or sigmoid, whose rounding to 0 and 1 would lose the largest logits."""
-    node = _last_computation(graph, backbone.reading.output)
-    if backbone.reading.kind != "probs" or node is None or node.op_type not in ("Softmax", "Sigmoid"):
-        return False
-    _become(node, "Identity", node.input[:1])
-    return True
-
-
-def load_onnx(path: Path, supplied: Supplied) -> Pretrained:
-    import onnx
-
-    with reading(path, "It must be a whole ONNX model, with any external data beside it."):
-        model = onnx.load(path)
-        if sum(len(tensor.raw_data) for tensor in model.graph.initializer) > LARGEST_FILE:
-            raise TstError(f"{path} is over the 2 GB that one ONNX file can hold. Use --predictions.")
-        for output in model.graph.output:
-            if output.type.tensor_type.elem_type in (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16):
-                _unround_probabilities(model.graph, output)
-        network = OnnxClassifier(model.SerializeToString())
-    if "decisions" in {fact.key for fact in model.metadata_props}:
-        raise TstError(f"{path} is calibrated already. Give the model that it was made from.")
-    if network.fixed_size and supplied.size not in (None, network.fixed_size):
-        raise TstError(f"{path} takes images of {'x'.join(map(str, network.fixed_size))}. Drop --image-size.")
-    preprocessing = supplied.whole_preprocessing(network.fixed_size)
-    backbone = Backbone(network, preprocessing, foreign=True, hints=supplied.hints)
-    if _uncover_logits(model.graph, backbone):
-        hints = replace(supplied.hints, name=backbone.reading.output, kind="logits")
-        backbone = Backbone(OnnxClassifier(model.SerializeToString()), preprocessing, foreign=True, hints=hints)
-    return Pretrained.unnamed(backbone)
+def _become(node: Any, operator: str, inputs: list[str]) -> None:
+    """Turn the node into a standard operator without attributes."""
+    node.op_type, node.domain, node.input[:] = operator, "", inputs
+    del node.attribute[:]

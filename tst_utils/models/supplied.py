@@ -1,19 +1,14 @@
-"""What a user supplies beside a model's name: its weights, its classes and its preprocessing."""
+"""What goes into loading a trained model beside its name, and what comes out, whatever its source."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-import torch
-from torch import nn
-
-from tst_utils import limits
 from tst_utils.config.inputs import PREPROCESSING_FLAGS, ModelSettings
 from tst_utils.config.options import flag
 from tst_utils.console import Description, Note, ignore
 from tst_utils.data.preprocessing import Geometry, Preprocessing
-from tst_utils.errors import NotAvailable, TstError, first_line
+from tst_utils.errors import TstError
 from tst_utils.models.backbone import Backbone
 from tst_utils.models.probing import OutputHints
 
@@ -21,12 +16,33 @@ Size = tuple[int, int]
 
 
 @dataclass(frozen=True)
+class Pretrained:
+    """A trained model as it was loaded, with what its source says of its outputs."""
+
+    backbone: Backbone
+    classes: tuple[str, ...] | None
+    """The class of each output. None if the checkpoint has no classifier."""
+    needs_names: bool = False
+    """Whether its classes are mere numbers, which the user is to name."""
+    objection: str | None = None
+    """Why its outputs are not the scores of exclusive classes. Its features are of use all the same."""
+
+    @classmethod
+    def unnamed(cls, backbone: Backbone) -> Self:
+        """A model whose source does not name its classes."""
+        return cls(backbone, tuple(map(str, range(backbone.classes))), needs_names=True)
+
+
+@dataclass(frozen=True)
 class Supplied:
+    """What a user says of a model beside its name: its weights, its classes and its preprocessing."""
+
     flags: ModelSettings = field(default_factory=ModelSettings)
     classes: tuple[str, ...] | None = None
     preprocessing: Preprocessing | None = None
-    """From Python, in place of the flags."""
+    """A whole preprocessing, which a call from Python may give in place of the flags."""
     note: Note = ignore
+    """Takes each assumption that loading makes."""
 
     def __post_init__(self) -> None:
         if self.preprocessing and (names := self._preprocessing_flags):
@@ -42,12 +58,13 @@ class Supplied:
 
     @property
     def size(self) -> Size | None:
+        """The height and width of the input, if the user gave them."""
         if self.preprocessing:
             return self.preprocessing.geometry.size
         return (self.flags.image_size[0], self.flags.image_size[-1]) if self.flags.image_size else None
 
     def whole_preprocessing(self, fixed_size: Size | None = None) -> Preprocessing:
-        """For a model that has none of its own."""
+        """The user's preprocessing, for a model that has none of its own. Its input may have a `fixed_size`."""
         if self.preprocessing:
             return self.preprocessing
         size = self.size or fixed_size
@@ -61,7 +78,7 @@ class Supplied:
         return self._overriding(Preprocessing.of(size, [0] * 3, [1] * 3))
 
     def preprocessing_over(self, own: Callable[[], Preprocessing]) -> Preprocessing:
-        """The library's, as far as the flags leave it. With other weights than the library's, that is a guess."""
+        """A library's `own` preprocessing, changed by the flags. With the user's weights it is a guess, and noted."""
         if self.preprocessing:
             return self.preprocessing
         is_whole = self.size and self.flags.mean and self.flags.std
@@ -96,12 +113,12 @@ class Supplied:
         return replace(own, geometry=geometry, mean=mean, std=std)
 
 
+NOTHING_SUPPLIED = Supplied()
+
+
 def for_each_channel(values: tuple[float, ...]) -> tuple[float, ...]:
+    """Three values, where one may stand for all channels."""
     return values * 3 if len(values) == 1 else values
-
-
-def _spaced(values: float | tuple[float, ...]) -> str:
-    return " ".join(f"{value:g}" for value in (values if isinstance(values, tuple) else [values]))
 
 
 def _as_flags(preprocessing: Preprocessing) -> str:
@@ -112,58 +129,5 @@ def _as_flags(preprocessing: Preprocessing) -> str:
     return " ".join([*words, f"--interpolation {geometry.interpolation}"])
 
 
-NOTHING_SUPPLIED = Supplied()
-
-
-# What trained models from any source share.
-
-
-@dataclass(frozen=True)
-class Pretrained:
-    backbone: Backbone
-    classes: tuple[str, ...] | None
-    """What its outputs mean. None if the checkpoint has no classifier."""
-    needs_names: bool = False
-    """Its classes are mere numbers, which the user is to name."""
-    objection: str | None = None
-    """Why its outputs are not the scores of exclusive classes. Its features are of use all the same."""
-
-    @classmethod
-    def unnamed(cls, backbone: Backbone) -> Self:
-        return cls(backbone, tuple(map(str, range(backbone.classes))), needs_names=True)
-
-
-def with_library_classes(backbone: Backbone, classes: Sequence[str], supplied: Supplied) -> Pretrained:
-    """For a library's network with the user's weights."""
-    if supplied.classes or backbone.classes != len(classes):
-        return Pretrained.unnamed(backbone)
-    supplied.note(f"The {len(classes):,} outputs are taken for ImageNet's classes. If they are not, pass --classes.")
-    return Pretrained(backbone, tuple(classes))
-
-
-@contextmanager
-def loading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (TstError, MemoryError):
-        raise
-    except Exception as error:
-        raise NotAvailable(
-            f"Cannot load the model {name}: {first_line(error)}.\nCheck the name. Without a network, "
-            "save the model elsewhere and pass hf:FOLDER, timm:local-dir:FOLDER or --weights."
-        ) from error
-
-
-def check_size(name: str, build: Callable[[], object]) -> None:
-    """Build the network without memory, and stop as soon as it passes a limit."""
-    tensors = parameters = 0
-
-    def count(module: nn.Module, key: str, parameter: nn.Parameter) -> None:
-        nonlocal tensors, parameters
-        if parameter.is_meta:  # The hook sees other threads' modules too.
-            tensors, parameters = tensors + 1, parameters + parameter.numel()
-            limits.PRETRAINED_TENSORS.check(name, tensors)
-            limits.PRETRAINED_PARAMETERS.check(name, parameters)
-
-    with torch.device("meta"), nn.modules.module.register_module_parameter_registration_hook(count):
-        build()
+def _spaced(values: float | tuple[float, ...]) -> str:
+    return " ".join(f"{value:g}" for value in (values if isinstance(values, tuple) else [values]))

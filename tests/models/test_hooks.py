@@ -13,24 +13,24 @@ def backbone_of(network, side=32, foreign=False):
     return Backbone(network, Preprocessing.of(side, [0.5] * 3, [0.25] * 3), foreign)
 
 
-def test_a_resnet_is_tapped_after_its_stem_and_in_its_early_stages_within_the_one_pass():
+def test_a_resnet_is_hooked_after_its_stem_and_in_its_early_stages_within_the_one_pass():
     network, pixels, passes = CifarResNet(20), torch.randn(3, 3, 32, 32), []
     plain = backbone_of(network)
-    tapped = plain.with_hooks()
-    assert [hook.layer.removesuffix(".conv1") for hook in tapped.hooks] == [
+    hooked = plain.with_hooks()
+    assert [hook.layer.removesuffix(".conv1") for hook in hooked.hooks] == [
         "layer1.0",
         "layer1.1",
         "layer2.0",
         "layer3.0",
     ]
     network.register_forward_hook(lambda *_: passes.append(1))
-    values = tapped.features(pixels)
+    values = hooked.features(pixels)
     assert len(passes) == 1
     stem = network.bn1(network.conv1(pixels)).relu()
     maps = [stem, network.layer1[0](stem), network.layer1(stem), network.layer2(network.layer1(stem))]
     moments = [(part**power).mean((2, 3)) for power in (1, 2) for part in maps]
     torch.testing.assert_close(values, torch.cat([plain.features(pixels), *moments], 1))
-    assert len({plain.digest(), tapped.digest(), plain.with_mirror(True).digest()}) == 3
+    assert len({plain.digest(), hooked.digest(), plain.with_mirror(True).digest()}) == 3
 
 
 @pytest.mark.parametrize(
@@ -42,12 +42,12 @@ def test_a_resnet_is_tapped_after_its_stem_and_in_its_early_stages_within_the_on
         ("swin_tiny_patch4_window7_224", {"img_size": 32, "embed_dim": 24, "depths": (2, 2), "window_size": 4}),
     ],
 )
-def test_other_families_get_several_taps_that_describe_each_image_by_itself(name, settings):
-    tapped, pixels = backbone_of(timm.create_model(name, **settings)).with_hooks(), torch.randn(3, 3, 32, 32)
-    assert len(tapped.hooks) >= 3
-    together = tapped.features(pixels)
-    assert together.shape == (3, tapped.width + 2 * sum(tapped.channels))
-    torch.testing.assert_close(together[1:2], tapped.features(pixels[1:2]), atol=1e-4, rtol=1e-4)
+def test_other_families_get_several_hooks_that_describe_each_image_by_itself(name, settings):
+    hooked, pixels = backbone_of(timm.create_model(name, **settings)).with_hooks(), torch.randn(3, 3, 32, 32)
+    assert len(hooked.hooks) >= 3
+    together = hooked.features(pixels)
+    assert together.shape == (3, hooked.width + 2 * sum(hooked.channels))
+    torch.testing.assert_close(together[1:2], hooked.features(pixels[1:2]), atol=1e-4, rtol=1e-4)
 
 
 def test_a_transformer_gives_the_same_statistics_with_its_tokens_first():
