@@ -210,7 +210,7 @@ class Hook(NamedTuple):
 def _possible_hooks(backbone: Backbone, probe: Tensor) -> list[Hook]:
     """Every hook that the network allows, in the order of a pass. Stored models rely on that order."""
     names = {layer: name for name, layer in backbone.network.named_modules() if isinstance(layer, LinearLayer)}
-    calls: list[tuple[nn.Module, Tensor]] = []
+    calls: list[tuple[LinearLayer, Tensor]] = []
     with watching(names, lambda layer, inputs, _: calls.extend((layer, given) for given in inputs[:1])):
         backbone(probe)
     counts = Counter(layer for layer, _ in calls)

@@ -171,7 +171,7 @@ def _call_builder(model: str, build: Callable[..., Any], *arguments: int, **keyw
 def save_backbone(backbone: Backbone, model: str, folder: Path) -> dict[str, Any]:
     """Write the weights into `folder`, and return the plain values that `load_backbone` needs."""
     network: Any = backbone.network
-    reading = backbone.reading
+    interface = backbone.reading
     if is_transformers(backbone):
         architecture = "transformers"
         with atomic_path(folder / "model") as scratch, quiet_transformers():
@@ -189,8 +189,8 @@ def save_backbone(backbone: Backbone, model: str, folder: Path) -> dict[str, Any
     return {
         "architecture": architecture,
         "model_args": {} if backbone.foreign else getattr(network, "model_args", {}),
-        "outputs": reading.columns,
-        **({} if backbone.has_features else {"output_name": reading.output, "output_kind": reading.kind}),
+        "outputs": interface.columns,
+        **({} if backbone.has_features else {"output_name": interface.output, "output_kind": interface.kind}),
         **({"mirror": True} if backbone.mirror else {}),
         **({"taps": _described_hooks(backbone)} if backbone.hooks else {}),
         "preprocessing": backbone.preprocessing.to_dict(),

@@ -56,7 +56,7 @@ def load_transformers(
     classes = tuple(str(config.id2label[label]) for label in sorted(config.id2label))
     lost_its_names = is_adapter and classes[0] == "LABEL_0"
     loaded = Pretrained.unnamed(backbone) if len(classes) == 1 or lost_its_names else Pretrained(backbone, classes)
-    return replace(loaded, objection=_config_objection(config, supplied.classes or classes))
+    return replace(loaded, objection=_problem_in_config(config, supplied.classes or classes))
 
 
 def vit_b16(classes: int) -> nn.Module:
@@ -129,13 +129,13 @@ def _transformers_preprocessing(source: str, config: Any, supplied: Supplied, as
     return preprocessing
 
 
-def _config_objection(config: Any, classes: tuple[str, ...]) -> str | None:
+def _problem_in_config(config: Any, classes: tuple[str, ...]) -> str | None:
     """Why the config shows that the outputs are not the scores of exclusive classes, if it does."""
     if config.problem_type == "regression":
         return "Its config.json has the problem_type regression, so its outputs are not classes."
     if config.problem_type == "multi_label_classification" and config.num_labels > 1:
         return f"Its config.json has the problem_type multi_label_classification. {MULTI_LABEL}"
-    return _tower_objection(getattr(config, "architecture", ""), getattr(config, "pretrained_cfg", {}), classes)
+    return _problem_of_tower(getattr(config, "architecture", ""), getattr(config, "pretrained_cfg", {}), classes)
 
 
 def _is_adapter(source: str) -> bool:
@@ -209,7 +209,7 @@ def load_timm(name: str, supplied: Supplied = NOTHING_SUPPLIED) -> Pretrained:
     else:
         numbers = map(str, range(network.num_classes))
         loaded = Pretrained(backbone, tuple(config.get("label_names") or _imagenet_classes(network) or numbers))
-    objection = _tower_objection(config["architecture"], config, loaded.classes or ())
+    objection = _problem_of_tower(config["architecture"], config, loaded.classes or ())
     return replace(loaded, objection=None if supplied.classes else objection)
 
 
@@ -296,7 +296,7 @@ def _check_rebuilt(name: str, backbone: Backbone) -> None:
             raise TstError(f"timm:{name} cannot be stored: its architecture and model_args build another network.")
 
 
-def _tower_objection(architecture: str, config: dict[str, Any], classes: tuple[str, ...]) -> str | None:
+def _problem_of_tower(architecture: str, config: dict[str, Any], classes: tuple[str, ...]) -> str | None:
     """Why it is no classifier, if it is a CLIP tower. timm keeps its projection where a classifier would be."""
     is_tower = re.search("clip|pe_core", f"{architecture}.{config.get('tag')}")
     is_unnamed = all(re.fullmatch(r"(LABEL_)?\d+", name) for name in classes)

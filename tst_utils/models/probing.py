@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from tst_utils.config.names import PredictionKind
 from tst_utils.data.predictions import PROBABILITY_FLOOR
+from tst_utils.data.preprocessing import LUMA
 from tst_utils.errors import TstError, first_line, some, unknown_name
 
-LUMA = (0.299, 0.587, 0.114)  # As Pillow's convert("L") and torchvision's Grayscale.
 PROBE_SCALES = (0.1, 1, 10)
 MOST_HEADS = 3  # The classifier is among this many last layers of its width, as in a network with auxiliary heads.
 MULTI_LABEL = "Multi-label models are not supported: calibration here needs one true class an image."
