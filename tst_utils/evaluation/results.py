@@ -29,9 +29,11 @@ class Result(NamedTuple):
 
 
 class TrainingCurves(NamedTuple):
+    """What a model logged to TensorBoard while it trained."""
+
     model: str
     of_seeds: list[dict[str, dict[int, float]]]
-    """By tag and epoch."""
+    """Each seed's values, by tag and epoch."""
     chosen_epochs: list[int]
 
 
@@ -44,11 +46,13 @@ class Row:
     seeds: list[int]
     settings: dict[str, Any] = field(default_factory=dict)
     figures: dict[str, dict[str, list[float]]] = field(default_factory=dict)
-    """By data and metric, one value a seed."""
+    """One value for each seed, by the data's name and the metric's."""
     reliability: dict[str, dict[str, list[float]]] = field(default_factory=dict)
     """By data: each bin's `count`, and its summed `confidence` and `correct`, as means over seeds."""
     severity_ece: list[float] = field(default_factory=list)
+    """The ECE at each severity of shift, with all corruptions pooled."""
     roc: list[float] = field(default_factory=list)
+    """The `roc_curve` of OOD detection by the largest probability."""
     intervals: dict[str, Interval] = field(default_factory=dict)
     versus: dict[str, dict[str, Interval]] = field(default_factory=dict)
     """By reference model and metric: this row less that one, on the test set."""
@@ -72,19 +76,21 @@ class Row:
 
 @dataclass
 class Evaluation:
+    """The content of evaluation.json. Its first row is the base model."""
+
     title: str
     rows: list[Row]
     images: dict[str, int]
-    """By data."""
+    """Each set's size, by its name: test, train, val, ood/NAME or shift/NAME."""
     bins: int
     shift: str | None = None
     """The official benchmark's name, `synthetic`, or words for a user's own images."""
     notes: list[str] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
     inputs: dict[str, str] = field(default_factory=dict)
-    """In a study: digests of the weights and images behind it. Optional."""
+    """In a study: digests of the weights and images behind it."""
     descriptions: list[str] = field(default_factory=list)
-    """Those of the notes that only say how the input was read. Optional."""
+    """Those of the notes that only say how the input was read."""
 
     @property
     def warnings(self) -> list[str]:

@@ -1,4 +1,8 @@
-"""How much of a figure, or of a difference between two, is the test set's own noise."""
+"""How much of a figure, or of a difference between two, is the test set's own noise.
+
+Every model is resampled with the same draws of test images, so differences between models are paired. A head's
+figure is the mean over its seeds within each resample. Where images come in groups, whole groups are drawn.
+"""
 
 import math
 from dataclasses import dataclass
@@ -6,23 +10,17 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-import scipy  # Its parts load on first use, which serving never makes.
 from scipy import sparse
 from scipy.optimize import brentq
-from scipy.special import ndtri, stdtrit
+from scipy.special import betaincinv, betaln, ndtri, stdtrit
 
 from tst_utils.metrics.outcomes import Outcomes, bin_of, sum_by_bin
 from tst_utils.metrics.scores import Tally, ece_of_gaps, expected_error
 from tst_utils.storage.files import derive_seed
 
-# How much of a figure is the test set's own noise.
-#
-# Every model is resampled with the same draws of test images, so differences between models are paired. A head's
-# figure is the mean over its seeds within each resample. Where images come in groups, whole groups are drawn.
-
-
 LOW, HIGH = 0.025, 0.975
-BLOCK_VALUES = 4_000_000
+BLOCK_VALUES = 4_000_000  # The draws that are in memory at a time.
+TALLY_RESAMPLES = 1000
 
 
 @dataclass(frozen=True)
@@ -40,11 +38,11 @@ class Interval:
 
 @dataclass(frozen=True)
 class Resampled:
-    """Row 0 is the test set itself, and each further row a resample."""
+    """A model's figures under the bootstrap. Row 0 is the test set itself, and each further row a resample."""
 
     figures: dict[str, np.ndarray]
     gaps: np.ndarray
-    """(rows, seeds, bins): each bin's signed share of the ECE."""
+    """Each bin's signed share of the ECE, of (rows, seeds, bins)."""
 
     @cached_property
     def noise(self) -> np.ndarray:
@@ -69,10 +67,11 @@ class Resampled:
 
     @cached_property
     def ece_interval(self) -> Interval:
-        """Noise adds to an ECE, so percentiles of resampled ECEs lie too high and never reach 0.
+        """The measured ECE, with an interval for the true one.
 
-        The low end is instead the least true ECE that could have given the measurement. The high end takes the
-        gaps' signs as known, which is exact for a large ECE and errs upward for a small one.
+        Noise adds to an ECE, so percentiles of resampled ECEs lie too high and never reach 0. The low end is instead
+        the least true ECE that could have given the measurement. The high end takes the gaps' signs as known, which is
+        exact for a large ECE and errs upward for a small one.
         """
         measured = float(self.figures["ece"][0])
         signed_noise = (np.sign(self.gaps[0]) * self.noise).sum(-1).mean(-1)
@@ -82,12 +81,13 @@ class Resampled:
         return {name: _percentile(values) for name, values in self.figures.items()} | {"ece": self.ece_interval}
 
     def minus(self, other: "Resampled") -> dict[str, Interval]:
+        """The paired differences from another model on the same images."""
         percentiles = {name: _percentile(values - other.figures[name]) for name, values in self.figures.items()}
         return percentiles | {"ece": _ece_difference(self, other)}
 
 
 def resample(outcomes: Outcomes, bins: int, resamples: int, groups: np.ndarray | None = None) -> Resampled:
-    """`outcomes` are (seeds, images)."""
+    """The bootstrap of outcomes of (seeds, images). Its figures are sums over images, so one product gives a block."""
     seeds, images = outcomes.confidence.shape
     slots = bin_of(outcomes.confidence, bins) + bins * np.arange(seeds)[:, None]
     gap = 100 * (outcomes.confidence - outcomes.correct)
@@ -117,13 +117,13 @@ def resample(outcomes: Outcomes, bins: int, resamples: int, groups: np.ndarray |
 
 
 def _numbered(groups: np.ndarray | None, images: int) -> np.ndarray:
-    """From 0 on. Groups of one image each give the same draws as none."""
+    """Each image's group, numbered from 0. Groups of one image each give the same draws as no groups."""
     group = np.arange(images) if groups is None else np.unique(groups, return_inverse=True)[1]
     return np.arange(images) if group.max() + 1 == images else group
 
 
 def _ece(gaps: np.ndarray) -> np.ndarray:
-    """The mean over seeds."""
+    """The ECE of gaps of (..., seeds, bins), as the mean over seeds."""
     return ece_of_gaps(gaps).mean(-1)
 
 
@@ -162,11 +162,10 @@ def noise_floor(confidence: np.ndarray, bins: int, groups: np.ndarray | None = N
     return Interval(float(np.mean(eces)), *np.quantile(eces, [LOW, HIGH]).tolist())
 
 
-# Whether one model's losses are lower than another's on the same images.
-
-
 @dataclass(frozen=True)
 class Gain:
+    """How much lower one model's losses are than another's on the same images."""
+
     value: float
     """The fall in the mean loss."""
     noise: float
@@ -186,36 +185,30 @@ class Gain:
 # Intervals for figures that are made of counts, and so need no image to be kept.
 
 
-RESAMPLES = 1000
-
-
 def share_interval(count: int, total: int) -> Interval | None:
-    """In percent, by Clopper and Pearson's exact method. None where the total is 0."""
+    """A share in percent, with Clopper and Pearson's exact interval. None where the total is 0."""
     if not total:
         return None
-    low = scipy.special.betaincinv(count, total - count + 1, LOW) if count else 0
-    high = scipy.special.betaincinv(count + 1, total - count, HIGH) if count < total else 1
+    low = betaincinv(count, total - count + 1, LOW) if count else 0
+    high = betaincinv(count + 1, total - count, HIGH) if count < total else 1
     return Interval(100 * int(count) / int(total), 100 * float(low), 100 * float(high))
 
 
 def beta_binomial_cdf(count: int, total: int, alpha: int, beta: int) -> float:
     """The chance of at most `count` in `total`, at a rate that is drawn from Beta(alpha, beta)."""
     counts = np.arange(count + 1)
-    log_ways = -np.log(total + 1) - scipy.special.betaln(counts + 1, total - counts + 1)
-    return float(
-        np.exp(
-            log_ways + scipy.special.betaln(counts + alpha, total - counts + beta) - scipy.special.betaln(alpha, beta)
-        ).sum()
-    )
+    log_ways = -np.log(total + 1) - betaln(counts + 1, total - counts + 1)
+    log_chances = log_ways + betaln(counts + alpha, total - counts + beta) - betaln(alpha, beta)
+    return float(np.exp(log_chances).sum())
 
 
 def ece_interval(tally: Tally) -> Interval | None:
-    """As the bootstrap's, with each bin's right answers drawn from a binomial distribution."""
+    """A tally's ECE with the bootstrap's interval, for which each bin's right answers are drawn from a binomial."""
     if not tally.count.any():
         return None
     chance = (tally.correct + 0.5) / (tally.count + 1)  # So that a bin without errors does not seem certain.
     generator = np.random.default_rng(derive_seed("bootstrap"))
-    right = generator.binomial(tally.count.astype(np.int64), chance, (RESAMPLES, len(chance)))
+    right = generator.binomial(tally.count.astype(np.int64), chance, (TALLY_RESAMPLES, len(chance)))
     noise = np.vstack([np.zeros_like(chance), right - tally.count * chance])
     gaps = 100 * (tally.confidence - tally.correct - noise) / tally.count.sum()
     return Resampled({"ece": expected_error(tally)[None]}, gaps[:, None]).ece_interval

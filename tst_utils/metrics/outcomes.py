@@ -1,4 +1,8 @@
-"""From logits to the few numbers an image that all metrics need, for arrays and tensors alike."""
+"""From logits to the few numbers for each image that all metrics need.
+
+Reports and answers are computed on NumPy arrays, and an ONNX export traces the very same code on torch tensors. So
+whatever takes an `Array` takes either.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -7,16 +11,101 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-# Operations that take NumPy arrays and torch tensors alike.
-#
-# Reports and answers are computed on arrays. An ONNX export traces the very same code on tensors.
-
-
 Array = Any
 """A NumPy array, or during an export a tensor."""
+T = TypeVar("T")
+
+# A probability that lay on a bin's edge is off by up to this after its trip through a float32 logarithm.
+EDGE_TOLERANCE = 2e-7
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """How a model fared on each image, as arrays of (..., images)."""
+
+    confidence: np.ndarray
+    correct: np.ndarray
+    nll: np.ndarray
+    brier: np.ndarray
+
+
+class ModelOutputs:
+    """Logits of (..., images, classes), and what follows from them. Reports and served models both go through this."""
+
+    def __init__(self, logits: Array) -> None:
+        self.logits = logits
+        self.log_probabilities = log_softmax(as_float32(logits))
+        self._probs = _exp(self.log_probabilities)
+
+    @property
+    def predicted(self) -> Array:
+        return likeliest(self.log_probabilities)
+
+    @property
+    def probabilities(self) -> Array:
+        """The probabilities, normalised again: users' tools want sums of 1, and float32 logarithms miss by 1e-7."""
+        return self._probs / self._probs.sum(axis=-1, keepdims=True)
+
+    @property
+    def confidence(self) -> Array:
+        return _exp(namespace(self.logits).amax(self.log_probabilities, axis=-1))
+
+    def outcomes(self, labels: np.ndarray) -> Outcomes:
+        correct = self.predicted == labels
+        log_true = self.log_probabilities[..., np.arange(len(labels)), labels].astype(np.float64)
+        brier = np.einsum("...c,...c", self._probs, self._probs) - 2 * np.exp(log_true) + 1
+        return Outcomes(self.confidence, correct.astype(np.float64), -log_true, brier.clip(0))
+
+    def classwise_gaps(self, labels: np.ndarray, bins: int) -> np.ndarray:
+        """Summed probability less the count of true examples, of (..., classes, bins). Sums add over images."""
+        probs = self._probs.swapaxes(-1, -2)
+        is_true = np.arange(probs.shape[-2])[:, None] == labels
+        return sum_by_bin(bin_of(probs, bins), probs - is_true, bins)
+
+    def ood_scores(self) -> dict[str, np.ndarray]:
+        """The OOD scores that read logits, each higher for an image that is more like the training data.
+
+        `entropy` is sum(p log p), and `energy` is log(sum(exp(logits))).
+        """
+        return {
+            "msp": _confidence_log_odds(self.log_probabilities),
+            "entropy": np.einsum("...c,...c", self._probs, self.log_probabilities),
+            "energy": log_sum_exp(as_float32(self.logits)),
+        }
+
+
+def _confidence_log_odds(log_probs: np.ndarray) -> np.ndarray:
+    """log(p / (1 - p)) of the largest p. It ranks images as p does, but keeps them apart where p rounds to 1."""
+    others = log_probs.astype(np.float64)
+    np.put_along_axis(others, log_probs.argmax(-1, keepdims=True), -np.inf, -1)
+    return log_probs.max(-1) - log_sum_exp(others)
+
+
+def bin_of(probability: np.ndarray, bins: int) -> np.ndarray:
+    """Each probability's bin, among equal-width bins of the form (low, high]. 0 belongs to the first."""
+    return (np.ceil((probability - EDGE_TOLERANCE) * bins).astype(np.int64) - 1).clip(0, bins - 1)
+
+
+def sum_by_bin(index: np.ndarray, values: np.ndarray | None, bins: int) -> np.ndarray:
+    """Each bin's sum of `values`, or without them its count: from (..., images) to (..., bins)."""
+    leading = index.shape[:-1]
+    groups = int(np.prod(leading))
+    flat = (index + np.arange(groups).reshape(*leading, 1) * bins).ravel()
+    weights = None if values is None else np.broadcast_to(values, index.shape).ravel()
+    return np.bincount(flat, weights, groups * bins).reshape(*leading, bins).astype(np.float64)
+
+
+def joined(parts: Sequence[T], axis: int) -> T:
+    """Dataclasses of arrays, concatenated field by field along the seeds (0) or the images (-1)."""
+    columns = zip(*(vars(part).values() for part in parts), strict=True)
+    return type(parts[0])(*(np.concatenate(column, axis) for column in columns))
+
+
+# Operations that take arrays and tensors alike.
 
 
 def namespace(values: Array) -> Any:
+    """The library that these values are from: numpy or torch."""
     return np if isinstance(values, np.ndarray) else sys.modules["torch"]
 
 
@@ -42,104 +131,18 @@ def log_sum_exp(logits: Array) -> Array:
     return top + xp.log(xp.exp(logits - top[..., None]).sum(axis=-1))
 
 
-def exponential(values: Array) -> Array:
-    """In float64 for an array."""
+def _exp(values: Array) -> Array:
+    """The exponential, which for an array is in float64."""
     return np.exp(values, dtype=np.float64) if isinstance(values, np.ndarray) else values.exp()
 
 
 def largest(values: Array, count: int) -> Array:
-    """Of each row, the largest first."""
+    """The `count` largest values of each row, the largest first."""
     if not isinstance(values, np.ndarray):
         return values.topk(count).values
     return np.sort(np.partition(values, -count)[..., -count:])[..., ::-1]
 
 
-# A probability that lay on a bin's edge is off by up to this after its trip through a float32 logarithm.
-EDGE_TOLERANCE = 2e-7
-
-T = TypeVar("T")
-
-
-def bin_of(probability: np.ndarray, bins: int) -> np.ndarray:
-    """Equal-width bins of the form (low, high]. 0 belongs to the first."""
-    return (np.ceil((probability - EDGE_TOLERANCE) * bins).astype(np.int64) - 1).clip(0, bins - 1)
-
-
-def sum_by_bin(index: np.ndarray, values: np.ndarray | None, bins: int) -> np.ndarray:
-    """Sums over the last dimension, kept apart for each leading index."""
-    leading = index.shape[:-1]
-    groups = int(np.prod(leading))
-    flat = (index + np.arange(groups).reshape(*leading, 1) * bins).ravel()
-    weights = None if values is None else np.broadcast_to(values, index.shape).ravel()
-    return np.bincount(flat, weights, groups * bins).reshape(*leading, bins).astype(np.float64)
-
-
 def likeliest(scores: Array) -> Array:
     """The predicted class. Of equals, the first."""
     return scores.argmax(-1)
-
-
-def joined(parts: Sequence[T], axis: int) -> T:
-    """Of dataclasses of arrays: along the seeds (0), or the images (-1)."""
-    columns = zip(*(vars(part).values() for part in parts), strict=True)
-    return type(parts[0])(*(np.concatenate(column, axis) for column in columns))
-
-
-@dataclass(frozen=True)
-class Outcomes:
-    """Arrays of (..., images)."""
-
-    confidence: np.ndarray
-    correct: np.ndarray
-    nll: np.ndarray
-    brier: np.ndarray
-
-
-class ModelOutputs:
-    """Both the report and the served model read logits through this. An export traces it on tensors."""
-
-    def __init__(self, logits: Array) -> None:
-        """`logits` are (..., images, classes)."""
-        self.logits = logits
-        self.log_probabilities = log_softmax(as_float32(logits))
-        self._probs = exponential(self.log_probabilities)
-
-    @property
-    def predicted(self) -> Array:
-        return likeliest(self.log_probabilities)
-
-    @property
-    def probabilities(self) -> Array:
-        """For users, whose tools want sums of 1: float32 logarithms leave them 1e-7 off."""
-        return self._probs / self._probs.sum(axis=-1, keepdims=True)
-
-    @property
-    def confidence(self) -> Array:
-        return exponential(namespace(self.logits).amax(self.log_probabilities, axis=-1))
-
-    def outcomes(self, labels: np.ndarray) -> Outcomes:
-        correct = self.predicted == labels
-        log_true = self.log_probabilities[..., np.arange(len(labels)), labels].astype(np.float64)
-        brier = np.einsum("...c,...c", self._probs, self._probs) - 2 * np.exp(log_true) + 1
-        return Outcomes(self.confidence, correct.astype(np.float64), -log_true, brier.clip(0))
-
-    def classwise_gaps(self, labels: np.ndarray, bins: int) -> np.ndarray:
-        """Summed probability less the count of true examples, of (..., classes, bins). Sums add over images."""
-        probs = self._probs.swapaxes(-1, -2)
-        is_true = np.arange(probs.shape[-2])[:, None] == labels
-        return sum_by_bin(bin_of(probs, bins), probs - is_true, bins)
-
-    def ood_scores(self) -> dict[str, np.ndarray]:
-        """Higher means more like the training data. `entropy` is sum(p log p), and `energy` log(sum(exp(logits)))."""
-        return {
-            "msp": confidence_log_odds(self.log_probabilities),
-            "entropy": np.einsum("...c,...c", self._probs, self.log_probabilities),
-            "energy": log_sum_exp(as_float32(self.logits)),
-        }
-
-
-def confidence_log_odds(log_probs: np.ndarray) -> np.ndarray:
-    """log(p / (1 - p)) of the largest p. It ranks images as p does, but keeps them apart where p rounds to 1."""
-    others = log_probs.astype(np.float64)
-    np.put_along_axis(others, log_probs.argmax(-1, keepdims=True), -np.inf, -1)
-    return log_probs.max(-1) - log_sum_exp(others)

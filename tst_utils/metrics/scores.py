@@ -1,4 +1,7 @@
-"""Accuracy, proper scores, calibration errors and OOD detection, and the list of all metrics."""
+"""Accuracy, proper scores, calibration errors and OOD detection, and at the end the list of all metrics.
+
+Accuracy and the calibration errors are in percent.
+"""
 
 import math
 from collections.abc import Callable
@@ -9,8 +12,6 @@ from typing import Any, Literal
 import numpy as np
 
 from tst_utils.metrics.outcomes import Outcomes, bin_of, sum_by_bin
-
-# Accuracy, proper scores and calibration errors. Accuracy and the calibration errors are in percent.
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,11 @@ class Tally:
 
 @dataclass(frozen=True)
 class FullOutcomes:
-    """What the metrics need that a tally does not keep."""
+    """Every image's outcomes, for the metrics that need more than a tally keeps."""
 
     outcomes: Outcomes
     classwise_gaps: np.ndarray
-    """From `ModelOutputs.classwise_gaps`."""
+    """The sum of `ModelOutputs.classwise_gaps` over all images."""
     bins: int
 
     @cached_property
@@ -64,7 +65,7 @@ def accuracy(tally: Tally) -> np.ndarray:
 
 
 def ece_of_gaps(gaps: np.ndarray) -> np.ndarray:
-    """From each bin's summed (confidence - correct), of (..., bins). It scales as they do."""
+    """The ECE from each bin's summed (confidence - correct), of (..., bins), in the scale that those have."""
     return np.abs(gaps).sum(-1)
 
 
@@ -156,6 +157,8 @@ Unit = Literal["percent", "share", ""]
 
 @dataclass(frozen=True)
 class Metric:
+    """A metric's name in results.csv, and how a table shows it."""
+
     name: str
     title: str
     digits: int
@@ -164,11 +167,11 @@ class Metric:
     unit: Unit = ""
 
     def badness(self, value: float) -> float:
-        """Lowest for the best value."""
+        """The value with a sign such that lower is better."""
         return -value if self.higher_is_better else value
 
 
-# Of a `Tally`, so every labelled set has them.
+# These take a `Tally`, so every labelled set has them.
 TALLY_METRICS = (
     Metric("accuracy", "Accuracy", 2, accuracy, higher_is_better=True, unit="percent"),
     Metric("ece", "ECE", 3, expected_error, unit="percent"),
@@ -176,25 +179,25 @@ TALLY_METRICS = (
     Metric("nll", "NLL", 4, mean_nll),
     Metric("brier", "Brier", 4, mean_brier),
 )
-# Of `FullOutcomes`, which only the test set keeps.
+# These take `FullOutcomes`, which only the test set keeps.
 TEST_METRICS = (
     Metric("ece_equal_mass", "Equal-mass ECE", 3, equal_mass_ece, unit="percent"),
     Metric("ece_classwise", "Classwise ECE", 3, classwise_ece, unit="percent"),
     Metric("ce_debiased", "Debiased RMS error", 3, debiased_error, unit="percent"),
     Metric("aurc", "Risk-coverage area", 4, risk_coverage_area, unit="share"),
 )
-# Of the scores of test images and of OOD images.
+# These take the scores of the test images and those of the OOD images.
 OOD_METRICS = (
     Metric("auroc", "AUROC", 4, auroc, higher_is_better=True),
     Metric("fpr95", "FPR95", 3, fpr95, unit="share"),
 )
 OF_ALL_CLASSES = ("nll", "brier", "ece_classwise")
-"""The others need only the top class and its probability."""
+"""The metrics that need every class's probability. The others need only the top class and its confidence."""
 METRICS = {metric.name: metric for metric in (*TALLY_METRICS, *TEST_METRICS, *OOD_METRICS)}
 
 
 def metric_named(name: str) -> Metric:
-    """An OOD metric's name may end in that of its score, as `auroc_energy` does."""
+    """The metric behind a name in the results, which for OOD may end in a score's name, as in `auroc_energy`."""
     return METRICS.get(name) or METRICS[name.partition("_")[0]]
 
 

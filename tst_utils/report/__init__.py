@@ -1,1 +1,1 @@
-"""Tables, figures and pages, drawn from evaluations."""
+"""Reports: `tables`, `figures` and `verdict` give the parts, `pages` arranges them, and `html` writes the page."""

@@ -1,4 +1,7 @@
-"""Tables, written as plain text, CSV, Markdown or LaTeX. Text in a cell stays text in each."""
+"""A table, written as plain text, CSV, Markdown or LaTeX, and the tables of an evaluation.
+
+Text in a cell stays text in each format.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -13,21 +16,32 @@ from tst_utils.metrics.scores import METRICS, OOD_METRICS, TALLY_METRICS, TEST_M
 from tst_utils.registry import BASE_MODEL, TEMPERATURE
 from tst_utils.storage.files import write_atomically, write_csv
 
-# One table, written as plain text, CSV, Markdown or LaTeX. Text in a cell stays text in each.
+FEW_IMAGES = 30
+REFERENCES = {BASE_MODEL: "the base model", TEMPERATURE: "temperature scaling"}
+OOD_SCORES = {"": "largest probability", "_entropy": "entropy", "_energy": "energy"}
+OOD_SCORES |= {f"_{name}": title for name, title in TITLES.items()}
+NOT_SERVED = "The largest probability compares the models, as in the paper. No served model rejects images by it."
+
+LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
+LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "†": r"\dag{}", "‡": r"\ddag{}"}
+LATEX |= {character: "\\" + character for character in "&%$#_{}"}
+LATEX |= {"[": "{[}", "]": "{]}", "*": "{*}", "\n": " "}  # After a row's \\, [ and * would be its arguments.
 
 
 @dataclass(frozen=True)
 class Number:
+    """A cell with a figure, and perhaps its standard error or its interval."""
+
     value: float
     digits: int
     error: float | None = None
     interval: tuple[float, float] | None = None
     signed: bool = False
     mark: str = ""
-    """Points to one of the table's notes."""
+    """A sign that points to one of the table's notes."""
     unit: Unit = ""
     is_chance: bool = False
-    """A p-value, which is never shown as 0."""
+    """Whether it is a p-value, which is never shown as 0."""
 
     def __str__(self) -> str:
         if self.is_chance and self.value < 10**-self.digits:
@@ -46,6 +60,7 @@ class Number:
         return replace(self, value=100 * self.value, digits=digits, error=error, interval=interval, unit="percent")
 
     def parts(self) -> dict[str, float | str | None]:
+        """The cells of a CSV file, by the ending of their column's name."""
         low, high = self.interval or (None, None)
         return {"": self.value, " se": self.error, " low": low, " high": high, " mark": self.mark or None}
 
@@ -53,27 +68,10 @@ class Number:
 Cell = Number | str
 
 
-def rate_cell(interval: Interval | None) -> Cell:
-    """Of a rate in percent. Empty where no image stands behind it."""
-    return Number(interval.value, 1, interval=(interval.low, interval.high), unit="percent") if interval else ""
-
-
-LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
-LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "†": r"\dag{}", "‡": r"\ddag{}"}
-LATEX |= {character: "\\" + character for character in "&%$#_{}"}
-LATEX |= {"[": "{[}", "]": "{]}", "*": "{*}", "\n": " "}  # After a row's \\, [ and * would be its arguments.
-
-
-def latex_text(text: str) -> str:
-    return text.translate(str.maketrans(LATEX))
-
-
-def markdown_text(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", " ".join(text.splitlines()))
-
-
 @dataclass(frozen=True)
 class Table:
+    """A table of a report. Its `name` is that of its files."""
+
     name: str
     title: str
     header: list[str]
@@ -100,7 +98,7 @@ class Table:
         return replace(self, tags=self.tags | {first_cell: tag})
 
     def in_percent(self) -> "Table":
-        """As a page shows it. The files keep each figure's stored unit."""
+        """The table as a page shows it, with shares in percent. The files keep each figure's stored unit."""
         header = [
             f"{name} (%)" if any(isinstance(cell, Number) and cell.unit for cell in cells) else name
             for name, *cells in zip(self.header, *self.rows, strict=True)
@@ -115,21 +113,21 @@ class Table:
         return "\n".join([self.title, lines[0], "-" * max(map(len, lines)), *lines[1:], *self.notes])
 
     def markdown(self) -> str:
-        head, *body = (" | ".join(map(markdown_text, row)) for row in self._texts())
+        head, *body = (" | ".join(map(_markdown_text, row)) for row in self._texts())
         rule = " | ".join("--:" if numeric else ":--" for numeric in self.numeric)
         grid = "\n".join(f"| {line} |" for line in (head, rule, *body))
-        return "\n\n".join([markdown_text(self.title), grid, *map(markdown_text, self.notes)]) + "\n"
+        return "\n\n".join([_markdown_text(self.title), grid, *map(_markdown_text, self.notes)]) + "\n"
 
     def latex(self) -> str:
-        head, *body = (" & ".join(map(latex_text, row)) + r" \\" for row in self._texts())
+        head, *body = (" & ".join(map(_latex_text, row)) + r" \\" for row in self._texts())
         columns = "".join("r" if numeric else "l" for numeric in self.numeric)
-        caption = latex_text(" ".join([f"{self.title}.", *self.notes]))
+        caption = _latex_text(" ".join([f"{self.title}.", *self.notes]))
         lines = [r"% Needs \usepackage{booktabs}", r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
         lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
         return "\n".join([*lines, r"\end{tabular}", r"\end{table}", ""])
 
     def csv_rows(self) -> list[tuple[object, ...]]:
-        """Numbers in full, with their standard errors and intervals in columns of their own."""
+        """The rows with numbers in full, and with their standard errors and intervals in columns of their own."""
         columns = []
         for position, name in enumerate(self.header):
             cells = [row[position] for row in self.rows]
@@ -144,55 +142,19 @@ class Table:
         write_atomically(folder / f"{self.name}.tex", self.latex())
 
 
+def _latex_text(text: str) -> str:
+    return text.translate(str.maketrans(LATEX))
+
+
+def _markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", " ".join(text.splitlines()))
+
+
 # The tables of one evaluation.
 
 
-FEW_IMAGES = 30
-REFERENCES = {BASE_MODEL: "the base model", TEMPERATURE: "temperature scaling"}
-OOD_SCORES = {"": "largest probability", "_entropy": "entropy", "_energy": "energy"}
-OOD_SCORES |= {f"_{name}": title for name, title in TITLES.items()}
-NOT_SERVED = "The largest probability compares the models, as in the paper. No served model rejects images by it."
-
-Columns = Mapping[str, tuple[str, str]]
-
-
-def figure_cell(row: Row, data: str, metric: str) -> Cell:
-    if not row.has(data, metric):
-        return ""
-    thin = (data, metric) == ("test", "mce") and row.images_behind_mce < FEW_IMAGES
-    record, error = metric_named(metric), row.standard_error(data, metric)
-    return Number(row.mean(data, metric), record.digits, error, mark="†" if thin else "", unit=record.unit)
-
-
-def thin_bin_note(rows: Sequence[Sequence[Cell]]) -> list[str]:
-    if any(isinstance(cell, Number) and "†" in cell.mark for row in rows for cell in row):
-        return [f"† The bin that sets this MCE holds fewer than {FEW_IMAGES} images, so it is mostly noise."]
-    return []
-
-
-def _interval_cell(interval: Interval, metric: str, difference: bool = False) -> Cell:
-    mark = " *" if difference and interval.excludes_zero else ""
-    record = metric_named(metric)
-    return Number(interval.value, record.digits, None, (interval.low, interval.high), difference, mark, record.unit)
-
-
-def _by_model(name: str, title: str, evaluation: Evaluation, columns: Columns, notes: Sequence[str] = ()) -> Table:
-    shown = {head: key for head, key in columns.items() if any(row.has(*key) for row in evaluation.rows)}
-    rows = [[row.label, *(figure_cell(row, *key) for key in shown.values())] for row in evaluation.rows]
-    return Table(name, title, ["Model", *shown], rows, [*notes, *thin_bin_note(rows)])
-
-
-def model_name(row: Row) -> str:
-    """For a sentence."""
-    return REFERENCES.get(row.model) or (f"{row.model} (m={row.mc_samples})" if row.mc_samples else row.model)
-
-
-def shift_name(evaluation: Evaluation) -> str:
-    return "synthetic shift" if evaluation.shift == "synthetic" else str(evaluation.shift)
-
-
 def headline_tables(evaluation: Evaluation) -> list[Table]:
-    """What the command line prints."""
+    """The tables that a command prints: the test set's, and that of shift and OOD if either was measured."""
     columns = {metric.title: ("test", metric.name) for metric in TALLY_METRICS} | {"Train NLL": ("train", "nll")}
     title = f"Test set, {evaluation.images['test']:,} images"
     if any(len(row.seeds) > 1 for row in evaluation.rows):
@@ -212,6 +174,7 @@ def headline_tables(evaluation: Evaluation) -> list[Table]:
 
 
 def evidence_tables(evaluation: Evaluation) -> list[Table]:
+    """The intervals, the paired differences, and the further measures on the test set."""
     metrics = [metric for metric in ("accuracy", "ece", "nll", "brier") if evaluation.rows[0].has("test", metric)]
     header = ["Model", *(METRICS[metric].title for metric in metrics)]
     intervals: list[list[Cell]] = [
@@ -238,6 +201,7 @@ def evidence_tables(evaluation: Evaluation) -> list[Table]:
 
 
 def detail_tables(evaluation: Evaluation) -> list[Table]:
+    """The figures for each corruption, and for each OOD set and score."""
     tables = []
     if evaluation.rows[0].severity_ece:
         parts = [data for data in evaluation.images if data.startswith("shift/")]
@@ -259,3 +223,48 @@ def detail_tables(evaluation: Evaluation) -> list[Table]:
                 _by_model(f"ood-{metric.name}", f"OOD {metric.title} by set and score", evaluation, columns, [note])
             )
     return tables
+
+
+def _by_model(
+    name: str, title: str, evaluation: Evaluation, columns: Mapping[str, tuple[str, str]], notes: Sequence[str] = ()
+) -> Table:
+    """A row for each model. `columns` gives each heading's data and metric. Those that no model has are left out."""
+    shown = {head: key for head, key in columns.items() if any(row.has(*key) for row in evaluation.rows)}
+    rows = [[row.label, *(figure_cell(row, *key) for key in shown.values())] for row in evaluation.rows]
+    return Table(name, title, ["Model", *shown], rows, [*notes, *thin_bin_note(rows)])
+
+
+def figure_cell(row: Row, data: str, metric: str) -> Cell:
+    """A row's mean over its seeds, with its standard error. Empty if the row lacks that figure."""
+    if not row.has(data, metric):
+        return ""
+    thin = (data, metric) == ("test", "mce") and row.images_behind_mce < FEW_IMAGES
+    record, error = metric_named(metric), row.standard_error(data, metric)
+    return Number(row.mean(data, metric), record.digits, error, mark="†" if thin else "", unit=record.unit)
+
+
+def thin_bin_note(rows: Sequence[Sequence[Cell]]) -> list[str]:
+    """The note that explains a † among these cells, if there is one."""
+    if any(isinstance(cell, Number) and "†" in cell.mark for row in rows for cell in row):
+        return [f"† The bin that sets this MCE holds fewer than {FEW_IMAGES} images, so it is mostly noise."]
+    return []
+
+
+def _interval_cell(interval: Interval, metric: str, difference: bool = False) -> Cell:
+    mark = " *" if difference and interval.excludes_zero else ""
+    record = metric_named(metric)
+    return Number(interval.value, record.digits, None, (interval.low, interval.high), difference, mark, record.unit)
+
+
+def rate_cell(interval: Interval | None) -> Cell:
+    """The cell of a rate in percent, which is empty where no image stands behind it."""
+    return Number(interval.value, 1, interval=(interval.low, interval.high), unit="percent") if interval else ""
+
+
+def model_name(row: Row) -> str:
+    """A row's name as a sentence has it."""
+    return REFERENCES.get(row.model) or (f"{row.model} (m={row.mc_samples})" if row.mc_samples else row.model)
+
+
+def shift_name(evaluation: Evaluation) -> str:
+    return "synthetic shift" if evaluation.shift == "synthetic" else str(evaluation.shift)

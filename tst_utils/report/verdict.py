@@ -15,67 +15,16 @@ TRIFLE_POINTS, TRIFLE_NLL = 0.1, 0.001
 BEYOND_NOISE = "beyond noise"
 
 
-def _difference(one: Row, other: Row, metric: str) -> Interval:
-    """`one` less `other`. One of the two is a reference model."""
-    if other.model in one.versus:
-        return one.versus[other.model][metric]
-    reverse = other.versus[one.model][metric]
-    return Interval(-reverse.value, -reverse.high, -reverse.low)
-
-
-def is_trifle(gain: float, metric: str, rivals_figure: float) -> bool:
-    """Nearly equal models differ with hardly any noise, so an interval alone would find gains too small to print."""
-    return gain <= (max(TRIFLE_NLL, TRIFLE * rivals_figure) if metric == "nll" else TRIFLE_POINTS)
-
-
-def _lead(evaluation: Evaluation, row: Row, rival: Row, metric: str) -> str:
-    """In words. One of many methods leads by chance more often, so its interval is widened (Bonferroni)."""
-    difference, quantile = _difference(row, rival, metric), NormalDist().inv_cdf
-    tried = 1 if row.model in REFERENCES else sum(other.model not in REFERENCES for other in evaluation.rows)
-    if difference.value + (difference.high - difference.value) * quantile(LOW / tried) / quantile(LOW) >= 0:
-        return "within noise"
-    return "a trifle" if is_trifle(-difference.value, metric, rival.mean("test", metric)) else BEYOND_NOISE
-
-
-def ranked(evaluation: Evaluation, metric: str) -> list[Row]:
-    """The best on the test set first."""
-    return sorted(evaluation.rows, key=lambda row: METRICS[metric].badness(row.mean("test", metric)))
-
-
-def _figure(row: Row, metric: str, data: str = "test") -> str:
-    return FORMS[metric].format(row.mean(data, metric))
-
-
-def _best_by(evaluation: Evaluation, metric: str) -> tuple[Row, str]:
-    best, *others = ranked(evaluation, metric)
-    rivals = [row for row in others if row.model in REFERENCES]
-    if best.model in REFERENCES:
-        rivals += [row for row in others if row.model not in REFERENCES][:1]
-    comparisons = [
-        f"{model_name(rival)} ({_figure(rival, metric)}) is {_lead(evaluation, best, rival, metric)}"
-        for rival in rivals
-    ]
-    lead = f" Its lead over {', and over '.join(comparisons)}." if comparisons else ""
-    title = METRICS[metric].title
-    return best, f"The lowest test {title} is that of {model_name(best)}: {_figure(best, metric)}.{lead}"
-
-
-def _beats(evaluation: Evaluation, row: Row, reference: str) -> bool:
-    rival = evaluation.row(reference)
-    return rival is not None and rival is not row and _lead(evaluation, row, rival, "ece") == BEYOND_NOISE
-
-
-def featured(evaluation: Evaluation) -> Row:
-    """The row that the finding is about: of those that beat the base model, a temperature unless it is beaten too."""
-    rows = ranked(evaluation, "ece")
-    better = [row for row in rows if _beats(evaluation, row, BASE_MODEL)]
-    ahead = [row for row in better if _beats(evaluation, row, TEMPERATURE)]
-    scaled = [row for row in better if row.model == TEMPERATURE]
-    return (ahead or scaled or better or rows)[0]
+def verdict(evaluation: Evaluation) -> list[str]:
+    """All the sentences that a command prints, the finding first."""
+    sentences = [finding(evaluation), *clean_sentences(evaluation)]
+    if evaluation.shift:
+        sentences.append(shift_sentence(evaluation))
+    return sentences + served_ood_sentences(evaluation)
 
 
 def finding(evaluation: Evaluation) -> str:
-    """In a sentence: whether anything lowers the ECE, and whether more than a temperature is needed."""
+    """The sentence that says whether anything lowers the ECE, and whether more than a temperature is needed."""
     base, row = evaluation.row(BASE_MODEL), featured(evaluation)
     assert base is not None
     if not _beats(evaluation, row, BASE_MODEL):
@@ -93,20 +42,51 @@ def finding(evaluation: Evaluation) -> str:
     return f"{change}."
 
 
-def served_ood_sentences(evaluation: Evaluation) -> list[str]:
-    """Of a run. Only its first row has the scores that read features."""
-    if not evaluation.rows[0].has("ood", f"auroc_{Neighbours.name}"):
-        return []
-    area, accepted = (evaluation.rows[0].mean("ood", f"{metric}_{Neighbours.name}") for metric in ("auroc", "fpr95"))
-    return [
-        f"A model that is served from this run rejects OOD images by {TITLES[Neighbours.name]}. On "
-        f"{' and '.join(evaluation.ood_sets)} that has an AUROC of {area:.4f}, and it catches {1 - accepted:.1%} of "
-        "them where it rejects 5% of the test images."
+def featured(evaluation: Evaluation) -> Row:
+    """The row that the finding is about: of those that beat the base model, a temperature unless it is beaten too."""
+    rows = ranked(evaluation, "ece")
+    better = [row for row in rows if _beats(evaluation, row, BASE_MODEL)]
+    ahead = [row for row in better if _beats(evaluation, row, TEMPERATURE)]
+    scaled = [row for row in better if row.model == TEMPERATURE]
+    return (ahead or scaled or better or rows)[0]
+
+
+def clean_sentences(evaluation: Evaluation) -> list[str]:
+    """The sentences on the clean test set: its ECE, its NLL and the noise floor."""
+    (best, by_ece), (_, by_nll) = _best_by(evaluation, "ece"), _best_by(evaluation, "nll")
+    sentences = [by_ece]
+    change = best.versus.get(BASE_MODEL, {}).get("accuracy")
+    if change and (change.high < 0 or (change.low > 0 and change.value > TRIFLE_POINTS)):
+        direction = "costs" if change.value < 0 else "gains"
+        sentences[0] += f" It {direction} {abs(change.value):.2f} points of accuracy against the base model."
+    sentences.append(by_nll)
+    floors = [(row, row.noise_floor) for row in (evaluation.row(BASE_MODEL), best) if row and row.noise_floor]
+    if floors:
+        alike = [(row, floor) for row, floor in floors if row.mean("test", "ece") <= floor.high]
+        row, floor = alike[0] if alike else floors[-1]
+        sentence = f"A perfectly calibrated model would show an ECE of about {floor.value:.2f}%"
+        sentence += f" on these {evaluation.images['test']:,} images"
+        sentences.append(f"{sentence}, and {model_name(row)} cannot be told from one." if alike else f"{sentence}.")
+    return sentences
+
+
+def _best_by(evaluation: Evaluation, metric: str) -> tuple[Row, str]:
+    """The best row by a metric, and the sentence on its lead."""
+    best, *others = ranked(evaluation, metric)
+    rivals = [row for row in others if row.model in REFERENCES]
+    if best.model in REFERENCES:
+        rivals += [row for row in others if row.model not in REFERENCES][:1]
+    comparisons = [
+        f"{model_name(rival)} ({_figure(rival, metric)}) is {_lead(evaluation, best, rival, metric)}"
+        for rival in rivals
     ]
+    lead = f" Its lead over {', and over '.join(comparisons)}." if comparisons else ""
+    title = METRICS[metric].title
+    return best, f"The lowest test {title} is that of {model_name(best)}: {_figure(best, metric)}.{lead}"
 
 
 def shift_sentence(evaluation: Evaluation) -> str:
-    """A method is named only if it leads the base model and the temperature by more than a trifle."""
+    """The sentence on shift. It names a method only if that leads both reference models by more than a trifle."""
     rows = sorted(evaluation.rows, key=lambda row: row.mean("shift", "ece"))
     best, plain = rows[0], next(row for row in rows if row.model in REFERENCES)
     figure = plain.mean("shift", "ece")
@@ -125,28 +105,55 @@ def shift_sentence(evaluation: Evaluation) -> str:
     return f"{sentence}."
 
 
-def clean_sentences(evaluation: Evaluation) -> list[str]:
-    """On the test set: the ECE, the NLL and the noise floor."""
-    (best, by_ece), (_, by_nll) = _best_by(evaluation, "ece"), _best_by(evaluation, "nll")
-    sentences = [by_ece]
-    change = best.versus.get(BASE_MODEL, {}).get("accuracy")
-    if change and (change.high < 0 or (change.low > 0 and change.value > TRIFLE_POINTS)):
-        direction = "costs" if change.value < 0 else "gains"
-        sentences[0] += f" It {direction} {abs(change.value):.2f} points of accuracy against the base model."
-    sentences.append(by_nll)
-    floors = [(row, row.noise_floor) for row in (evaluation.row(BASE_MODEL), best) if row and row.noise_floor]
-    if floors:
-        alike = [(row, floor) for row, floor in floors if row.mean("test", "ece") <= floor.high]
-        row, floor = alike[0] if alike else floors[-1]
-        sentence = f"A perfectly calibrated model would show an ECE of about {floor.value:.2f}%"
-        sentence += f" on these {evaluation.images['test']:,} images"
-        sentences.append(f"{sentence}, and {model_name(row)} cannot be told from one." if alike else f"{sentence}.")
-    return sentences
+def served_ood_sentences(evaluation: Evaluation) -> list[str]:
+    """The sentence on the OOD score that a run would be served with, if it was measured. The first row has it."""
+    if not evaluation.rows[0].has("ood", f"auroc_{Neighbours.name}"):
+        return []
+    area, accepted = (evaluation.rows[0].mean("ood", f"{metric}_{Neighbours.name}") for metric in ("auroc", "fpr95"))
+    return [
+        f"A model that is served from this run rejects OOD images by {TITLES[Neighbours.name]}. On "
+        f"{' and '.join(evaluation.ood_sets)} that has an AUROC of {area:.4f}, and it catches {1 - accepted:.1%} of "
+        "them where it rejects 5% of the test images."
+    ]
 
 
-def verdict(evaluation: Evaluation) -> list[str]:
-    """The finding first."""
-    sentences = [finding(evaluation), *clean_sentences(evaluation)]
-    if evaluation.shift:
-        sentences.append(shift_sentence(evaluation))
-    return sentences + served_ood_sentences(evaluation)
+def ranked(evaluation: Evaluation, metric: str) -> list[Row]:
+    """The rows, the best on the test set first."""
+    return sorted(evaluation.rows, key=lambda row: METRICS[metric].badness(row.mean("test", metric)))
+
+
+def _figure(row: Row, metric: str, data: str = "test") -> str:
+    return FORMS[metric].format(row.mean(data, metric))
+
+
+def _beats(evaluation: Evaluation, row: Row, reference: str) -> bool:
+    rival = evaluation.row(reference)
+    return rival is not None and rival is not row and _lead(evaluation, row, rival, "ece") == BEYOND_NOISE
+
+
+def _lead(evaluation: Evaluation, row: Row, rival: Row, metric: str) -> str:
+    """A row's lead over a rival, in words.
+
+    One of many methods leads by chance more often, so its interval is widened (Bonferroni).
+    """
+    difference, quantile = _difference(row, rival, metric), NormalDist().inv_cdf
+    tried = 1 if row.model in REFERENCES else sum(other.model not in REFERENCES for other in evaluation.rows)
+    if difference.value + (difference.high - difference.value) * quantile(LOW / tried) / quantile(LOW) >= 0:
+        return "within noise"
+    return "a trifle" if is_trifle(-difference.value, metric, rival.mean("test", metric)) else BEYOND_NOISE
+
+
+def _difference(one: Row, other: Row, metric: str) -> Interval:
+    """The paired difference of `one` less `other`. One of the two must be a reference model."""
+    if other.model in one.versus:
+        return one.versus[other.model][metric]
+    reverse = other.versus[one.model][metric]
+    return Interval(-reverse.value, -reverse.high, -reverse.low)
+
+
+def is_trifle(gain: float, metric: str, rivals_figure: float) -> bool:
+    """Whether a gain is too small to claim.
+
+    Nearly equal models differ with hardly any noise, so an interval alone would find gains too small to print.
+    """
+    return gain <= (max(TRIFLE_NLL, TRIFLE * rivals_figure) if metric == "nll" else TRIFLE_POINTS)
