@@ -111,9 +111,9 @@ def test_risk_coverage_area_equals_its_definition():
 def test_auroc_and_fpr95_equal_scikit_learn_with_ties(seed, count, decimals):
     rng = np.random.default_rng(seed)
     inside, outside = rng.normal(1, size=count).round(decimals), rng.normal(size=150).round(decimals)
-    truth, scores = np.r_[np.ones(count), np.zeros(150)], np.r_[inside, outside]
-    fpr, tpr, _ = metrics.roc_curve(truth, scores, drop_intermediate=False)
-    assert scores.auroc(inside, outside) == pytest.approx(metrics.roc_auc_score(truth, scores))
+    truth, both = np.r_[np.ones(count), np.zeros(150)], np.r_[inside, outside]
+    fpr, tpr, _ = metrics.roc_curve(truth, both, drop_intermediate=False)
+    assert scores.auroc(inside, outside) == pytest.approx(metrics.roc_auc_score(truth, both))
     assert scores.fpr95(inside, outside) == pytest.approx(fpr[np.argmax(tpr >= 0.95)])
 
 

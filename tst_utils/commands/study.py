@@ -36,14 +36,13 @@ from tst_utils.report.html import check_replaceable
 from tst_utils.report.tables import Cell, Table
 from tst_utils.scripts.evaluate import evaluate_run
 from tst_utils.scripts.train_base import train_base
-from tst_utils.scripts.train_head import train_head
+from tst_utils.scripts.train_head import train_head, try_head
 from tst_utils.storage.cache import files_digest
 from tst_utils.storage.files import atomic_path, digest, writing
 from tst_utils.storage.ownership import IMAGE_RECORDS, STUDY, check_made_by_report, check_owner
 from tst_utils.storage.provenance import Provenance
 from tst_utils.training.base_run import started_from_other_files
 from tst_utils.training.checkpoint import STORED_BYTES_A_PARAMETER, checkpoint_info
-from tst_utils.training.head_trainer import try_head
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import check_unchanged
 from tst_utils.training.runtime import Runtime
