@@ -16,7 +16,7 @@ from onnx_models import write_onnx
 from prediction_forms import write_table
 
 from tst_utils import limits
-from tst_utils.data.user_data import has_metadata
+from tst_utils.data.folder_tables import has_metadata
 
 CLASSES = ("cat", "dog")
 NAMES = [f"{name}{number}" for name in CLASSES for number in range(3)]

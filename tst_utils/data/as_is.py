@@ -11,16 +11,17 @@ from pathlib import Path
 import numpy as np
 
 from tst_utils.config.inputs import DataSettings
+from tst_utils.data.columns import Column, Table
 from tst_utils.data.folder_tables import NO_CLASS_FOLDERS, names_a_column
 from tst_utils.data.folders import FolderScan, files_by_split
 from tst_utils.data.hub import image_column_type, read_hub, read_parquet, split_of_shard
 from tst_utils.data.image_arrays import read_image_arrays
-from tst_utils.data.image_tables import RowLabels, label_column, listed_files, path_column, split_column
+from tst_utils.data.image_tables import RowLabels, find_labels, listed_files, path_column, split_column
 from tst_utils.data.images import ImageFiles
 from tst_utils.data.labels import refuse_unlabelled
 from tst_utils.data.listing import LabelledData
 from tst_utils.data.pixels import has_image_suffix
-from tst_utils.data.tables import ARRAY_SUFFIXES, Column, Table, read_table
+from tst_utils.data.tables import ARRAY_SUFFIXES, read_table
 from tst_utils.data.vocabulary import LABEL_COLUMNS, SPLIT_NAMES, TRUTH_COLUMNS
 from tst_utils.errors import TstError
 from tst_utils.parallel import Processes
@@ -74,7 +75,7 @@ def _read_folder(folder: Path, settings: DataSettings) -> LabelledData:
 def _read_rows(table: Table, images: Collection[Column], settings: DataSettings) -> RowLabels:
     """Each row's label as it is written, and its split from a column that is named `split` or by a flag."""
     exact = replace(settings, split_column=settings.split_column or ("split" if table.find(["split"]) else "none"))
-    column, taken = label_column(table if settings.label_column else _without_rivals(table), images, exact)
+    column, taken = find_labels(table if settings.label_column else _without_rivals(table), images, exact)
     labels = _labels(column, table.is_text)
     if not settings.skip_unlabelled:
         refuse_unlabelled(column, labels, {""})

@@ -10,11 +10,12 @@ from PIL import Image
 
 from tst_utils.config.inputs import DataSettings
 from tst_utils.data.classes import number_classes
+from tst_utils.data.columns import Column, Table, names_of, row_of
 from tst_utils.data.groups import group_columns
 from tst_utils.data.image_tables import RowReader, read_rows
 from tst_utils.data.images import StoredImages, fingerprints_of
 from tst_utils.data.listing import LabelledData
-from tst_utils.data.tables import Column, Table, names_of, read_arrays, row_of
+from tst_utils.data.tables import read_arrays
 from tst_utils.data.vocabulary import (
     IMAGE_COLUMNS,
     IMAGES_FOLDERS,

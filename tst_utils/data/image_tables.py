@@ -18,11 +18,12 @@ from tst_utils.config.inputs import DataSettings
 from tst_utils.config.names import locate_images
 from tst_utils.console import warn
 from tst_utils.data.classes import Numbering, case_twins, number_classes
+from tst_utils.data.columns import Column, Table, names_of
 from tst_utils.data.images import EncodedSource, ImageFiles, Source, StoredImages
 from tst_utils.data.labels import SEVERAL, from_one_hot, labels_in, missing_labels, refuse_unlabelled, truth_columns
 from tst_utils.data.listing import LabelledData, NoLabels, group_ids
 from tst_utils.data.pixels import each_image, has_image_suffix
-from tst_utils.data.tables import Column, Table, names_of, read_table
+from tst_utils.data.tables import read_table
 from tst_utils.data.vocabulary import (
     ID_COLUMNS,
     NOT_A_CLASS,
@@ -96,7 +97,7 @@ RowReader = Callable[[Table, Collection[Column], DataSettings], RowLabels]
 
 def read_rows(table: Table, images: Collection[Column], settings: DataSettings) -> RowLabels:
     """Each row's label and split. `images` are the columns that give the images."""
-    column, taken = label_column(table, images, settings)
+    column, taken = find_labels(table, images, settings)
     labels = labels_in(column)
     missing = missing_labels(labels)
     if not settings.skip_unlabelled:
@@ -107,7 +108,7 @@ def read_rows(table: Table, images: Collection[Column], settings: DataSettings) 
     return RowLabels.of(table, column, labels, split_column(table, others, settings), others, settings)
 
 
-def label_column(table: Table, images: Collection[Column], settings: DataSettings) -> tuple[Column, list[Column]]:
+def find_labels(table: Table, images: Collection[Column], settings: DataSettings) -> tuple[Column, list[Column]]:
     """The labels, and the columns that they take up. Without a telling name: one-hot columns, or the only one left."""
     chosen = table.chosen(settings.label_column, "--label-column") if settings.label_column else []
     if len(chosen) < 2 and (named := truth_columns(table, settings)):

@@ -7,9 +7,9 @@ import numpy as np
 import xxhash
 
 from tst_utils.data.classes import number_classes, sorted_classes
+from tst_utils.data.columns import Column, Table
 from tst_utils.data.groups import FEW_GROUPS, NO_GROUPS, group_columns, merged, plain_id
 from tst_utils.data.images import EncodedSource, ImageFiles, Source
-from tst_utils.data.tables import Column, Table
 from tst_utils.data.vocabulary import SPLITS, column_key, folded, letters_and_digits, split_named
 from tst_utils.errors import TstError, some
 

@@ -241,7 +241,7 @@ class DataAccess:
         return unlabelled_source(name, self.cache, self.processes)
 
     def shift_source(self, name: str) -> Source:
-        """A user's shifted images."""
+        """A user's shifted images: the last split of the data that --shift names."""
         sources = replace(self, layout=DataSettings(group_column=NO_GROUPS)).sources(locate_shift(name))
         return sources[last_split_name(sources)]
 
@@ -329,21 +329,30 @@ def with_groups(splits: Splits, seen: Mapping[str, Traces], own: Sequence[Traces
     `seen` are the images that a run knows, as in `Splits.seen`. `own` has each split at the size of those.
     """
     own = own or [traces_of(splits, name) for name in splits.sets]
-    ends = np.cumsum([len(images) for images in splits.sets.values()])
-    thumbnails = [traces.get("thumbnails", own[0]["thumbnails"][:0]) for traces in (*own, *seen.values())]
-    starts = np.cumsum([*map(len, thumbnails)])[len(own) - 1 : -1]
-    copies, *theirs = np.split(copies_among(np.concatenate(thumbnails)), starts)
-    fingerprints = np.concatenate([traces["fingerprints"] for traces in own])
+    copies, *seen_copies = _copies(own, seen.values())
+    fingerprints = np.concatenate([images["fingerprints"] for images in own])
     parts = [splits.parts[name] for name in splits.sets]
-    named = [part.source.groups[part.rows] for part in parts if part.source.groups is not None]
-    groups, known = merged(copies, fingerprints, np.concatenate(named or [copies])), {}
-    for (role, traces), their_copies in zip(seen.items(), theirs, strict=True):
-        is_seen = np.isin(copies, their_copies) | np.isin(fingerprints, traces.get("fingerprints", fingerprints[:0]))
-        ids = traces.get("ids", fingerprints[:0])
-        is_seen |= np.concatenate([np.isin(ours["ids"], ids[ids > 0]).any(1) for ours in own])
-        known[role] = np.unique(groups[is_seen])
+    by_id = [part.source.groups[part.rows] for part in parts if part.source.groups is not None]
+    groups = merged(copies, fingerprints, np.concatenate(by_id) if by_id else copies)
+
+    seen_groups, nothing = {}, np.zeros(0, np.uint64)
+    for (role, theirs), their_copies in zip(seen.items(), seen_copies, strict=True):
+        ids = theirs.get("ids", nothing)
+        shares_an_id = np.concatenate([np.isin(ours["ids"], ids[ids > 0]).any(1) for ours in own])
+        is_identical = np.isin(fingerprints, theirs.get("fingerprints", nothing))
+        seen_groups[role] = np.unique(groups[shares_an_id | is_identical | np.isin(copies, their_copies)])
+
+    ends = np.cumsum([len(images) for images in splits.sets.values()])
     of_splits = zip(splits.sets.items(), np.split(groups, ends[:-1]), strict=True)
-    return replace(splits, sets={name: replace(images, groups=part) for (name, images), part in of_splits}, seen=known)
+    sets = {name: replace(images, groups=grouping) for (name, images), grouping in of_splits}
+    return replace(splits, sets=sets, seen=seen_groups)
+
+
+def _copies(own: Sequence[Traces], seen: Iterable[Traces]) -> list[np.ndarray]:
+    """One grouping by copies, in pieces: that of all `own` images, then that of each set of `seen` ones."""
+    ours = np.concatenate([images["thumbnails"] for images in own])
+    thumbnails = [ours, *(images.get("thumbnails", ours[:0]) for images in seen)]
+    return np.split(copies_among(np.concatenate(thumbnails)), np.cumsum([*map(len, thumbnails)])[:-1])
 
 
 def cut_by_groups(splits: Splits, seed: int) -> Splits:
