@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 SPLITS = ("train", "val", "test")
 SPLIT_NAMES = {
@@ -62,6 +62,7 @@ PROBABILITY_WORDS = frozenset(
 )
 SCORE_WORDS = LOGIT_WORDS | PROBABILITY_WORDS | {"score", "scores", "output", "outputs", "logprob", "logprobs"}
 CONFIDENCE_WORDS = frozenset({"confidence", "confidences", "conf"})
+RANK_WORDS = frozenset({"top", "topk", "rank", "ranked", "index", "indices", "idx"})
 SUMMARY_WORDS = frozenset({"max", "min", "mean", "std", "sum", "margin", "entropy"})
 # All that may stand beside a class's number in a header, as in `p_class_0`.
 FILLER_WORDS = SCORE_WORDS | {"class", "label", "y", "of", "is", "pred", "predicted", "z"}
@@ -101,6 +102,10 @@ def folded(text: str) -> str:
 def words_of(name: str) -> list[str]:
     """The words and numbers of a name, in lower case: training, set and 2 for `TrainingSet2`."""
     return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def has_word(name: str, words: Set[str]) -> bool:
+    return not words.isdisjoint(words_of(name))
 
 
 def split_named(name: str) -> str | None:
