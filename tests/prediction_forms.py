@@ -8,6 +8,7 @@ import json
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from helpers import run_tst
 from scipy.special import softmax
 
 NAMES = ["bird", "cat", "dog", "hot dog", "eel", "fox", "gnu", "hen", "ibis", "jay", "koi", "lynx"]
@@ -29,6 +30,10 @@ def plain_figures(probs, labels):
         100 * np.abs(gaps).sum() / len(labels),
         -np.log(probs[range(len(labels)), labels]).mean(),
     )
+
+
+def scored(path, *flags):
+    return json.loads(run_tst("score", path, "--json", *flags).stdout)
 
 
 def named(pattern, classes, values):

@@ -1,9 +1,8 @@
-import json
-
 import numpy as np
 import pytest
 import torch
 from helpers import refusal, run_tst
+from prediction_forms import scored
 from scipy.special import softmax
 from sklearn.metrics import log_loss
 
@@ -29,10 +28,6 @@ def table(header="label,a,b,c", labels="0110", values=PROBS, row="{label},{value
     return "\n".join([header, *lines]) + "\n"
 
 
-def scored(path, *flags):
-    return json.loads(run_tst("score", path, "--json", *flags).stdout)
-
-
 def assert_expected(found, tolerance=1e-5):
     assert {name: found[name] for name in EXPECTED} == pytest.approx(EXPECTED, rel=tolerance)
 
@@ -43,6 +38,10 @@ TABLES = {
     "tabs": table().replace(",", "\t"),
     "mark and CRLF": "\ufeff" + table().replace("\n", "\r\n"),
     "title and blank rows": "Predictions, run 3\n\n" + table().replace("\n", "\n,,,\n\n"),
+    "a title with a number": "# Run 0.5\n" + table().replace(",", "\t").replace(".", ","),
+    "another delimiter in a header": table("label,a,b,c,where; why", row="{label},{values},here"),
+    "bars in the headers": table("label,P(a|x),P(b|x),P(c|x)", "abba"),
+    "quotes in a header": table("label,a,b,c,the 'best' one", row="{label},{values},not this one"),
     "pandas index": table(",label,a,b,c", row="{index},{label},{values}"),
     "pandas index, read and saved again": table("Unnamed: 0,label,a,b,c", row="{index},{label},{values}"),
     "header case and label last": table("A,B,C, Label", row="{values}, {label}"),

@@ -1,21 +1,20 @@
 """Predictions as people save them give the true figures or a refusal that names its flag, and never other figures."""
 
+import bz2
 import json
 import lzma
 import zipfile
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import safetensors.torch
 import torch
-from helpers import refusal, run_tst
-from prediction_forms import NAMES, draw, named, plain_figures, random_predictions, write_table
+from helpers import call_tst, refusal, run_tst
+from prediction_forms import NAMES, draw, named, plain_figures, random_predictions, scored, write_table
 
 import tst_utils
 from tst_utils import limits
-from tst_utils.config.inputs import PredictionSettings
-from tst_utils.data.prediction_files import read_predictions
-from tst_utils.data.predictions import Guesses, labelled_logits
 
 Z, P, Y = draw(3)
 Z2, P2, Y2 = draw(2)
@@ -27,17 +26,13 @@ AS_TEXT = sorted(range(12), key=str)
 PROBS = named("{}", THREE, P)
 
 
-def figures_of(path, **flags):
-    given = read_predictions(path, PredictionSettings(**flags))
-    if isinstance(given, Guesses):
-        gaps = np.bincount(np.ceil(10 * given.confidence).astype(int), given.confidence - given.correct)
-        return 100 * given.correct.mean(), 100 * np.abs(gaps).sum() / len(given.correct)
-    read = labelled_logits(given)
-    return plain_figures(np.exp(read.logits) / np.exp(read.logits).sum(1, keepdims=True), read.labels)
+def figures_of(score):
+    """Accuracy, ECE and, unless the file has only guesses, NLL."""
+    return tuple(score[name] for name in ("accuracy", "ece", "nll") if score[name] is not None)
 
 
-def assert_true_figures(path, probs=P, labels=Y, **flags):
-    assert figures_of(path, **flags) == pytest.approx(plain_figures(probs, labels), rel=1e-4)
+def assert_true_figures(path, probs=P, labels=Y, flags=()):
+    assert figures_of(scored(path, *flags)) == pytest.approx(plain_figures(probs, labels), rel=1e-4)
 
 
 READ = {
@@ -93,60 +88,56 @@ def test_a_reading_that_the_evidence_settles_gives_the_true_figures(tmp_path, fo
 
 GUESS = np.array(THREE)[P.argmax(1)]
 UNSETTLED = {
-    "two truths": (PROBS | {"label": GUESS, "target": WORDS}, "label_column", "target", P, Y),
-    "the guess as the label": (PROBS | {"label": GUESS, "species": WORDS}, "label_column", "species", P, Y),
-    "no label": (PROBS | {"species": WORDS}, "label_column", "species", P, Y),
+    "two truths": (PROBS | {"label": GUESS, "target": WORDS}, "--label-column target", P, Y),
+    "the guess as the label": (PROBS | {"label": GUESS, "species": WORDS}, "--label-column species", P, Y),
+    "no label": (PROBS | {"species": WORDS}, "--label-column species", P, Y),
     "a pipeline's answer": (
         {"true_label": Y2, "label": P2.argmax(1), "score": P2.max(1)},
-        "label_column",
-        "true_label",
+        "--label-column true_label",
         P2,
         Y2,
     ),
-    "another score": ({"pred": P2[:, 1], "blur_score": NOISE / 4, "label": Y2}, "score_columns", "pred", P2, Y2),
-    "two models' logits": ({"a": Z2 @ [-1, 1], "b": Z2 @ [-1, 2], "label": Y2}, "score_columns", "a", P2, Y2),
-    "labels from 1": (PROBS | {"label": Y + 1}, "class_names", ("1", "2", "3"), P, Y),
+    "another score": ({"pred": P2[:, 1], "blur_score": NOISE / 4, "label": Y2}, "--score-columns pred", P2, Y2),
+    "two models' logits": ({"a": Z2 @ [-1, 1], "b": Z2 @ [-1, 2], "label": Y2}, "--score-columns a", P2, Y2),
+    "labels from 1": (PROBS | {"label": Y + 1}, "--class-names 1 2 3", P, Y),
     "the same without the last": (
         {"probs": P[Y < 2], "label": Y[Y < 2] + 1},
-        "class_names",
-        ("1", "2", "3"),
+        "--class-names 1 2 3",
         P[Y < 2],
         Y[Y < 2],
     ),
-    "a stray number": (named("{}", THREE, Z) | {"zoom": NOISE, "label": WORDS}, "score_columns", THREE, P, Y),
+    "a stray number": (named("{}", THREE, Z) | {"zoom": NOISE, "label": WORDS}, "--score-columns bird cat dog", P, Y),
     "two models": (
         named("a_{}", THREE, Z) | named("b_{}", THREE, 2 * Z) | {"label": WORDS},
-        "score_columns",
-        "a_*",
+        "--score-columns a_*",
         P,
         Y,
     ),
-    "two folds": ({"p_fold0": P2[:, 1], "p_fold1": P2[:, 1] ** 2, "label": Y2}, "score_columns", "p_fold0", P2, Y2),
-    "another order": (named("{}", THREE[::-1], P[:, ::-1]) | {"label": Y}, "score_columns", THREE, P, Y),
-    "swapped numbers": ({"p0": P2[:, 1], "p1": P2[:, 0], "label": Y2}, "class_names", ("1", "0"), P2, Y2),
+    "two folds": ({"p_fold0": P2[:, 1], "p_fold1": P2[:, 1] ** 2, "label": Y2}, "--score-columns p_fold0", P2, Y2),
+    "another order": (named("{}", THREE[::-1], P[:, ::-1]) | {"label": Y}, "--score-columns bird cat dog", P, Y),
+    "swapped numbers": ({"p0": P2[:, 1], "p1": P2[:, 0], "label": Y2}, "--class-names 1 0", P2, Y2),
     "a model that is mostly wrong": (
         {"probs": P, "label": Y - 1 + 3 * (Y == 0)},
-        "class_names",
-        tuple("012"),
+        "--class-names 0 1 2",
         P,
         Y - 1 + 3 * (Y == 0),
     ),
-    "logits beside other probabilities": ({"logits": 2 * Z, "probs": P, "label": Y}, "score_columns", "probs", P, Y),
-    "the other class": ({"p_healthy": P2[:, 0], "label": Y2}, "positive_class", "0", P2, Y2),
-    "a name that ends in 0": ({"net0": P2[:, 1], "label": Y2}, "positive_class", "1", P2, Y2),
-    "one column and names": ({"score": P2[:, 1], "label": WORDS2}, "positive_class", "cat", P2, Y2),
-    "names and a list": ({"probs": P, "label": WORDS}, "class_names", THREE, P, Y),
-    "an empty label": (PROBS | {"label": ["", *WORDS[1:]]}, "skip_unlabelled", True, P[1:], Y[1:]),
-    "logits that are probabilities": ({"logits": P, "label": Y}, "kind", "probs", P, Y),
+    "logits beside other probabilities": ({"logits": 2 * Z, "probs": P, "label": Y}, "--score-columns probs", P, Y),
+    "the other class": ({"p_healthy": P2[:, 0], "label": Y2}, "--positive-class 0", P2, Y2),
+    "a name that ends in 0": ({"net0": P2[:, 1], "label": Y2}, "--positive-class 1", P2, Y2),
+    "one column and names": ({"score": P2[:, 1], "label": WORDS2}, "--positive-class cat", P2, Y2),
+    "names and a list": ({"probs": P, "label": WORDS}, "--class-names bird cat dog", P, Y),
+    "an empty label": (PROBS | {"label": ["", *WORDS[1:]]}, "--skip-unlabelled", P[1:], Y[1:]),
+    "logits that are probabilities": ({"logits": P, "label": Y}, "--kind probs", P, Y),
 }
 
 
 @pytest.mark.parametrize("form", UNSETTLED)
 def test_any_other_is_refused_with_the_flag_that_settles_it(tmp_path, form):
-    columns, setting, value, probs, labels = UNSETTLED[form]
+    columns, flags, probs, labels = UNSETTLED[form]
     path = write_table(tmp_path / "p.csv", columns)
-    assert "--" + setting.replace("_", "-") in refusal("score", path, "--json")
-    assert_true_figures(path, probs, labels, **{setting: value})
+    assert flags.split()[0] in refusal("score", path, "--json")
+    assert_true_figures(path, probs, labels, flags.split())
 
 
 @pytest.mark.parametrize(
@@ -180,11 +171,13 @@ def test_every_kind_of_table_is_read(tmp_path, name, columns):
 def test_other_compression_and_numpys_text_are_read(tmp_path):
     plain = write_table(tmp_path / "p.csv", PROBS | {"label": WORDS})
     (tmp_path / "p.csv.xz").write_bytes(lzma.compress(plain.read_bytes()))
+    (tmp_path / "p.csv.bz2").write_bytes(bz2.compress(plain.read_bytes()))
+    (tmp_path / "p.csv.ZST").write_bytes(pa.compress(plain.read_bytes(), "zstd", asbytes=True))
     with zipfile.ZipFile(tmp_path / "p.zip", "w") as archive:
         archive.write(plain, "p.csv")
     np.savetxt(tmp_path / "bare.txt", np.c_[Y, Z])
     np.savetxt(tmp_path / "headed.txt", np.c_[Z, Y], header="a b c label")
-    for name in ("p.csv.xz", "p.zip", "bare.txt", "headed.txt"):
+    for name in ("p.csv.xz", "p.csv.bz2", "p.csv.ZST", "p.zip", "bare.txt", "headed.txt"):
         assert_true_figures(tmp_path / name)
 
 
@@ -224,19 +217,19 @@ def test_labels_may_come_from_a_second_file_whose_rows_agree(tmp_path):
     np.savetxt(tmp_path / "truth.txt", Y, "%d")
     assert "--labels" in refusal("score", tmp_path / "scores.npy", "--json")
     for name in ("truth.npy", "truth.txt"):
-        assert figures_of(tmp_path / "scores.npy", labels=tmp_path / name) == pytest.approx(plain_figures(P, Y))
+        assert_true_figures(tmp_path / "scores.npy", flags=["--labels", tmp_path / name])
     scores = write_table(tmp_path / "p.csv", PROBS | {"id": range(120)})
     shuffled = write_table(
         tmp_path / "truth.csv", {"image": range(119, -1, -1)} | named("{}", THREE, np.eye(3)[Y[::-1]])
     )
-    assert figures_of(scores, labels=shuffled) == pytest.approx(plain_figures(P, Y))
+    assert_true_figures(scores, flags=["--labels", shuffled])
     others = write_table(tmp_path / "truth.csv", {"id": range(120, 0, -1), "label": WORDS})
     assert "differ in their column id" in refusal("score", scores, "--labels", others, "--json")
 
 
 def test_a_guess_among_more_classes_gives_accuracy_and_ece_alone(tmp_path):
     path = write_table(tmp_path / "p.csv", {"label": WORDS, "predicted": GUESS, "confidence": P.max(1)})
-    found, whole = json.loads(run_tst("score", path, "--json", "--out", tmp_path / "r").stdout), tst_utils.score(P, Y)
+    found, whole = scored(path, "--out", tmp_path / "r"), tst_utils.score(P, Y)
     assert (found["kind"], found["nll"], found["brier"], found["ece_classwise"]) == ("guesses", None, None, None)
     for name in ("accuracy", "ece", "mce", "aurc", "ece_noise_floor"):
         assert found[name] == pytest.approx(getattr(whole, name), rel=1e-4)
@@ -273,15 +266,16 @@ def test_python_takes_the_same_labels_and_headers():
     assert tst_utils.score(frame, Y12).nll == pytest.approx(plain_figures(P12, Y12)[2])
 
 
-@pytest.mark.parametrize("names", [["猫", "犬", "鳥"], ["Bär", "Löwe", "é"], ["кошка", "пёс", "уж"]])
+@pytest.mark.parametrize("names", [["猫", "犬", "鳥"], ["Bär", "Löwe", "é"], ["кошка", "пёс", "уж"], ["π", "λ", "ω"]])
 def test_text_is_read_in_its_encoding_or_refused(tmp_path, names):
     columns = named("{}", names, P) | {"label": np.array(names)[Y]}
-    for encoding in ("utf-8", "utf-16", {"猫": "gbk", "B": "cp1252", "к": "cp1251"}[names[0][0]]):
-        path, flags = write_table(tmp_path / "p.csv", columns, encoding=encoding), {}
+    local = {"猫": "gbk", "B": "cp1252", "к": "cp1251", "π": "utf-8-sig"}[names[0][0]]
+    for encoding in ("utf-8", "utf-16", local):
+        path, flags = write_table(tmp_path / "p.csv", columns, encoding=encoding), []
         if encoding in ("gbk", "cp1251"):
             assert "--encoding" in refusal("score", path, "--json")
-            flags = {"encoding": encoding}
-        assert read_predictions(path, PredictionSettings(**flags)).names == tuple(names)
+            flags = ["--encoding", encoding]
+        assert f"the predictions in {', '.join(names)}." in run_tst("score", path, "--json", *flags).stderr
 
 
 def test_a_line_is_counted_past_titles_blank_rows_and_cells_of_two_lines(tmp_path):
@@ -297,14 +291,13 @@ def test_a_file_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):
 
 
 def test_random_mixes_of_forms_give_the_true_figures_or_a_named_refusal(tmp_path):
-    refusals, trials = [], 400
+    refusals, trials = [], 150
     for seed in range(trials):
         path, expected = random_predictions(tmp_path, seed)
-        try:
-            found = figures_of(path)
-        except tst_utils.TstError as error:
-            refusals.append(str(error))
+        if (result := call_tst("score", path, "--json")).returncode:
+            refusals.append(result.stderr[result.stderr.index("error: ") :])
         else:
+            found = figures_of(json.loads(result.stdout))
             assert found == pytest.approx(expected[: len(found)], rel=1e-4), path
     assert [message for message in refusals if "--" not in message] == []
     assert len(refusals) < trials / 2

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import refusal, run_tst
-from prediction_forms import NAMES, draw, named, plain_figures, write_table
+from prediction_forms import NAMES, draw, named, plain_figures, scored, write_table
 from scipy.special import softmax
 
 import tst_utils
@@ -27,10 +27,6 @@ def save(path, columns):
         np.savez(path, **columns)
         return path
     return write_table(path, columns)
-
-
-def scored(path, *flags):
-    return json.loads(run_tst("score", path, "--json", *flags).stdout)
 
 
 def calibrated(path, *flags):
@@ -114,17 +110,14 @@ def test_a_data_frames_group_column_is_no_class():
     assert tst_utils.score(frame, Y) == tst_utils.score(Z, Y, groups=ROWS // 4) != tst_utils.score(Z, Y)
 
 
-def test_an_interval_over_unequal_groups_covers_the_accuracy(tmp_path):
+def test_an_interval_over_unequal_groups_covers_the_accuracy():
     covered = 0
     for seed in range(40):
         generator = np.random.default_rng(seed)
         patient = np.repeat(np.arange(30), generator.integers(1, 20, 30))
         is_right = generator.random(len(patient)) < generator.beta(0.7, 0.3, 30)[patient]
-        path = save(
-            tmp_path / "p.npz",
-            {"p_1": generator.uniform(0.6, 1, len(patient)), "label": 1 * is_right, "patient": patient},
-        )
-        low, high = scored(path)["intervals"]["accuracy"]
+        score = tst_utils.score(generator.uniform(0.6, 1, len(patient)), 1 * is_right, groups=patient)
+        low, high = score.intervals["accuracy"]
         covered += low <= 70 <= high
     assert covered >= 35
 

@@ -96,11 +96,10 @@ class PredictionTable:
             others = [column for column in table.columns if column not in ranked]
             table = replace(table, columns=[*(ranks.guesses or ()), ranks.scores, *others])
 
+        labels = _read_labels_file(settings.labels, settings, table) if settings.labels else LabelColumns(None)
         if not with_labels:
-            labels = LabelColumns(None, flagged_labels)
-        elif settings.labels:
-            labels = _read_labels_file(settings.labels, settings, table)
-        else:
+            labels = LabelColumns(None, flagged_labels, labels.extra)
+        elif not settings.labels:
             labels = _find_labels(table, settings)
         return cls(table, settings, class_list, ranks, labels)
 
