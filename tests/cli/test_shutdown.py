@@ -2,7 +2,6 @@
 
 import sys
 
-import pytest
 from helpers import LAUNCH_TWO, finish, start
 
 SCRIPT = """
@@ -11,7 +10,7 @@ from tst_utils.cli import main
 from tst_utils.cli.commands import COMMANDS
 from tst_utils.cli.startup import new_runtime
 {code}
-COMMANDS["cache"] = COMMANDS["cache"][0], command
+COMMANDS["cache"] = COMMANDS["cache"][0], "__main__:command"
 sys.argv[1:] = ["cache"]
 main()
 """
@@ -28,6 +27,7 @@ def exchange_late():
 
 def command(settings):
     global group
+    leave_a_file_open()
     atexit.register(exchange_late)
     new_runtime()
     group = sys.modules["torch.distributed"].new_group()
@@ -36,12 +36,10 @@ def command(settings):
 OPEN_FILE = """
 atexit.register(print, "a handler ran")
 
-def command(settings):
+def leave_a_file_open():
     log = open(f"{__file__}.{os.getpid()}.log", "w")
     log.write("kept")
     command.log = log, command  # In a cycle, as a module's variables are with its functions.
-    if "RANK" in os.environ:
-        new_runtime()
 """
 
 PEER_LEAVES = """
@@ -57,14 +55,19 @@ def start_command(folder, code, processes=2):
     return start(*launcher, script)
 
 
-def test_gloos_threads_cannot_abort_a_finished_command(tmp_path):
-    assert "terminate called" not in finish(start_command(tmp_path, LATE_GLOO)).stderr
+def assert_ended_well(folder, code, processes):
+    result = finish(start_command(folder, OPEN_FILE + code, processes))
+    assert "terminate called" not in result.stderr
+    assert result.stdout.count("a handler ran") == processes
+    assert [log.read_text() for log in folder.glob("*.log")] == ["kept"] * processes
 
 
-@pytest.mark.parametrize("processes", [1, 2])
-def test_exit_handlers_run_once_and_open_files_keep_their_text(tmp_path, processes):
-    assert finish(start_command(tmp_path, OPEN_FILE, processes)).stdout.count("a handler ran") == processes
-    assert [log.read_text() for log in tmp_path.glob("*.log")] == ["kept"] * processes
+def test_exit_handlers_run_once_and_open_files_keep_their_text(tmp_path):
+    assert_ended_well(tmp_path, "command = lambda settings: leave_a_file_open()", 1)
+
+
+def test_gloos_threads_cannot_abort_a_finished_command_and_its_handlers_and_files_fare_as_well(tmp_path):
+    assert_ended_well(tmp_path, LATE_GLOO, 2)
 
 
 def test_a_process_that_loses_its_peer_at_the_end_fails(tmp_path):

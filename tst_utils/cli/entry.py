@@ -98,7 +98,7 @@ def parse(settings: type[S], words: Sequence[str], program: str) -> S:
     flags = _flags(settings, settings.typed(_config_file(words)), with_help="--help" in words or "-h" in words)
     with _hiding_a_blocked_torch():
         parsed = tyro.cli(flags, args=words, prog=program, description=settings.__doc__)
-    values = {}
+    values: dict[str, Any] = {}
     for name, value in vars(parsed).items():
         values |= vars(value) if dataclasses.is_dataclass(value) else {name: value}
     del values["config"]
@@ -122,7 +122,8 @@ def _flags(settings: type[Settings], defaults: dict[str, Any], with_help: bool) 
     order = list(dict.fromkeys([*settings.POSITIONAL, *settings.FIRST, *inspect.get_annotations(settings), *hints]))
     groups: dict[str, list[Any]] = {title: [] for title in ("", vars(settings).get("GROUP", ""), *GROUPS)}
     for field in sorted(dataclasses.fields(settings), key=lambda field: order.index(field.name)):
-        shared = next((part for part in hint_parts(field.type) if isinstance(part, Flag)), Flag())
+        annotated: Any = field.type
+        shared = next((part for part in hint_parts(annotated) if isinstance(part, Flag)), Flag())
         help_text = f"{shared.help} {notes.get(field.name, '')}".strip()
         hint = _tyro_hint(settings, field.name, hints[field.name], help_text)
         default = dataclasses.field(default=defaults.get(field.name, field.default))
