@@ -13,12 +13,17 @@ from tst_utils.cli import parse
 from tst_utils.cli.commands import COMMANDS
 from tst_utils.config.commands import CalibrateConfig
 from tst_utils.config.names import format_seeds, parse_seeds
-from tst_utils.config.stages import BaseConfig, EvalConfig
+from tst_utils.config.stages import BaseConfig, EvalConfig, HeadConfig
 
 
 @pytest.mark.parametrize(
     ("words", "message"),
     [
+        ("train-base --epoch 3", "Did you mean --epochs?"),
+        ("score --jsno a.csv", "Did you mean --json?"),
+        ("train-base --select acuracy", "Did you mean 'accuracy'?"),
+        ("train-base --epochs many", "--epochs must be a whole number"),
+        ("train-head --base x --layers 2", "1, 3, 4"),
         ("train-base --model resnet-50", "Did you mean 'resnet50'?"),
         ("train-base --model wrn-27-10", "depth must be"),
         ("train-base --dataset cifar-10", "Did you mean 'cifar10'?"),
@@ -44,6 +49,7 @@ from tst_utils.config.stages import BaseConfig, EvalConfig
         ("evaluate x --ood none svhn", "does not mix"),
         ("study fokal", "Did you mean 'focal'?"),
         ("calibrate --model microsoft/resnet-50 --data demo --out x", "Did you mean hf:microsoft/resnet-50?"),
+        ("predict x y --error-rate None", "--error-rate must be a finite number"),
         ("export x", "--onnx FILE"),
         ("predict x", "image"),
         ("evalute", "Did you mean 'evaluate'?"),
@@ -57,18 +63,8 @@ def test_a_mistake_gets_a_line_or_two_and_leaves_nothing_behind(words, message, 
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [
-        ("train-base --epoch 3", "--epochs"),
-        ("train-base --select acuracy", "'accuracy'"),
-        ("train-base --lr", "--lr"),
-        ("train-base --epochs many", "--epochs"),
-        ("train-head", "--base"),
-        ("train-head --base x --layers 2", "'1', '3', '4'"),
-    ],
-)
-def test_flags_that_cannot_be_read_end_with_status_2_and_say_what_would_do(words, message):
+@pytest.mark.parametrize(("words", "message"), [("train-base --lr", "--lr"), ("train-head", "--base")])
+def test_a_missing_flag_or_value_is_named(words, message):
     result = call_tst(*words.split())
     assert (result.returncode, result.stdout) == (2, "")
     assert message in result.stderr
@@ -86,6 +82,10 @@ def test_flags_win_over_a_config_file_and_take_either_spelling(tmp_path):
     file.write_text("lr: 1e-3\nbatch-size: 8\nseed: 5\ncompile: true\naugment: off\n")
     config = parse(BaseConfig, ["--seed=7", "--config", str(file), "--weight_decay", "0.1", "--no-compile"], "")
     assert config == BaseConfig(lr=0.001, batch_size=8, seed=7, weight_decay=0.1, augment="off")
+    assert parse(BaseConfig, ["--config", str(file), "--lr", "None"], "").lr is None
+    assert parse(HeadConfig, ["--base", "7", "--layers", "4", "--seeds", "3"], "") == HeadConfig(
+        base="7", layers=4, seeds=("3",)
+    )
     file.write_text("run: stored\nmc_samples: [2, 3]\nood: svhn\n")
     assert parse(EvalConfig, ["--config", str(file)], "") == EvalConfig(run="stored", mc_samples=(2, 3), ood=("svhn",))
     assert parse(EvalConfig, ["--config", str(file), "other"], "").run.name == "other"
@@ -150,9 +150,7 @@ def test_help_starts_with_the_flags_that_most_people_need_and_groups_the_others(
 
 @pytest.mark.parametrize("script", ["train_base.py", "train_head.py", "evaluate.py"])
 def test_scripts_exit_with_status_2_and_no_traceback(script):
-    message = finish(start(sys.executable, script, "run", "--wrong"), 2).stderr
-    assert "--wrong" in message
-    assert "Traceback" not in message
+    assert finish(start(sys.executable, script, "--wrong"), 2).stderr == "error: Unknown flag --wrong. See --help.\n"
 
 
 def test_import_evaluate_from_the_projects_root_gives_the_library():

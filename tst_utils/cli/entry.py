@@ -6,6 +6,7 @@ Torch loads only after the flags are checked.
 import ast
 import atexit
 import dataclasses
+import difflib
 import errno
 import gc
 import inspect
@@ -15,18 +16,17 @@ import os
 import pkgutil
 import signal
 import sys
-import typing
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn, Optional, TypeVar
 
 import tyro
 
 from tst_utils.cli.startup import new_runtime, start_runtime
 from tst_utils.config.flags import GROUPS, Flag
-from tst_utils.config.options import Settings, hint_parts
+from tst_utils.config.options import Settings, flag, hint_parts
 from tst_utils.console import outlast_readers, write_lines
 from tst_utils.errors import AnswersNothing, CheckFailed, Finding, TstError, unknown_name
 from tst_utils.libraries import naming_missing_libraries
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 S = TypeVar("S", bound=Settings)
 
 CONFIG_HELP = "A YAML file of `name: value` lines that sets any of these. Flags win over it."
+METAVARS = {int: "INT", float: "FLOAT", str: "TEXT", Path: "PATH"}
 
 
 def main() -> None:
@@ -61,7 +62,7 @@ def run_command(name: str, words: Sequence[str], program: str) -> int:
     """Run one command in this process, and return its exit status."""
     try:
         return _status_of(partial(_command, name, words, program))
-    except SystemExit as stop:  # tyro has printed the help, or what is wrong with the flags.
+    except SystemExit as stop:  # tyro has printed the help, or what the flags lack.
         return int(stop.code or 0)
 
 
@@ -93,8 +94,9 @@ def _command(name: str, words: Sequence[str], program: str) -> None:
 
 
 def parse(settings: type[S], words: Sequence[str], program: str) -> S:
-    """The settings that a command line gives. For --help, or flags that it cannot read, tyro prints and exits."""
+    """The settings that a command line gives. For --help, or a missing flag or value, tyro prints and exits."""
     words = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    _check_flag_names(settings, words)
     flags = _flags(settings, settings.typed(_config_file(words)), with_help="--help" in words or "-h" in words)
     with _hiding_a_blocked_torch():
         parsed = tyro.cli(flags, args=words, prog=program, description=settings.__doc__)
@@ -105,6 +107,18 @@ def parse(settings: type[S], words: Sequence[str], program: str) -> S:
     config = settings(**values)
     config.check_limits()
     return config
+
+
+def _check_flag_names(settings: type[Settings], words: Sequence[str]) -> None:
+    """Name a misspelt flag. Before a positional argument, tyro would only say that the argument is missing."""
+    fields = [field for field in dataclasses.fields(settings) if field.name not in settings.POSITIONAL]
+    known = ["config", "help", *(field.name for field in fields)]
+    known += [f"no_{field.name}" for field in fields if bool in hint_parts(field.type)]
+    for word in words:
+        if word.startswith("--") and (name := word[2:].replace("-", "_")) not in known:
+            nearest = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean {flag(nearest[0])}?" if nearest else "See --help."
+            raise TstError(f"Unknown flag {word}. {hint}")
 
 
 def _config_file(words: Sequence[str]) -> dict[str, Any]:
@@ -118,18 +132,18 @@ def _config_file(words: Sequence[str]) -> dict[str, Any]:
 def _flags(settings: type[Settings], defaults: dict[str, Any], with_help: bool) -> Any:
     """The settings as a dataclass for tyro, which gives each dataclass nested in it a heading in --help."""
     notes = _field_docstrings(settings) if with_help else {}
-    hints = typing.get_type_hints(settings)  # Without their ranges, which the settings check.
-    order = list(dict.fromkeys([*settings.POSITIONAL, *settings.FIRST, *inspect.get_annotations(settings), *hints]))
+    by_name = {field.name: field for field in dataclasses.fields(settings)}
+    own = [name for name in inspect.get_annotations(settings) if name in by_name]
     groups: dict[str, list[Any]] = {title: [] for title in ("", vars(settings).get("GROUP", ""), *GROUPS)}
-    for field in sorted(dataclasses.fields(settings), key=lambda field: order.index(field.name)):
-        annotated: Any = field.type
-        shared = next((part for part in hint_parts(annotated) if isinstance(part, Flag)), Flag())
-        help_text = f"{shared.help} {notes.get(field.name, '')}".strip()
-        hint = _tyro_hint(settings, field.name, hints[field.name], help_text)
-        default = dataclasses.field(default=defaults.get(field.name, field.default))
-        groups[_heading(settings, field.name, shared)].append((field.name, hint, default))
-    fields = groups.pop("")
-    fields.append(("config", Annotated[Path | None, tyro.conf.arg(help=CONFIG_HELP)], dataclasses.field(default=None)))
+    for name in dict.fromkeys([*settings.POSITIONAL, *settings.FIRST, *own, *by_name]):
+        parts = hint_parts(by_name[name].type)
+        shared = next((part for part in parts if isinstance(part, Flag)), Flag())
+        help_text = f"{shared.help} {notes.get(name, '')}".strip()
+        hint: Any = Annotated[_tyro_hint(settings, name, parts), tyro.conf.arg(help=help_text)]
+        default = dataclasses.field(default=defaults.get(name, by_name[name].default))
+        groups[_heading(settings, name, shared)].append((name, hint, default))
+    config: Any = Annotated[str, tyro.conf.arg(help=CONFIG_HELP, metavar="PATH", help_behavior_hint="")]
+    fields = [*groups.pop(""), ("config", config, dataclasses.field(default=""))]
     for title, members in groups.items():
         if members:
             group = dataclasses.make_dataclass(title, members, namespace={"__doc__": " "}, kw_only=True)
@@ -145,15 +159,31 @@ def _heading(settings: type[Settings], name: str, shared: Flag) -> str:
     return shared.group or vars(declared_in).get("GROUP", "")
 
 
-def _tyro_hint(settings: type[Settings], name: str, hint: Any, help_text: str) -> Any:
-    parts, metavar = hint_parts(hint), None
-    if name in settings.POSITIONAL:
-        hint, metavar = Annotated[hint, tyro.conf.Positional], name.upper() + "..." * (tuple in parts)
+def _tyro_hint(settings: type[Settings], name: str, parts: tuple[Any, ...]) -> Any:
+    """The type under which tyro reads a flag. It passes on words, and leaves it to the settings to convert them."""
+    if bool in parts:
+        return Annotated[Optional[bool], tyro.conf.DisallowNone]  # noqa: UP045 (for `|`, tyro takes 0.05 s longer)
+    choices = [part for part in parts if type(part) in (str, int)]
+    spelled: dict[str, Any] = {str(choice): choice for choice in choices}
+    if type(None) in parts and "none" not in choices:  # It undoes a value of --config, and must not pass for none.
+        spelled["None"] = None
+    is_list, is_positional = tuple in parts, name in settings.POSITIONAL
+
+    def read(words: list[str]) -> Any:
+        return spelled.get(words[0], words[0]) if len(words) == 1 else words
+
     if registry := settings.REGISTRIES.get(name):
-        metavar = f"{{{','.join(registry.choices)}}}"
-    if type(None) in parts and (bool in parts or "none" in parts):  # None only stands for a flag that is absent.
-        hint = Annotated[hint, tyro.conf.DisallowNone]
-    return Annotated[hint, tyro.conf.arg(help=help_text, metavar=metavar)]
+        choices = registry.choices
+    kinds = [METAVARS[part] for part in parts if part in METAVARS and not registry]
+    shown = name.upper() if is_positional else "|".join([*kinds, *map(str, choices)])
+    spec = tyro.constructors.PrimitiveConstructorSpec(
+        nargs="*" if is_list else 1,
+        metavar=f"{shown}..." if is_list else shown,
+        instance_from_str=read,
+        is_instance=lambda value: True,
+        str_from_instance=lambda value: list(map(str, value if isinstance(value, tuple) else [value])),
+    )
+    return Annotated[object, spec, tyro.conf.Positional] if is_positional else Annotated[object, spec]
 
 
 def _field_docstrings(settings: type[Settings]) -> dict[str, str]:

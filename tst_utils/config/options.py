@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import reprlib
 import typing
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
@@ -180,16 +180,10 @@ def _as_python(value: Any, parts: tuple[Any, ...]) -> Any:
     return str(value) if type(value) is int and str in parts else value
 
 
-@functools.cache
 def hint_parts(hint: Any) -> tuple[Any, ...]:
     """The types, the choices and the annotations that a type hint is made of, at any depth."""
-
-    def walk(part: Any) -> Iterator[Any]:
-        yield typing.get_origin(part) or part
-        for inner in typing.get_args(part):
-            yield from walk(inner)
-
-    return tuple(walk(hint))
+    inner = (part for argument in typing.get_args(hint) for part in hint_parts(argument))
+    return typing.get_origin(hint) or hint, *inner
 
 
 def validated(value: Any, hint: Any, name: str = "", strict: bool = False) -> Any:
