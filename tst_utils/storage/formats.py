@@ -80,7 +80,7 @@ class Format:
 
 RUN_FORMAT = Format("tst run", migrations.RUN, migrations.complete_run)
 HEAD_FORMAT = Format("tst head", complete=migrations.complete_head)
-EVALUATION_FORMAT = Format("tst evaluation")
+EVALUATION_FORMAT = Format("tst evaluation", complete=migrations.complete_evaluation)
 CHECKPOINT_FORMAT = Format("tst checkpoint", migrations.CHECKPOINT)
 MODEL_FORMAT = Format("tst calibrated model", migrations.MODEL, migrations.complete_model)
 

@@ -3,6 +3,7 @@
 A step leads from one version to the next, and never changes once its version is released.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -127,6 +128,13 @@ def complete_run(record: Record) -> Record:
 
 def complete_head(record: Record) -> Record:
     return {"code": {}} | record
+
+
+def complete_evaluation(record: Record) -> Record:
+    """Before `descriptions`, those of a user's data stood among the notes alone."""
+    description = r": [\d,]+ images (\(.*\) )?of [\d,]+ classes \("
+    notes = record["notes"] if isinstance(record.get("notes"), list) else []
+    return {"descriptions": [note for note in notes if re.search(description, str(note))]} | record
 
 
 def complete_model(record: Record) -> Record:
