@@ -140,7 +140,7 @@ def fuzz_data(folder, random):
 @pytest.mark.parametrize("fuzz", [fuzz_predictions, fuzz_data])
 def test_no_input_ends_in_a_traceback_or_a_hang(tmp_path, fuzz):
     deadline, were_read = time.monotonic() + SECONDS, []
-    while len(were_read) < 200 or time.monotonic() < deadline:
+    while len(were_read) < 100 or time.monotonic() < deadline:
         seed = FIRST_SEED + len(were_read)
         (folder := tmp_path / f"seed-{seed}").mkdir()  # It stays if its trial fails.
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True, file=2)

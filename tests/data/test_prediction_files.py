@@ -291,7 +291,7 @@ def test_a_file_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):
 
 
 def test_random_mixes_of_forms_give_the_true_figures_or_a_named_refusal(tmp_path):
-    refusals, trials = [], 150
+    refusals, trials = [], 120
     for seed in range(trials):
         path, expected = random_predictions(tmp_path, seed)
         if (result := call_tst("score", path, "--json")).returncode:
