@@ -77,7 +77,7 @@ def read_predictions(path: Path, settings: PredictionSettings) -> GivenPredictio
         label_column.place,
         description=description,
         groups=groups,
-        reading=file.reading(scores),
+        reading=file.remembered_flags(scores),
     )
 
 

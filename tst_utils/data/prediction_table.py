@@ -16,7 +16,7 @@ from tst_utils.data.class_columns import class_keys, named_patterns
 from tst_utils.data.columns import Column, Table, names_of
 from tst_utils.data.groups import NO_GROUPS, group_columns, grouping_of, plain_id
 from tst_utils.data.labels import from_one_hot, labels_in, truth_columns
-from tst_utils.data.predictions import Reading
+from tst_utils.data.predictions import RememberedFlags
 from tst_utils.data.probabilities import ENOUGH_ROWS, are_surely_probabilities
 from tst_utils.data.repeated_rows import grouping_by_id
 from tst_utils.data.score_columns import find_scores
@@ -24,8 +24,10 @@ from tst_utils.data.tables import ARRAY_SUFFIXES, read_table
 from tst_utils.data.top_classes import UndoneRanks, undo_ranks
 from tst_utils.data.vocabulary import (
     CLASS_LISTS,
+    FOLDER_COLUMNS,
     GUESS_COLUMNS,
     ID_COLUMNS,
+    IMAGE_IDS,
     LOGIT_WORDS,
     PATH_COLUMNS,
     PROBABILITY_WORDS,
@@ -36,8 +38,6 @@ from tst_utils.data.vocabulary import (
 )
 from tst_utils.errors import TstError
 
-IMAGE_IDS = (*PATH_COLUMNS, *ID_COLUMNS, "img_path", "sample_id", "uid", "uuid", "url", "image_url")
-FOLDER_COLUMNS = ("folder", "dir", "directory", "split", "subset", "dataset", "source", "batch", "shard")
 ONE_HOT_HEADER = re.compile(r"(?:label|true|y_true|target|truth|gt|actual|y|is)[_.]?((?<=[_.]).+|\d+)")
 
 
@@ -77,7 +77,11 @@ class PredictionTable:
 
     @classmethod
     def read(
-        cls, path: Path, settings: PredictionSettings, calibrated: Reading | None = None, with_labels: bool = True
+        cls,
+        path: Path,
+        settings: PredictionSettings,
+        calibrated: RememberedFlags | None = None,
+        with_labels: bool = True,
     ) -> Self:
         if path.is_dir():
             raise TstError(f"{path} is a folder. Give the file of predictions, and a file of labels with --labels.")
@@ -195,14 +199,16 @@ class PredictionTable:
                 found[column] = images
         return found
 
-    def reading(self, scores: ScoreColumns) -> Reading:
+    def remembered_flags(self, scores: ScoreColumns) -> RememberedFlags:
         """What the flags have settled, for a calibrator to store."""
         settings, count, overruled = self.settings, scores.values.shape[1], []
         if settings.class_names or settings.positive_class is not None:
             own = self._own_headers(scores.columns, count) if self.table.has_header else None
             overruled = own or [f"column {position + (count == 1)}" for position in range(count)]
         misnamed = scores.columns[0].name if settings.kind != "auto" else None
-        return Reading(settings.score_columns, settings.label_column, settings.group_column, tuple(overruled), misnamed)
+        return RememberedFlags(
+            settings.score_columns, settings.label_column, settings.group_column, tuple(overruled), misnamed
+        )
 
     def description(self, scores: ScoreColumns, groupings: dict[Column, np.ndarray]) -> str:
         """The sentences that tell the user which role each column was given."""
@@ -221,7 +227,7 @@ class PredictionTable:
         return text
 
 
-def _as_calibrated(settings: PredictionSettings, calibrated: Reading, table: Table) -> PredictionSettings:
+def _as_calibrated(settings: PredictionSettings, calibrated: RememberedFlags, table: Table) -> PredictionSettings:
     """The settings with the columns that flags chose at calibration, where the table has them and no flag is new."""
     if not settings.score_columns and all(map(table.matching, calibrated.score_columns)):
         settings = replace(settings, score_columns=tuple(calibrated.score_columns))

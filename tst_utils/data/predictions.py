@@ -35,7 +35,7 @@ from tst_utils.metrics.outcomes import log_softmax
 
 
 @dataclass(frozen=True)
-class Reading:
+class RememberedFlags:
     """What flags settled about the file that was calibrated, so that new files need no flags."""
 
     score_columns: Sequence[str] = ()
@@ -63,7 +63,7 @@ class GivenPredictions:
     """How a file was read."""
     groups: np.ndarray | None = None
     """The grouping that ids and groups state. None where nothing does, so that `groups_of` goes by the values."""
-    reading: Reading = Reading()
+    reading: RememberedFlags = RememberedFlags()
 
     def image(self, row: int) -> str:
         return self.images[row] if self.images else self.row(row)
@@ -79,11 +79,11 @@ class PredictionForm:
     """What a probability of 0 counts as."""
     like_probabilities: bool = False
     """Whether its logits looked like probabilities, so that new ones may too."""
-    reading: Reading = Reading()
+    reading: RememberedFlags = RememberedFlags()
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "PredictionForm":
-        return replace(cls(**stored), reading=Reading(**stored.get("reading", {})))
+        return replace(cls(**stored), reading=RememberedFlags(**stored.get("reading", {})))
 
     def given(self, values: Any, kind: PredictionKind, classes: Sequence[str], groups: Any = None) -> GivenPredictions:
         """New predictions from Python. An array has its columns in the order of the file that was calibrated."""

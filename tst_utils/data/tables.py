@@ -23,7 +23,6 @@ from tst_utils import limits
 from tst_utils.config.inputs import TableSettings
 from tst_utils.console import warn
 from tst_utils.data.columns import Column, Table, as_written, row_of
-from tst_utils.data.columns import names_of as names_of
 from tst_utils.data.text_tables import BLOCK_BYTES, HEADER_WITHIN_LINES, parse_text
 from tst_utils.data.vocabulary import PATH_COLUMNS, SCORE_WORDS, TRUTH_COLUMNS, column_key, words_of
 from tst_utils.errors import TstError, reading, some
@@ -217,7 +216,7 @@ def _records_by_key(content: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]
         titles, keys = list(map(str, content["columns"])), content.get("index", range(len(content["data"])))
         return [(str(key), dict(zip(titles, row, strict=True))) for key, row in zip(keys, content["data"], strict=True)]
     if all(isinstance(cells, dict) for cells in content.values()):
-        inner_keys = next(iter(content.values()), {})
+        inner_keys: Collection[str] = next(iter(content.values()), {})
         if _outer_keys_are_rows(content, inner_keys):
             return list(content.items())
         return [(key, {title: cells[key] for title, cells in content.items()}) for key in inner_keys]

@@ -53,7 +53,9 @@ NO_LABEL = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?", "unlabelled", "
 IMAGE_COLUMNS = ("image", "img", "picture", "photo")
 PATH_COLUMNS = ("path", "file", "filename", "file_name", "filepath", "file_path", "image_path", "image", "img")
 ID_COLUMNS = ("image_id", "img_id", "image_name", "img_name", "fname", "id", "id_code", "name")
-# Arrays with one name for each class, and not for each row.
+# In predictions: what names an image, the folder within which that name holds, and the array that names the classes.
+IMAGE_IDS = (*PATH_COLUMNS, *ID_COLUMNS, "img_path", "sample_id", "uid", "uuid", "url", "image_url")
+FOLDER_COLUMNS = ("folder", "dir", "directory", "split", "subset", "dataset", "source", "batch", "shard")
 CLASS_LISTS = ("classes", "classes_", "class_names", "label_names", "target_names", "categories")
 
 LOGIT_WORDS = frozenset({"logit", "logits"})
