@@ -60,6 +60,7 @@ def test_a_wrong_value_in_a_runs_record_is_named(tmp_path, old, new):
         ("coverage: 0.9", "coverage: 90", "`coverage` must be below 1"),
         ("abstain_below:\n", "abstain_below:\n  - 0.5\n", "a list of one for each class"),
         ("columns: 3", "columns: 3\n  reading: {headers: [a, b, 3]}", "`headers` must be text"),
+        ("- -1.0310262441635132", "- .nan", "`shortlist_from` must be"),
         ("role: resampled", "role: spare", "Unknown role"),
         ("pool: 1200", "pool: 0", "`pool` must be at least"),
         ("  digest: ", "  digest: a", "another held-out.safetensors"),
@@ -70,6 +71,13 @@ def test_a_wrong_value_about_a_promise_is_named(tmp_path, old, new, message):
     assert old in record.read_text()
     record.write_text(record.read_text().replace(old, new))
     assert message in refusal("export", tmp_path / "model", "--out", tmp_path / "new")
+
+
+def test_a_shortlist_of_all_classes_is_a_valid_threshold(tmp_path):
+    record = shutil.copytree(ROOT / "tests/stored/v3/calibrator", tmp_path / "model") / "calibrated.yaml"
+    record.write_text(record.read_text().replace("- -1.0310262441635132", "- -.inf"))
+    run_tst("export", tmp_path / "model", "--out", tmp_path / "new")
+    assert "- -.inf" in (tmp_path / "new/calibrated.yaml").read_text()
 
 
 def test_a_calibration_of_predictions_that_stored_the_default_heads_can_be_repeated(tmp_path):

@@ -30,7 +30,7 @@ class _Thresholds(_Part, extra="forbid"):
     per_class: bool
     guaranteed: bool
     abstain_below: ByClass[Annotated[float, Field(ge=0, le=NEVER)]]
-    shortlist_from: ByClass[Annotated[float, Field(ge=ALL_CLASSES, le=TOP_CLASS_ONLY)]]
+    shortlist_from: ByClass[Annotated[float, Field(ge=ALL_CLASSES, le=TOP_CLASS_ONLY, allow_inf_nan=True)]]
     class_bias: ByClass[Annotated[float, Field(ge=-1e6, le=1e6)]]
     ood_acceptance: Annotated[float, Field(ge=0, le=1)] | None
     # A cosine can pass 1 by rounding, and a bound of -2 or 2 is a fair way to turn the verdict off or on.
