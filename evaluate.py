@@ -3,8 +3,10 @@
 `accelerate launch evaluate.py --help` lists the settings.
 """
 
+from tst_utils.calibrators.base import weights_of
 from tst_utils.cli import read_flags, run_script
 from tst_utils.config.stages import EvalConfig
+from tst_utils.decisions.ood import fit_ood_scores
 from tst_utils.libraries import import_evaluate
 
 if __name__ == "__main__":
@@ -35,7 +37,6 @@ from tst_utils.report.html import check_replaceable, write_page
 from tst_utils.report.pages import run_page
 from tst_utils.report.tables import headline_tables
 from tst_utils.report.verdict import verdict
-from tst_utils.serving.assembly import feature_scores
 from tst_utils.storage.files import remove, remove_partial_files, writing
 from tst_utils.storage.ownership import REPORT_MARKER, check_made_by_report
 from tst_utils.training.features import Workspace
@@ -129,7 +130,9 @@ def extract_features(
     ood_scores = []
     if ood:
         classifier = LastLayer.of(store.backbone.classifier)
-        ood_scores = feature_scores(workspace.reference(reestimated_bn), with_mahalanobis=True, classifier=classifier)
+        ood_scores = fit_ood_scores(
+            workspace.reference(reestimated_bn), with_mahalanobis=True, weights=weights_of(classifier)
+        )
     return EvaluationSets(
         stored["test"],
         shift={data: stored[data] for data in shift},

@@ -56,7 +56,7 @@ def default_calibrations(data_dir: Path, scratch: Path, rounds: int) -> Table:
         for _ in range(rounds):
             with tempfile.TemporaryDirectory() as folder:
                 run = run_tst("calibrate", *words, "--out", f"{folder}/out", "--cache-dir", f"{folder}/cache")
-            figures.append([bare := bare_pass(), 1.5 * bare + 15, run.cpu_seconds, run.seconds])
+            figures.append([bare := bare_pass(), 1.2 * bare + 15, run.cpu_seconds, run.seconds])
         rows.append([name, *(Number(value, 0) for value in np.median(figures, 0))])
     header = ["Case", "Bare pass", "Target", "tst calibrate", "On the clock"]
     return Table("default", f"CPU seconds from an empty cache, medians of {rounds}", header, rows)
@@ -117,9 +117,7 @@ def serving_costs(data_dir: Path, scratch: Path) -> Table:
         sessions = []
         for aware in (False, True):
             out = scratch / f"{name}-{aware}"
-            model = tst_utils.calibrate(
-                out=out, shift_aware=aware, latent_dims=[], cache_dir=scratch / "cache", **settings
-            )
+            model = tst_utils.calibrate(out=out, shift_aware=aware, cache_dir=scratch / "cache", **settings)
             model.export_onnx(out.with_suffix(".onnx"))
             sessions.append(open_session(out.with_suffix(".onnx").read_bytes()))
         image = model.preprocess(Image.new("RGB", (256, 256), "teal"))

@@ -19,11 +19,11 @@ import pyarrow.parquet as pq
 
 import tst_utils
 from benchmarks.cifar_resnet import PREPROCESSING, trained_resnet, write_unseen_splits
+from tst_utils import CalibratedModel
 from tst_utils.data.image_tables import built_in_parquet
 from tst_utils.evaluation.monitor import UNLABELLED, Batch, Comparison, StreamingStats
 from tst_utils.report.tables import Cell, Number, Table
 from tst_utils.serving.postprocess import BatchOutput
-from tst_utils.serving.served import Served
 
 CLEAN_SIZES = (120, 2000)
 DIGITS = {
@@ -51,34 +51,34 @@ REWEIGHTING = (
 
 @dataclass(frozen=True)
 class Judged:
-    """A model's verdicts on a file's images, so that any number of checks cost one pass."""
+    """A model's outputs on a file's images, so that any number of checks cost one pass."""
 
-    model: Served
+    model: CalibratedModel
     pixels: np.ndarray
-    verdicts: BatchOutput
+    output: BatchOutput
     labels: np.ndarray
 
     @classmethod
-    def of(cls, model: Served, file: Path) -> "Judged":
+    def of(cls, model: CalibratedModel, file: Path) -> "Judged":
         source = built_in_parquet([file])
         pixels = np.concatenate([block.pixels for block in source.stream(model.preprocessing.geometry)])
-        verdicts = model.verdicts(pixels)
-        return cls(model, pixels, verdicts, source.labels)
+        output = model.run(pixels)
+        return cls(model, pixels, output, source.labels)
 
     def accuracy(self, rows: np.ndarray) -> float:
-        return float(np.mean(self.verdicts.probabilities[rows].argmax(1) == self.labels[rows]))
+        return float(np.mean(self.output.probabilities[rows].argmax(1) == self.labels[rows]))
 
     def check(self, rows: np.ndarray) -> Comparison:
         assert self.model.held_out is not None
-        survey, verdicts = (
+        stats, output = (
             StreamingStats(self.model, len(rows)),
-            BatchOutput(*(values[rows] for values in self.verdicts)),
+            BatchOutput(*(values[rows] for values in self.output)),
         )
-        survey.add(Batch(verdicts, np.full(len(rows), UNLABELLED), str, self.pixels[rows]))
-        return Comparison.of(survey, self.model.held_out)
+        stats.add(Batch(output, np.full(len(rows), UNLABELLED), str, self.pixels[rows]))
+        return Comparison.of(stats, self.model.held_out)
 
 
-def measure(model: Served, clean_file: Path, corrupted_file: Path, draws: int, seed: int) -> list[float]:
+def measure(model: CalibratedModel, clean_file: Path, corrupted_file: Path, draws: int, seed: int) -> list[float]:
     clean, corrupted = Judged.of(model, clean_file), Judged.of(model, corrupted_file)
     table = pq.read_table(corrupted_file, columns=["corruption", "severity"])
     kind, severity = table["corruption"].to_numpy(), table["severity"].to_numpy()
@@ -90,7 +90,7 @@ def measure(model: Served, clean_file: Path, corrupted_file: Path, draws: int, s
         samples = (generator.choice(len(clean.pixels), size, replace=False) for _ in range(draws))
         outcomes.append([bool(clean.check(rows).drifted) for rows in samples])
     outcomes.append([abs(corrupted.check(rows).estimated_accuracy - corrupted.accuracy(rows)) for rows in kinds])
-    eces = [tst_utils.score(images.verdicts.probabilities, images.labels).ece for images in (clean, corrupted)]
+    eces = [tst_utils.score(images.output.probabilities, images.labels).ece for images in (clean, corrupted)]
     return [*(100 * float(np.mean(values)) for values in outcomes), *eces]
 
 
@@ -198,7 +198,7 @@ def main() -> None:
                     shift_aware=shift_aware,
                     split_seed=seed,
                 )
-                figures.append(measure(model._served, data / "test.parquet", corrupted, draws, seed))
+                figures.append(measure(model, data / "test.parquet", corrupted, draws, seed))
             spreads = zip(np.mean(figures, 0), np.min(figures, 0), np.max(figures, 0), DIGITS.values(), strict=True)
             name = f"ResNet-{depth}{', --shift-aware' if shift_aware else ''}"
             rows.append([name, *(Number(mean, digits, interval=(low, high)) for mean, low, high, digits in spreads)])

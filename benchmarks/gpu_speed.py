@@ -34,18 +34,16 @@ from tst_utils.calibrators.base import FitInputs, LastLayer, fit_calibrator
 from tst_utils.config.stages import HeadConfig
 from tst_utils.console import duration, ignore, say
 from tst_utils.data.feature_set import FeatureSet
+from tst_utils.decisions.ood import OodDetector, fit_ood_scores
 from tst_utils.machine import own_cores
 from tst_utils.models.backbone import Backbone
 from tst_utils.models.devices import DTYPES, autocast, why_no_gpu
 from tst_utils.models.heads import HeadShape
 from tst_utils.registry import TEMPERATURE
 from tst_utils.report.tables import Cell, Table
-from tst_utils.scripts.train_head import train_group
-from tst_utils.serving.assembly import OodReference, feature_scores
+from tst_utils.scripts.train_head import HeadTrainer, train_group
 from tst_utils.serving.postprocess import Postprocessor
-from tst_utils.serving.pytorch import TorchNetwork
-from tst_utils.serving.served import Served
-from tst_utils.training.head_trainer import HeadTrainer
+from tst_utils.serving.torch_backend import TorchBackend
 from tst_utils.training.run import Run
 from tst_utils.training.runtime import Runtime, SpeedUps, compiled, has_compiler, tune_process
 from tst_utils.training.stored_head import StoredHead
@@ -197,7 +195,7 @@ class Benchmark:
         fitted = fit_calibrator(
             TEMPERATURE, FitInputs(reference, CLASSES, LastLayer.of(backbone.classifier), "cpu"), ignore
         )
-        ood = OodReference.of(feature_scores(reference, with_mahalanobis=False)[0], reference)
+        ood = OodDetector.of(fit_ood_scores(reference, with_mahalanobis=False)[0], reference)
         backbone.place(self.device)
         steps = [transforms.Resize((224, 224)), transforms.ToTensor(), transforms.Normalize(HALF, HALF)]
         photos = datasets.ImageFolder(
@@ -215,10 +213,10 @@ class Benchmark:
                     model(pixels.to(self.device, non_blocking=True)).logits.float().softmax(1).cpu()
 
         for precision in ("fp32", self.half):
-            ours = TorchNetwork(backbone, Postprocessor(fitted, ood.thresholds, ood.score), precision)
-            served = Served(ours, tuple(map(str, range(CLASSES))), backbone.preprocessing, TEMPERATURE, None)
+            backend = TorchBackend(backbone, Postprocessor(fitted, ood.thresholds, ood.score), None, precision)
+            ours = CalibratedModel(backend, tuple(map(str, range(CLASSES))), TEMPERATURE)
             loops = partial(loop, network, precision), partial(loop, self.compiled(network), precision)
-            predict = partial(CalibratedModel(served).predict_many, [path for path, _ in photos.samples])
+            predict = partial(ours.predict_many, [path for path, _ in photos.samples])
             rates = [len(photos) / seconds for seconds in median_seconds(*loops, predict, repeats=1)]
             yield self.row("Prediction, ViT-B/16", precision, work, *rates)
 

@@ -30,7 +30,6 @@ from tst_utils.data.datasets import built_in_source
 from tst_utils.decisions.guarantee import divide_pool
 from tst_utils.report.tables import Cell, Number, Table
 from tst_utils.serving.postprocess import ANSWER, BatchOutput
-from tst_utils.serving.pytorch import TorchNetwork
 
 ERROR_RATE, COVERAGE = 0.05, 0.95
 RUN_ERROR_RATE = 0.15  # The CNN is right on 71%, and at 5% most draws would answer nothing.
@@ -164,15 +163,14 @@ def served_run_trials(data_dir: Path, draws: int) -> dict[str, float]:
             words += [f"--{flag}={place}" for flag, place in (places | {"cache-dir": scratch}).items()]
             with contextlib.redirect_stdout(io.StringIO()):
                 assert run_command("train-base", words, "tst") == 0
-            served = tst_utils.load(f"{scratch}/run", error_rate=RUN_ERROR_RATE, device="cpu")._served
-            network, geometry = served.network, served.preprocessing.geometry
-            assert isinstance(network, TorchNetwork)
+            model = tst_utils.load(f"{scratch}/run", error_rate=RUN_ERROR_RATE, device="cpu")
+            geometry = model.preprocessing.geometry
             if not blocks:
                 images = source.load(np.arange(len(source.labels)), geometry, Path(scratch))[0]
                 blocks = list(images.blocks(geometry))
-            verdicts = BatchOutput.joined(map(network, blocks))  # In blocks, which is quicker than it is served.
-        answered = verdicts.decision == ANSWER
-        wrong = answered & (verdicts.probabilities.argmax(1) != source.labels)
+            output = BatchOutput.joined(map(model.backend, blocks))  # In blocks, which is quicker than serving.
+        answered = output.decision == ANSWER
+        wrong = answered & (output.probabilities.argmax(1) != source.labels)
         trials.append([wrong.sum() > RUN_ERROR_RATE * answered.sum(), answered.mean()])
     return dict(zip(("Broken", "Answered"), np.mean(trials, 0), strict=True))
 

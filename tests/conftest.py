@@ -97,7 +97,7 @@ def images(tmp_path):
 @pytest.fixture
 def brief_heads(monkeypatch):
     """`tst calibrate` trains its heads for a few epochs only."""
-    monkeypatch.setattr("tst_utils.commands.calibrate.head_candidates.MOST_EPOCHS", 4)
+    monkeypatch.setattr("tst_utils.commands.candidates.MOST_EPOCHS", 4)
 
 
 @pytest.fixture

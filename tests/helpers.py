@@ -11,7 +11,6 @@ import tempfile
 import threading
 import zlib
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import xxhash
@@ -26,7 +25,6 @@ ROOT = Path(__file__).parent.parent
 TINY = ("--dataset", "demo", "--model", "cnn", "--batch-size", 32)
 QUICK_HEAD = ("--latent-dim", 8, "--seeds", "0-1", "--epochs", 2, "--lr", 3e-3)
 QUICK_EVALUATION = ("--shift", "none", "--ood", "none", "--resamples", 100)
-NO_HEADS = ("--latent-dims",)
 NO_PROMISE = ("--error-rate", "none")
 # A model that is proved in bf16 gets no ONNX model. That saves seconds where a test never serves what it calibrates.
 NO_ONNX = ("--precision", "bf16")
@@ -281,22 +279,14 @@ def assert_onnx_agrees(model, path, files):
 
 def serve_in_batches(monkeypatch, size):
     """Make PyTorch on a CPU run full batches of this size, as it does on a GPU."""
-    monkeypatch.setattr("tst_utils.serving.pytorch.TorchNetwork.batch", size)
-
-
-def shift_advice(findings, winner, winners_gain):
-    """The report's sentences on a shift-aware temperature that is not served."""
-    from tst_utils.commands.calibrate.shift_aware import advice
-
-    return advice(findings, SimpleNamespace(winner=winner, gain_over_plain=winners_gain), is_served=False)
+    monkeypatch.setattr("tst_utils.serving.torch_backend.TorchBackend.batch", size)
 
 
 def streamed(calibrator, batches):
     """What a check keeps of batches of (logits, labels), which it sees one at a time."""
     from tst_utils.evaluation import monitor
 
-    model = calibrator._served
-    stats = monitor.StreamingStats(model, sum(len(labels) for _, labels in batches))
+    stats = monitor.StreamingStats(calibrator, sum(len(labels) for _, labels in batches))
     for logits, labels in batches:
-        stats.add(monitor.Batch(model.decider(logits), labels, str))
+        stats.add(monitor.Batch(calibrator.postprocessor(logits), labels, str))
     return stats

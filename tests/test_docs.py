@@ -5,7 +5,7 @@ from helpers import ROOT, doc_blocks, run_tst, write_class_folders
 
 import tst_utils
 from tst_utils.cli.commands import COMMANDS
-from tst_utils.cli.parsing import parse
+from tst_utils.cli.entry import parse
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 ABBREVIATIONS = {"ECE": "expected calibration error", "NLL": "negative log likelihood", "OOD": "out of distribution"}

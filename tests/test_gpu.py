@@ -197,7 +197,7 @@ def test_every_filter_resizes_on_the_device(interpolation):
 
 
 @pytest.mark.parametrize("flags", [("--full-heads",), ("--shift-aware", "--mirror")])
-@pytest.mark.usefixtures("brief_heads", "onnx_copies")
+@pytest.mark.usefixtures("brief_heads")
 def test_a_model_is_calibrated_and_served(stored_run, tmp_path, flags):
     images, model = write_class_folders(tmp_path / "images", 40), tmp_path / "model"
     run_tst("calibrate", "--model", stored_run, "--data", images, "--latent-dims", 4, *flags, "--out", model)
@@ -228,7 +228,6 @@ def test_predict_fills_the_gpu_and_decides_once_a_batch(tmp_path, monkeypatch, b
         assert (own["decision"], own["shortlist"]) == (answer["decision"], answer["shortlist"])
 
 
-@pytest.mark.usefixtures("onnx_copies")
 def test_a_model_is_served_in_the_half_precision_that_it_was_calibrated_in(stored_run, tmp_path, backbone_passes):
     images, model, seen = write_class_folders(tmp_path / "images", 100), tmp_path / "model", set()
     run_tst(

@@ -13,8 +13,7 @@ if TYPE_CHECKING:
     from tst_utils.commands.score import Score
     from tst_utils.data.preprocessing import Preprocessing
     from tst_utils.hf_metric import CalibrationMetric
-    from tst_utils.serving.calibrated_model import CalibratedModel
-    from tst_utils.serving.fitted_calibrator import Answers, FittedCalibrator
+    from tst_utils.serving.model import Answers, CalibratedModel, FittedCalibrator
     from tst_utils.serving.postprocess import Prediction
 
 __all__ = [
@@ -38,11 +37,11 @@ __all__ = [
 
 # Loaded on first use, so that the command line starts without torch.
 _HOMES = {
-    "Answers": "serving.fitted_calibrator",
-    "CalibratedModel": "serving.calibrated_model",
+    "Answers": "serving.model",
+    "CalibratedModel": "serving.model",
     "CalibrationMetric": "hf_metric",
     "Calibrator": "calibrators.base",
-    "FittedCalibrator": "serving.fitted_calibrator",
+    "FittedCalibrator": "serving.model",
     "Prediction": "serving.postprocess",
     "Preprocessing": "data.preprocessing",
     "Score": "commands.score",

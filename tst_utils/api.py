@@ -1,13 +1,16 @@
-"""The public functions. Each imports its job when it is called, so that those on arrays work without torch."""
+"""The public functions. Each imports its command when it is called, so that those on arrays work without torch."""
 
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tst_utils.config.commands import CalibrateConfig, CheckConfig, ErrorRate, FitConfig, ServingOptions
+from tst_utils.commands.startup import new_runtime
+from tst_utils.config.commands import CalibrateConfig, CheckConfig, FitConfig, ServingOptions
+from tst_utils.config.flags import ErrorRate
 from tst_utils.config.names import PredictionKind
 from tst_utils.config.stages import DEFAULT_BINS, checked_bins
+from tst_utils.console import say
 from tst_utils.data.predictions import from_python
 from tst_utils.errors import TstError
 from tst_utils.libraries import naming_missing_libraries
@@ -17,15 +20,7 @@ if TYPE_CHECKING:
 
     from tst_utils.commands.score import Score
     from tst_utils.data.preprocessing import Preprocessing
-    from tst_utils.serving.calibrated_model import CalibratedModel
-    from tst_utils.serving.fitted_calibrator import FittedCalibrator
-    from tst_utils.training.runtime import Runtime
-
-
-def _new_runtime(cpu: bool = False) -> "Runtime":
-    from tst_utils.training.runtime import Runtime
-
-    return Runtime(cpu)
+    from tst_utils.serving.model import CalibratedModel, FittedCalibrator
 
 
 @naming_missing_libraries()
@@ -46,19 +41,17 @@ def calibrate(
     """
     from torch import nn
 
-    from tst_utils.commands.calibrate.from_images import calibrate_images
-    from tst_utils.commands.load import LoadedModel
-    from tst_utils.commands.open_folder import open_served
-    from tst_utils.serving.calibrated_model import CalibratedModel
+    from tst_utils.commands.calibrate import calibrate_images
+    from tst_utils.commands.opening import serving_device
+    from tst_utils.serving.model import CalibratedModel
 
     module = model if isinstance(model, nn.Module) else None
     name = str(model) if module is None else f"module:{type(model).__name__}"
     file, names = (classes, None) if isinstance(classes, str | Path) else (None, classes)
     config = CalibrateConfig.from_dict(settings | {"model": name, "data": str(data), "out": out, "classes": file})
     config.check_limits()
-    runtime = _new_runtime()
-    calibrate_images(config, lambda: LoadedModel.of(config, runtime, module, names, preprocessing), runtime)
-    return CalibratedModel(open_served(config.out, ServingOptions(), config.trust, _new_runtime))
+    calibrate_images(config, new_runtime(), module=module, classes=names, preprocessing=preprocessing)
+    return CalibratedModel.open(config.out, serving_device(), config.trust, say)
 
 
 @naming_missing_libraries()
@@ -74,13 +67,10 @@ def load(
 
     The default device is a GPU if there is one. On a CPU, a calibrated model runs in onnxruntime, without torch.
     """
-    from tst_utils.commands.open_folder import open_served
-    from tst_utils.serving.calibrated_model import CalibratedModel
+    from tst_utils.commands.opening import open_model
 
     options = ServingOptions(head=head, error_rate=error_rate, trust_code=trust_code)
-    return CalibratedModel(
-        open_served(Path(folder), options, options.trust, partial(_new_runtime, device == "cpu"), device)
-    )
+    return open_model(Path(folder), options, partial(new_runtime, device == "cpu"), device)
 
 
 @naming_missing_libraries()
@@ -107,7 +97,7 @@ def fit(
     With `error_rate` or `coverage`, half of the rows are set aside to prove them. `confidence` is 0.95 by default. If
     the rate cannot be proved, the calibrator answers nothing, and its `guaranteed` is false.
     """
-    from tst_utils.commands.calibrate.from_arrays import fit_predictions
+    from tst_utils.commands.calibrate import fit_arrays
 
     config = FitConfig(
         method=method,
@@ -117,15 +107,15 @@ def fit(
         per_class=per_class,
         split_seed=split_seed,
     )
-    return fit_predictions(from_python(predictions, labels, kind, classes, groups=groups), config)
+    return fit_arrays(from_python(predictions, labels, kind, classes, groups=groups), config)
 
 
 @naming_missing_libraries()
 def load_calibrator(folder: str | Path, *, trust_code: bool = False) -> "FittedCalibrator":
     """Open what `FittedCalibrator.save` or `tst calibrate --predictions` wrote."""
-    from tst_utils.serving.fitted_calibrator import FittedCalibrator, ServedLogits
+    from tst_utils.serving.model import FittedCalibrator
 
-    return FittedCalibrator(ServedLogits.open(Path(folder), ServingOptions(trust_code=trust_code).trust))
+    return FittedCalibrator.open(Path(folder), ServingOptions(trust_code=trust_code).trust)
 
 
 @naming_missing_libraries()
@@ -142,8 +132,9 @@ def check(
     `data` is a path as the command takes it. Or it is a list of images, or for a calibrator an array of predictions,
     with any `labels` and `groups`. `settings` are the command's other flags, such as `out="report"`.
     """
-    from tst_utils.commands.check.checkup import check_model, write_reweighted
-    from tst_utils.serving.model_record import takes_predictions
+    from tst_utils.commands.check import check_model, write_reweighted
+    from tst_utils.serving.folder import takes_predictions
+    from tst_utils.serving.model import AnyModel
 
     name, is_place = model if isinstance(model, str | Path) else "the model", isinstance(data, str | Path)
     if data is None or (is_place and (labels is not None or groups is not None)):
@@ -154,9 +145,9 @@ def check(
     if isinstance(model, str | Path):
         opener = load_calibrator if takes_predictions(config.folder) else partial(load, device=config.device)
         model = opener(config.folder, trust_code=config.trust_code)
-    if not hasattr(model, "_served"):
+    if not isinstance(model, AnyModel):
         raise TstError(f"Expected a calibrated model, a fitted calibrator or a path, not {type(model).__name__}.")
-    findings = check_model(model._served, config, None if is_place else data, labels, groups)
+    findings = check_model(model, config, None if is_place else data, labels, groups)
     if config.reweight:
         write_reweighted(findings, config)
     return findings.to_dict()

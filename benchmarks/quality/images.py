@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -10,10 +11,12 @@ import pyarrow.parquet as pq
 from benchmarks.cifar_resnet import PREPROCESSING, trained_resnet, write_unseen_splits
 from benchmarks.quality.reference import NAME, fit_probmetrics
 from tst_utils.calibrators.base import Classifier, outcomes_of, without_statistics
-from tst_utils.commands.calibrate.from_images import ImageCalibration
+from tst_utils.commands.calibrate_fit import fit_and_choose
+from tst_utils.commands.calibrate_images import ImageInput
 from tst_utils.commands.load import LoadedModel
 from tst_utils.config.commands import CalibrateConfig
 from tst_utils.config.names import SEVERITIES, SYNTHETIC
+from tst_utils.console import Notes
 from tst_utils.data.corruptions import CorruptedSet
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.image_tables import built_in_parquet
@@ -22,7 +25,7 @@ from tst_utils.decisions.ood import TITLES
 from tst_utils.metrics.intervals import Resampled, resample
 from tst_utils.metrics.outcomes import ModelOutputs, Outcomes
 from tst_utils.metrics.scores import OOD_METRICS
-from tst_utils.registry import SHIFT_TEMPERATURE, TEMPERATURE
+from tst_utils.registry import TEMPERATURE
 from tst_utils.report.tables import Cell, Number, Table
 from tst_utils.training.runtime import Runtime
 
@@ -32,20 +35,29 @@ LATENT_DIM = 128
 LEFT_OUT = ("vector-scaling", "matrix-scaling-loose", "tst-l1")
 
 
+class Job:
+    """The steps of `tst calibrate` up to its thresholds."""
+
+    def __init__(self, config: CalibrateConfig, *from_python: Any) -> None:
+        runtime, notes = Runtime(), Notes()
+        self.input = ImageInput(config, LoadedModel.of(config, runtime, *from_python), runtime, notes)
+        self.features, self.test = self.input.extract()
+        self.choice = fit_and_choose(self.features, config.split_seed, notes, config.shift_aware)
+        self.store = self.input.store.tapped
+
+
 @dataclass(frozen=True)
 class Case:
     name: str
     data_dir: Path
     scratch: Path
 
-    def job(self, **settings: object) -> ImageCalibration:
+    def job(self, **settings: object) -> Job:
         common = {"out": self.scratch / "out", "data_dir": self.data_dir}
-        runtime = Runtime()
         if self.name in FLOWERS:
             model, side = FLOWERS[self.name]
             given = {"model": model, "image_size": side, "data": str(self.data_dir / "flowers.zip")}
-            config = CalibrateConfig.from_dict(common | given | settings)
-            return ImageCalibration(config, LoadedModel.of(config, runtime), runtime)
+            return Job(CalibrateConfig.from_dict(common | given | settings))
         folder = self.scratch / f"data-{len(list(self.scratch.glob('data-*')))}"
         classes = write_unseen_splits(self.data_dir, folder)
         if settings.get("latent_dims"):  # Only heads need the training images.
@@ -53,12 +65,12 @@ class Case:
                 (folder / file.name).symlink_to(file)
         config = CalibrateConfig.from_dict(common | {"model": self.name, "data": str(folder)} | settings)
         network = trained_resnet(int(self.name.removeprefix("resnet")), self.data_dir)
-        return ImageCalibration(config, LoadedModel.of(config, runtime, network, classes, PREPROCESSING), runtime)
+        return Job(config, network, classes, PREPROCESSING)
 
-    def corrupted(self, job: ImageCalibration) -> dict[str, list[ImageSet]]:
+    def corrupted(self, job: Job) -> dict[str, list[ImageSet]]:
         """By kind. Of the flowers, each severity gets its own fifth of the test images."""
         if self.name in FLOWERS:
-            test = job.sets["test"]
+            test = job.input.sets["test"]
             fifths = {level: test.subset(np.arange(level - 1, len(test), len(SEVERITIES))) for level in SEVERITIES}
             return {kind: [CorruptedSet.of(part, kind, level) for level, part in fifths.items()] for kind in SYNTHETIC}
         file = self.data_dir / "cifar10-corrupted.parquet"
@@ -67,11 +79,11 @@ class Case:
         whole = ImageSet.whole(pixels, source.labels)
         return {kind: [whole.subset(np.flatnonzero(kinds == kind))] for kind in np.unique(kinds)}
 
-    def tested(self, job: ImageCalibration) -> tuple[FeatureSet, FeatureSet]:
+    def tested(self, job: Job) -> tuple[FeatureSet, FeatureSet]:
         """The clean test images, and all the corrupted ones."""
-        parts = [job.one_pass.tapped.of(images, kind) for kind, sets in self.corrupted(job).items() for images in sets]
+        parts = [job.store.of(images, kind) for kind, sets in self.corrupted(job).items() for images in sets]
         joined = FeatureSet(*(np.concatenate([vars(part)[name] for part in parts]) for name in ("values", "labels")))
-        return job.one_pass.tapped.of(job.sets["test"], "test"), joined
+        return job.store.of(job.input.sets["test"], "test"), joined
 
 
 def _resampled(candidate: Classifier, images: FeatureSet, channels: tuple[int, ...]) -> Resampled:
@@ -81,8 +93,8 @@ def _resampled(candidate: Classifier, images: FeatureSet, channels: tuple[int, .
     return resample(outcomes, 10, 2000)
 
 
-def _with_probmetrics(job: ImageCalibration) -> Classifier:
-    classifier, fit = job.classifier, job.pool.subset(job.division.fit)
+def _with_probmetrics(job: Job) -> Classifier:
+    classifier, fit = job.features.classifier, job.features.features.subset(job.features.split.fit)
     assert classifier is not None
     calibrated = fit_probmetrics(classifier(fit.values), fit.labels)
     return lambda features: calibrated(classifier(features))
@@ -105,40 +117,39 @@ def _row(name: str, clean: Resampled, shifted: Resampled, plain: Resampled) -> l
     ]
 
 
-def _ood_table(case: Case, job: ImageCalibration, plain: Classifier, served: str) -> Table:
-    sets = [job.one_pass.features(name).values for name in ("test", *job.extra.ood)]
+def _ood_table(case: Case, job: Job, plain: Classifier, served: str) -> Table:
+    test = job.test.without_statistics()
+    sets = [images.values for images in (test.test, *test.ood.values())]
     scores = {"largest probability": [ModelOutputs(plain(values)).ood_scores()["msp"] for values in sets]}
-    scores |= {TITLES[score.name]: [score(values) for values in sets] for score in job.ood_scores}
+    scores |= {TITLES[score.name]: [score(values) for values in sets] for score in test.ood_scores}
     rows: list[list[Cell]] = [
         [name, *(Number(metric.function(*values), 3) for metric in OOD_METRICS)] for name, values in scores.items()
     ]
-    title = f"{case.name} against {Path(job.config.ood[0]).name}. Chosen: {TITLES[served]}"
+    title = f"{case.name} against {Path(job.input.config.ood[0]).name}. Chosen: {TITLES[served]}"
     return Table("ood", title, ["Score", *(metric.title for metric in OOD_METRICS)], rows)
 
 
 def image_tables(name: str, data_dir: Path, scratch: Path) -> Iterator[Table]:
     case, ood = Case(name, data_dir, scratch), "tiny-imagenet-10.zip" if name in FLOWERS else "cifar100"
     ood = str(data_dir / ood) if name in FLOWERS else ood
-    job = case.job(shift_aware=True, full_heads=True, latent_dims=[LATENT_DIM], ood=ood)
-    choice = job.choose()
-    candidates: dict[str, Classifier] = {
-        row: fitted for row, fitted in choice.candidates.items() if row not in LEFT_OUT
-    }
-    if job.classifier:
+    job = case.job(shift_aware=True, latent_dims=[LATENT_DIM], ood=ood)
+    choice = job.choice
+    candidates: dict[str, Classifier] = {row: fitted for row, fitted in choice.cv.fitted.items() if row not in LEFT_OUT}
+    if job.features.classifier:
         candidates[NAME] = _with_probmetrics(job)
-    candidates[f"auto: {choice.contest.winner}"] = choice.candidates[choice.contest.winner]
-    candidates["--shift-aware"] = candidates.pop(SHIFT_TEMPERATURE)
-    sets, channels = case.tested(job), job.one_pass.tapped.backbone.channels
+    candidates[f"auto: {choice.cv.winner}"] = choice.cv.fitted[choice.cv.winner]
+    candidates["--shift-aware"] = choice.classifier
+    sets, channels = case.tested(job), job.store.backbone.channels
     results = {row: [_resampled(fitted, images, channels) for images in sets] for row, fitted in candidates.items()}
 
-    mirrored = case.job(mirror=True, latent_dims=[])
-    fitted, channels = mirrored.choose().decider.classifier, mirrored.one_pass.tapped.backbone.channels
+    mirrored = case.job(mirror=True)
+    fitted, channels = mirrored.choice.classifier, mirrored.store.backbone.channels
     results["--mirror"] = [_resampled(fitted, images, channels) for images in case.tested(mirrored)]
 
-    plain = TEMPERATURE if job.classifier else "tst-l1+ensemble"
+    plain = TEMPERATURE if job.features.classifier else "tst-l1+ensemble"
     rows = [_row(row, clean, shifted, results[plain][0]) for row, (clean, shifted) in results.items()]
     header = ["Method", "Accuracy", "ECE", "NLL", "NLL less a temperature's", "Shift ECE", "Shift NLL"]
-    capacity = choice.decider.classifier.findings()["capacity"]
+    capacity = choice.classifier.findings()["capacity"]
     yield Table(name, f"{name}, where the shift-aware temperature is {capacity}", header, rows)
-    assert choice.decider.ood is not None
-    yield _ood_table(case, job, candidates[plain], choice.decider.ood.name)
+    assert job.features.ood is not None
+    yield _ood_table(case, job, candidates[plain], job.features.ood.score.name)

@@ -3,22 +3,22 @@ import pytest
 from helpers import overconfident_logits
 
 from tst_utils.calibrators.base import FitInputs, given_logits, outcomes_of
-from tst_utils.calibrators.selection import SCALINGS, fit_each, hold_contest
+from tst_utils.calibrators.selection import SCALINGS, cross_validate, fit_each
 from tst_utils.data.feature_set import FeatureSet
 
 
-def contest_of(logits, labels):
+def cross_validated(logits, labels):
     def fit(data, note):
         return fit_each(SCALINGS, FitInputs(data, logits.shape[1], given_logits), note)
 
-    return hold_contest(FeatureSet(logits, labels), fit, 0, print)
+    return cross_validate(FeatureSet(logits, labels), fit, 0, print)
 
 
 def test_a_plain_candidate_wins_unless_another_is_clearly_better():
     logits, labels = overconfident_logits(1500, 4, temperature=1)
     confused = logits + np.outer(logits[:, 1] - logits[:, 2], [1, 0, 0, 0])
-    assert [contest_of(spoilt, labels).winner for spoilt in (logits, 3 * logits)] == ["base", "temperature"]
-    assert contest_of(confused, labels).winner.startswith("matrix-scaling")
+    assert [cross_validated(spoilt, labels).winner for spoilt in (logits, 3 * logits)] == ["base", "temperature"]
+    assert cross_validated(confused, labels).winner.startswith("matrix-scaling")
 
 
 @pytest.mark.parametrize(("bias", "most"), [(0, 1.005), (4, 0.92)])
@@ -28,8 +28,8 @@ def test_with_200_images_the_choice_loses_nothing_to_noise_and_keeps_a_real_gain
     logits[:, :3] += bias
     test, ratios = FeatureSet(logits[6000:], labels[6000:]), []
     for rows in np.split(np.arange(6000), 30):
-        contest = contest_of(logits[rows], labels[rows])
-        chosen, plain = (outcomes_of(contest.fitted[name], test).nll.mean() for name in (contest.winner, "temperature"))
+        cv = cross_validated(logits[rows], labels[rows])
+        chosen, plain = (outcomes_of(cv.fitted[name], test).nll.mean() for name in (cv.winner, "temperature"))
         ratios.append(chosen / plain)
     assert np.mean(ratios) < most
 
@@ -38,8 +38,8 @@ def test_the_chance_shares_of_many_classes_do_not_pass_for_a_gain():
     """Folds that were stratified would share them, and class biases would seem to help."""
     gains = []
     for seed in range(6):
-        contest = contest_of(*overconfident_logits(300, 60, temperature=2, seed=seed))
-        gains += [standing.gain.value for standing in contest.standings if standing.name == "vector-scaling"]
+        cv = cross_validated(*overconfident_logits(300, 60, temperature=2, seed=seed))
+        gains.append(cv.scores["vector-scaling"].gain.value)
     assert np.mean(gains) < 0
 
 
@@ -52,6 +52,6 @@ def test_a_candidate_is_never_judged_on_images_of_its_fit(images, sizes):
         fits.append(len(seen))
         return {"spy": lambda values: pytest.fail("It was fitted on these.") if seen & set(values[:, 0]) else values}
 
-    contest = hold_contest(pool, fit, 0, print)
-    assert (contest.standings[0].images, fits) == (images, sizes)
-    assert np.array_equal(contest.out_of_fold_logits(pool), pool.values)
+    cv = cross_validate(pool, fit, 0, print)
+    assert (cv.images, fits) == (images, sizes)
+    assert np.array_equal(cv.out_of_fold_logits(pool), pool.values)

@@ -103,7 +103,7 @@ def test_an_overconfident_model_is_mended_from_one_pass(overconfident, tmp_path,
 
 @pytest.mark.usefixtures("brief_heads")
 def test_test_images_take_no_part_in_the_fit_the_choice_or_the_thresholds(overconfident, tmp_path):
-    flags = "--latent-dims", 2, "--full-heads", "--members", 1, "--shift-aware", "--error-rate", 0.4, *NO_ONNX
+    flags = "--latent-dims", 2, "--members", 1, "--shift-aware", "--error-rate", 0.4, *NO_ONNX
     for name, skip in (("one", 40), ("two", 80)):
         data, out = tmp_path / name, tmp_path / f"{name}.model"
         write_class_folders(data / "val", 40, ["Shirt", "Coat"])
@@ -114,8 +114,10 @@ def test_test_images_take_no_part_in_the_fit_the_choice_or_the_thresholds(overco
     one, two = (record_of(tmp_path / f"{name}.model") for name in ("one", "two"))
     assert (one["method"], one["thresholds"]) == ("shift-temperature", two["thresholds"])
     assert "shift-temperature was asked for" in one["origin"]["choice"]
-    assert set(pd.read_csv(out / "tables/choice.csv")["Images"]) == {40}
-    assert {"tst-z2", "tst-z2+ensemble", "vtst-z2", "vtst-z2+ensemble"} <= {model for model, *_ in results(out)}
+    choice, heads = pd.read_csv(out / "tables/choice.csv"), {"tst-z2", "tst-z2+ensemble", "vtst-z2", "vtst-z2+ensemble"}
+    assert set(choice["Images"]) == {40}
+    assert heads <= set(choice["Candidate"]) & {model for model, *_ in results(out)}
+    assert "--full-heads" not in "".join(one["origin"]["summary"])
 
 
 def test_a_class_that_has_no_image_is_served_as_the_model_knows_it(overconfident, tmp_path):

@@ -18,13 +18,13 @@ from helpers import (
     record_of,
     refusal,
     run_tst,
-    shift_advice,
     write_class_folders,
 )
 from PIL import Image, ImageOps
 from torch import nn
 
 import tst_utils
+from tst_utils.commands.calibrate_report import shift_advice
 from tst_utils.data.datasets import demo_source
 from tst_utils.decisions.ood import TITLES, Mahalanobis, Neighbours
 from tst_utils.evaluation.results import Evaluation
@@ -117,8 +117,8 @@ def test_a_trial_says_what_shift_aware_would_give_and_serves_nothing(stored_run,
 )
 def test_shift_aware_is_recommended_only_where_it_costs_nothing_against_the_winner(cost, gain, winners_gain, expected):
     found = {"clean_cost": cost, "clean_noise": 0.002, "distorted_gain": gain}
-    assert re.search(expected, shift_advice(found, "matrix-scaling", winners_gain)[0])
-    assert shift_advice({"capacity": "plain"}, "matrix-scaling", winners_gain) == []
+    assert re.search(expected, shift_advice(found, "matrix-scaling", winners_gain, False)[0])
+    assert shift_advice({"capacity": "plain"}, "matrix-scaling", winners_gain, False) == []
 
 
 def test_the_ood_score_is_chosen_on_images_that_the_report_leaves_out(stored_run, photos, tmp_path, monkeypatch):

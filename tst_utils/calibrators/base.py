@@ -23,10 +23,8 @@ if TYPE_CHECKING:
     from tst_utils.models.heads import HeadStack
 
 
-# What a calibrator is, and what it is given.
-
-
 NEEDS = ("logits", "features", "statistics", "reference", "distorted", "head")
+MADE_UP_IMAGES_A_CLASS = 20
 
 
 @dataclass(frozen=True)
@@ -43,6 +41,8 @@ class Inputs:
 
 @dataclass(frozen=True)
 class FitData(Inputs):
+    """What a calibrator's `fit` is given: the inputs of labelled images, and whatever else it `needs`."""
+
     labels: np.ndarray
     note: Note
     """Takes a caveat for the report."""
@@ -59,10 +59,14 @@ class FitData(Inputs):
 
 
 class Calibrator(ABC):
-    """Subclass it as a dataclass whose fields are numbers or arrays, and write `fit` and `log_probabilities`."""
+    """A map to calibrated probabilities, which is fitted on labelled images.
+
+    Subclass it as a dataclass whose fields are numbers or arrays, and write `fit` and `log_probabilities`. A built-in
+    also gets an entry in `registry.CALIBRATORS`.
+    """
 
     needs: ClassVar[Collection[str]] = ("logits",)
-    """Of logits, features, statistics, reference, distorted and head."""
+    """What it reads: some of logits, features, statistics, reference, distorted and head."""
 
     @classmethod
     @abstractmethod
@@ -70,7 +74,7 @@ class Calibrator(ABC):
 
     @abstractmethod
     def log_probabilities(self, inputs: Inputs) -> Array:
-        """(images, classes), up to a constant for each image, so logits will do.
+        """An array of (images, classes). A constant for each image is free, so logits will do.
 
         An ONNX export calls this on tensors, with a state of tensors.
         """
@@ -90,9 +94,6 @@ class Calibrator(ABC):
     def findings(self) -> dict[str, Any]:
         """Plain values to show in the report."""
         return {}
-
-
-# From what is stored of an image to its calibrated logits. Reports, answers and exports all run this.
 
 
 Classifier = Callable[[Array], Array]
@@ -128,9 +129,14 @@ class KeptLogits:
 
 
 def classifier_of(backbone: Any, outputs: list[int] | None = None) -> LastLayer | KeptLogits:
-    """For all of its outputs, or for these."""
+    """A backbone's own classifier, for all of its outputs or for these."""
     outputs = outputs or list(range(backbone.classes))
     return LastLayer.of(backbone.classifier, outputs) if backbone.has_features else KeptLogits(np.array(outputs))
+
+
+def weights_of(classifier: Classifier | None) -> np.ndarray | None:
+    """The weights of (classes, D), where the classifier is a linear layer."""
+    return classifier.weight if isinstance(classifier, LastLayer) else None
 
 
 def given_logits(logits: np.ndarray) -> np.ndarray:
@@ -139,12 +145,12 @@ def given_logits(logits: np.ndarray) -> np.ndarray:
 
 
 def _read_only(values: Array) -> Array:
-    """Other calibrators read the same features."""
+    """A view that cannot be changed, since other calibrators read the same features."""
     return np.broadcast_to(values, values.shape) if isinstance(values, np.ndarray) else values
 
 
 def features_in(values: Array, channels: tuple[int, ...]) -> Array:
-    """Without the statistics that follow them, where a backbone has taps with these `channels`."""
+    """The features, without the statistics that follow them where a backbone has hooks with these `channels`."""
     return values[:, : -2 * sum(channels)] if channels else values
 
 
@@ -175,6 +181,8 @@ def outcomes_of(model: Classifier, data: FeatureSet) -> Outcomes:
 
 @dataclass(frozen=True)
 class CalibratedClassifier:
+    """From an image's stored features to its calibrated logits. Reports, answers and exports all run this."""
+
     kind: str
     """The calibrator's name in the registry, or the reference to a user's."""
     calibrator: Calibrator
@@ -183,7 +191,7 @@ class CalibratedClassifier:
     code: Mapping[str, str] = field(default_factory=dict)
     """By reference, the digest of each piece of the user's code in it, as that was when it ran."""
     channels: tuple[int, ...] = ()
-    """Of the backbone's taps, whose statistics it takes after the features."""
+    """Of the backbone's hooks, whose statistics it takes after the features."""
 
     def __call__(self, values: Array) -> Array:
         inputs = inputs_for(self.calibrator.needs, values, self.base_logits, self.channels)
@@ -212,7 +220,7 @@ class CalibratedClassifier:
         return {name: values.copy() for name, values in state.items()}
 
     def rebuilt(self, convert: Callable[[np.ndarray], Array] = np.asarray) -> "CalibratedClassifier":
-        """Anew from its state, on the CPU, with each array converted."""
+        """A copy that is made from its state, on the CPU, with each array converted."""
         state = {name: convert(values) for name, values in self.state().items()}
         with blaming(self.kind):
             calibrator = type(self.calibrator).from_state(state, self.calibrator.layout())
@@ -230,7 +238,7 @@ class CalibratedClassifier:
 
 
 def description(kind: str, calibrator: Calibrator) -> dict[str, Any]:
-    """What a record says of it."""
+    """A calibrator's entry in a stored record."""
     return {"kind": kind, **calibrator.layout()}
 
 
@@ -243,15 +251,9 @@ def code_digests_of(kind: str, calibrator: Calibrator) -> dict[str, str]:
     return {reference: str(code_digest(reference)) for reference in references}
 
 
-# The one way to fit a calibrator, for evaluate.py, `calibrate`, `fit` and `export` alike.
-
-
-MADE_UP_IMAGES_A_CLASS = 20
-
-
 @dataclass(frozen=True)
 class FitInputs:
-    """All that a job can offer. What costs a pass of the backbone is a function, called only if it is needed."""
+    """All that a command can offer a fit. What costs a pass of the backbone is a function, called only if needed."""
 
     data: FeatureSet
     classes: int
@@ -261,7 +263,7 @@ class FitInputs:
     distorted: Callable[[], list[np.ndarray]] | None = None
     head: "HeadStack | None" = None
     channels: tuple[int, ...] = ()
-    """Of the backbone's taps, if the data and its distorted views have their statistics."""
+    """Of the backbone's hooks, if the data and its distorted views have their statistics."""
     out_of_fold: Classifier | None = None
     """Stands in for a classifier that has learnt from these very images. It takes all their rows at once."""
 
@@ -280,7 +282,7 @@ def inputs_offered(classifier: Classifier | None) -> set[str]:
 
 @contextmanager
 def _seeded_globals(seed: int) -> Iterator[None]:
-    """So that a fit which draws random numbers is the same in each process and command. They are put back after."""
+    """Seed the global generators for a while, so that a random fit is the same in each process and command."""
     python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
     random.seed(seed)
     np.random.seed(seed)  # noqa: NPY002
@@ -318,6 +320,7 @@ def check_offered(name: str, offers: set[str]) -> None:
 
 
 def fit_calibrator(name: str, fit_inputs: FitInputs, note: Note) -> CalibratedClassifier:
+    """Fit a built-in or a user's calibrator, and check what it gives. Every command fits through here."""
     check_offered(name, fit_inputs.offers)
     kind = calibrator_class(name)
     data = _fit_data(set(kind.needs), fit_inputs, note)

@@ -20,14 +20,15 @@ from tst_utils.models.heads import HeadShape, HeadStack, average_softmax
 from tst_utils.storage.formats import checked_field
 from tst_utils.storage.tensors import load_weights, snapshot
 
-# What the calibrators share that are a torch network.
-
-
 Network = TypeVar("Network", bound=nn.Module)
+
+START = 1.5
 
 
 @dataclass(frozen=True)
 class NetworkCalibrator(Calibrator, Generic[Network]):
+    """The base of calibrators that are a torch network."""
+
     network: Network
     """It takes those of `features` and `logits` that the calibrator needs, by name."""
 
@@ -48,10 +49,9 @@ def with_state(network: Network, state: dict[str, Array]) -> Network:
     return network.requires_grad_(False)
 
 
-# A trained head as a calibrator, which always gives an image the same answer.
-
-
 class AveragedSeeds(nn.Module):
+    """A trained head's seeds as one network, which always gives an image the same answer."""
+
     noise: Tensor | None
     temperature: Tensor
 
@@ -113,14 +113,11 @@ class FirstSeed(Ensemble):
         return cls(AveragedSeeds(data.head.first_seed()).to(data.device))
 
 
-# Temperature scaling as the published code fits it. It stops far short, and is for comparison only.
-
-
-START = 1.5
-
-
 class TruncatedTemperature(Temperature):
-    """p = softmax(logits / T), with T after 50 L-BFGS steps of rate 0.01 from 1.5."""
+    """Temperature scaling as the published code fits it. It stops far short, and is for comparison only.
+
+    p = softmax(logits / T), with T after 50 L-BFGS steps of rate 0.01 from 1.5.
+    """
 
     @classmethod
     @torch.enable_grad()

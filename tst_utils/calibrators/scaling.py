@@ -14,12 +14,16 @@ from tst_utils.console import Note, ignore
 from tst_utils.data.feature_set import in_chunks
 from tst_utils.metrics.outcomes import Array, log_sum_exp, namespace, softmax
 
-# The calibrator that changes nothing.
+LOWEST, HIGHEST = 1e-4, 1e4  # Temperatures.
+USUAL = 0.5, 4
+BLOCK_VALUES = 100_000
+SCALE_SPREAD, BIAS_SPREAD = 0.2, 0.5
+MOST_CLASSES_FOR_A_MATRIX = 128  # The penalty holds a larger one at 0 anyway, off its diagonal.
 
 
 @dataclass(frozen=True)
 class Unchanged(Calibrator):
-    """p = softmax(logits)"""
+    """The model as it is: p = softmax(logits)."""
 
     @classmethod
     def fit(cls, data: FitData) -> Self:
@@ -29,16 +33,8 @@ class Unchanged(Calibrator):
         return inputs.logits
 
 
-# Temperature scaling (Guo et al., 2017).
-
-
-LOWEST, HIGHEST = 1e-4, 1e4
-USUAL = 0.5, 4
-BLOCK_VALUES = 100_000
-
-
 def float64_blocks(logits: np.ndarray, labels: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """A block at a time, so that many images with many classes fit in memory."""
+    """The logits and labels a block at a time, so that many images with many classes fit in memory."""
     rows = max(1, BLOCK_VALUES // logits.shape[1])
     for start in range(0, len(labels), rows):
         yield logits[start : start + rows].astype(np.float64), labels[start : start + rows]
@@ -61,7 +57,7 @@ def nll_and_residual(logits: np.ndarray, labels: np.ndarray) -> tuple[float, np.
 
 
 def best_temperature(logits: np.ndarray, labels: np.ndarray, note: Note = ignore) -> float:
-    """The one with the lowest NLL. The NLL is convex in 1/T, so this is the root of its slope."""
+    """The temperature with the lowest NLL. The NLL is convex in 1/T, so this is the root of its slope."""
 
     @functools.cache
     def slope(log_inverse: float) -> float:
@@ -84,7 +80,7 @@ def best_temperature(logits: np.ndarray, labels: np.ndarray, note: Note = ignore
 
 @dataclass(frozen=True)
 class Temperature(Calibrator):
-    """p = softmax(logits / T), with the T that minimises the NLL."""
+    """Temperature scaling (Guo et al., 2017): p = softmax(logits / T), with the T that minimises the NLL."""
 
     temperature: Array
 
@@ -99,16 +95,11 @@ class Temperature(Calibrator):
         return {"temperature": float(self.temperature)}
 
 
-# Vector scaling (Guo et al., 2017), with a prior that pulls it to the plain temperature when data is scarce.
-
-
-SCALE_SPREAD, BIAS_SPREAD = 0.2, 0.5
-
-
 @dataclass(frozen=True)
 class VectorScaling(Calibrator):
-    """p = softmax(scale * logits + bias), where scale = exp(0.2 u) / T and bias = 0.5 v, with a u and a v a class.
+    """Vector scaling (Guo et al., 2017), with a prior that pulls it to the plain temperature when data is scarce.
 
+    p = softmax(scale * logits + bias), where scale = exp(0.2 u) / T and bias = 0.5 v, with a u and a v a class.
     T is the plain temperature. The fit minimises the summed NLL plus (|u|^2 + |v|^2) / 2. A class without examples
     keeps u = v = 0.
     """
@@ -135,7 +126,7 @@ def _scale_and_bias(parameters: np.ndarray, temperature: float) -> tuple[np.ndar
 def objective(
     parameters: np.ndarray, temperature: float, logits: np.ndarray, labels: np.ndarray
 ) -> tuple[float, np.ndarray]:
-    """Its value and its gradient."""
+    """The penalised NLL and its gradient."""
     scale, bias = _scale_and_bias(parameters, temperature)
     bias = bias + without_unseen(labels, len(bias))
     total, gradient = float(parameters @ parameters / 2), parameters.copy()
@@ -146,16 +137,11 @@ def objective(
     return total, gradient
 
 
-# Structured matrix scaling (Berta et al., 2025).
-
-
-MOST_CLASSES_FOR_A_MATRIX = 128  # The penalty holds a larger one at 0 anyway, off its diagonal.
-
-
 @dataclass(frozen=True)
 class MatrixScaling(Calibrator):
-    """p = softmax(x + x W + b), where x = log(softmax(logits / T) + floor), and T is the plain temperature.
+    """Structured matrix scaling (Berta et al., 2025).
 
+    p = softmax(x + x W + b), where x = log(softmax(logits / T) + floor), and T is the plain temperature.
     With n images and k classes, the floor is 1 / (n k). The fit minimises the summed NLL, plus k times the squares of
     b and of W's diagonal, plus k (k - 1) times the squares of the rest of W.
 
@@ -177,7 +163,7 @@ class MatrixScaling(Calibrator):
     def fit(cls, data: FitData) -> Self:
         temperature, floor = best_temperature(data.logits, data.labels), 1 / data.logits.size
         smoothed = in_chunks(lambda logits: _smoothed(logits, temperature, floor), data.logits)
-        problem = Problem(smoothed, data.labels, cls.strength)
+        problem = MatrixFit(smoothed, data.labels, cls.strength)
         unseen = problem.unseen if problem.unseen.any() else np.zeros(0)
         return cls(np.array(temperature), np.array(floor), *problem.weight_and_bias(problem.solve()), unseen)
 
@@ -191,7 +177,7 @@ class MatrixScaling(Calibrator):
 
 
 class LooseMatrixScaling(MatrixScaling):
-    """With a tenth of the penalty, for a model that confuses certain classes systematically."""
+    """Matrix scaling with a tenth of the penalty, for a model that confuses certain classes systematically."""
 
     strength = 0.1
 
@@ -204,8 +190,8 @@ def _mapped(smoothed: Array, weight: Array, bias: Array) -> Array:
     return smoothed + (smoothed @ weight if weight.ndim == 2 else smoothed * weight) + bias
 
 
-class Problem:
-    """Its parameters are one vector: the entries of W, and then b."""
+class MatrixFit:
+    """The fit of a matrix scaling. Its parameters are one vector: the entries of W, and then b."""
 
     def __init__(self, smoothed: np.ndarray, labels: np.ndarray, strength: float) -> None:
         self.smoothed, self.labels = smoothed, labels
@@ -220,7 +206,7 @@ class Problem:
         return (weight.reshape(self.classes, -1) if self.is_full else weight), bias
 
     def objective(self, parameters: np.ndarray) -> tuple[float, np.ndarray]:
-        """Its value and its gradient."""
+        """The penalised NLL and its gradient."""
         weight, bias = self.weight_and_bias(parameters)
         bias = bias + self.unseen
         total, gradient = float(self.penalty @ parameters**2), 2 * self.penalty * parameters
@@ -235,7 +221,7 @@ class Problem:
         return np.concatenate([of_weight.ravel(), by_output.sum(0)])
 
     def solve(self) -> np.ndarray:
-        """L-BFGS takes far fewer steps in units in which each parameter's curvature is 1 at the start."""
+        """The best parameters. L-BFGS takes far fewer steps in units in which each one's first curvature is 1."""
         curvature = 2 * self.penalty
         for block, _ in float64_blocks(self.smoothed, self.labels):
             probabilities = softmax(block)

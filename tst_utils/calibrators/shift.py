@@ -1,4 +1,8 @@
-"""A temperature that reads the early layers, and rises for an image whose statistics there are unusual."""
+"""A temperature that reads the early layers, and rises for an image whose statistics there are unusual.
+
+`ShiftTemperature` chains three parts: statistics -> `LayerDistances` -> `Scales`, which give a shift score from 0 to 1
+for each depth -> `Softening`, which gives log T.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -16,16 +20,19 @@ from tst_utils.metrics.intervals import Gain
 from tst_utils.metrics.outcomes import Array, largest, namespace
 from tst_utils.storage.formats import checked_field
 
-# How unusual an image's layer statistics are among clean images, at each depth.
-
-
 FLOOR_SHARE = 1e-4  # Of a depth's typical mean square, so that the logarithm of a silent channel is finite.
 SPREAD_SHARE = 0.1  # Of a depth's typical spread, so that a channel that hardly varies does not count for much.
 ODDNESS_SHARE = 0.3
+CAPACITIES = ("plain", "log-linear", "logit-aware")
+CLEAN_SHARE = 0.5  # Of the loss. The distorted views have the rest.
+ANCHOR, ANCHOR_BINS = 0.6, 10
+RIDGE = 0.3
+SCORE_FROM, SCORE_TO = 1.0, 4.0  # In standard deviations of the clean images' distances.
+FEWEST_IMAGES = 50
 
 
 def _means_and_logs(statistics: Array, floor: Array) -> Array:
-    """In logarithms, a change of contrast moves all channels alike. Means can be negative, and stay as they are."""
+    """The means, and the logarithms of the mean squares, in which a change of contrast moves all channels alike."""
     xp, channels = namespace(statistics), len(floor)
     return xp.concatenate([statistics[:, :channels], xp.log(statistics[:, channels:] + floor)], axis=1)
 
@@ -50,7 +57,7 @@ class LayerDistances:
 
     @classmethod
     def of(cls, statistics: np.ndarray, channels: Sequence[int]) -> Self:
-        """`channels` counts those of each depth."""
+        """Fit on clean images' statistics, with so many `channels` at each depth."""
         depth = np.repeat(np.arange(len(channels)), channels)
         floor = FLOOR_SHARE * _mean_of_group(statistics[:, len(depth) :].mean(0), depth) + 1e-12
         values = _means_and_logs(statistics, floor)
@@ -69,28 +76,22 @@ class LayerDistances:
         return logs - ODDNESS_SHARE * logs[:, :1]
 
 
-# The fit behind the shift-aware temperature: how far to soften an image's logits, given its few signals.
-
-
-CAPACITIES = ("plain", "log-linear", "logit-aware")
-CLEAN_SHARE = 0.5  # Of the loss. The distorted views have the rest.
-ANCHOR, ANCHOR_BINS = 0.6, 10
-RIDGE = 0.3
-
-
 @dataclass(frozen=True)
 class Softening:
-    """log T = log_temperature + (alarms . by_depth) * exp(logit_signals . by_logit)"""
+    """How far to soften an image's logits.
+
+    log T = log_temperature + (shift_scores . by_depth) * exp(logit_signals . by_logit)
+    """
 
     log_temperature: Array
     by_depth: Array
-    """None is negative, so an alarm never makes the model surer."""
+    """None is negative, so a shift score never makes the model surer."""
     by_logit: Array
 
-    def __call__(self, alarms: Array, logit_signals: Array | None) -> Array:
-        rise = alarms @ self.by_depth
+    def __call__(self, shift_scores: Array, logit_signals: Array | None) -> Array:
+        rise = shift_scores @ self.by_depth
         if logit_signals is not None:
-            rise = rise * namespace(alarms).exp(logit_signals @ self.by_logit)
+            rise = rise * namespace(shift_scores).exp(logit_signals @ self.by_logit)
         return self.log_temperature + rise
 
 
@@ -100,7 +101,7 @@ class Examples:
 
     logits: np.ndarray
     labels: np.ndarray
-    alarms: np.ndarray
+    shift_scores: np.ndarray
     logit_signals: np.ndarray
     is_clean: np.ndarray
 
@@ -115,7 +116,7 @@ class Examples:
 
     def under(self, softening: Softening) -> np.ndarray:
         """Four values for each row: its NLL and its confidence, and then their slopes by log T."""
-        inverse, parts, start = np.exp(-softening(self.alarms, self.logit_signals)), [], 0
+        inverse, parts, start = np.exp(-softening(self.shift_scores, self.logit_signals)), [], 0
         for block, truth in float64_blocks(self.logits, self.labels):
             scaled = (block - block.max(1, keepdims=True)) * inverse[start : start + len(block), None]
             weights, of_truth = np.exp(scaled), scaled[np.arange(len(truth)), truth]
@@ -144,7 +145,7 @@ class Objective:
 
     def __init__(self, examples: Examples) -> None:
         self.examples, clean = examples, examples.subset(examples.is_clean)
-        self.depths, self.signals = examples.alarms.shape[1], examples.logit_signals.shape[1]
+        self.depths, self.signals = examples.shift_scores.shape[1], examples.logit_signals.shape[1]
         self.plain_log_temperature = np.log(best_temperature(clean.logits, clean.labels))
         self.start = np.zeros(1 + self.depths + self.signals)
         self.plain_confidence = clean.under(self.softening(self.start))[1]
@@ -154,7 +155,7 @@ class Objective:
         return Softening(self.plain_log_temperature + offset, by_depth, by_logit)
 
     def __call__(self, parameters: np.ndarray) -> tuple[float, np.ndarray]:
-        """Its value and its gradient."""
+        """The loss and its gradient."""
         examples, softening = self.examples, self.softening(parameters)
         clean, shares, ridge = examples.is_clean, examples.shares, RIDGE / len(self.plain_confidence)
         nll, confidence, nll_slope, confidence_slope = examples.under(softening)
@@ -162,8 +163,8 @@ class Objective:
         slope = shares * nll_slope
         slope[clean] += ANCHOR * by_confidence * confidence_slope[clean]
         by_rise = slope * np.exp(examples.logit_signals @ softening.by_logit)
-        by_logit = (by_rise * (examples.alarms @ softening.by_depth)) @ examples.logit_signals
-        gradient = np.concatenate([[slope.sum()], by_rise @ examples.alarms, by_logit])
+        by_logit = (by_rise * (examples.shift_scores @ softening.by_depth)) @ examples.logit_signals
+        gradient = np.concatenate([[slope.sum()], by_rise @ examples.shift_scores, by_logit])
         return shares @ nll + ANCHOR * gap + ridge * parameters @ parameters, gradient + 2 * ridge * parameters
 
     def best(self, capacity: str) -> Softening:
@@ -172,10 +173,6 @@ class Objective:
         reach = 0.5 if capacity == "logit-aware" else 0
         bounds = [(-1, 1), *[(0, 3)] * self.depths, *[(-reach, reach)] * self.signals]
         return self.softening(minimize(self, self.start, jac=True, method="L-BFGS-B", bounds=bounds, tol=1e-8).x)
-
-
-ALARM_FROM, ALARM_TO = 1.0, 4.0  # In standard deviations of the clean images' distances.
-FEWEST_IMAGES = 50
 
 
 def _logit_signals(logits: Array) -> Array:
@@ -189,6 +186,7 @@ class Scales:
     """Bring the signals to fixed ranges, so that an image far from all others cannot take T to an extreme."""
 
     alarm_start: Array
+    """The distance at which a depth's shift score leaves 0. Stored models know the fields by these names."""
     alarm_span: Array
     logit_mean: Array
     logit_spread: Array
@@ -196,11 +194,11 @@ class Scales:
     @classmethod
     def of(cls, distances: np.ndarray, logits: np.ndarray) -> Self:
         spread, signals = distances.std(0) + 1e-6, _logit_signals(logits)
-        start, span = distances.mean(0) + ALARM_FROM * spread, (ALARM_TO - ALARM_FROM) * spread
+        start, span = distances.mean(0) + SCORE_FROM * spread, (SCORE_TO - SCORE_FROM) * spread
         return cls(start, span, signals.mean(0), signals.std(0) + 1e-6)
 
-    def alarms(self, distances: Array) -> Array:
-        """0 for most clean images, and 1 for very unusual ones."""
+    def shift_scores(self, distances: Array) -> Array:
+        """A score for each depth: 0 for most clean images, and 1 for very unusual ones."""
         return ((distances - self.alarm_start) / self.alarm_span).clip(0, 1)
 
     def logit_signals(self, logits: Array) -> Array:
@@ -208,7 +206,7 @@ class Scales:
 
 
 class Evidence(NamedTuple):
-    """Against the plain temperature, in cross-validated NLL."""
+    """How it compares with the plain temperature, in cross-validated NLL."""
 
     clean_cost: float
     clean_noise: float
@@ -219,8 +217,8 @@ class Evidence(NamedTuple):
 class ShiftTemperature(Calibrator):
     """p = softmax(logits / T), with a T for each image, so the predicted class never changes.
 
-    T rises with an alarm for each depth of `LayerDistances`. In the richest form, the two top logits and the logits'
-    spread scale that rise. The fit sees clean images and distorted views of them.
+    T rises with a shift score for each depth of `LayerDistances`. In the richest form, the two top logits and the
+    logits' spread scale that rise. The fit sees clean images and distorted views of them.
     """
 
     needs = ("logits", "statistics", "distorted")
@@ -243,7 +241,7 @@ class ShiftTemperature(Calibrator):
         distances = _distances_out_of_fold(statistics, is_clean, folds, data.channels)
         scales = Scales.of(distances[is_clean], data.logits)
         labels = np.tile(data.labels, len(views))
-        examples = Examples(logits, labels, scales.alarms(distances), scales.logit_signals(logits), is_clean)
+        examples = Examples(logits, labels, scales.shift_scores(distances), scales.logit_signals(logits), is_clean)
         capacity, evidence = "plain", None
         if images >= FEWEST_IMAGES:
             capacity, evidence = _choose_capacity(examples, folds, np.concatenate([kinds[0], *kinds]))
@@ -254,9 +252,9 @@ class ShiftTemperature(Calibrator):
         return cls(LayerDistances.of(data.statistics, data.channels), scales, softening, capacity, evidence)
 
     def log_probabilities(self, inputs: Inputs) -> Array:
-        alarms = self.scales.alarms(self.distances(inputs.statistics))
+        shift_scores = self.scales.shift_scores(self.distances(inputs.statistics))
         signals = self.scales.logit_signals(inputs.logits) if self.capacity == "logit-aware" else None
-        return inputs.logits / namespace(alarms).exp(self.softening(alarms, signals))[:, None]
+        return inputs.logits / namespace(shift_scores).exp(self.softening(shift_scores, signals))[:, None]
 
     def state(self) -> dict[str, np.ndarray]:
         return {
@@ -289,7 +287,7 @@ def _part(kind: Any, state: dict[str, Array]) -> Any:
 def _distances_out_of_fold(
     statistics: np.ndarray, is_clean: np.ndarray, folds: np.ndarray, channels: tuple[int, ...]
 ) -> np.ndarray:
-    """An image lies closer to a reference that holds it than a new image would."""
+    """Each row's distances from the other folds. An image lies too close to a reference that holds it."""
     distances = np.empty((len(statistics), len(channels)), np.float32)
     for fold in np.unique(folds):
         reference = statistics[is_clean & (folds != fold)]
@@ -299,7 +297,7 @@ def _distances_out_of_fold(
 
 
 def _choose_capacity(examples: Examples, folds: np.ndarray, kinds: np.ndarray) -> tuple[str, Evidence]:
-    """Each is judged on images, and on a kind of distortion, that its fit did not see."""
+    """The best form. Each is judged on images, and on a kind of distortion, that its fit did not see."""
     nll = {capacity: np.zeros(len(folds)) for capacity in CAPACITIES}
     is_judged = folds == kinds
     for fold in np.unique(folds):

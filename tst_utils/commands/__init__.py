@@ -1,1 +1,1 @@
-"""A file or a folder for each command."""
+"""One module for each `tst` command, with its `main`, and the modules that open and load a model for them."""

@@ -7,6 +7,8 @@ import numpy as np
 
 from tst_utils.calibrators.base import Classifier, classifier_of, features_in
 from tst_utils.commands.load import LoadedModel, check_same_pixels
+from tst_utils.commands.opening import show_beside
+from tst_utils.commands.startup import start_runtime
 from tst_utils.config.commands import FeaturesConfig
 from tst_utils.config.inputs import ModelSettings
 from tst_utils.config.names import locate_dataset, same_dataset
@@ -18,10 +20,11 @@ from tst_utils.data.splits import DataAccess, Part, Splits, chosen_split, with_g
 from tst_utils.data.user_data import is_flat_folder
 from tst_utils.data.vocabulary import distinct_names
 from tst_utils.errors import TstError, some
-from tst_utils.serving.opening import open_weights
-from tst_utils.serving.pytorch import TorchNetwork
+from tst_utils.serving.model import CalibratedModel
+from tst_utils.serving.torch_backend import TorchBackend
 from tst_utils.storage.arrays import comment_of, write_npz
-from tst_utils.storage.ownership import MODEL_RECORD, check_output
+from tst_utils.storage.files import MODEL_RECORD
+from tst_utils.storage.ownership import check_output
 from tst_utils.training.features import FeatureStore
 from tst_utils.training.run_images import load_splits
 from tst_utils.training.runtime import Runtime
@@ -29,61 +32,30 @@ from tst_utils.training.runtime import Runtime
 SIGNATURE = b"Made by tst features"
 
 
-def _open(config: FeaturesConfig, runtime: Runtime) -> tuple[LoadedModel, Classifier | None]:
-    """The model, and what gives its logits. For a calibrated model, those are the calibrated ones."""
-    if not (Path(config.model) / MODEL_RECORD).exists():
-        subject = LoadedModel.of(config, runtime)
-        if subject.objection:
-            warn(f"The logits of {config.model} are left out. {subject.objection}")
-            subject = replace(subject, outputs=None)
-        return subject, classifier_of(subject.backbone) if subject.outputs else None
-    ModelSettings.refuse(config, f"does not go with {config.model}, which is calibrated")
-    served = open_weights(Path(config.model), str(runtime.device), config.trust)
-    if not (served and isinstance(served.network, TorchNetwork)):
-        raise TstError(f"{config.model} is stored as ONNX, which does not give its features.")
-    check_same_pixels(config.model, served.preprocessing, config)
-    return LoadedModel(served.network.backbone, served.classes, served.model), served.network.decider.logits
-
-
-def _images(config: FeaturesConfig, subject: LoadedModel, access: DataAccess) -> tuple[Splits, str]:
-    """One split, and its name. Unlabelled images are the split `all`."""
-    run, geometry = subject.run, subject.backbone.preprocessing.geometry
-    data = locate_dataset(config.data) if config.data else None
-    if run and (data is None or same_dataset(data, run.config.dataset)):
-        return load_splits(run, run.data_access(config, access.processes)), config.split or "test"
-    if data is None:
-        raise TstError(f"Say which images {config.model} should see, with --data.")
-    if is_flat_folder(data):
-        return access.load(data, {"all": Part.whole(access.ood_source(data))}, geometry), "all"
-    sources = access.sources(data)
-    split = chosen_split(str(config.data), sources, config.split)
-    return access.load(data, {split: Part.whole(sources[split])}, geometry), split
-
-
-def write_features(config: FeaturesConfig, runtime: Runtime) -> dict[str, tuple[int, ...]]:
-    """Returns the shape of each array."""
+def main(config: FeaturesConfig) -> None:
     check_output(config.out, "features", lambda path: comment_of(path) == SIGNATURE)
-    subject, classifier = _open(config, runtime)
+    runtime = start_runtime()
+    model, classifier = _open(config, runtime)
     access = DataAccess.of(config, runtime)
-    splits, split = _images(config, subject, access)
+    splits, split = _images(config, model, access)
     splits = with_groups(replace(splits, sets={split: splits.sets[split]}), {})
     rows = stratified_sample(splits.sets[split].labels, config.limit, 0)
     images, part = splits.sets[split].subset(rows), splits.parts[split]
-    cache = subject.run.data_access(config).cache if subject.run else access.cache
-    store = FeatureStore(subject.backbone, cache, runtime.precision(config.precision), runtime)
+    cache = model.run.data_access(config).cache if model.run else access.cache
+    store = FeatureStore(model.backbone, cache, runtime.precision(config.precision), runtime)
     features = store.of_all({split: images})[split].values
     paths = np.array([part.source.describe(row) for row in part.rows[rows]])
-    arrays = {"features": features_in(features, subject.backbone.channels), "paths": paths}
+    arrays = {"features": features_in(features, model.backbone.channels), "paths": paths}
     if len(np.unique(images.grouping)) < len(images):
         arrays["groups"] = images.grouping
-    if not subject.backbone.has_features:
+    if not model.backbone.has_features:
         warn(f"{config.model} gives no features, so they are left out.")
         del arrays["features"]
 
-    classes = subject.outputs
+    classes = model.outputs
     if split != "all":
         outputs, unmatched = outputs_by_name(splits.classes, classes or (), warn)
-        if unmatched and not subject.backbone.has_features:
+        if unmatched and not model.backbone.has_features:
             raise TstError(f"The model has no output named {some(unmatched)}. Name its outputs with --classes FILE.")
         if unmatched:
             warn(f"The model has no output for {some(unmatched)}, so logits are left out: labels would not index them.")
@@ -94,4 +66,36 @@ def write_features(config: FeaturesConfig, runtime: Runtime) -> dict[str, tuple[
     if classes:
         arrays["classes"] = np.array(distinct_names(classes))
     runtime.on_main(lambda: write_npz(config.out, arrays, SIGNATURE))
-    return {name: values.shape for name, values in arrays.items()}
+    shapes = ", ".join(f"{name} {values.shape}" for name, values in arrays.items())
+    show_beside(config.out, f"Wrote {config.out}: {shapes}.")
+
+
+def _open(config: FeaturesConfig, runtime: Runtime) -> tuple[LoadedModel, Classifier | None]:
+    """The model, and what gives its logits. For a calibrated model, those are the calibrated ones."""
+    if not (Path(config.model) / MODEL_RECORD).exists():
+        model = LoadedModel.of(config, runtime)
+        if model.objection:
+            warn(f"The logits of {config.model} are left out. {model.objection}")
+            model = replace(model, outputs=None)
+        return model, classifier_of(model.backbone) if model.outputs else None
+    ModelSettings.refuse(config, f"does not go with {config.model}, which is calibrated")
+    calibrated = CalibratedModel.open_weights(Path(config.model), str(runtime.device), config.trust)
+    check_same_pixels(config.model, calibrated.preprocessing, config)
+    backend = calibrated.backend
+    assert isinstance(backend, TorchBackend)
+    return LoadedModel(backend.backbone, calibrated.classes, backend.architecture), backend.postprocessor.logits
+
+
+def _images(config: FeaturesConfig, model: LoadedModel, access: DataAccess) -> tuple[Splits, str]:
+    """One split, and its name. Unlabelled images are the split `all`."""
+    run, geometry = model.run, model.backbone.preprocessing.geometry
+    data = locate_dataset(config.data) if config.data else None
+    if run and (data is None or same_dataset(data, run.config.dataset)):
+        return load_splits(run, run.data_access(config, access.processes)), config.split or "test"
+    if data is None:
+        raise TstError(f"Say which images {config.model} should see, with --data.")
+    if is_flat_folder(data):
+        return access.load(data, {"all": Part.whole(access.ood_source(data))}, geometry), "all"
+    sources = access.sources(data)
+    split = chosen_split(str(config.data), sources, config.split)
+    return access.load(data, {split: Part.whole(sources[split])}, geometry), split

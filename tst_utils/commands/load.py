@@ -27,8 +27,11 @@ TAKES_WEIGHTS = ("torchvision:", "timm:", "py:")
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """A user's model as the flags name it, before any calibration."""
+
     backbone: Backbone
     outputs: tuple[str, ...] | None
+    """The class of each output. None where it has no classifier, or is to get a new one."""
     name: str | None
     """What `save_backbone` stores it as. None for a user's own network."""
     run: Run | None = None
@@ -55,15 +58,15 @@ class LoadedModel:
         names = None if names is None else tuple(map(str, names))
         supplied = Supplied(ModelSettings.of(config), names, preprocessing, notes.warn)
         if module is None:
-            subject = cls.named(model, config.trust, processes, supplied)
+            loaded = cls.named(model, config.trust, processes, supplied)
         else:
             # A copy, so that the caller's module keeps its mode and device.
             backbone = Backbone(copy.deepcopy(module), supplied.whole_preprocessing(), True, supplied.hints)
-            subject = cls(backbone, _checked_names(backbone, supplied), None)
-        backbone = subject.backbone
+            loaded = cls(backbone, _checked_names(backbone, supplied), None)
+        backbone = loaded.backbone
         if isinstance(backbone.network, OnnxClassifier) and config.precision not in ("auto", "fp32"):
             raise TstError(f"{model} runs in the precision that it was exported with. Drop --precision.")
-        if subject.run:
+        if loaded.run:
             check_same_pixels(model, backbone.preprocessing, config)
         backbone.preprocessing = backbone.preprocessing.with_pixels(config)
         if backbone.reading.gray:
@@ -73,8 +76,8 @@ class LoadedModel:
         if config.new_classifier:
             if not backbone.has_features:
                 raise TstError(f"--new-classifier needs features, and {model} gives none.")
-            subject = replace(subject, outputs=None, needs_names=False, objection=None)
-        return replace(subject, notes=tuple(notes.lines))
+            loaded = replace(loaded, outputs=None, needs_names=False, objection=None)
+        return replace(loaded, notes=tuple(notes.lines))
 
     @classmethod
     def named(
@@ -82,7 +85,7 @@ class LoadedModel:
     ) -> "LoadedModel":
         check_trained_model(model)
         if is_network_name(model):
-            return cls._loaded(model, load_pretrained(model, processes, supplied), supplied)
+            return cls._pretrained(model, load_pretrained(model, processes, supplied), supplied)
         reason = f"does not go with {model}, since a run records its own model"
         ModelSettings.refuse(supplied.flags, reason, but=("new_classifier",))
         if supplied.classes is not None or supplied.preprocessing:
@@ -91,7 +94,7 @@ class LoadedModel:
         return cls(run.load_backbone(trust), run.classes, run.architecture, run)
 
     @classmethod
-    def _loaded(cls, model: str, loaded: Pretrained, supplied: Supplied) -> "LoadedModel":
+    def _pretrained(cls, model: str, loaded: Pretrained, supplied: Supplied) -> "LoadedModel":
         backbone = loaded.backbone
         if loaded.classes is None:
             if supplied.classes:

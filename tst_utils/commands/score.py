@@ -1,25 +1,32 @@
-"""The metrics and intervals of an array of predictions."""
+"""`tst score`: the metrics and intervals of predictions from any framework."""
 
 import dataclasses
-from dataclasses import dataclass
+import json
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from tst_utils.calibrators.base import given_logits
+from tst_utils.config.commands import ScoreConfig
+from tst_utils.config.inputs import PredictionSettings
 from tst_utils.config.names import printable
-from tst_utils.console import descriptions_in
+from tst_utils.console import descriptions_in, say, show, speaks
 from tst_utils.data.feature_set import FeatureSet
+from tst_utils.data.prediction_files import read_predictions
 from tst_utils.data.predictions import GivenPredictions, Guesses, labelled_logits
 from tst_utils.evaluation.results import Evaluation, Row
-from tst_utils.evaluation.rows import EvaluationFeatures, row_of_guesses, score_row, single_predictor
+from tst_utils.evaluation.scoring import EvaluationSets, Predictor, score_guesses, score_model
 from tst_utils.metrics.scores import OF_ALL_CLASSES
+from tst_utils.report.html import Topic, write_page
+from tst_utils.report.pages import evaluation_page
+from tst_utils.report.tables import evidence_tables, headline_tables
 from tst_utils.storage.files import sole_writer, write_atomically
-from tst_utils.storage.ownership import SCORED_FILE, scored_file_note
+from tst_utils.storage.ownership import SCORE, SCORED_FILE, check_owner, default_score_folder, scored_file_note
 
 
 @dataclass(frozen=True)
 class Score:
-    """Accuracy and the calibration errors are in percent."""
+    """The figures of some predictions. Accuracy and the calibration errors are in percent."""
 
     n: int
     kind: str
@@ -42,15 +49,26 @@ class Score:
     """95% intervals for accuracy, ece, nll and brier."""
 
 
-def _row(given: GivenPredictions | Guesses, bins: int, name: str) -> tuple[Row, int, str, list[str]]:
-    """With the number of images, what the predictions were taken for, and notes."""
-    if isinstance(given, Guesses):
-        row = row_of_guesses(name, given.confidence, given.correct, bins, given.groups)
-        return row, len(given.correct), "guesses", given.notes
-    predictions = labelled_logits(given, to_calibrate=False)
-    test = FeatureSet(predictions.logits, predictions.labels, predictions.groups)
-    row, _ = score_row(single_predictor(name, 0, given_logits), EvaluationFeatures(test), bins)
-    return row, len(test), predictions.taken_for, predictions.notes
+def main(config: ScoreConfig) -> None:
+    if not speaks():  # Under a launcher, one process does it.
+        return
+    out = config.out or (None if config.json else default_score_folder(config.predictions))
+    if out:
+        check_owner(out, SCORE, inputs=[config.predictions, *filter(None, [config.labels])])
+    given = read_predictions(config.predictions, PredictionSettings.of(config))
+    result, evaluation = score_predictions(given, config.bins, printable(config.predictions.stem))
+    for note in evaluation.notes:
+        say(note)
+    if out:
+        _write_report(out, result, evaluation, config.predictions)
+    if config.json:
+        show(json.dumps(asdict(result)))
+    else:
+        show(
+            "\n".join(_sentences(result, evaluation)),
+            *(table.text() for table in headline_tables(evaluation) + evidence_tables(evaluation)),
+            f"Report: {out}/report.html",
+        )
 
 
 def score_predictions(given: GivenPredictions | Guesses, bins: int, name: str = "model") -> tuple[Score, Evaluation]:
@@ -71,7 +89,18 @@ def score_predictions(given: GivenPredictions | Guesses, bins: int, name: str = 
     return score, Evaluation(name, [row], {"test": images}, bins, notes=lines, descriptions=descriptions)
 
 
-def score_sentences(score: Score, evaluation: Evaluation) -> list[str]:
+def _row(given: GivenPredictions | Guesses, bins: int, name: str) -> tuple[Row, int, str, list[str]]:
+    """The figures, the number of images, what the predictions were taken for, and notes."""
+    if isinstance(given, Guesses):
+        row = score_guesses(name, given.confidence, given.correct, bins, given.groups)
+        return row, len(given.correct), "guesses", given.notes
+    predictions = labelled_logits(given, to_calibrate=False)
+    test = FeatureSet(predictions.logits, predictions.labels, predictions.groups)
+    row = score_model(Predictor.of(name, given_logits), EvaluationSets(test), bins)
+    return row, len(test), predictions.taken_for, predictions.notes
+
+
+def _sentences(score: Score, evaluation: Evaluation) -> list[str]:
     [row] = evaluation.rows
     assert row.noise_floor is not None
     confidence = 100 * sum(row.reliability["test"]["confidence"]) / score.n
@@ -90,14 +119,10 @@ def score_sentences(score: Score, evaluation: Evaluation) -> list[str]:
     ]
 
 
-def write_score_report(folder: Path, score: Score, evaluation: Evaluation, predictions: Path) -> None:
-    from tst_utils.report.evaluation_page import evaluation_page, evaluation_section
-    from tst_utils.report.html import Topic, write_page
-    from tst_utils.report.tables import headline_tables
-
-    answers = {"The finding": score_sentences(score, evaluation)}
-    section = evaluation_section(evaluation, [Topic("The figures", tables=headline_tables(evaluation))])
-    page = evaluation_page(evaluation, answers, section, evaluation.rows[0])
+def _write_report(folder: Path, score: Score, evaluation: Evaluation, predictions: Path) -> None:
+    answers = {"The finding": _sentences(score, evaluation)}
+    topics = [Topic("The figures", tables=headline_tables(evaluation))]
+    page = evaluation_page(evaluation, answers, topics, evaluation.rows[0])
     with sole_writer(folder):
         write_page(folder, page)
         write_atomically(folder / SCORED_FILE, scored_file_note(predictions))

@@ -20,10 +20,16 @@ SMALLEST_CLASS_DRIFT = 1 / 3  # Of the larger of a class's two shares.
 PERMUTATIONS, TIE = 2000, 1e-9
 DECIMALS = 4  # Equal values must stay equal, whatever runtime computed them.
 PREDICTED_CLASSES = "predicted classes"
+MOST_STEPS, SETTLED = 200, 1e-5
+PRIOR_IMAGES = 0.5  # Of each class, so that one that happens to be absent stays possible.
+PROVING = 2 / 3  # Of each class's held-out images. The others correct the class biases.
+FEWEST_KEPT = 20
 
 
 @dataclass(frozen=True)
 class Change:
+    """How one signal differs between the held-out images and the new ones."""
+
     size: float
     """0 where the two sets agree, and 1 where they do not overlap."""
     p_value: float
@@ -35,7 +41,7 @@ class Change:
 
 
 def change_in_values(old: np.ndarray, new: np.ndarray, weights: np.ndarray | None = None) -> Change:
-    """By the Kolmogorov-Smirnov test, with `weights` of the old values. scipy.stats fails where torch is blocked."""
+    """The Kolmogorov-Smirnov test, with `weights` of the old values. scipy.stats fails where torch is blocked."""
     weights = np.ones(len(old)) if weights is None else weights[np.argsort(old)]
     old, new = np.sort(old.round(DECIMALS)), np.sort(new.round(DECIMALS))
     points, below = np.concatenate([old, new]), np.append(0, weights.cumsum()) / weights.sum()
@@ -81,7 +87,7 @@ def changes_in_signals(
 
 
 def drifted(changes: Mapping[str, Change]) -> list[str]:
-    """With Bonferroni's correction, the largest change first."""
+    """The signals that drifted, after Bonferroni's correction, with the largest change first."""
     names = [name for name, change in changes.items() if change.is_drift(len(changes))]
     return sorted(names, key=lambda name: -changes[name].size)
 
@@ -90,12 +96,6 @@ def drifted(changes: Mapping[str, Change]) -> list[str]:
 #
 # By expectation maximisation (Saerens et al., 2002) after a correction of class biases (Alexandari et al., 2020). It
 # assumes that each class looks as it did, and only the shares changed.
-
-
-MOST_STEPS, SETTLED = 200, 1e-5
-PRIOR_IMAGES = 0.5  # Of each class, so that one that happens to be absent stays possible.
-PROVING = 2 / 3  # Of each class's held-out images. The others correct the class biases.
-FEWEST_KEPT = 20
 
 
 def _smoothed(counts: np.ndarray) -> np.ndarray:
@@ -118,14 +118,14 @@ def _shrunk(estimates: np.ndarray, variances: np.ndarray) -> np.ndarray:
 
 
 def _shares_near(expected: np.ndarray, counts: np.ndarray, images: float) -> np.ndarray:
-    """Those of the `counts`, shrunk toward the `expected` ones by the noise of so many `images`."""
+    """The shares of the `counts`, shrunk toward the `expected` ones by the noise of so many `images`."""
     gaps = np.sqrt(_smoothed(counts)) - np.sqrt(expected)  # A root's noise is the same for any share.
     shares = (np.sqrt(expected) + _shrunk(gaps, np.full(len(gaps), 1 / (4 * images)))) ** 2
     return shares / shares.sum()
 
 
 def usual_shares(held_out: HeldOut) -> np.ndarray:
-    """Of the calibration images. A few images of each of many classes would make equal shares look unequal."""
+    """The calibration images' class shares, shrunk: a few images a class would make equal shares look unequal."""
     typical = np.median(_smoothed(held_out.counts))
     return _shares_near(np.full(held_out.classes, typical), held_out.counts, len(held_out))
 
@@ -182,7 +182,7 @@ def _places(labels: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class ShareChange:
-    """From the held-out images' class shares to new ones.
+    """A change from the held-out images' class shares to new ones.
 
     The images that may prove a promise fit no class bias. Their confusion matrix does help to estimate the shares, so
     the proof is approximate: `benchmarks/drift.py` simulates it.
@@ -199,7 +199,7 @@ class ShareChange:
 
     @classmethod
     def of(cls, held_out: HeldOut, probabilities: np.ndarray, counts: np.ndarray | None) -> Self:
-        """From the new images' `counts` by label, or without those from their `probabilities`."""
+        """Estimate it from the new images' `counts` by label, or without those from their `probabilities`."""
         usual, places, images = usual_shares(held_out), _places(held_out.labels), len(probabilities)
         fitting = places >= min(PROVING, places.max())
         seen = np.maximum(held_out.outputs.probabilities[fitting], PROBABILITY_FLOOR)
@@ -228,9 +228,6 @@ class ShareChange:
         role = held_out.role if places[rows].max() < 1 else "resampled"
         kept = replace(held_out, logits=held_out.logits[rows], labels=held_out.labels[rows], signals=signals, role=role)
         return kept.with_bias(self.bias)
-
-
-# The accuracy on unlabelled images.
 
 
 def estimated_accuracy(probabilities: np.ndarray, familiarity: np.ndarray | None, held_out: HeldOut) -> float:

@@ -1,4 +1,8 @@
-"""Set the thresholds that keep a promise, and say where it cannot be kept."""
+"""Set the thresholds that keep a promise, and say where it cannot be kept. Every command does it by `ThresholdSetter`.
+
+The error rate is proved by Learn then Test (Angelopoulos et al., 2021). Shortlists come from split conformal
+prediction, with the score that gives the smallest sets (Sadinle et al., 2019).
+"""
 
 import math
 from collections.abc import Sequence
@@ -25,21 +29,34 @@ from tst_utils.errors import some
 from tst_utils.metrics.outcomes import ModelOutputs, as_float32
 from tst_utils.storage.files import derive_seed
 
-# The confidence below which to abstain: proved by Learn then Test (Angelopoulos et al., 2021).
-
-
 STARTS = (1 / 8, 1 / 4, 1 / 2, 3 / 4)  # Shares of the images. They must not depend on the labels.
 MOST_IMAGES = 10**15
 RATES = np.arange(1, 1000) / 1000
+LOG_ROUNDING = 1e-3
+ALWAYS_DIVIDED = 118  # From here on, half is set aside even if it cannot prove this rate. It may prove a later one.
+FAMILIAR_SHARE = 0.88  # 5% of the images are rejected on average, and among few it can well be more.
+NAMED_CLASSES = 20
+NO_OFFER = "100%"
+WHY_NO_PROOF = {
+    "shared": "No images were held out of the fit. Give the promise to `tst calibrate` or to `fit`.",
+    "resampled": "Its held-out images cannot stand for its new class shares. Calibrate on new labelled images.",
+}
+WITHOUT_PROMISE = "Its probabilities are still calibrated, and --error-rate none answers without a promise."
+
+
+# The error rate
 
 
 def images_to_prove(error_rate: float, risk: float) -> int:
-    """So many answers without an error prove the rate. Fewer prove nothing."""
+    """The fewest answers that prove the rate, if none of them is wrong."""
     return math.ceil(min(math.log(risk) / math.log1p(-error_rate), MOST_IMAGES))
 
 
 def _starts(images: int, error_rate: float, risk: float) -> list[int]:
-    """One start is fragile where a few confident answers are wrong. With few images, several cost too much."""
+    """The numbers of answers at which a run of tests begins.
+
+    One start is fragile where a few confident answers are wrong. With few images, several cost too much.
+    """
     fewest = images_to_prove(error_rate, risk)
     if images < len(STARTS) * fewest:
         return [fewest]
@@ -89,7 +106,7 @@ class RiskCoverageCurve:
         return loosest
 
     def next_provable_rate(self, above: float, risk: float) -> float | None:
-        """To a tenth of a percent. Each is tried, since the starts move with the rate and a looser one can fail."""
+        """The lowest rate that can be proved, to 0.1%. Each is tried, since a looser one can fail at its own starts."""
         for rate in RATES[above < RATES].tolist():
             steps = self._first_steps(rate, risk)
             steps = steps[steps < len(self.answered)]
@@ -102,10 +119,7 @@ class RiskCoverageCurve:
         return int(self.answered[self.thresholds >= threshold].max(initial=0))
 
 
-# Shortlists by split conformal prediction, with the score that gives the smallest sets (Sadinle et al., 2019).
-
-
-LOG_ROUNDING = 1e-3
+# The shortlists
 
 
 def true_class_scores(outputs: ModelOutputs, labels: np.ndarray) -> np.ndarray:
@@ -119,12 +133,12 @@ def true_class_scores(outputs: ModelOutputs, labels: np.ndarray) -> np.ndarray:
 
 
 def conformal_rank(images: int, coverage: float) -> int:
-    """So many of the images must be covered."""
+    """How many of the images must be covered."""
     return math.ceil(round((images + 1) * coverage, 9))
 
 
 def images_to_cover(coverage: float) -> int:
-    """With fewer, the rank exceeds their number."""
+    """The fewest images that can prove this coverage."""
     return math.ceil(round(coverage / (1 - coverage), 9))
 
 
@@ -136,24 +150,16 @@ def shortlist_threshold(scores: np.ndarray, coverage: float) -> float:
     return threshold if threshold == TOP_CLASS_ONLY else just_below(threshold, scores, LOG_ROUNDING)
 
 
-# How many images a promise takes, and which are set aside for it.
-
-
-ALWAYS_DIVIDED = 118  # From here on, half is set aside even if it cannot prove this rate. It may prove a later one.
-FAMILIAR_SHARE = 0.88  # 5% of the images are rejected on average, and among few it can well be more.
+# The images that a promise takes
 
 
 def risk_of(promise: Promise, classes: int) -> float:
-    """Classes share it, so that all keep the rate at once. Then the whole does too."""
+    """The chance that one proof may fail. Classes share it, so that all keep the rate at once."""
     return (1 - promise.confidence) / (classes if promise.per_class else 1)
 
 
-def usable_share(rejects: bool) -> float:
-    return FAMILIAR_SHARE if rejects else 1.0
-
-
 def too_few(promise: Promise, classes: int, pool: int, usable: float, of_a_run: bool = False) -> str:
-    """`usable` is the share of the `pool` that counts in a proof."""
+    """A sentence on how many images the promise takes. The `usable` share of the `pool` counts in a proof."""
     assert promise.error_rate is not None
     needed = math.ceil(round(images_to_prove(promise.error_rate, risk_of(promise, classes)) / usable, 6))
     goal = f"an error rate of {percent(promise.error_rate)} at {percent(promise.confidence)} confidence"
@@ -177,23 +183,20 @@ def divide_pool(promise: Promise, may_prove: np.ndarray, seed: int, always: bool
     return np.setdiff1d(order, aside), aside
 
 
-NAMED_CLASSES = 20
-WHY_NO_PROOF = {
-    "shared": "No images were held out of the fit. Give the promise to `tst calibrate` or to `fit`.",
-    "resampled": "Its held-out images cannot stand for its new class shares. Calibrate on new labelled images.",
-}
-WITHOUT_PROMISE = "Its probabilities are still calibrated, and --error-rate none answers without a promise."
+# All thresholds of a promise
 
 
 @dataclass(frozen=True)
 class ThresholdSetter:
+    """Sets a promise's thresholds on held-out images. `note` hears what cannot be promised, and what could."""
+
     promise: Promise
     held_out: HeldOut
     classes: Sequence[str]
     note: Note
 
     def applied_to(self, earlier: Thresholds) -> Thresholds:
-        """The OOD threshold and the class biases stay."""
+        """The new thresholds. The `earlier` OOD threshold and class biases stay."""
         thresholds = replace(
             earlier,
             promise=self.promise,
@@ -215,7 +218,7 @@ class ThresholdSetter:
     def _named(self, labels: Sequence[int]) -> str:
         return some([self.classes[label] for label in labels], NAMED_CLASSES)
 
-    def _ladders(self, eligible: np.ndarray) -> list[RiskCoverageCurve]:
+    def _curves(self, eligible: np.ndarray) -> list[RiskCoverageCurve]:
         outputs = self.held_out.outputs
         confidence, correct = as_float32(outputs.confidence), self.held_out.correct
         masks = (mask & eligible for mask in self._masks(outputs.predicted))
@@ -227,39 +230,38 @@ class ThresholdSetter:
         familiar = np.ones(len(held_out), bool)
         if FAMILIARITY in held_out.signals:  # The promise is about answers, and a rejected image gets none.
             familiar = ~earlier.cutoffs(held_out.classes).is_ood(held_out.signals[FAMILIARITY])
-        ladders = self._ladders(familiar)
-        if reason := self._why_no_proof(ladders, rate, risk):
+        curves = self._curves(familiar)
+        if reason := self._why_no_proof(curves, rate, risk):
             self.note(f"The model answers nothing. {reason} {WITHOUT_PROMISE}")
             return NEVER
-        thresholds = [curve.proved(rate, risk) for curve in ladders]
-        self._note_out_of_reach(rate, risk, thresholds, ladders)
+        thresholds = [curve.proved(rate, risk) for curve in curves]
+        self._note_out_of_reach(rate, risk, thresholds, curves)
         cleared = [
             NEVER if threshold == NEVER else just_below(threshold, curve.thresholds)
-            for threshold, curve in zip(thresholds, ladders, strict=True)
+            for threshold, curve in zip(thresholds, curves, strict=True)
         ]
         return self._stored(cleared)
 
-    def _why_no_proof(self, ladders: list[RiskCoverageCurve], rate: float, risk: float) -> str | None:
+    def _why_no_proof(self, curves: list[RiskCoverageCurve], rate: float, risk: float) -> str | None:
         held_out, classes, fewest = self.held_out, len(self.classes), images_to_prove(rate, risk)
-        usable = usable_share(rejects=FAMILIARITY in held_out.signals)
+        usable = FAMILIAR_SHARE if FAMILIARITY in held_out.signals else 1.0
         if held_out.role == "shared" and held_out.pool // 2 < fewest:
             return too_few(self.promise, classes, held_out.pool, usable / 2)
         if held_out.role != "set-aside":
             return WHY_NO_PROOF[held_out.role]
-        if any(curve.images >= fewest for curve in ladders):
+        if any(curve.images >= fewest for curve in curves):
             return None
-        familiar = max(1, sum(curve.images for curve in ladders))
+        familiar = max(1, sum(curve.images for curve in curves))
         usable = min(usable * len(held_out), familiar) / held_out.pool
         reason = too_few(self.promise, classes, held_out.pool, usable, of_a_run=held_out.pool == len(held_out))
-        if self.promise.per_class or ladders[0].next_provable_rate(rate, risk) is None:
-            return reason
-        return f"{reason} These can promise {self._offer(ladders[0], rate, risk, 0)}."
+        offer = NO_OFFER if self.promise.per_class else self._offer(curves[0], rate, risk, 0)
+        return reason if offer == NO_OFFER else f"{reason} These can promise {offer}."
 
     def _note_out_of_reach(
-        self, rate: float, risk: float, thresholds: list[float], ladders: list[RiskCoverageCurve]
+        self, rate: float, risk: float, thresholds: list[float], curves: list[RiskCoverageCurve]
     ) -> None:
         fewest = images_to_prove(rate, risk)
-        scarce = [label for label, curve in enumerate(ladders) if curve.images < fewest]
+        scarce = [label for label, curve in enumerate(curves) if curve.images < fewest]
         failed = [label for label, threshold in enumerate(thresholds) if threshold == NEVER and label not in scarce]
         remedy = "`tst export DIR --error-rate R --out NEW` sets another rate, and more images lower what is possible."
         if scarce:
@@ -269,7 +271,7 @@ class ThresholdSetter:
             )
         if failed and self.promise.per_class:
             offers = [
-                f"{self._offer(ladders[label], rate, risk, label)} for '{self.classes[label]}'"
+                f"{self._offer(curves[label], rate, risk, label)} for '{self.classes[label]}'"
                 for label in failed[:NAMED_CLASSES]
             ]
             self.note(
@@ -279,13 +281,14 @@ class ThresholdSetter:
         elif failed:
             self.note(
                 f"An error rate of {percent(rate)} cannot be promised, so the model answers nothing. "
-                f"The next rate that can be promised is {self._offer(ladders[0], rate, risk, 0)}. {remedy} "
+                f"The next rate that can be promised is {self._offer(curves[0], rate, risk, 0)}. {remedy} "
                 f"{WITHOUT_PROMISE}"
             )
 
     def _offer(self, curve: RiskCoverageCurve, above: float, risk: float, label: int) -> str:
+        """The next rate that can be promised, and how much would then be answered."""
         if (rate := curve.next_provable_rate(above, risk)) is None:
-            return "100%"
+            return NO_OFFER
         predicted = self.held_out.outputs.predicted
         images = np.sum(predicted == label) if self.promise.per_class else len(predicted)
         return f"{percent(rate)} (answering {curve.answered_at(curve.proved(rate, risk)) / images:.0%})"

@@ -12,9 +12,6 @@ from tst_utils.config.commands import NO_PROMISE, Promise
 from tst_utils.errors import some
 from tst_utils.metrics.outcomes import Array, ModelOutputs, as_float32, namespace
 
-# All that follows the calibrator. It can be set anew without images.
-
-
 NEVER = 2.0  # A confidence that no image reaches.
 TOP_CLASS_ONLY, ALL_CLASSES = 0.0, -math.inf  # Log-probabilities.
 OOD_ACCEPTANCE = 0.95
@@ -22,6 +19,10 @@ ROUNDING = 2e-5  # More than a probability or a similarity differs between batch
 
 ByClass = float | list[float]
 """One value for all classes, or one for each."""
+
+CONFIDENCE, FAMILIARITY, NEGATIVE_ENTROPY = "confidence", "familiarity", "negative entropy"
+PROBABILITY_FLOOR = 1e-30  # An ONNX model's float32 probabilities reach this far.
+CONDITION = "on new images that are drawn like the calibration images"
 
 
 class Cutoffs(NamedTuple):
@@ -45,6 +46,8 @@ class Cutoffs(NamedTuple):
 
 @dataclass(frozen=True)
 class Thresholds:
+    """All that turns calibrated logits into decisions. It can be set anew without images."""
+
     promise: Promise = NO_PROMISE
     guaranteed: bool = False
     """Whether the promise is proved. If not, the model answers nothing, unless an earlier release stored it."""
@@ -89,28 +92,24 @@ def just_below(threshold: float, scores: np.ndarray, margin: float = ROUNDING) -
     return float(lowered) if lowered > next_lower else threshold
 
 
-# What a model keeps of the images that set its thresholds. New thresholds and checks start from it.
-
-
-CONFIDENCE, FAMILIARITY, NEGATIVE_ENTROPY = "confidence", "familiarity", "negative entropy"
-PROBABILITY_FLOOR = 1e-30  # An ONNX model's float32 probabilities reach this far.
-
 Role = Literal["set-aside", "shared", "resampled"]
 
 
 def outputs_of(probabilities: np.ndarray) -> ModelOutputs:
-    """Every served model gives probabilities, so a check reads the old images and the new ones through them."""
+    """Outputs from probabilities. Every backend gives those, so a check reads old and new images through them."""
     return ModelOutputs(np.log(np.maximum(probabilities, PROBABILITY_FLOOR)))
 
 
 def output_signals(probabilities: np.ndarray) -> dict[str, np.ndarray]:
-    """The confidence is in log-odds."""
+    """The signals of a check that probabilities give. The confidence is in log-odds."""
     scores = outputs_of(probabilities).ood_scores()
     return {CONFIDENCE: scores["msp"], NEGATIVE_ENTROPY: scores["entropy"]}
 
 
 @dataclass(frozen=True)
 class HeldOut:
+    """What a model keeps of the images that set its thresholds. New thresholds and checks start from it."""
+
     logits: np.ndarray
     """Calibrated, as float32 of (images, classes)."""
     labels: np.ndarray
@@ -142,7 +141,7 @@ class HeldOut:
 
     @property
     def counts(self) -> np.ndarray:
-        """Of the images, by label."""
+        """The number of images of each class."""
         return np.bincount(self.labels, minlength=self.classes)
 
     @cached_property
@@ -165,18 +164,12 @@ class HeldOut:
         return biased.with_signals(output_signals(biased.outputs.probabilities))
 
 
-# A model's promise in plain sentences.
-
-
-CONDITION = "on new images that are drawn like the calibration images"
-
-
 def percent(rate: float) -> str:
     return f"{100 * rate:.10g}%"
 
 
 def threshold_text(probability: float) -> str:
-    """With the digits that keep it apart from 0% and 100%."""
+    """A threshold in percent, with the digits that keep it apart from 0% and 100%."""
     if probability >= NEVER:
         return "never"
     distance = min(probability, 1 - probability)
@@ -185,6 +178,7 @@ def threshold_text(probability: float) -> str:
 
 
 def promise_sentences(thresholds: Thresholds, held_out: HeldOut | None, classes: Sequence[str]) -> list[str]:
+    """The model's promise in plain words."""
     promise, sentences = thresholds.promise, []
     never = [
         classes[label] for label in np.flatnonzero(thresholds.cutoffs(len(classes)).abstain_below >= NEVER).tolist()
@@ -219,6 +213,7 @@ def promise_sentences(thresholds: Thresholds, held_out: HeldOut | None, classes:
 
 
 def unseen_sentences(held_out: HeldOut, classes: Sequence[str]) -> list[str]:
+    """A sentence on the classes that no held-out image has, if there are any."""
     if not (names := [f"'{classes[label]}'" for label in np.setdiff1d(range(len(classes)), held_out.labels).tolist()]):
         return []
     which = "that class" if len(names) == 1 else "those classes"

@@ -1,6 +1,6 @@
 """What the served model decides on the test images, and on shifted and OOD ones. Nothing is chosen from this."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,7 +9,7 @@ import numpy as np
 from tst_utils.data.feature_set import FeatureSet, chunk_rows
 from tst_utils.decisions.guarantee import RiskCoverageCurve
 from tst_utils.evaluation.monitor import MISTAKES, Batch, Example, Extremes, LabelledSums, confidence_of_mistakes
-from tst_utils.evaluation.rows import EvaluationFeatures
+from tst_utils.evaluation.scoring import EvaluationSets
 from tst_utils.metrics.intervals import Interval, share_interval
 from tst_utils.metrics.outcomes import likeliest
 from tst_utils.serving.postprocess import ANSWER, REJECT, REVIEW, Postprocessor
@@ -30,33 +30,33 @@ class DecisionCounts:
     """The classes on all shortlists together."""
 
     @classmethod
-    def of(cls, decider: Postprocessor, sets: Sequence[FeatureSet]) -> Self:
+    def of(cls, postprocessor: Postprocessor, sets: Iterable[FeatureSet]) -> Self:
         counts = cls()
         for images in sets:
-            for batch in _batches(decider, images):
+            for batch in _batches(postprocessor, images):
                 counts.add(batch)
         return counts
 
     def add(self, batch: Batch) -> None:
-        decision, is_wrong = batch.verdicts.decision, likeliest(batch.verdicts.probabilities) != batch.labels
+        decision, is_wrong = batch.output.decision, likeliest(batch.output.probabilities) != batch.labels
         self.images += len(decision)
         self.answered += int(np.sum(decision == ANSWER))
         self.reviewed += int(np.sum(decision == REVIEW))
         self.rejected += int(np.sum(decision == REJECT))
         self.wrong += int(np.sum(is_wrong & (decision == ANSWER)))
-        self.listed += int(batch.verdicts.shortlist.sum())
+        self.listed += int(batch.output.shortlist.sum())
 
     @property
     def error(self) -> Interval | None:
-        """Among the answers, in percent."""
+        """The share of the answers that are wrong, in percent."""
         return share_interval(self.wrong, self.answered)
 
 
-def _batches(decider: Postprocessor, images: FeatureSet) -> Iterator[Batch]:
-    """An image's name is its row, so that only the few that are shown need to be read."""
+def _batches(postprocessor: Postprocessor, images: FeatureSet) -> Iterator[Batch]:
+    """The outputs, a chunk at a time. An image's name is its row, so that only those that are shown are read."""
     for rows in chunk_rows(len(images)):
         names = [str(row) for row in range(len(images))[rows]]
-        yield Batch(decider(images.values[rows]), images.labels[rows], names.__getitem__)
+        yield Batch(postprocessor(images.values[rows]), images.labels[rows], names.__getitem__)
 
 
 def _with_image(example: Example, find_image: FindImage) -> Example:
@@ -77,23 +77,22 @@ class DecisionMetrics:
 
     @classmethod
     def of(
-        cls, decider: Postprocessor, features: EvaluationFeatures, classes: Sequence[str], find_image: FindImage
+        cls, postprocessor: Postprocessor, sets: EvaluationSets, classes: Sequence[str], find_image: FindImage
     ) -> Self:
         counts, by_class, mistakes = DecisionCounts(), LabelledSums(len(classes)), Extremes(MISTAKES, classes)
         confidence, correct = [], []
-        for batch in _batches(decider, features.test):
+        for batch in _batches(postprocessor, sets.test):
             counts.add(batch)
             by_class.add(batch)
             mistakes.add(batch, confidence_of_mistakes(batch))
-            familiar = batch.verdicts.decision != REJECT
-            confidence.append(batch.verdicts.probabilities.max(1)[familiar])
-            correct.append((likeliest(batch.verdicts.probabilities) == batch.labels)[familiar])
-        shifted = [images for data, sets in features.tallied.items() if data.startswith("shift/") for images in sets]
+            familiar = batch.output.decision != REJECT
+            confidence.append(batch.output.probabilities.max(1)[familiar])
+            correct.append((likeliest(batch.output.probabilities) == batch.labels)[familiar])
         return cls(
             counts,
             by_class,
             RiskCoverageCurve.of(np.concatenate(confidence), np.concatenate(correct).astype(np.float64)),
             [_with_image(example, find_image) for example in mistakes.examples],
-            DecisionCounts.of(decider, shifted) if shifted else None,
-            {data: DecisionCounts.of(decider, [images]) for data, images in features.ood.items()},
+            DecisionCounts.of(postprocessor, sets.shift.values()) if sets.shift else None,
+            {data: DecisionCounts.of(postprocessor, [images]) for data, images in sets.ood.items()},
         )

@@ -28,29 +28,30 @@ from tst_utils.decisions.thresholds import CONFIDENCE, FAMILIARITY, HeldOut, out
 from tst_utils.metrics.intervals import LOW, Interval, beta_binomial_cdf, ece_interval, share_interval
 from tst_utils.metrics.outcomes import bin_of, likeliest
 from tst_utils.metrics.scores import Tally
+from tst_utils.serving.model import AnyModel
 from tst_utils.serving.postprocess import ANSWER, DECISIONS, BatchOutput, Prediction
-from tst_utils.serving.shipped import Shipped
 from tst_utils.storage.files import derive_seed
-
-# One pass over a model's verdicts on new images, in memory that does not grow with their number.
-
 
 SAMPLE_IMAGES, SAMPLE_VALUES = 50_000, 10_000_000
 UNUSUAL_IMAGES, MISTAKES = 24, 12
 UNLABELLED, OTHER_CLASS = -1, -2
 SEEN_BITS, PROBES = 27, 4  # 16 MB. Of a million different images, less than one passes for a copy.
+ALL = slice(None)
+STRICTER = 10  # Than a drift test, where the error of the estimated shares adds to the noise.
 
 
 @dataclass(frozen=True)
 class Batch:
-    verdicts: BatchOutput
+    """A model's outputs for some new images."""
+
+    output: BatchOutput
     labels: np.ndarray
     """Positions among the model's classes, UNLABELLED, or OTHER_CLASS for one that the model lacks."""
     name: Callable[[int], str]
-    """Of a row of this batch."""
+    """Gives the name of a row of this batch."""
     pixels: np.ndarray | None = None
     rows: np.ndarray | None = None
-    """In the whole data. None where no batch leaves any out."""
+    """The images' rows in the whole data. None where no batch leaves any out."""
 
 
 class Example(NamedTuple):
@@ -74,7 +75,7 @@ class Extremes:
         return [entry for *_, entry in sorted(self._heap, reverse=True)]
 
     def add(self, batch: Batch, scores: np.ndarray) -> None:
-        """An image with a score of -inf is never kept."""
+        """Take in a batch. An image with a score of -inf is never kept."""
         for row in np.argsort(-scores, kind="stable")[: self._most].tolist():
             is_full = len(self._heap) == self._most
             if scores[row] <= (self._heap[0][0] if is_full else -np.inf):
@@ -87,18 +88,18 @@ class Extremes:
         pixels = None if batch.pixels is None else np.array(batch.pixels[row])
         label = int(batch.labels[row])
         truth = self._classes[label] if label >= 0 else {UNLABELLED: None, OTHER_CLASS: "another class"}[label]
-        return Example(batch.name(row), batch.verdicts.prediction(row, self._classes), pixels, truth)
+        return Example(batch.name(row), batch.output.prediction(row, self._classes), pixels, truth)
 
 
 def confidence_of_mistakes(batch: Batch) -> np.ndarray:
-    """Scores for `Extremes`."""
-    probabilities = batch.verdicts.probabilities
+    """The confidence of each wrong prediction, and -inf for the others."""
+    probabilities = batch.output.probabilities
     is_wrong = (batch.labels != UNLABELLED) & (likeliest(probabilities) != batch.labels)
     return np.where(is_wrong, probabilities.max(1), -np.inf)
 
 
 class LabelledSums:
-    """Each array has a count for each class."""
+    """Counts of labelled images, for each class."""
 
     def __init__(self, classes: int) -> None:
         self.classes = classes
@@ -111,14 +112,14 @@ class LabelledSums:
 
     def add(self, batch: Batch, counted: np.ndarray | bool = True) -> None:
         rows = np.flatnonzero((batch.labels != UNLABELLED) & counted)
-        labels, probabilities = batch.labels[rows], batch.verdicts.probabilities[rows]
-        predicted, answered = likeliest(probabilities), batch.verdicts.decision[rows] == ANSWER
+        labels, probabilities = batch.labels[rows], batch.output.probabilities[rows]
+        predicted, answered = likeliest(probabilities), batch.output.decision[rows] == ANSWER
         known = labels != OTHER_CLASS
         labels = np.where(known, labels, (predicted + 1) % self.classes)  # Any wrong one.
         self.of_other_classes += int(np.sum(~known))
         np.add.at(self.images, labels, known)
         np.add.at(self.right, labels, predicted == labels)
-        np.add.at(self.covered, labels, known & batch.verdicts.shortlist[rows, labels])
+        np.add.at(self.covered, labels, known & batch.output.shortlist[rows, labels])
         np.add.at(self.answered, predicted, answered)
         np.add.at(self.wrong, predicted, answered & (predicted != labels))
         outcomes = outputs_of(probabilities).outcomes(labels)
@@ -126,11 +127,11 @@ class LabelledSums:
         self._tally += Tally.of(outcomes, self.classes * DEFAULT_BINS, slots)
 
     def count(self, label: int | slice) -> int:
-        """Of the images of one class, or of all, with those that the model has no class for."""
+        """The number of images of one class, or of all, with those that the model has no class for."""
         return int(self.images[label].sum()) + (self.of_other_classes if isinstance(label, slice) else 0)
 
     def tally(self, predicted: int | slice) -> Tally:
-        """Of the images that were predicted as these classes."""
+        """The reliability bins of the images that were predicted as these classes."""
         by_class = (sums.reshape(self.classes, DEFAULT_BINS)[predicted] for sums in vars(self._tally).values())
         return Tally(*(sums.reshape(-1, DEFAULT_BINS).sum(0) for sums in by_class))
 
@@ -164,7 +165,7 @@ class SeenImages:
         self._bits = np.zeros(2**SEEN_BITS // 8, np.uint8)
 
     def add(self, fingerprints: np.ndarray) -> np.ndarray:
-        """Returns the positions of the first of each that is new."""
+        """Add them, and return the position of the first of each that is new."""
         distinct, first = np.unique(fingerprints, return_index=True)
         slots = distinct[:, None] * np.arange(1, 2 * PROBES, 2, dtype=np.uint64) >> np.uint64(64 - SEEN_BITS)
         places, masks = slots // 8, (1 << slots % 8).astype(np.uint8)
@@ -174,13 +175,13 @@ class SeenImages:
 
 
 class StreamingStats:
-    """The decisions are counted on all images. The rest is of the `independent` ones.
+    """What one pass over a model's outputs gathers: the decisions on all images, and the rest on independent ones.
 
     Those are a random image of each group, and one of identical images. Images that calibrated the model would flatter
     it and hide a drift: their labels never count, and they count for drift only while there are no others.
     """
 
-    def __init__(self, model: Shipped, most_images: int, groups: np.ndarray | None = None) -> None:
+    def __init__(self, model: AnyModel, most_images: int, groups: np.ndarray | None = None) -> None:
         self.model, classes = model, len(model.classes)
         self.images = self.independent = self.listed = self.from_calibration = 0
         self.decisions = np.zeros(len(DECISIONS), np.int64)
@@ -203,21 +204,21 @@ class StreamingStats:
         return SeenImages()
 
     def add(self, batch: Batch) -> None:
-        verdicts, (counted, known) = batch.verdicts, self._independent_in(batch)
+        output, (counted, known) = batch.output, self._independent_in(batch)
         batch = replace(batch, labels=np.where(known, UNLABELLED, batch.labels))
         self._add_to_sample(batch, np.flatnonzero(counted))
-        self.unusual.add(batch, -(verdicts.probabilities.max(1) if verdicts.ood_score is None else verdicts.ood_score))
+        self.unusual.add(batch, -(output.probabilities.max(1) if output.ood_score is None else output.ood_score))
         self.images += len(batch.labels)
         self.independent += int(counted.sum())
-        self.listed += int(verdicts.shortlist.sum())
-        np.add.at(self.decisions, verdicts.decision, 1)
-        np.add.at(self.predicted, likeliest(verdicts.probabilities), counted)
+        self.listed += int(output.shortlist.sum())
+        np.add.at(self.decisions, output.decision, 1)
+        np.add.at(self.predicted, likeliest(output.probabilities), counted)
         if (batch.labels[counted] != UNLABELLED).any():
             self.labelled.add(batch, counted)
         self.mistakes.add(batch, confidence_of_mistakes(batch))
 
     def _independent_in(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-        """A mask of them, and one of the calibration images."""
+        """A mask of the independent images, and one of those that calibrated the model."""
         rows = self.images + np.arange(len(batch.labels)) if batch.rows is None else batch.rows
         counted = np.ones(len(rows), bool) if self._drawn is None else self._drawn[rows]
         if batch.pixels is None:
@@ -239,24 +240,18 @@ class StreamingStats:
         rows, slots = counted[slots < size], slots[slots < size]
         if not len(rows):
             return
-        probabilities = batch.verdicts.probabilities[rows]
+        probabilities = batch.output.probabilities[rows]
         signals = {CONFIDENCE: output_signals(probabilities)[CONFIDENCE]}
-        if batch.verdicts.ood_score is not None:
-            signals[FAMILIARITY] = batch.verdicts.ood_score[rows]
+        if batch.output.ood_score is not None:
+            signals[FAMILIARITY] = batch.output.ood_score[rows]
         if batch.pixels is not None:
             signals |= appearance(batch.pixels[rows])
         self._sample.put(slots, probabilities, batch.labels[rows], signals)
 
 
-# What labels show about a shipped model, and whether they contradict its promise.
-
-
-ALL = slice(None)
-
-
 @dataclass(frozen=True)
 class Figures:
-    """Of all classes or of one. A figure is None where it has no image."""
+    """What labels show of all classes or of one. A figure is None where it has no image."""
 
     images: int
     predicted: int
@@ -278,24 +273,26 @@ class Figures:
 
 @dataclass(frozen=True)
 class Audit:
+    """What labels show about a model, and whether they contradict its promise."""
+
     overall: Figures
     per_class: dict[str, Figures]
     contradictions: list[str]
 
     @classmethod
-    def of(cls, sums: LabelledSums, model: Shipped) -> Self:
+    def of(cls, sums: LabelledSums, model: AnyModel) -> Self:
         per_class = {name: Figures.of(sums, label) for label, name in enumerate(model.classes)}
         return cls(Figures.of(sums, ALL), per_class, _contradictions(sums, model))
 
 
 def _chance_of_coverage(covered: int, images: int, held_out: int, coverage: float) -> float:
-    """Of so few being covered. The promise is a mean over calibrations, around which one's own coverage is a beta."""
+    """The chance that so few are covered. One calibration's coverage has a beta distribution around the promise."""
     rank = min(conformal_rank(held_out, coverage), held_out)
     return beta_binomial_cdf(covered, images, rank, held_out + 1 - rank) if rank else 1.0
 
 
-def _contradictions(sums: LabelledSums, model: Shipped) -> list[str]:
-    """One-sided tests at 2.5%, as the ends of the intervals are. The classes' own tests share another 2.5%."""
+def _contradictions(sums: LabelledSums, model: AnyModel) -> list[str]:
+    """The promises that fail a one-sided test at 2.5%. The classes' own tests share another 2.5%."""
     promise, classes = model.thresholds.promise, len(model.classes)
     held_out = np.bincount(model.held_out.labels if model.held_out else np.empty(0, int), minlength=classes)
     groups: list[tuple[int | slice, str, float]] = [(ALL, "", LOW)]
@@ -314,15 +311,9 @@ def _contradictions(sums: LabelledSums, model: Shipped) -> list[str]:
     return found
 
 
-# What a check of a shipped model finds.
-
-
-STRICTER = 10  # Than a drift test, where the error of the estimated shares adds to the noise.
-
-
 @dataclass(frozen=True)
 class Comparison:
-    """Of the new images with the held-out ones. No label has a part in it."""
+    """The new images against the held-out ones. No label has a part in it."""
 
     changes: dict[str, Change]
     classes: dict[str, tuple[float, float, Change]]
@@ -330,13 +321,13 @@ class Comparison:
     estimated_accuracy: float
 
     @classmethod
-    def of(cls, survey: StreamingStats, held_out: HeldOut) -> Self:
-        sample, new = survey.sample, survey.predicted
+    def of(cls, stats: StreamingStats, held_out: HeldOut) -> Self:
+        sample, new = stats.sample, stats.predicted
         old = np.bincount(held_out.outputs.predicted, minlength=held_out.classes)
         changes = changes_in_signals(held_out.signals, sample.signals)
         changes[PREDICTED_CLASSES], by_label = change_in_classes(old, new)
         classes = {
-            survey.model.classes[label]: (float(old[label] / old.sum()), float(new[label] / new.sum()), change)
+            stats.model.classes[label]: (float(old[label] / old.sum()), float(new[label] / new.sum()), change)
             for label, change in by_label.items()
         }
         return cls(
@@ -356,7 +347,9 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Findings:
-    survey: StreamingStats
+    """All that a check finds."""
+
+    stats: StreamingStats
     comparison: Comparison | None
     """None for a model that was stored without held-out figures."""
     audit: Audit | None
@@ -364,42 +357,42 @@ class Findings:
     notes: list[str]
 
     @classmethod
-    def of(cls, survey: StreamingStats, notes: list[str]) -> Self:
-        model = survey.model
-        comparison = Comparison.of(survey, model.held_out) if model.held_out else None
-        audit = Audit.of(survey.labelled, model) if survey.labelled.count(ALL) else None
-        return cls(survey, comparison, audit, notes)
+    def of(cls, stats: StreamingStats, notes: list[str]) -> Self:
+        model = stats.model
+        comparison = Comparison.of(stats, model.held_out) if model.held_out else None
+        audit = Audit.of(stats.labelled, model) if stats.labelled.count(ALL) else None
+        return cls(stats, comparison, audit, notes)
 
     @property
     def shares_are_estimated(self) -> bool:
-        """Else they are the labels' own."""
-        return self.comparison is not None and self.survey.labelled.count(ALL) < self.survey.independent
+        """Whether the new class shares are estimated, and not counted from labels."""
+        return self.comparison is not None and self.stats.labelled.count(ALL) < self.stats.independent
 
     @cached_property
     def share_change(self) -> ShareChange | None:
-        """None without a significant change of the class shares."""
-        survey, held_out = self.survey, self.survey.model.held_out
+        """The change of the class shares, if it is significant."""
+        stats, held_out = self.stats, self.stats.model.held_out
         if held_out is None or self.comparison is None:
             return None
-        counts = None if self.shares_are_estimated else survey.labelled.images
+        counts = None if self.shares_are_estimated else stats.labelled.images
         changed = PREDICTED_CLASSES in self.comparison.drifted
         if counts is not None:
             if not counts.any():
                 return None
             overall, classes = change_in_classes(held_out.counts, counts)
             changed = overall.is_drift(1) or bool(classes)
-        return ShareChange.of(held_out, survey.sample.probabilities, counts) if changed else None
+        return ShareChange.of(held_out, stats.sample.probabilities, counts) if changed else None
 
     @property
     def class_shares(self) -> np.ndarray:
-        held_out, labelled = self.survey.model.held_out, self.survey.labelled
+        held_out, labelled = self.stats.model.held_out, self.stats.labelled
         if held_out is None or not self.shares_are_estimated:
             return labelled.images / labelled.count(ALL)
         return self.share_change.shares if self.share_change else usual_shares(held_out)
 
     def drifted_within_classes(self, held_out: HeldOut) -> list[str]:
         """The signals whose drift the new class shares do not explain. With labels, the accuracy is one."""
-        sample, weights = self.survey.sample, self.share_change.growth[held_out.labels] if self.share_change else None
+        sample, weights = self.stats.sample, self.share_change.growth[held_out.labels] if self.share_change else None
         changes = changes_in_signals(held_out.signals, sample.signals, weights)
         if (labelled := sample.labels != UNLABELLED).any():
             correct = (likeliest(sample.probabilities) == sample.labels)[labelled]
@@ -415,14 +408,14 @@ class Findings:
         return self.breaks_promise or bool(self.comparison and self.comparison.drifted)
 
     def to_dict(self) -> dict[str, Any]:
-        """Rates are in percent."""
-        survey, thresholds = self.survey, self.survey.model.thresholds
+        """What `tst check --json` prints. Rates are in percent."""
+        stats, thresholds = self.stats, self.stats.model.thresholds
         promise = {name: _in_percent(value) for name, value in asdict(thresholds.promise).items()}
-        figures: dict[str, Any] = {"n": survey.images, "independent": survey.independent}
+        figures: dict[str, Any] = {"n": stats.images, "independent": stats.independent}
         figures |= _comparison_figures(self.comparison)
-        figures["class_shares"] = _by_name(survey.model.classes, self.class_shares)
-        figures |= _by_name(("answered", "reviewed", "rejected"), survey.decisions / survey.images)
-        figures["shortlist_size"] = survey.listed / survey.images
+        figures["class_shares"] = _by_name(stats.model.classes, self.class_shares)
+        figures |= _by_name(("answered", "reviewed", "rejected"), stats.decisions / stats.images)
+        figures["shortlist_size"] = stats.listed / stats.images
         figures["promise"] = promise | {"guaranteed": thresholds.guaranteed}
         if audit := self.audit:
             figures = figures | _labelled_figures(audit.overall) | {"answered": figures["answered"]}

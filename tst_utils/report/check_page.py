@@ -36,24 +36,24 @@ KEY = (
 def write_check_page(folder: Path, title: str, findings: Findings) -> None:
     page = Page(title, findings.notes, _answers(findings), [_section(findings)], KEY)
     if findings.audit and (ece := findings.audit.overall.intervals["ece"]):
-        tally = findings.survey.labelled.tally(ALL)
+        tally = findings.stats.labelled.tally(ALL)
         page.charts = [reliability_chart("On the labelled images", vars(tally), ece.value)]
         page.caption = RELIABILITY_KEY
     write_page(folder, page)
 
 
 def _section(findings: Findings) -> Section:
-    survey, model = findings.survey, findings.survey.model
+    stats, model = findings.stats, findings.stats.model
     tables = {table.name: table for table in check_tables(findings)}
     topics = []
     if findings.comparison and model.held_out:
-        signals = signals_figure(survey.sample.signals, model.held_out)
+        signals = signals_figure(stats.sample.signals, model.held_out)
         topics.append(Topic("What has changed", tables=[tables["drift"]], figures=[signals]))
-    if survey.labelled.images.any():
-        topics.append(classes_topic(survey.labelled, model.classes, model.thresholds))
+    if stats.labelled.images.any():
+        topics.append(classes_topic(stats.labelled, model.classes, model.thresholds))
     if findings.audit:
-        topics.append(mistakes_topic(survey.mistakes.examples))
-    topics.append(unusual_topic(survey.unusual.examples))
+        topics.append(mistakes_topic(stats.mistakes.examples))
+    topics.append(unusual_topic(stats.unusual.examples))
     topics.append(Topic("The shares of the classes", tables=[tables["class-shares"]], most_rows=SHOWN_CLASSES))
     return Section(topics=topics, tables=[tables["labelled"]] if findings.audit else [])
 
@@ -63,21 +63,21 @@ def check_sentences(findings: Findings) -> list[str]:
 
 
 def _answers(findings: Findings) -> dict[str, list[str]]:
-    survey, model = findings.survey, findings.survey.model
+    stats, model = findings.stats, findings.stats.model
     drift, promise = [], []
     if findings.comparison and model.held_out:
-        drift = [_drift_sentence(findings.comparison, survey, model.held_out)]
+        drift = [_drift_sentence(findings.comparison, stats, model.held_out)]
         if not findings.audit:
             drift.append(_estimate_sentence(findings.comparison, model.held_out))
     if findings.audit or not (findings.comparison and findings.comparison.drifted):
         promise = promise_sentences(model.thresholds, model.held_out, model.classes)
     opening = [
         ("Have the images drifted?", drift),
-        ("What the labels show", _audit_sentences(findings.audit, survey) if findings.audit else []),
+        ("What the labels show", _audit_sentences(findings.audit, stats) if findings.audit else []),
     ]
     return dict(reversed(opening) if findings.breaks_promise else opening) | {
         "What is promised": promise,
-        "How much gets answered": [_decisions_sentence(survey)],
+        "How much gets answered": [_decisions_sentence(stats)],
     }
 
 
@@ -88,11 +88,11 @@ def _change_phrase(comparison: Comparison, name: str) -> str:
     return "the predicted classes have other shares" + (f" ({some(classes)})" if classes else "")
 
 
-def _drift_sentence(comparison: Comparison, survey: StreamingStats, held_out: HeldOut) -> str:
+def _drift_sentence(comparison: Comparison, stats: StreamingStats, held_out: HeldOut) -> str:
     if not (names := comparison.drifted):
-        return f"No drift was found between the {survey.independent:,} images and the {len(held_out):,} held-out ones."
+        return f"No drift was found between the {stats.independent:,} images and the {len(held_out):,} held-out ones."
     sentence = (
-        f"Drift: the {survey.independent:,} images differ from the calibration images by {comparison.size:.0%}: "
+        f"Drift: the {stats.independent:,} images differ from the calibration images by {comparison.size:.0%}: "
         f"{', '.join(_change_phrase(comparison, name) for name in names)}. "
         "What the model promises does not cover such images."
     )
@@ -111,7 +111,7 @@ def _estimate_sentence(comparison: Comparison, held_out: HeldOut) -> str:
     return sentence
 
 
-def _audit_sentences(audit: Audit, survey: StreamingStats) -> list[str]:
+def _audit_sentences(audit: Audit, stats: StreamingStats) -> list[str]:
     accuracy, error = (audit.overall.intervals[name] for name in ("accuracy", "error_among_answered"))
     assert accuracy is not None
     sentence = f"By the {audit.overall.images:,} labels, the accuracy is {accuracy.value:.1f}%"
@@ -122,19 +122,19 @@ def _audit_sentences(audit: Audit, survey: StreamingStats) -> list[str]:
             f"The promise is broken. The labels contradict it: {'; '.join(audit.contradictions[:5])}.",
             f"{sentence}.",
         ]
-    if survey.model.thresholds.promise.is_empty:
+    if stats.model.thresholds.promise.is_empty:
         return [f"{sentence}."]
     return ["The labels do not contradict the promise.", f"{sentence}."]
 
 
-def _decisions_sentence(survey: StreamingStats) -> str:
-    thresholds = survey.model.thresholds
-    answered, reviewed, rejected = survey.decisions / survey.images
+def _decisions_sentence(stats: StreamingStats) -> str:
+    thresholds = stats.model.thresholds
+    answered, reviewed, rejected = stats.decisions / stats.images
     sentence = f"The model answers {answered:.1%} of the images, and sends {reviewed:.1%} to review."
     if acceptance := thresholds.ood_acceptance:
         sentence += f" It rejects {rejected:.1%} as OOD, where about {1 - acceptance:.0%} is usual."
     if thresholds.promise.coverage:
-        sentence += f" A shortlist has {survey.listed / survey.images:.2f} classes on average."
+        sentence += f" A shortlist has {stats.listed / stats.images:.2f} classes on average."
     return sentence
 
 
@@ -164,7 +164,7 @@ def _drift_table(comparison: Comparison) -> Table:
 
 def _shares_table(findings: Findings) -> Table:
     """Each class's share of the images, the largest change first."""
-    model, new = findings.survey.model, findings.class_shares
+    model, new = findings.stats.model, findings.class_shares
     columns = {"New, estimated" if findings.shares_are_estimated else "New": new}
     order = np.argsort(-new, kind="stable")
     if model.held_out:

@@ -1,1 +1,1 @@
-"""A calibrated model that stands alone: building it, storing it, predicting with it and exporting it."""
+"""A calibrated model that stands alone: predicting with it, storing it and exporting it."""

@@ -1,4 +1,4 @@
-"""The served computation after the backbone: features or given logits in; probabilities and verdicts out."""
+"""All that follows the backbone: from features or given logits to probabilities and decisions."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tst_utils.calibrators.base import CalibratedClassifier, features_in
+from tst_utils.calibrators.base import CalibratedClassifier, KeptLogits, features_in
 from tst_utils.data.predictions import calibrator_input
 from tst_utils.decisions.ood import OodScore
 from tst_utils.decisions.thresholds import Cutoffs, Thresholds
@@ -35,7 +35,7 @@ class Prediction:
 
 
 class BatchOutput(NamedTuple):
-    """For a batch. These are also the ONNX model's outputs, in this order."""
+    """The probabilities and decisions of a batch. These are also the ONNX model's outputs, in this order."""
 
     probabilities: Array
     abstain: Array
@@ -65,7 +65,7 @@ class BatchOutput(NamedTuple):
 
 
 def filled_to(batch: int, pixels: np.ndarray) -> np.ndarray:
-    """A short batch, with its own images repeated."""
+    """The batch, made up to this size by repeating its own images."""
     return pixels if len(pixels) >= batch else pixels[np.arange(batch) % len(pixels)]
 
 
@@ -75,31 +75,39 @@ def decision_of(abstain: Array, ood: Array) -> Array:
     return decision if ood is None else xp.where(ood, REJECT, decision)
 
 
+def decide(logits: Array, ood_score: Array, cutoffs: Cutoffs) -> BatchOutput:
+    """Apply the thresholds to calibrated logits. `ood_score` is None where the model has none."""
+    outputs = ModelOutputs(logits + cutoffs.class_bias)
+    abstain = cutoffs.abstains(outputs)
+    ood = None if ood_score is None else cutoffs.is_ood(ood_score)
+    decision, shortlist = decision_of(abstain, ood), cutoffs.shortlists(outputs)
+    return BatchOutput(outputs.probabilities, abstain, ood_score, ood, decision, shortlist)
+
+
 @dataclass(frozen=True)
 class Postprocessor:
+    """A calibrator, an OOD score and thresholds. Reports and PyTorch run it on arrays, and an export traces it."""
+
     classifier: CalibratedClassifier
     thresholds: Thresholds
     ood: OodScore | None = None
     """None where only logits are given."""
 
-    def probe(self, width: int) -> np.ndarray:
-        """Made-up input of the right shape: features, or else `width` log-probabilities."""
+    def probe(self, classes: int) -> np.ndarray:
+        """Made-up input of the right shape: features, or else log-probabilities."""
         if self.ood is not None:
             shape = PROBE_IMAGES, self.ood.width + 2 * sum(self.classifier.channels)
             return np.random.default_rng(0).random(shape, np.float32) / np.float32(self.ood.width**0.5)
+        base_logits = self.classifier.base_logits
+        width = base_logits.outputs.max() + 1 if isinstance(base_logits, KeptLogits) else classes
         return calibrator_input(3 * np.random.default_rng(0).standard_normal((PROBE_IMAGES, width)))
 
     def logits(self, values: np.ndarray) -> np.ndarray:
-        """Of the probabilities that are served."""
+        """The logits behind the probabilities that are served."""
         return self.classifier(values) + np.array(self.thresholds.class_bias, np.float32)
 
     def __call__(self, values: Array, cutoffs: Cutoffs | None = None) -> BatchOutput:
-        """An export passes the thresholds as tensors."""
+        """The outputs for a batch. An export passes the thresholds as `cutoffs` of tensors."""
         logits = self.classifier(values)
-        cutoffs = cutoffs or self.thresholds.cutoffs(logits.shape[1])
-        outputs = ModelOutputs(logits + cutoffs.class_bias)
-        abstain = cutoffs.abstains(outputs)
-        score = None if self.ood is None else self.ood(features_in(values, self.classifier.channels))
-        ood = None if score is None else cutoffs.is_ood(score)
-        decision = decision_of(abstain, ood)
-        return BatchOutput(outputs.probabilities, abstain, score, ood, decision, cutoffs.shortlists(outputs))
+        ood_score = None if self.ood is None else self.ood(features_in(values, self.classifier.channels))
+        return decide(logits, ood_score, cutoffs or self.thresholds.cutoffs(logits.shape[1]))

@@ -1,1 +1,0 @@
-"""`tst calibrate`, from a model with images or from predictions."""

@@ -1,0 +1,214 @@
+"""A user's images, divided for calibration and labelled with the classes that the model will serve."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from tst_utils.calibrators.base import Classifier, classifier_of
+from tst_utils.commands.load import LoadedModel
+from tst_utils.config.commands import CalibrateConfig
+from tst_utils.config.inputs import DataSettings
+from tst_utils.config.names import locate_dataset, same_dataset
+from tst_utils.console import Notes, ignore
+from tst_utils.data.classes import match_classes, match_further, outputs_by_name
+from tst_utils.data.groups import NO_GROUPS, TEST_FRACTION, stratified_split
+from tst_utils.data.images import ArraySource, ImageSet
+from tst_utils.data.listing import refuse_few_groups, refuse_twin_classes
+from tst_utils.data.splits import (
+    DataAccess,
+    Part,
+    Splits,
+    classes_of,
+    cut_by_groups,
+    fitted_classes,
+    note_groups,
+    with_groups,
+)
+from tst_utils.data.vocabulary import distinct_names
+from tst_utils.errors import TstError, some
+from tst_utils.parallel import Processes
+from tst_utils.storage.arrays import cached_array
+from tst_utils.storage.files import derive_seed, digest
+from tst_utils.training.run import Run
+from tst_utils.training.run_images import (
+    differing,
+    load_splits,
+    run_geometry,
+    run_traces,
+    stored_parts,
+    with_groups_of_run,
+)
+
+NARROW_SHARE = 1 / 3
+UNSEEN_SHARE = 0.01
+OOD_CHOOSING_SHARE, FEWEST_OOD_TO_DIVIDE = 1 / 3, 30
+
+
+def load_images(
+    model: LoadedModel, config: CalibrateConfig, notes: Notes, processes: Processes
+) -> tuple[Splits, DataAccess]:
+    """The splits `val`, `test` and perhaps `train`, with their groups. Those that are cut here share no group."""
+    assert config.data is not None
+    data, geometry, run = locate_dataset(config.data), model.backbone.preprocessing.geometry, model.run
+    if run:
+        access = run.data_access(config, processes)
+        asked_for = config.group_column or run.config.group_column
+        if asked_for != NO_GROUPS:  # New data may hold the people that the run learnt from.
+            config = replace(config, group_column=asked_for)
+        access = replace(access, layout=replace(access.layout, group_column=asked_for))
+    if run and (whole := _splits_of_run(run, data, access, config, notes)):
+        refuse_few_groups([part.source for part in whole.parts.values()], asked_for)
+        access = replace(access, limit=config.limit or run.config.limit)
+        splits = _own_images(run, whole, access, notes)
+    else:
+        access = DataAccess.of(config, processes)
+        parts = _parts(access, data)
+        if not run and (unread := parts["val"].source.unread_splits):  # A run knows its training images.
+            raise TstError(f"The model may have learnt from some of these images: {unread}")
+        refuse_few_groups([part.source for part in parts.values()], config.group_column)
+        refuse_twin_classes(() if config.as_is else classes_of(list(parts.values())))
+        splits = _new_images(run, access.load(data, parts, geometry), access, notes)
+    if len(classes := fitted_classes(splits.parts)) < 2:
+        raise TstError(f"{config.data} has a single class, '{classes[0]}'. Calibration needs at least two.")
+    return splits, access
+
+
+def _parts(access: DataAccess, data: str) -> dict[str, Part]:
+    """The splits: `val` for the fit and the choice, `test` for the report, and `train`, if given, for heads."""
+    parts = {split: Part.whole(source, by_groups=True) for split, source in access.sources(data).items()}
+    if len(parts) == 1:
+        test, val = parts.popitem()[1].divide(TEST_FRACTION, access.split_seed, "test")
+        return {"val": val, "test": test}
+    if "val" not in parts:
+        parts["test"] = parts["test"].only(parts["train"].classes)  # Half of it will calibrate, but brings no class.
+    if "val" not in parts or "test" not in parts:
+        # The model may have learnt from `train`, so the missing split is cut from the other one.
+        held_out = parts.pop("val", None) or parts.pop("test")
+        parts["val"], parts["test"] = held_out.divide(0.5, access.split_seed, "val")
+    return {split: parts[split] for split in ("train", "val", "test") if split in parts}
+
+
+def _splits_of_run(run: Run, data: str, access: DataAccess, config: CalibrateConfig, notes: Notes) -> Splits | None:
+    """The run's splits, if `data` is what it was trained on, or a copy of that. The test split has no say."""
+    geometry, fitted = run_geometry(run), ("train", "val")
+    if same_dataset(data, run.config.dataset):
+        return load_splits(run, access, notes.warn, fitted)
+    access = replace(access, layout=DataSettings.of(config))
+    if "train" not in (sources := access.sources(data)):
+        return None
+    parts = stored_parts(run, access.divide(data, sources))
+    spare = [
+        len(parts[name].limited(access.limit, access.split_seed).rows) - run.split[name]["images"] for name in fitted
+    ]
+    if min(spare) < 0 or (max(spare) > 0 and not access.skip_damaged):
+        return None
+    if not all(set(part.source.classes) & set(run.classes) for part in parts.values()):
+        return None
+    access = replace(access, skip_damaged=access.skip_damaged or config.skip_damaged)
+    splits = access.load(data, parts, geometry, run.classes)
+    return None if differing(run, splits, "rows", fitted) or differing(run, splits, "pixels", fitted) else splits
+
+
+def _with_half_of_test_in_val(splits: Splits, access: DataAccess) -> Splits:
+    """A run's val images picked its epoch, so only images from its test split can prove a promise."""
+    val, test = splits.sets["val"], splits.sets["test"]
+    rows, _ = stratified_split(test.labels, 0.5, access.split_seed, "val", groups=test.groups)
+    both = val, test.subset(rows)
+    path = access.cache / "images" / f"{digest(*(images.digest for images in both))}.npy"
+    store = cached_array(path, len(val) + len(rows), lambda: (block for images in both for block in images.blocks()))
+    labels = np.concatenate([images.labels for images in both])
+    joined = ImageSet(store, np.arange(len(store)), labels, groups=np.concatenate([own.grouping for own in both]))
+    part = Part.whole(ArraySource("the calibration images", store, labels, splits.classes))
+    splits = splits.without({"test": np.isin(range(len(test)), rows)})
+    return replace(splits, sets=splits.sets | {"val": joined}, parts=splits.parts | {"val": part})
+
+
+def _own_images(run: Run, whole: Splits, access: DataAccess, notes: Notes) -> Splits:
+    """The run's own splits. Any other division would calibrate the model on images that it learnt from."""
+    splits = with_groups(whole, run_traces(run, whole))
+    note_groups(splits, notes.warn)
+    if not splits.may_prove.all():
+        splits = _with_half_of_test_in_val(splits, access)
+    return splits.limited(access.limit, access.split_seed)
+
+
+def _new_images(run: Run | None, splits: Splits, access: DataAccess, notes: Notes) -> Splits:
+    splits = with_groups_of_run(run, splits, access, notes.warn) if run else with_groups(splits, {})
+    splits = cut_by_groups(splits, access.split_seed)
+    note_groups(splits, notes.warn)
+    return splits
+
+
+def align_classes(model: LoadedModel, splits: Splits, keep_all: bool, notes: Notes) -> tuple[Classifier | None, Splits]:
+    """The model's own classifier if it has these classes, and the images labelled with the classes to serve.
+
+    The test split has no say in them. Its images of other classes get the label -1.
+    """
+    fitted = fitted_classes(splits.parts)
+    _check_matchable(model, fitted)
+    matched = match_classes(fitted, model.outputs, notes.warn)
+    if matched is None or model.outputs is None:
+        return None, _relabelled(splits, fitted, {name: label for label, name in enumerate(fitted)})
+    keep_all = keep_all or not _is_narrower_task(splits, len(matched), len(model.outputs))
+    kept = list(range(len(model.outputs))) if keep_all else sorted(matched)
+    if absent := [name.partition(",")[0] for index, name in enumerate(model.outputs) if index not in kept]:
+        notes.warn(
+            f"The data has only {len(kept):,} of the model's {len(model.outputs):,} classes, so the others are "
+            f"dropped: {some(absent)}. --keep-all-classes keeps them."
+        )
+    classifier = classifier_of(model.backbone, kept)
+    # The data's spelling wins over the model's list of synonyms, and over a bare output number.
+    spelt = {index: name for index, name in zip(matched, fitted, strict=True) if not name.isdecimal()}
+    classes = distinct_names([spelt.get(index, model.outputs[index]) for index in kept])
+    output_of = match_further(splits.classes, dict(zip(fitted, matched, strict=True)), model.outputs)
+    label_of = {name: kept.index(output) for name, output in output_of.items() if output in kept}
+    return classifier, _relabelled(splits, classes, label_of)
+
+
+def _is_narrower_task(splits: Splits, present: int, outputs: int) -> bool:
+    """Whether the data is about a few of the model's classes, and is no mere sample that misses the others."""
+    labels = np.concatenate([images.labels for split, images in splits.sets.items() if split != "test"])
+    # By Good and Turing, images of unseen classes are about as common as those that are alone in their class.
+    alone = np.sum(np.bincount(labels) == 1)
+    return present <= NARROW_SHARE * outputs and alone <= max(1, UNSEEN_SHARE * len(labels))
+
+
+def _check_matchable(model: LoadedModel, classes: tuple[str, ...]) -> None:
+    """A new classifier is no answer to names that were forgotten, and it needs features."""
+    if not (unmatched := outputs_by_name(classes, model.outputs or (), ignore)[1]):
+        return
+    if model.needs_names or not (model.outputs or model.backbone.has_features):
+        raise TstError(
+            f"Nothing says which of the model's outputs are {some(unmatched)}. Name its {model.backbone.classes} "
+            "classes with --classes FILE, one a line in the order of the outputs. "
+            "With a single output, the negative class comes first. Numbered classes count from 0."
+        )
+    if not model.backbone.has_features:
+        raise TstError(
+            f"The model has no class {some(unmatched)}, only {some(model.outputs or ())}, and no features for a "
+            "new classifier. Check --classes and the data's labels."
+        )
+
+
+def _relabelled(splits: Splits, classes: tuple[str, ...], label_of: dict[str, int]) -> Splits:
+    labels = np.array([label_of.get(name, -1) for name in splits.classes])
+    sets = {split: replace(images, labels=labels[images.labels]) for split, images in splits.sets.items()}
+    tested = [splits.classes[label] for label in np.unique(splits.sets["test"].labels)]
+    test_only = (*splits.test_only, *(name for name in tested if name not in label_of))
+    return replace(splits, sets=sets, classes=classes, test_only=test_only)
+
+
+def divide_ood(sets: Mapping[str, ImageSet], seed: int) -> tuple[dict[str, ImageSet], dict[str, ImageSet]]:
+    """The parts of the OOD sets that choose the served score, and the parts to report on. Copies stay together."""
+    choosing, reported = {}, dict(sets)
+    for name, images in sets.items():
+        distinct = np.unique(images.fingerprints)
+        if len(distinct) >= FEWEST_OOD_TO_DIVIDE:
+            generator = np.random.default_rng(derive_seed("split", seed, "ood"))
+            chooses = np.isin(
+                images.fingerprints, generator.permutation(distinct)[: int(OOD_CHOOSING_SHARE * len(distinct))]
+            )
+            choosing[f"{name}, to choose"] = images.subset(np.flatnonzero(chooses))
+            reported[name] = images.subset(np.flatnonzero(~chooses))
+    return choosing, reported

@@ -1,1 +1,0 @@
-"""`tst check`: a shipped model on new images or new predictions."""
