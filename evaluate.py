@@ -39,7 +39,7 @@ from tst_utils.report.tables import headline_tables
 from tst_utils.report.verdict import verdict
 from tst_utils.storage.files import remove, remove_partial_files, writing
 from tst_utils.storage.ownership import REPORT_MARKER, check_made_by_report
-from tst_utils.training.features import Workspace
+from tst_utils.training.features import LoadedRun
 from tst_utils.training.run import Run
 from tst_utils.training.runtime import Runtime
 from tst_utils.training.stored_head import head_events
@@ -64,19 +64,19 @@ def evaluate_run(run: Run, config: EvalConfig, runtime: Runtime, trust: Trust) -
     config, notes = config.with_located_code(), Notes()
     heads = usable_heads(run, config, trust, notes.warn)
     check_requests(run, config, heads)
-    workspace = Workspace(run, config, runtime, trust, for_testing=True)
-    notes.lines += workspace.notes.lines
-    dataset, splits, access, geometry = run.config.dataset, workspace.splits, workspace.access, workspace.geometry
+    loaded_run = LoadedRun(run, config, runtime, trust, for_testing=True)
+    notes.lines += loaded_run.notes.lines
+    dataset, splits, access, geometry = run.config.dataset, loaded_run.splits, loaded_run.access, loaded_run.geometry
     ood = load_ood(dataset, config.ood, access, geometry, notes.warn)
     shift_name, shift = load_shift(dataset, config.shift, config.corruptions, splits, access, geometry, notes.warn)
 
     # Fit: each calibrator on the validation set. The base model and the heads are taken as they are.
-    predictors = run_predictors(workspace, heads, config, notes.warn)
+    predictors = run_predictors(loaded_run, heads, config, notes.warn)
 
     # Score: the backbone sees each image once, and once more if a head re-estimated its batch norm.
     with_hooks = any(predictor.reads_layers for predictor in predictors)
     features = {
-        reestimated_bn: extract_features(workspace, ood, shift, reestimated_bn, with_hooks)
+        reestimated_bn: extract_features(loaded_run, ood, shift, reestimated_bn, with_hooks)
         for reestimated_bn in sorted({predictor.reestimated_bn for predictor in predictors})
     }
     models = [(predictor, features[predictor.reestimated_bn]) for predictor in predictors]
@@ -102,7 +102,7 @@ def evaluate_run(run: Run, config: EvalConfig, runtime: Runtime, trust: Trust) -
         descriptions=descriptions_in(notes.lines),
         settings={
             "training": run.environments,
-            "evaluation": {"precision": workspace.precision, **runtime.describe(), "resamples": config.resamples},
+            "evaluation": {"precision": loaded_run.precision, **runtime.describe(), "resamples": config.resamples},
             "classes": list(run.classes),
         },
     )
@@ -121,17 +121,17 @@ def check_requests(run: Run, config: EvalConfig, heads: list[UsableHead]) -> Non
 
 
 def extract_features(
-    workspace: Workspace, ood: dict[str, ImageSet], shift: dict[str, ImageSet], reestimated_bn: bool, with_hooks: bool
+    loaded_run: LoadedRun, ood: dict[str, ImageSet], shift: dict[str, ImageSet], reestimated_bn: bool, with_hooks: bool
 ) -> EvaluationSets:
-    store = workspace.store(reestimated_bn, with_hooks)
-    stored = store.of_all(workspace.splits.sets | ood | shift)
+    store = loaded_run.store(reestimated_bn, with_hooks)
+    stored = store.of_all(loaded_run.splits.sets | ood | shift)
     # As in the paper, the train NLL is over the official training set, its validation part included.
-    train = [stored["train"], stored["val"]] if workspace.splits.val_from_train else [stored["train"]]
+    train = [stored["train"], stored["val"]] if loaded_run.splits.val_from_train else [stored["train"]]
     ood_scores = []
     if ood:
         classifier = LastLayer.of(store.backbone.classifier)
         ood_scores = fit_ood_scores(
-            workspace.reference(reestimated_bn), with_mahalanobis=True, weights=weights_of(classifier)
+            loaded_run.reference(reestimated_bn), with_mahalanobis=True, weights=weights_of(classifier)
         )
     return EvaluationSets(
         stored["test"],

@@ -30,7 +30,7 @@ from torch.optim import Optimizer
 
 from tst_utils.console import progress, say, show
 from tst_utils.data.augment import Batches, draw_augmentation
-from tst_utils.data.splits import DataAccess, fitted_classes
+from tst_utils.data.splits import DatasetLoader, fitted_classes
 from tst_utils.errors import TstError
 from tst_utils.models.backbone import Backbone
 from tst_utils.models.build import new_backbone
@@ -56,10 +56,10 @@ from tst_utils.training.recipe import learning_rate, make_optimizer, say_expecte
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import training_splits
 from tst_utils.training.runtime import (
+    CompileMode,
     GraphedStep,
     Runtime,
-    SpeedUps,
-    choose_speed_ups,
+    choose_compile_mode,
     compiled,
     explaining_out_of_memory,
 )
@@ -91,12 +91,12 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
     """Set up, loop and save. `earlier` is the unfinished run in the folder, if there is one."""
     # Settings
     recipe, precision, device = config.full_recipe, runtime.precision(config.precision), runtime.device
-    speed_ups = SpeedUps()
+    compile_mode = CompileMode()
     if config.compile:
-        speed_ups = choose_speed_ups(runtime, graph_obstacle(config, runtime), wants_both=True)
+        compile_mode = choose_compile_mode(runtime, graph_obstacle(config, runtime), wants_both=True)
 
     # Data: the files and their classes. The images are decoded below, at the size that the model takes.
-    access = DataAccess.of(config, runtime)
+    access = DatasetLoader.of(config, runtime)
     parts = access.divide(config.dataset, access.sources(config.dataset), by_groups=not earlier)
     classes = earlier.classes if earlier else fitted_classes(parts)
     if len(classes) < 2:
@@ -135,11 +135,11 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
 
     # The step. The container takes Accelerate's wrappers, which leaves the backbone itself plain.
     model, optimizer = accelerator.prepare(nn.Sequential(backbone), optimizer)
-    if speed_ups.kernels:
+    if compile_mode.kernels:
         model = compiled(model)
     update: Callable[..., tuple[Tensor, Tensor]]
     update = partial(train_step, accelerator, model, optimizer, loss_function, config.grad_accum)
-    if speed_ups.graph:
+    if compile_mode.graph:
         update = GraphedStep(update, optimizer)
 
     if recipe.epochs == 0:  # The given weights are adopted as they are.
@@ -262,7 +262,7 @@ def validate(
 
 def new_accelerator(run: Run, backbone: Backbone, precision: str, runtime: Runtime) -> Accelerator:
     AcceleratorState._reset_state()  # It keeps one precision for a process's life, and a study trains many bases.
-    has_spare_parameters = run.config.pretrained or backbone.foreign  # Such as a mask token, which is never used.
+    has_spare_parameters = run.config.pretrained or backbone.is_users_code  # Such as a mask token, which is never used.
     return Accelerator(
         cpu=not runtime.on_gpu,
         mixed_precision="no" if precision == "fp32" else precision,

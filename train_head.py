@@ -48,21 +48,21 @@ from tst_utils.training.checkpoint import (
     restore_checkpoint,
     save_checkpoint,
 )
-from tst_utils.training.features import Workspace
+from tst_utils.training.features import LoadedRun
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import check_unchanged
 from tst_utils.training.runtime import (
+    CompileMode,
     GraphedStep,
     Runtime,
-    SpeedUps,
-    choose_speed_ups,
+    choose_compile_mode,
     compiled,
     explaining_out_of_memory,
 )
 from tst_utils.training.stored_head import StoredHead, head_events, head_folder, head_to_continue
 from tst_utils.training.tracking import Meter, tagged
 
-NO_SPEED_UPS = SpeedUps()
+EAGER = CompileMode()
 Figures = list[dict[str, float]]
 """An epoch's figures by name, for each seed."""
 
@@ -111,21 +111,21 @@ def train(config: HeadConfig, run: Run, runtime: Runtime, trust: Trust) -> Store
     """Set up the folder and the features, and train the unfinished seeds, a group at a time."""
     # Settings. A head's kernels are small, so a graph gains nearly all that there is, and takes no time to compile.
     obstacle = "a head or a loss of your own" if config.code_digests() else None
-    speed_ups = choose_speed_ups(runtime, obstacle, wants_both=False) if config.compile else NO_SPEED_UPS
+    compile_mode = choose_compile_mode(runtime, obstacle, wants_both=False) if config.compile else EAGER
 
     # Model: its shape, and its folder
-    workspace = Workspace(run, config, runtime, trust)
-    shape = HeadShape.of(config, workspace.backbone.classifier.in_features, len(run.classes))
+    loaded_run = LoadedRun(run, config, runtime, trust)
+    shape = HeadShape.of(config, loaded_run.backbone.classifier.in_features, len(run.classes))
     head = StoredHead(
         head_folder(run.folder, config.label),
         config,
         shape.features,
         shape.classes,
         run.weights_digest,
-        environment={"precision": workspace.precision, **runtime.describe()},
+        environment={"precision": loaded_run.precision, **runtime.describe()},
         code=config.code_digests(),
     )
-    store, sets, views = workspace.store(config.reestimate_bn), workspace.splits.sets, config.view_list(run.config)
+    store, sets, views = loaded_run.store(config.reestimate_bn), loaded_run.splits.sets, config.view_list(run.config)
     store.require_room([(sets["val"], None), *((sets["train"], view) for view in views)])
     stored_seeds = len(head.unfinished()) + shape.group_size
     require_disk(run.folder, STORED_BYTES_A_PARAMETER * shape.parameters * stored_seeds, "Training the head")
@@ -144,13 +144,13 @@ def train(config: HeadConfig, run: Run, runtime: Runtime, trust: Trust) -> Store
     def train_own_groups() -> None:
         for seeds in runtime.share(groups):
             with explaining_out_of_memory("Pass a smaller --batch-size, --latent-dim or --train-samples."):
-                train_group(HeadTrainer(config, shape, seeds, viewed, val, runtime), speed_ups, head, run)
+                train_group(HeadTrainer(config, shape, seeds, viewed, val, runtime), compile_mode, head, run)
 
     runtime.together(train_own_groups)
     return head
 
 
-def train_group(trainer: HeadTrainer, speed_ups: SpeedUps, head: StoredHead, run: Run) -> None:
+def train_group(trainer: HeadTrainer, compile_mode: CompileMode, head: StoredHead, run: Run) -> None:
     """Run a group of seeds to its end, with events and checkpoints, and store each seed's best weights."""
     trainer.resume(head)
     config, label = trainer.config, f"{head.name}, seeds {format_seeds(trainer.seeds)}"
@@ -162,7 +162,7 @@ def train_group(trainer: HeadTrainer, speed_ups: SpeedUps, head: StoredHead, run
         stop = stack.enter_context(StopRequest())
         checkpoints = CheckpointSchedule(partial(trainer.save_checkpoint, head), config.checkpoint_minutes, stop)
         learning = trainer.learning  # As it was when the epoch began, so that a seed's last epoch is logged too.
-        for training, validation in epochs(trainer, speed_ups):
+        for training, validation in epochs(trainer, compile_mode):
             for writer, *figures in itertools.compress(zip(writers, training, validation, strict=True), learning):
                 for tag, value in tagged(*figures).items():
                     writer.add_scalar(tag, value, trainer.epoch)
@@ -176,11 +176,11 @@ def train_group(trainer: HeadTrainer, speed_ups: SpeedUps, head: StoredHead, run
     trainer.save_best(head)
 
 
-def epochs(trainer: HeadTrainer, speed_ups: SpeedUps = NO_SPEED_UPS) -> Iterator[tuple[Figures, Figures]]:
+def epochs(trainer: HeadTrainer, compile_mode: CompileMode = EAGER) -> Iterator[tuple[Figures, Figures]]:
     """Train to the end, and yield each epoch's training and validation figures. `tst calibrate` runs this loop too."""
-    objective = compiled(trainer.stack.objective) if speed_ups.kernels else trainer.stack.objective
+    objective = compiled(trainer.stack.objective) if compile_mode.kernels else trainer.stack.objective
     step: Callable[..., Objective] = partial(train_step, trainer, objective)
-    if speed_ups.graph:
+    if compile_mode.graph:
         step = GraphedStep(step, trainer.optimizer)
     while not trainer.finished:
         with trainer.stack.training_epoch(trainer.epoch):

@@ -63,7 +63,7 @@ def starting_model(run: Run, stage: int) -> nn.Module:
         model.load_state_dict(backbone.network.state_dict())
     if stage == 2:
         head = first_head(backbone.classifier.in_features, len(run.classes))
-        model.requires_grad_(False).set_submodule(backbone.reading.layers[-1], head)
+        model.requires_grad_(False).set_submodule(backbone.interface.layers[-1], head)
     return model.to(DEVICE).train(stage == 1)
 
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from tst_utils import Preprocessing
-from tst_utils.data.image_tables import built_in_parquet
+from tst_utils.data.datasets import built_in_parquet
 
 PREPROCESSING = Preprocessing.of(32, mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225])
 CALIBRATION_ROWS = 5000

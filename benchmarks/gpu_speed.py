@@ -45,7 +45,7 @@ from tst_utils.scripts.train_head import HeadTrainer, train_group
 from tst_utils.serving.postprocess import Postprocessor
 from tst_utils.serving.torch_backend import TorchBackend
 from tst_utils.training.run import Run
-from tst_utils.training.runtime import Runtime, SpeedUps, compiled, has_compiler, tune_process
+from tst_utils.training.runtime import CompileMode, Runtime, compiled, has_compiler, tune_process
 from tst_utils.training.stored_head import StoredHead
 from tst_utils.training.tracking import read_curves
 
@@ -170,7 +170,7 @@ class Benchmark:
                 trainer = HeadTrainer(
                     config, HeadShape.of(config, width, CLASSES), range(SEEDS), views, val, self.runtime
                 )
-                train_group(trainer, SpeedUps(graph=graph), head, run)
+                train_group(trainer, CompileMode(graph=graph), head, run)
                 seconds[method, graph] = time.perf_counter() - started
         layers = nn.Linear(width, 3 * LATENT_DIM), nn.ReLU(), nn.Linear(3 * LATENT_DIM, LATENT_DIM)
         plain = nn.Sequential(*layers, nn.Linear(LATENT_DIM, CLASSES)).to(self.device)

@@ -101,11 +101,6 @@ def brief_heads(monkeypatch):
 
 
 @pytest.fixture
-def onnx_copies():
-    """This does nothing: every folder gets its ONNX model."""
-
-
-@pytest.fixture
 def backbone_passes(monkeypatch):
     """The size of every batch that goes through a backbone for its features, in PyTorch."""
     import torch

@@ -81,14 +81,14 @@ def mean_result(folder, model, data, metric, mc_samples=""):
     return np.mean([value for (name, _, *rest), value in results(folder).items() if (name, *rest) == wanted])
 
 
-def workspace_of(run):
+def load_run(run):
     from tst_utils.config.stages import EvalConfig
     from tst_utils.plugins import Trust
-    from tst_utils.training.features import Workspace
+    from tst_utils.training.features import LoadedRun
     from tst_utils.training.run import Run
     from tst_utils.training.runtime import Runtime
 
-    return Workspace(Run.open(run), EvalConfig(run=run), Runtime(), Trust(everything=True))
+    return LoadedRun(Run.open(run), EvalConfig(run=run), Runtime(), Trust(everything=True))
 
 
 def overconfident_logits(images=3000, classes=5, temperature=3, seed=0):

@@ -11,7 +11,7 @@ from helpers import encode, random_images, refusal, training
 
 from tst_utils.config.inputs import DataSettings
 from tst_utils.data.preprocessing import Geometry
-from tst_utils.data.splits import DataAccess
+from tst_utils.data.splits import DatasetLoader
 
 HUB = {
     "cifar10": ("plain_text", "img", "label", "test", 32),
@@ -24,7 +24,7 @@ CLASSES = list("0123456789")
 
 def sources_of(place, data_dir=None, **flags):
     """The splits that the data has. A command would have to run a model to show them."""
-    return DataAccess(data_dir, layout=DataSettings(**flags)).sources(str(place))
+    return DatasetLoader(data_dir, layout=DataSettings(**flags)).sources(str(place))
 
 
 def read(place, **flags):
@@ -46,7 +46,7 @@ def refused(place, *words):
 
 def load(place, data_dir=None, size=(8, 8), **options):
     """The decoded splits that training would get."""
-    access = DataAccess(data_dir, **options)
+    access = DatasetLoader(data_dir, **options)
     return access.load(str(place), access.divide(str(place), access.sources(str(place))), Geometry(size))
 
 

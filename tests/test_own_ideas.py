@@ -12,13 +12,13 @@ from helpers import (
     contents,
     doc_blocks,
     edit_record,
+    load_run,
     mean_result,
     overconfident_logits,
     refusal,
     results,
     run_tst,
     same_tensors,
-    workspace_of,
 )
 from PIL import Image
 
@@ -62,7 +62,7 @@ def test_the_pages_commands_run_and_give_each_idea_a_full_row(idea):
     assert "--trust-code" in refusal("export", run, "--out", "model")
     run_tst("export", run, "--head", "idea.py:MatchAccuracy", "--out", "model", "--trust-code")
     idea.unlink()
-    test, model = workspace_of(run).splits.sets["test"], tst_utils.load("model")  # As ONNX it needs no code.
+    test, model = load_run(run).splits.sets["test"], tst_utils.load("model")  # As ONNX it needs no code.
     answers = [model.predict(Image.fromarray(pixels)).probabilities for pixels in test.read(0, 600)]
     nll = -np.log([answer[model.classes[label]] for answer, label in zip(answers, test.labels, strict=True)])
     assert nll.mean() == pytest.approx(mean_result(run, "MatchAccuracy", "test", "nll"), rel=1e-4)

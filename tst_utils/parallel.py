@@ -136,8 +136,8 @@ class SharedContext:
 
 
 # Threads take turns: features are caught by a hook on the shared network, and cuDNN's settings are global.
-NETWORK = threading.RLock()
-DECIDER = threading.RLock()  # A user's calibrator need not be safe in threads.
+NETWORK_LOCK = threading.RLock()
+POSTPROCESSOR_LOCK = threading.RLock()  # A user's calibrator need not be safe in threads.
 _FIRST_PROCESS = os.getpid()
 _SESSIONS: weakref.WeakSet[object] = weakref.WeakSet()
 
@@ -149,7 +149,7 @@ def one_thread_after_a_fork() -> None:
 
 
 @contextmanager
-def taking_turns(at: AbstractContextManager[bool] = NETWORK) -> Iterator[None]:
+def taking_turns(at: AbstractContextManager[bool] = NETWORK_LOCK) -> Iterator[None]:
     """Hold a lock on a shared model, and make torch safe to call."""
     with at:
         one_thread_after_a_fork()
@@ -183,6 +183,6 @@ def _never_free_sessions() -> None:
 
 if hasattr(os, "register_at_fork"):
     # A fork takes its turn too. Else the child would inherit a lock, and a hook, of a thread that it does not have.
-    for lock in (NETWORK, DECIDER):
+    for lock in (NETWORK_LOCK, POSTPROCESSOR_LOCK):
         os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
     os.register_at_fork(after_in_child=_never_free_sessions)

@@ -18,8 +18,8 @@ from tst_utils.config.commands import CalibrateConfig
 from tst_utils.config.names import SEVERITIES, SYNTHETIC
 from tst_utils.console import Notes
 from tst_utils.data.corruptions import CorruptedSet
+from tst_utils.data.datasets import built_in_parquet
 from tst_utils.data.feature_set import FeatureSet
-from tst_utils.data.image_tables import built_in_parquet
 from tst_utils.data.images import ImageSet
 from tst_utils.decisions.ood import TITLES
 from tst_utils.metrics.intervals import Resampled, resample
@@ -43,7 +43,7 @@ class Job:
         self.input = ImageInput(config, LoadedModel.of(config, runtime, *from_python), runtime, notes)
         self.features, self.test = self.input.extract()
         self.choice = fit_and_choose(self.features, config.split_seed, notes, config.shift_aware)
-        self.store = self.input.store.tapped
+        self.store = self.input.store.hooked
 
 
 @dataclass(frozen=True)

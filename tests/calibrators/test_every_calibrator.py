@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_onnx_agrees, encode, in_pytorch, mean_result, run_tst, workspace_of
+from helpers import assert_onnx_agrees, encode, in_pytorch, load_run, mean_result, run_tst
 
 import tst_utils
 from tst_utils.registry import CALIBRATORS
@@ -14,7 +14,7 @@ def test_it_is_fitted_saved_loaded_and_exported_with_the_answers_that_are_report
     promise = "--error-rate", 0.5, "--coverage", 0.8, "--per-class"
     run_tst("export", evaluated_run, "--head", row, *promise, "--out", out)
 
-    test = workspace_of(evaluated_run).splits.sets["test"]
+    test = load_run(evaluated_run).splits.sets["test"]
     files = [encode(image) for image in test.read(0, len(test))]
     served = np.array([list(answer.probabilities.values()) for answer in tst_utils.load(out).predict_many(files)])
     nll = -np.log(served[np.arange(len(test)), test.labels]).mean()

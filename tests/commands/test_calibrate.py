@@ -11,6 +11,7 @@ from helpers import (
     contents,
     fingerprint,
     image_counts,
+    load_run,
     mean_result,
     record_of,
     refusal,
@@ -18,7 +19,6 @@ from helpers import (
     run_tst,
     set_aside,
     training,
-    workspace_of,
     write_class_folders,
 )
 from safetensors.torch import load_file, save_file
@@ -169,7 +169,7 @@ def test_a_run_is_calibrated_on_its_own_validation_images_whatever_the_path_and_
     run_tst(*training(images, run))
     words = "calibrate", "--model", run, "--limit", 21, "--error-rate", 0.5, *NO_ONNX, "--out", out, "--data"
     run_tst(*words, images)
-    val, test = (set(workspace_of(run).splits.sets[name].fingerprints.tolist()) for name in ("val", "test"))
+    val, test = (set(load_run(run).splits.sets[name].fingerprints.tolist()) for name in ("val", "test"))
     used, proving = calibration_images(out), set(map(fingerprint, set_aside(out, sorted(images.rglob("*.png")))))
     assert (len(used), used - test < val) == (21, True)
     assert set() < proving <= used & test  # The validation images picked the epoch.

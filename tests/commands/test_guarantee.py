@@ -19,6 +19,7 @@ from helpers import (
     assert_onnx_agrees,
     call_tst,
     contents,
+    load_run,
     mean_result,
     overconfident_logits,
     record_of,
@@ -26,7 +27,6 @@ from helpers import (
     run_tst,
     set_aside,
     training,
-    workspace_of,
     write_class_folders,
 )
 from safetensors.numpy import load_file
@@ -173,7 +173,7 @@ def test_a_served_run_proves_its_rate_on_its_test_images(stored_run, images, tmp
     model = tst_utils.load(tmp_path / "model")
     assert model.guaranteed
     assert "answer" in {answer.decision for answer in model.predict_many(files)}
-    test_labels = workspace_of(stored_run).splits.sets["test"].labels.tolist()
+    test_labels = load_run(stored_run).splits.sets["test"].labels.tolist()
     held_out = iter(test_labels)
     assert all(label in held_out for label in load_file(tmp_path / "model/held-out.safetensors")["labels"])
     words = "export", tmp_path / "model", "--error-rate", 0.002, "--onnx", tmp_path / "strict.onnx"

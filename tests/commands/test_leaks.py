@@ -19,13 +19,13 @@ from helpers import (
     encode,
     fingerprint,
     image_counts,
+    load_run,
     random_images,
     record_of,
     refusal,
     run_tst,
     same_tensors,
     training,
-    workspace_of,
     write_class_folders,
 )
 from PIL import Image
@@ -55,7 +55,7 @@ def calibrated_sizes(run, data, out, *flags, status=None):
 def test_images_that_a_run_trained_on_never_calibrate_it(tmp_path, released):
     images, run = write_class_folders(tmp_path / "images", 60), tmp_path / "run"
     run_tst(*training(images, run))
-    trained = set(map(fingerprint, workspace_of(run).splits.sets["train"].read(0, 999)))
+    trained = set(map(fingerprint, load_run(run).splits.sets["train"].read(0, 999)))
     copy = shutil.copytree(images, tmp_path / "copy")
     Image.new("RGB", (32, 32), "red").save(copy / "Coat/0.png")
     if released:
@@ -78,7 +78,7 @@ def test_built_in_training_images_are_known_in_a_folder_at_another_input_size(tm
     run = tmp_path / "run"
     flags = "--model", "wrn-10-1", "--image-size", 16, "--dataset", "demo", "--limit", 900, "--epochs", 1
     run_tst("train-base", *flags, "--out", run)
-    trained = {image.tobytes() for image in workspace_of(run).splits.sets["train"].read(0, 999)}
+    trained = {image.tobytes() for image in load_run(run).splits.sets["train"].read(0, 999)}
     images = write_class_folders(tmp_path / "images", 40, part="train")
     expected = sum(Image.open(file).tobytes() in trained for file in images.rglob("*.png"))
     calibrated_sizes(run, images, tmp_path / "model")
@@ -207,7 +207,7 @@ def test_a_run_inherits_the_training_images_of_the_weights_that_it_starts_from(i
         "--init-weights",
         tmp_path / "first/model.safetensors",
     )
-    first, second = (workspace_of(tmp_path / name).splits for name in ("first", "second"))
+    first, second = (load_run(tmp_path / name).splits for name in ("first", "second"))
     assert 0 < len(second.parts["val"].rows) < len(first.parts["val"].rows)
     assert not set(second.parts["val"].rows) & set(first.parts["train"].rows)
 

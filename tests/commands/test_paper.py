@@ -1,7 +1,7 @@
 """The study's own CNN on real CIFAR-10."""
 
 import pytest
-from helpers import LAUNCH, finish, mean_result, run_tst, start, workspace_of
+from helpers import LAUNCH, finish, load_run, mean_result, run_tst, start
 
 from tst_utils.calibrators.base import FitInputs, LastLayer, fit_calibrator
 
@@ -36,9 +36,9 @@ def test_the_published_cnn_gives_the_papers_row(published_cnn):
 
 
 def test_the_truncated_fit_stops_where_the_published_code_does(published_cnn):
-    workspace = workspace_of(published_cnn)
-    test = workspace.store().of(workspace.splits.sets["test"], "test")
-    layer = LastLayer.of(workspace.backbone.classifier)
+    loaded_run = load_run(published_cnn)
+    test = loaded_run.store().of(loaded_run.splits.sets["test"], "test")
+    layer = LastLayer.of(loaded_run.backbone.classifier)
     fit_inputs = FitInputs(test, 10, lambda features: 3 * layer(features))
     truncated, converged = (
         fit_calibrator(name, fit_inputs, print).calibrator for name in ("temperature-truncated", "temperature")

@@ -15,7 +15,7 @@ from prediction_forms import draw, random_predictions, write_table
 from tst_utils import TstError
 from tst_utils.config.inputs import DataSettings
 from tst_utils.data.preprocessing import Geometry
-from tst_utils.data.splits import DataAccess
+from tst_utils.data.splits import DatasetLoader
 
 SECONDS = float(os.environ.get("TST_FUZZ_SECONDS", "0"))
 FIRST_SEED = int(os.environ.get("TST_FUZZ_SEED", "0"))
@@ -128,7 +128,7 @@ def fuzz_data(folder, random):
     if path.is_dir() and random.random() < 0.2:
         shutil.make_archive(folder / "data", "tar", root)
         path = damage(folder / "data.tar", random)
-    access = DataAccess(cache_dir=folder / "cache", layout=DataSettings(**pick(random, DATA_FLAGS)))
+    access = DatasetLoader(cache_dir=folder / "cache", layout=DataSettings(**pick(random, DATA_FLAGS)))
     try:
         for source in access.sources(str(path)).values():
             source.load(np.arange(len(source.labels)), Geometry((4, 4)), access.cache)

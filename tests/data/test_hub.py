@@ -10,7 +10,7 @@ import pytest
 from helpers import LAUNCH_TWO, encode, finish, random_images, refusal, results, run_tst, start
 from layouts import pixels_of, refused, sources_of, write_hub_layout
 
-from tst_utils.data.splits import DataAccess
+from tst_utils.data.splits import DatasetLoader
 
 CARD = """---
 configs:
@@ -60,7 +60,7 @@ def test_a_hub_id_names_a_configuration_and_only_its_used_splits_are_fetched(hub
 
 
 def test_an_ood_set_fetches_its_last_split_alone(hub, pets, tmp_path):
-    assert np.array_equal(pixels_of(DataAccess().ood_source(f"{pets}:small")), random_images(20, 8, 1))
+    assert np.array_equal(pixels_of(DatasetLoader().ood_source(f"{pets}:small")), random_images(20, 8, 1))
     assert hub.fetched() == ["small/test-0.parquet"]
 
 

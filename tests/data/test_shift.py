@@ -14,7 +14,7 @@ from layouts import write_torchvision_layout
 from tst_utils import TstError, __version__
 from tst_utils.config.names import OFFICIAL, corruption_names
 from tst_utils.data.shift import BENCHMARKS, official_sets
-from tst_utils.data.splits import DataAccess
+from tst_utils.data.splits import DatasetLoader
 
 FOG = random_images(50, seed=OFFICIAL.index("fog"))[:10]
 
@@ -52,7 +52,7 @@ def download(publish, payload, tmp_path):
 
     def fog(url):
         publish(url, payload)
-        return official_sets("cifar10", ["fog"], DataAccess(cache_dir=tmp_path), True)["fog", 1].read(0, 10)
+        return official_sets("cifar10", ["fog"], DatasetLoader(cache_dir=tmp_path), True)["fog", 1].read(0, 10)
 
     return fog
 
@@ -77,10 +77,10 @@ def test_corruption_lists_are_the_papers():
 
 def test_severities_are_blocks_of_a_memory_mapped_file(tmp_path):
     folder = write_benchmark(tmp_path)
-    sets = official_sets("cifar10", ["fog"], DataAccess(tmp_path), False)
+    sets = official_sets("cifar10", ["fog"], DatasetLoader(tmp_path), False)
     assert np.array_equal(sets["fog", 3].read(0, 10), np.load(folder / "fog.npy")[20:30])
     assert isinstance(sets["fog", 3].store.base, np.memmap)
-    limited = official_sets("cifar10", ["fog"], DataAccess(folder, limit=4), False)["fog", 5]
+    limited = official_sets("cifar10", ["fog"], DatasetLoader(folder, limit=4), False)["fog", 5]
     assert np.array_equal(limited.read(0, 4), np.load(folder / "fog.npy")[40 + limited.labels])
 
 
@@ -95,7 +95,7 @@ def test_severities_are_blocks_of_a_memory_mapped_file(tmp_path):
 def test_a_faulty_corruption_file_is_named(tmp_path, damage):
     damage(write_benchmark(tmp_path) / "snow.npy")
     with pytest.raises(TstError, match=r"snow\.npy"):
-        official_sets("cifar10", ["paper"], DataAccess(tmp_path), True)
+        official_sets("cifar10", ["paper"], DatasetLoader(tmp_path), True)
 
 
 def test_the_benchmark_is_downloaded_only_on_request_and_only_once(tmp_path, publish, payload):
@@ -111,10 +111,10 @@ def test_the_benchmark_is_downloaded_only_on_request_and_only_once(tmp_path, pub
     assert contents(data) == before
 
     (data / "CIFAR-10-C.tar").write_bytes(payload)
-    assert len(official_sets("cifar10", ["all"], DataAccess(data, tmp_path / "second"), False)) == 95
+    assert len(official_sets("cifar10", ["all"], DatasetLoader(data, tmp_path / "second"), False)) == 95
     (data / "CIFAR-10-C.tar").write_bytes(payload[:-1])
     with pytest.raises(TstError, match="wrong md5"):
-        official_sets("cifar10", ["all"], DataAccess(data, tmp_path / "third"), False)
+        official_sets("cifar10", ["all"], DatasetLoader(data, tmp_path / "third"), False)
     assert (data / "CIFAR-10-C.tar").exists()
 
 
@@ -156,13 +156,13 @@ def test_an_archive_cannot_write_outside_its_folder(tmp_path, publish):
             tar.addfile(member, io.BytesIO())
     publish("unused", archive.read_bytes())
     with pytest.raises(TstError, match=r"labels\.npy does not exist"):
-        official_sets("cifar10", ["fog"], DataAccess(tmp_path, tmp_path / "cache"), False)
+        official_sets("cifar10", ["fog"], DatasetLoader(tmp_path, tmp_path / "cache"), False)
     assert set(map(str, contents(tmp_path))) == {archive.name, "cache/downloads/CIFAR-10-C/outside"}
     assert not any(path.is_symlink() for path in tmp_path.rglob("*"))
 
 
 def test_a_benchmark_in_use_is_not_pruned(tmp_path):
     os.utime(write_benchmark(tmp_path / "downloads"), (0, 0))
-    official_sets("cifar10", ["fog"], DataAccess(cache_dir=tmp_path), False)
+    official_sets("cifar10", ["fog"], DatasetLoader(cache_dir=tmp_path), False)
     run_tst("cache", "--cache-dir", tmp_path, "--unused-days", 1)
     assert (tmp_path / "downloads/CIFAR-10-C/fog.npy").exists()

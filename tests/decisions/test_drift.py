@@ -18,7 +18,7 @@ from tst_utils.decisions.drift import (
     drifted,
     estimated_accuracy,
 )
-from tst_utils.decisions.thresholds import FAMILIARITY, HeldOut
+from tst_utils.decisions.thresholds import OOD_SCORE, HeldOut
 
 
 def gaussian_classes(shares, images, seed, spread=2.0):
@@ -100,7 +100,7 @@ def test_on_the_held_out_images_the_estimate_is_their_accuracy_even_with_ties(co
     logits = 5.0 * (logits == logits.max(1, keepdims=True)) if coarse else logits
     held_out = HeldOut.of(logits, labels, "set-aside", 1000)
     probabilities, familiarity = held_out.outputs.probabilities, np.linspace(0, 1, 500)
-    with_images = held_out.with_signals({FAMILIARITY: familiarity})
+    with_images = held_out.with_signals({OOD_SCORE: familiarity})
     assert estimated_accuracy(probabilities, None, held_out) == pytest.approx(held_out.correct.mean())
     assert estimated_accuracy(probabilities, familiarity, with_images) == pytest.approx(held_out.correct.mean())
     assert estimated_accuracy(probabilities, familiarity - 1, with_images) == 0

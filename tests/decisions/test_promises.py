@@ -20,7 +20,7 @@ from tst_utils.decisions.guarantee import (
     images_to_prove,
     shortlist_threshold,
 )
-from tst_utils.decisions.thresholds import ALL_CLASSES, FAMILIARITY, NEVER, HeldOut, Thresholds, just_below
+from tst_utils.decisions.thresholds import ALL_CLASSES, NEVER, OOD_SCORE, HeldOut, Thresholds, just_below
 from tst_utils.metrics.outcomes import ModelOutputs
 
 LOGITS, LABELS = overconfident_logits(6000, 4, seed=99)
@@ -105,7 +105,7 @@ def test_the_promise_is_about_images_that_are_not_rejected():
     familiar = np.arange(2000) % 2 == 0
     labels = 1 * (familiar & (rng.random(2000) < 0.15))
     held_out = HeldOut.of(np.c_[rng.uniform(1, 2, 2000), np.zeros(2000)], labels, "set-aside", 4000)
-    setter = ThresholdSetter(Promise(0.1), held_out.with_signals({FAMILIARITY: 1.0 * familiar}), "ab", ignore)
+    setter = ThresholdSetter(Promise(0.1), held_out.with_signals({OOD_SCORE: 1.0 * familiar}), "ab", ignore)
     assert setter.applied_to(Thresholds(ood_below=0.5)).abstain_below == NEVER
     assert setter.applied_to(Thresholds(ood_below=-1)).abstain_below < 0.8
 

@@ -10,11 +10,11 @@ from helpers import (
     QUICK_EVALUATION,
     QUICK_HEAD,
     contents,
+    load_run,
     mean_result,
     refusal,
     results,
     run_tst,
-    workspace_of,
     write_class_folders,
 )
 from scipy.optimize import minimize_scalar
@@ -49,20 +49,20 @@ def evaluated(stored_run, tmp_path_factory):
 
 def test_results_equal_references_on_a_plain_pass_of_the_model(evaluated):
     run, _ = evaluated
-    workspace = workspace_of(run)
-    sets = workspace.splits.sets
+    loaded_run = load_run(run)
+    sets = loaded_run.splits.sets
 
     @torch.no_grad()
     def probs(*parts):
-        pixels = workspace.store()._input(np.concatenate([part.read(0, len(part)) for part in parts]), None)
-        return workspace.backbone(pixels).double().softmax(1).cpu(), np.concatenate([part.labels for part in parts])
+        pixels = loaded_run.store()._input(np.concatenate([part.read(0, len(part)) for part in parts]), None)
+        return loaded_run.backbone(pixels).double().softmax(1).cpu(), np.concatenate([part.labels for part in parts])
 
     def ece(*parts):
         values, labels = probs(*parts)
         return 100 * multiclass_calibration_error(values, torch.from_numpy(labels), 9, 10).item()
 
     shifted = [CorruptedSet.of(sets["test"], name, level) for name in ("noise", "blur") for level in range(1, 6)]
-    held_out = workspace.access.load_ood("demo-held-out", workspace.geometry)
+    held_out = loaded_run.access.load_ood("demo-held-out", loaded_run.geometry)
     expected = {
         ("test", "ece"): ece(sets["test"]),
         ("train", "nll"): log_loss(*probs(sets["train"], sets["val"])[::-1]),
@@ -95,11 +95,11 @@ def test_every_model_seed_and_m_has_its_lines_and_the_table_has_their_mean(evalu
 
 def test_calibrators_are_fitted_on_validation(evaluated):
     run, _ = evaluated
-    workspace = workspace_of(run)
+    loaded_run = load_run(run)
 
     def fitted_by_scipy(split):
-        images = workspace.store().of(workspace.splits.sets[split], split)
-        logits = workspace.backbone.classifier(torch.tensor(images.values)).detach().double()
+        images = loaded_run.store().of(loaded_run.splits.sets[split], split)
+        logits = loaded_run.backbone.classifier(torch.tensor(images.values)).detach().double()
         labels = torch.tensor(images.labels)
         return minimize_scalar(lambda t: F.cross_entropy(logits / t, labels).item(), bounds=(0.1, 10))
 
@@ -118,11 +118,11 @@ def test_calibrators_are_fitted_on_validation(evaluated):
 
 
 def test_every_calibrator_is_fitted_without_the_test_images(evaluated):
-    workspace = workspace_of(evaluated[0])
-    del workspace.splits.sets["test"]
+    loaded_run = load_run(evaluated[0])
+    del loaded_run.splits.sets["test"]
     config = EvalConfig(run=evaluated[0], calibrators=tuple(CALIBRATORS), heads=("tst-z8",))
-    heads = run_models.usable_heads(workspace.run, config, NO_TRUST, print)
-    assert len(run_models.run_predictors(workspace, heads, config, print)) == len(config.calibrators) + 1
+    heads = run_models.usable_heads(loaded_run.run, config, NO_TRUST, print)
+    assert len(run_models.run_predictors(loaded_run, heads, config, print)) == len(config.calibrators) + 1
 
 
 def test_saved_predictions_score_as_their_lines_of_the_results(evaluated):

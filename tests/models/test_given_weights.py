@@ -11,7 +11,7 @@ from torch import nn
 
 from tst_utils import TstError
 from tst_utils.config.inputs import ModelSettings
-from tst_utils.models.supplied import Supplied
+from tst_utils.models.supplied import SuppliedSettings
 from tst_utils.models.weights import with_given_weights
 
 
@@ -47,7 +47,7 @@ def load(tmp_path):
     def load(content, name="weights.pth", notes=None, **flags):
         if content is not None:
             (save_file if name.endswith(".safetensors") else torch.save)(content, tmp_path / name)
-        supplied = Supplied(
+        supplied = SuppliedSettings(
             ModelSettings(weights=tmp_path / name, **flags), note=([] if notes is None else notes).append
         )
         return with_given_weights(build, supplied).state_dict()

@@ -9,8 +9,8 @@ from tst_utils.models.backbone import Backbone
 from tst_utils.models.networks import SmallCnn
 
 
-def backbone_of(network, side=32, foreign=False):
-    return Backbone(network, Preprocessing.of(side, [0.5] * 3, [0.25] * 3), foreign)
+def backbone_of(network, side=32, is_users_code=False):
+    return Backbone(network, Preprocessing.of(side, [0.5] * 3, [0.25] * 3), is_users_code)
 
 
 def test_a_resnet_is_hooked_after_its_stem_and_in_its_early_stages_within_the_one_pass():
@@ -69,7 +69,7 @@ def test_a_transformer_gives_the_same_statistics_with_its_tokens_first():
 
     pixels = torch.randn(3, 3, 32, 32)
     usual, tokens_first = (
-        backbone_of(Encoder(batch_first), foreign=True).with_hooks() for batch_first in (True, False)
+        backbone_of(Encoder(batch_first), is_users_code=True).with_hooks() for batch_first in (True, False)
     )
     assert len(tokens_first.hooks) == 4
     torch.testing.assert_close(tokens_first.features(pixels), usual.features(pixels), atol=1e-4, rtol=1e-4)
@@ -94,5 +94,7 @@ def test_a_users_network_that_needs_the_usual_memory_layout_still_gets_it():
             return super().forward(pixels.view(len(pixels), -1))
 
     network, pixels = nn.Sequential(Viewing(192, 4), nn.Linear(4, 3)), torch.randn(2, 3, 8, 8)
-    features = backbone_of(network, 8, foreign=True).features(pixels.contiguous(memory_format=torch.channels_last))
+    features = backbone_of(network, 8, is_users_code=True).features(
+        pixels.contiguous(memory_format=torch.channels_last)
+    )
     torch.testing.assert_close(features, network[0](pixels))

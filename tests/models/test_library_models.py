@@ -14,7 +14,7 @@ from timm.models._hub import save_for_hf
 from tst_utils import TstError
 from tst_utils.config.inputs import ModelSettings
 from tst_utils.models.build import load_backbone, load_pretrained, save_backbone
-from tst_utils.models.supplied import Supplied
+from tst_utils.models.supplied import SuppliedSettings
 
 SHAPE = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8, "patch_size": 56}
 EFFICIENT = {"width_coefficient": 0.1, "depth_coefficient": 0.1, "hidden_dim": 128, "initializer_range": 0.5}
@@ -23,7 +23,7 @@ POOLS = {"hidden_sizes": [4] * 4, "depths": [1] * 4}
 
 
 def load(model, **flags):
-    return load_pretrained(model, supplied=Supplied(ModelSettings.from_dict(flags), note=print))
+    return load_pretrained(model, supplied=SuppliedSettings(ModelSettings.from_dict(flags), note=print))
 
 
 def assert_stored_logits(loaded, name, own_logits, folder):

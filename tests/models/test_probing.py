@@ -109,7 +109,7 @@ def test_what_is_no_classifier_or_is_in_doubt_is_refused(finish, outputs, messag
 
 def test_the_named_output_is_read_even_if_another_head_runs_after_it():
     backbone = Backbone(Net(lambda net, x: (net.fc(x), net.other(x))), PLAIN, hints=OutputHints("0"))
-    assert backbone.reading.layers == ("fc",)
+    assert backbone.interface.layers == ("fc",)
 
 
 def test_a_network_may_give_more_outputs_in_training():

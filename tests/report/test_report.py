@@ -216,7 +216,7 @@ def test_a_page_shows_a_share_in_percent_and_its_file_keeps_the_fraction():
 
 
 def test_a_p_value_is_never_shown_as_0():
-    assert [str(Number(value, 4, is_chance=True)) for value in (0, 4e-5, 0.0005)] == ["< 0.0001", "< 0.0001", "0.0005"]
+    assert [str(Number(value, 4, is_p_value=True)) for value in (0, 4e-5, 0.0005)] == ["< 0.0001", "< 0.0001", "0.0005"]
 
 
 def test_csv_keeps_numbers_whole_and_apart():

@@ -13,13 +13,13 @@ from helpers import (
     call_tst,
     encode,
     in_pytorch,
+    load_run,
     mean_result,
     random_images,
     refusal,
     run_tst,
     saved_timm,
     stored_backbone,
-    workspace_of,
     write_class_folders,
 )
 from PIL import Image
@@ -43,8 +43,8 @@ def images(tmp_path_factory):
 @pytest.mark.parametrize(("head", "row"), [("temperature", "temperature"), ("vtst-z8", "vtst-z8+first-seed")])
 def test_a_runs_row_is_served_as_evaluated_and_stands_alone(evaluated_run, tmp_path, head, row):
     run_tst("export", evaluated_run, "--head", head, "--error-rate", 0.45, "--out", tmp_path / "model", status=0)
-    model, workspace = tst_utils.load(tmp_path / "model"), workspace_of(evaluated_run)
-    sets = workspace.splits.sets | {"ood": workspace.access.load_ood("demo-held-out", workspace.geometry)}
+    model, loaded_run = tst_utils.load(tmp_path / "model"), load_run(evaluated_run)
+    sets = loaded_run.splits.sets | {"ood": loaded_run.access.load_ood("demo-held-out", loaded_run.geometry)}
     val, test, ood = (
         [model.predict(Image.fromarray(pixels)) for pixels in sets[name].read(0, 300)]
         for name in ("val", "test", "ood")

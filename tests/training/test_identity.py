@@ -28,7 +28,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import tst_utils
-from tst_utils.data.splits import DataAccess
+from tst_utils.data.splits import DatasetLoader
 from tst_utils.storage import cache
 
 
@@ -67,7 +67,7 @@ def test_a_repeat_reads_no_image_and_the_same_pixels_in_new_files_are_no_change(
     run_tst(*training(images, tmp_path / "run"))
     with monkeypatch.context() as patch:
         patch.setattr(cache, "file_digest", None)
-        patch.setattr(DataAccess, "load", None)
+        patch.setattr(DatasetLoader, "load", None)
         assert "already trained" in run_tst(*training(images, tmp_path / "run")).stderr
     file = min(images.glob("Coat/*"))
     Image.open(file).copy().save(file, compress_level=0)

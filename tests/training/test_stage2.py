@@ -7,12 +7,12 @@ from helpers import (
     QUICK_HEAD,
     TINY,
     contents,
+    load_run,
     refusal,
     results,
     run_tst,
     same_tensors,
     tensorboard_steps,
-    workspace_of,
 )
 from safetensors.torch import load_file
 
@@ -97,8 +97,8 @@ def test_reestimated_batch_norm_has_the_datas_statistics_and_leaves_the_base_alo
     assert before.items() < results(tmp_path).items()
 
     run = Run.open(tmp_path)
-    workspace = workspace_of(tmp_path)
-    pixels = workspace.store()._input(workspace.splits.sets["train"].read(0, 60), None)
+    loaded_run = load_run(tmp_path)
+    pixels = loaded_run.store()._input(loaded_run.splits.sets["train"].read(0, 60), None)
     statistics = load_file(run.batch_norm_statistics)
     torch.testing.assert_close(
         statistics["network.blocks.0.bn1.running_mean"],

@@ -28,7 +28,13 @@ from tst_utils.console import Notes, descriptions_in, say, show, speaks, warn
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.groups import TEST_FRACTION, one_of_each, stratified_sample, stratified_split
 from tst_utils.data.prediction_files import read_predictions
-from tst_utils.data.predictions import GivenPredictions, Guesses, LabelledLogits, calibrator_input, labelled_logits
+from tst_utils.data.predictions import (
+    GivenPredictions,
+    LabelledGuesses,
+    LabelledLogits,
+    calibrator_input,
+    labelled_logits,
+)
 from tst_utils.decisions.thresholds import HeldOut, Thresholds, unseen_sentences
 from tst_utils.errors import AnswersNothing, TstError, checking
 from tst_utils.evaluation.decision_metrics import DecisionMetrics
@@ -36,7 +42,7 @@ from tst_utils.evaluation.results import Evaluation, write_results
 from tst_utils.evaluation.scoring import EvaluationSets, Predictor, score_models
 from tst_utils.parallel import ALONE, Processes
 from tst_utils.registry import SHIFT_TEMPERATURE
-from tst_utils.report.html import can_draw, check_replaceable, write_page
+from tst_utils.report.html import check_replaceable, has_matplotlib, write_page
 from tst_utils.report.tables import headline_tables
 from tst_utils.serving.folder import read_record
 from tst_utils.serving.model import FittedCalibrator
@@ -162,7 +168,7 @@ class PredictionInput:
         for name in config.calibrators:
             check_offered(name, inputs_offered(given_logits))
         given = read_predictions(config.predictions, PredictionSettings.of(config))
-        if isinstance(given, Guesses):
+        if isinstance(given, LabelledGuesses):
             raise TstError(
                 f"{config.predictions} has only each guess's confidence, which `tst score` can measure. "
                 "Calibration needs every class's logit or probability."
@@ -318,7 +324,7 @@ def _is_finished(config: CalibrateConfig, origin: Record, source: Input) -> bool
 
 def _damage(out: Path, source: Input) -> str | None:
     """What is lost or damaged in the folder."""
-    for name in (*REPORT_FILES, *([FIGURE] if can_draw() else [])):
+    for name in (*REPORT_FILES, *([FIGURE] if has_matplotlib() else [])):
         if not ((out / name).exists() and (out / name).stat().st_size):
             return f"It lacks {name}."
     try:

@@ -28,7 +28,7 @@ from tst_utils.data.images import ImageSet, appearance_of
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.decisions.guarantee import ThresholdSetter, divide_pool
 from tst_utils.decisions.ood import OodDetector
-from tst_utils.decisions.thresholds import FAMILIARITY, HeldOut, Thresholds, output_signals
+from tst_utils.decisions.thresholds import OOD_SCORE, HeldOut, Thresholds, output_signals
 from tst_utils.errors import TstError, some
 from tst_utils.metrics.outcomes import ModelOutputs, likeliest
 from tst_utils.registry import SHIFT_TEMPERATURE
@@ -176,7 +176,7 @@ def with_image_signals(
     geometry: Geometry,
 ) -> HeldOut:
     """The held-out figures of these `rows` of the `images`, with all else that a check compares new images with."""
-    signals = ({} if ood_scores is None else {FAMILIARITY: ood_scores}) | appearance_of(images.subset(rows), geometry)
+    signals = ({} if ood_scores is None else {OOD_SCORE: ood_scores}) | appearance_of(images.subset(rows), geometry)
     return replace(
         held_out.with_signals(signals),
         fingerprints=np.unique(images.fingerprints),

@@ -88,7 +88,7 @@ class ImageInput:
             self.choosing_ood, self.ood = divide_ood(self.ood, config.split_seed)
 
         self.store = FeatureStore(backbone.with_mirror(config.mirror), access.cache, self.precision, runtime)
-        if config.shift_aware and not self.store.tapped.backbone.channels:
+        if config.shift_aware and not self.store.hooked.backbone.channels:
             raise TstError("--shift-aware reads convolutions or linear layers that run once, and this model has none.")
 
     @property
@@ -111,7 +111,7 @@ class ImageInput:
         # The shift-aware temperature also reads statistics of the early layers: of every set that it is tested on, or
         # for a mere trial, of the calibration images.
         trial = None if reports_shift(config) else shift_trial_size(len(fit_rows), sum(map(len, self.sets.values())))
-        hooked_store = self.store.tapped if backbone.has_features and trial != 0 else self.store
+        hooked_store = self.store.hooked if backbone.has_features and trial != 0 else self.store
         channels = hooked_store.backbone.channels
         hooked = {"val": self.sets["val"]}
         if reports_shift(config):
@@ -176,7 +176,7 @@ class ImageInput:
         )
 
     def save(self, choice: Choice, postprocessor: Postprocessor, held_out: HeldOut, origin: Record) -> None:
-        backbone = (self.store.tapped if self.config.shift_aware else self.store).backbone
+        backbone = (self.store.hooked if self.config.shift_aware else self.store).backbone
         backend = TorchBackend(backbone, postprocessor, self.model.name, self.precision)
         model = CalibratedModel(backend, self.classes, choice.name, held_out)
         model.write(self.config.out, origin, self.sets["val"].read(0, EXPORT_CHECK_IMAGES))
@@ -191,8 +191,8 @@ class ImageInput:
 
 def _checked_precision(config: CalibrateConfig, model: LoadedModel, runtime: Runtime, notes: Notes) -> str:
     """The precision of the backbone's pass, once the model is known to be one that can be calibrated and stored."""
-    if model.objection:
-        raise TstError(f"{config.model} cannot be calibrated. {model.objection}")
+    if model.why_no_classifier:
+        raise TstError(f"{config.model} cannot be calibrated. {model.why_no_classifier}")
     if model.name is None:
         require("Storing a network without its code", *EXPORT_LIBRARIES)
     notes.lines += model.notes

@@ -16,7 +16,7 @@ from tst_utils.data.groups import NO_GROUPS, TEST_FRACTION, stratified_split
 from tst_utils.data.images import ArraySource, ImageSet
 from tst_utils.data.listing import refuse_few_groups, refuse_twin_classes
 from tst_utils.data.splits import (
-    DataAccess,
+    DatasetLoader,
     Part,
     Splits,
     classes_of,
@@ -35,7 +35,7 @@ from tst_utils.training.run_images import (
     differing,
     load_splits,
     run_geometry,
-    run_traces,
+    run_signatures,
     stored_parts,
     with_groups_of_run,
 )
@@ -47,7 +47,7 @@ OOD_CHOOSING_SHARE, FEWEST_OOD_TO_DIVIDE = 1 / 3, 30
 
 def load_images(
     model: LoadedModel, config: CalibrateConfig, notes: Notes, processes: Processes
-) -> tuple[Splits, DataAccess]:
+) -> tuple[Splits, DatasetLoader]:
     """The splits `val`, `test` and perhaps `train`, with their groups. Those that are cut here share no group."""
     assert config.data is not None
     data, geometry, run = locate_dataset(config.data), model.backbone.preprocessing.geometry, model.run
@@ -62,7 +62,7 @@ def load_images(
         access = replace(access, limit=config.limit or run.config.limit)
         splits = _own_images(run, whole, access, notes)
     else:
-        access = DataAccess.of(config, processes)
+        access = DatasetLoader.of(config, processes)
         parts = _parts(access, data)
         if not run and (unread := parts["val"].source.unread_splits):  # A run knows its training images.
             raise TstError(f"The model may have learnt from some of these images: {unread}")
@@ -74,7 +74,7 @@ def load_images(
     return splits, access
 
 
-def _parts(access: DataAccess, data: str) -> dict[str, Part]:
+def _parts(access: DatasetLoader, data: str) -> dict[str, Part]:
     """The splits: `val` for the fit and the choice, `test` for the report, and `train`, if given, for heads."""
     parts = {split: Part.whole(source, by_groups=True) for split, source in access.sources(data).items()}
     if len(parts) == 1:
@@ -89,7 +89,7 @@ def _parts(access: DataAccess, data: str) -> dict[str, Part]:
     return {split: parts[split] for split in ("train", "val", "test") if split in parts}
 
 
-def _splits_of_run(run: Run, data: str, access: DataAccess, config: CalibrateConfig, notes: Notes) -> Splits | None:
+def _splits_of_run(run: Run, data: str, access: DatasetLoader, config: CalibrateConfig, notes: Notes) -> Splits | None:
     """The run's splits, if `data` is what it was trained on, or a copy of that. The test split has no say."""
     geometry, fitted = run_geometry(run), ("train", "val")
     if same_dataset(data, run.config.dataset):
@@ -110,7 +110,7 @@ def _splits_of_run(run: Run, data: str, access: DataAccess, config: CalibrateCon
     return None if differing(run, splits, "rows", fitted) or differing(run, splits, "pixels", fitted) else splits
 
 
-def _with_half_of_test_in_val(splits: Splits, access: DataAccess) -> Splits:
+def _with_half_of_test_in_val(splits: Splits, access: DatasetLoader) -> Splits:
     """A run's val images picked its epoch, so only images from its test split can prove a promise."""
     val, test = splits.sets["val"], splits.sets["test"]
     rows, _ = stratified_split(test.labels, 0.5, access.split_seed, "val", groups=test.groups)
@@ -124,16 +124,16 @@ def _with_half_of_test_in_val(splits: Splits, access: DataAccess) -> Splits:
     return replace(splits, sets=splits.sets | {"val": joined}, parts=splits.parts | {"val": part})
 
 
-def _own_images(run: Run, whole: Splits, access: DataAccess, notes: Notes) -> Splits:
+def _own_images(run: Run, whole: Splits, access: DatasetLoader, notes: Notes) -> Splits:
     """The run's own splits. Any other division would calibrate the model on images that it learnt from."""
-    splits = with_groups(whole, run_traces(run, whole))
+    splits = with_groups(whole, run_signatures(run, whole))
     note_groups(splits, notes.warn)
     if not splits.may_prove.all():
         splits = _with_half_of_test_in_val(splits, access)
     return splits.limited(access.limit, access.split_seed)
 
 
-def _new_images(run: Run | None, splits: Splits, access: DataAccess, notes: Notes) -> Splits:
+def _new_images(run: Run | None, splits: Splits, access: DatasetLoader, notes: Notes) -> Splits:
     splits = with_groups_of_run(run, splits, access, notes.warn) if run else with_groups(splits, {})
     splits = cut_by_groups(splits, access.split_seed)
     note_groups(splits, notes.warn)

@@ -21,7 +21,7 @@ from tst_utils.data.folders import possible_classes
 from tst_utils.data.groups import grouping_of
 from tst_utils.data.images import BLOCK_IMAGES, Block, Source, decode_blocks
 from tst_utils.data.labels import IGNORED
-from tst_utils.data.pixels import Remarks, each_encoded, each_image, is_image, loose_images, report_damaged
+from tst_utils.data.pixels import ImageWarnings, each_encoded, each_image, is_image, loose_images, report_damaged
 from tst_utils.data.predictions import (
     GivenPredictions,
     checked_labels,
@@ -31,7 +31,7 @@ from tst_utils.data.predictions import (
     groups_of,
     written_labels,
 )
-from tst_utils.data.splits import DataAccess, chosen_split
+from tst_utils.data.splits import DatasetLoader, chosen_split
 from tst_utils.data.user_data import is_archive, unpacked_folder
 from tst_utils.errors import TstError, some
 from tst_utils.evaluation.monitor import OTHER_CLASS, UNLABELLED, Batch
@@ -155,7 +155,7 @@ def _labels_of(source: Source, classes: tuple[str, ...], notes: Notes) -> np.nda
 
 def _labelled_data(model: CalibratedModel, data: str, config: CheckConfig, notes: Notes) -> NewData:
     try:
-        sources = DataAccess.of(config, ALONE).sources(data)
+        sources = DatasetLoader.of(config, ALONE).sources(data)
     except TstError as error:
         raise TstError(f"{error}\nThis model takes a folder of images, or images with labels.") from error
     source = sources[chosen_split(config.data, sources, config.split)]
@@ -170,7 +170,7 @@ def _labelled_data(model: CalibratedModel, data: str, config: CheckConfig, notes
 def _batches(
     model: CalibratedModel, blocks: Iterable[Block], entries: Iterable[NameAndLabel], skip_damaged: bool, notes: Notes
 ) -> Iterator[Batch]:
-    entries, problems, remarks, answered, start = iter(entries), [], Remarks(), False, 0
+    entries, problems, remarks, answered, start = iter(entries), [], ImageWarnings(), False, 0
     blocks, at_once = iter(blocks), math.ceil(model.backend.batch / BLOCK_IMAGES)  # A GPU's batch may take several.
     for block in map(Block.joined, iter(lambda: list(itertools.islice(blocks, at_once)), [])):
         of_block = list(itertools.islice(entries, len(block.pixels)))
@@ -196,7 +196,7 @@ def _batches(
 
 
 def _predictions_in_file(model: FittedCalibrator, config: CheckConfig) -> NewData:
-    given = model.read(Path(config.data).expanduser(), config, with_labels=not config.unlabelled)
+    given = model.read(Path(config.data).expanduser(), config, with_labels=not config.unlabelled, with_groups=True)
     if given.labels is None and not config.unlabelled:
         say(f"{config.data} has no column or array named label, so it is checked without labels.")
     return _of_given(model, given)

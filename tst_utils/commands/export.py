@@ -10,7 +10,7 @@ from tst_utils.commands.startup import start_runtime
 from tst_utils.config.commands import ExportConfig
 from tst_utils.config.names import holds_a_run
 from tst_utils.console import ignore, speaks, warn
-from tst_utils.decisions.thresholds import FAMILIARITY, promise_sentences
+from tst_utils.decisions.thresholds import OOD_SCORE, promise_sentences
 from tst_utils.errors import AnswersNothing, TstError
 from tst_utils.serving.folder import takes_predictions
 from tst_utils.serving.model import RECALIBRATE, AnyModel, CalibratedModel, save_model
@@ -68,7 +68,7 @@ def _new_promise(model: AnyModel) -> Iterator[str]:
     held_out, cutoffs = model.held_out, model.thresholds.cutoffs(len(model.classes))
     assert held_out is not None
     yield from promise_sentences(model.thresholds, held_out, model.classes)
-    ood = cutoffs.is_ood(held_out.signals[FAMILIARITY]) if FAMILIARITY in held_out.signals else None
+    ood = cutoffs.is_ood(held_out.signals[OOD_SCORE]) if OOD_SCORE in held_out.signals else None
     answered = np.mean(decision_of(cutoffs.abstains(held_out.outputs), ood) == ANSWER)
     line = f"It answers {answered:.1%} of the {len(held_out):,} held-out images."
     if model.thresholds.promise.coverage:

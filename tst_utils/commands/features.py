@@ -16,7 +16,7 @@ from tst_utils.console import warn
 from tst_utils.data.classes import outputs_by_name
 from tst_utils.data.feature_set import in_chunks
 from tst_utils.data.groups import stratified_sample
-from tst_utils.data.splits import DataAccess, Part, Splits, chosen_split, with_groups
+from tst_utils.data.splits import DatasetLoader, Part, Splits, chosen_split, with_groups
 from tst_utils.data.user_data import is_flat_folder
 from tst_utils.data.vocabulary import distinct_names
 from tst_utils.errors import TstError, some
@@ -36,7 +36,7 @@ def main(config: FeaturesConfig) -> None:
     check_output(config.out, "features", lambda path: comment_of(path) == SIGNATURE)
     runtime = start_runtime()
     model, classifier = _open(config, runtime)
-    access = DataAccess.of(config, runtime)
+    access = DatasetLoader.of(config, runtime)
     splits, split = _images(config, model, access)
     splits = with_groups(replace(splits, sets={split: splits.sets[split]}), {})
     rows = stratified_sample(splits.sets[split].labels, config.limit, 0)
@@ -74,8 +74,8 @@ def _open(config: FeaturesConfig, runtime: Runtime) -> tuple[LoadedModel, Classi
     """The model, and what gives its logits. For a calibrated model, those are the calibrated ones."""
     if not (Path(config.model) / MODEL_RECORD).exists():
         model = LoadedModel.of(config, runtime)
-        if model.objection:
-            warn(f"The logits of {config.model} are left out. {model.objection}")
+        if model.why_no_classifier:
+            warn(f"The logits of {config.model} are left out. {model.why_no_classifier}")
             model = replace(model, outputs=None)
         return model, classifier_of(model.backbone) if model.outputs else None
     ModelSettings.refuse(config, f"does not go with {config.model}, which is calibrated")
@@ -86,7 +86,7 @@ def _open(config: FeaturesConfig, runtime: Runtime) -> tuple[LoadedModel, Classi
     return LoadedModel(backend.backbone, calibrated.classes, backend.architecture), backend.postprocessor.logits
 
 
-def _images(config: FeaturesConfig, model: LoadedModel, access: DataAccess) -> tuple[Splits, str]:
+def _images(config: FeaturesConfig, model: LoadedModel, access: DatasetLoader) -> tuple[Splits, str]:
     """One split, and its name. Unlabelled images are the split `all`."""
     run, geometry = model.run, model.backbone.preprocessing.geometry
     data = locate_dataset(config.data) if config.data else None

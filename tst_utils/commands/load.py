@@ -17,7 +17,7 @@ from tst_utils.errors import TstError
 from tst_utils.models.backbone import Backbone
 from tst_utils.models.build import load_pretrained
 from tst_utils.models.onnx_classifier import OnnxClassifier
-from tst_utils.models.supplied import NOTHING_SUPPLIED, Pretrained, Supplied
+from tst_utils.models.supplied import NOTHING_SUPPLIED, PretrainedModel, SuppliedSettings
 from tst_utils.parallel import Processes
 from tst_utils.plugins import Trust
 from tst_utils.training.run import Run
@@ -36,8 +36,8 @@ class LoadedModel:
     """What `save_backbone` stores it as. None for a user's own network."""
     run: Run | None = None
     needs_names: bool = False
-    objection: str | None = None
-    """Both as in `Pretrained`."""
+    why_no_classifier: str | None = None
+    """Both as in `PretrainedModel`."""
     notes: tuple[str, ...] = ()
     """What was assumed in loading it."""
 
@@ -56,7 +56,7 @@ class LoadedModel:
             raise TstError(f"{model} brings its own weights. --weights is for torchvision:, timm: and py: models.")
         names = read_classes(config.classes) if config.classes else classes
         names = None if names is None else tuple(map(str, names))
-        supplied = Supplied(ModelSettings.of(config), names, preprocessing, notes.warn)
+        supplied = SuppliedSettings(ModelSettings.of(config), names, preprocessing, notes.warn)
         if module is None:
             loaded = cls.named(model, config.trust, processes, supplied)
         else:
@@ -69,19 +69,19 @@ class LoadedModel:
         if loaded.run:
             check_same_pixels(model, backbone.preprocessing, config)
         backbone.preprocessing = backbone.preprocessing.with_pixels(config)
-        if backbone.reading.gray:
+        if backbone.interface.gray:
             notes.warn("The model takes one channel, so images are turned gray.")
         elif config.channel_order:
             backbone.preprocessing = replace(backbone.preprocessing, bgr=config.channel_order == "bgr")
         if config.new_classifier:
             if not backbone.has_features:
                 raise TstError(f"--new-classifier needs features, and {model} gives none.")
-            loaded = replace(loaded, outputs=None, needs_names=False, objection=None)
+            loaded = replace(loaded, outputs=None, needs_names=False, why_no_classifier=None)
         return replace(loaded, notes=tuple(notes.lines))
 
     @classmethod
     def named(
-        cls, model: str, trust: Trust, processes: Processes, supplied: Supplied = NOTHING_SUPPLIED
+        cls, model: str, trust: Trust, processes: Processes, supplied: SuppliedSettings = NOTHING_SUPPLIED
     ) -> "LoadedModel":
         check_trained_model(model)
         if is_network_name(model):
@@ -94,7 +94,7 @@ class LoadedModel:
         return cls(run.load_backbone(trust), run.classes, run.architecture, run)
 
     @classmethod
-    def _pretrained(cls, model: str, loaded: Pretrained, supplied: Supplied) -> "LoadedModel":
+    def _pretrained(cls, model: str, loaded: PretrainedModel, supplied: SuppliedSettings) -> "LoadedModel":
         backbone = loaded.backbone
         if loaded.classes is None:
             if supplied.classes:
@@ -105,10 +105,10 @@ class LoadedModel:
         names = _checked_names(backbone, supplied)
         stored_as = None if model.startswith("py:") else model
         needs_names = loaded.needs_names and not names
-        return cls(backbone, names or loaded.classes, stored_as, None, needs_names, loaded.objection)
+        return cls(backbone, names or loaded.classes, stored_as, None, needs_names, loaded.why_no_classifier)
 
 
-def _checked_names(backbone: Backbone, supplied: Supplied) -> tuple[str, ...] | None:
+def _checked_names(backbone: Backbone, supplied: SuppliedSettings) -> tuple[str, ...] | None:
     names = supplied.classes
     if names is None or len(names) == backbone.classes:
         return names
@@ -116,7 +116,7 @@ def _checked_names(backbone: Backbone, supplied: Supplied) -> tuple[str, ...] | 
         supplied.note("The model has 1,001 outputs for 1,000 names, so its first is taken for a background class.")
         return (BACKGROUND, *names)
     raise TstError(
-        f"The model has {backbone.reading.columns} outputs, but {len(names)} class names. Name each output, or two "
+        f"The model has {backbone.interface.columns} outputs, but {len(names)} class names. Name each output, or two "
         "classes for a single one. A tower that gives an embedding is no classifier, and cannot be calibrated."
     )
 

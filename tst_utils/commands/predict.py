@@ -16,7 +16,7 @@ from tst_utils.config.commands import PredictConfig
 from tst_utils.config.inputs import ScoreSettings
 from tst_utils.config.names import holds_a_run
 from tst_utils.console import counted, reader_left, say, show, speaks, tab_separated, warn
-from tst_utils.data.pixels import FirstRemarks, each_image, report_damaged
+from tst_utils.data.pixels import FirstImageWarnings, each_image, report_damaged
 from tst_utils.data.tables import ARRAY_SUFFIXES, TABLE_SUFFIXES, format_suffix
 from tst_utils.data.user_data import is_archive
 from tst_utils.errors import TstError
@@ -66,7 +66,7 @@ def _answer_images(config: PredictConfig, problems: list[str]) -> NamedPredictio
 
 
 def _predictions(results: Iterable[ImageResult], problems: list[str]) -> NamedPredictions:
-    remarks = FirstRemarks()
+    remarks = FirstImageWarnings()
     for result in results:
         remarks.warn(result.name, result.remarks)
         if result.prediction:

@@ -13,10 +13,10 @@ from tst_utils.config.names import printable
 from tst_utils.console import descriptions_in, say, show, speaks
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.prediction_files import read_predictions
-from tst_utils.data.predictions import GivenPredictions, Guesses, labelled_logits
+from tst_utils.data.predictions import GivenPredictions, LabelledGuesses, labelled_logits
 from tst_utils.evaluation.results import Evaluation, Row
 from tst_utils.evaluation.scoring import EvaluationSets, Predictor, score_guesses, score_model
-from tst_utils.metrics.scores import OF_ALL_CLASSES
+from tst_utils.metrics.scores import NEED_ALL_PROBABILITIES
 from tst_utils.report.html import Topic, write_page
 from tst_utils.report.pages import evaluation_page
 from tst_utils.report.tables import evidence_tables, headline_tables
@@ -71,11 +71,13 @@ def main(config: ScoreConfig) -> None:
         )
 
 
-def score_predictions(given: GivenPredictions | Guesses, bins: int, name: str = "model") -> tuple[Score, Evaluation]:
+def score_predictions(
+    given: GivenPredictions | LabelledGuesses, bins: int, name: str = "model"
+) -> tuple[Score, Evaluation]:
     row, images, taken_for, notes = _row(given, bins, name)
     assert row.noise_floor is not None
     public = {field.name for field in dataclasses.fields(Score)}
-    figures: dict[str, Any] = dict.fromkeys(OF_ALL_CLASSES)
+    figures: dict[str, Any] = dict.fromkeys(NEED_ALL_PROBABILITIES)
     figures |= {metric: values[0] for metric, values in row.figures["test"].items() if metric in public}
     score = Score(
         images,
@@ -89,9 +91,9 @@ def score_predictions(given: GivenPredictions | Guesses, bins: int, name: str = 
     return score, Evaluation(name, [row], {"test": images}, bins, notes=lines, descriptions=descriptions)
 
 
-def _row(given: GivenPredictions | Guesses, bins: int, name: str) -> tuple[Row, int, str, list[str]]:
+def _row(given: GivenPredictions | LabelledGuesses, bins: int, name: str) -> tuple[Row, int, str, list[str]]:
     """The figures, the number of images, what the predictions were taken for, and notes."""
-    if isinstance(given, Guesses):
+    if isinstance(given, LabelledGuesses):
         row = score_guesses(name, given.confidence, given.correct, bins, given.groups)
         return row, len(given.correct), "guesses", given.notes
     predictions = labelled_logits(given, to_calibrate=False)

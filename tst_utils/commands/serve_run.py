@@ -23,7 +23,7 @@ from tst_utils.registry import CALIBRATORS, ENSEMBLE, FIRST_SEED, TEMPERATURE
 from tst_utils.serving.model import CalibratedModel
 from tst_utils.serving.postprocess import Postprocessor
 from tst_utils.serving.torch_backend import TorchBackend
-from tst_utils.training.features import Workspace
+from tst_utils.training.features import LoadedRun
 from tst_utils.training.run import Run
 from tst_utils.training.runtime import Runtime
 from tst_utils.training.stored_head import stored_heads
@@ -45,32 +45,32 @@ def serve_run(folder: Path, options: ServingOptions, runtime: Runtime, device_na
         precision=options.precision or "fp32",
     )
     head = next(iter(usable_heads(run, config, options.trust, warn)), None)
-    workspace = Workspace(run, config, runtime, options.trust, for_testing=True)
-    fit_inputs = fit_inputs_of_run(workspace, head, calibrator)
+    loaded_run = LoadedRun(run, config, runtime, options.trust, for_testing=True)
+    fit_inputs = fit_inputs_of_run(loaded_run, head, calibrator)
     fitted = fit_calibrator(calibrator, fit_inputs, warn)
     if device.type != runtime.device.type:
         fitted = fitted.rebuilt()
-    store = workspace.store(reestimates_bn(head), reads_layers(calibrator))
-    [score] = fit_ood_scores(workspace.reference(reestimates_bn(head)), False, weights_of(fit_inputs.classifier))
+    store = loaded_run.store(reestimates_bn(head), reads_layers(calibrator))
+    [score] = fit_ood_scores(loaded_run.reference(reestimates_bn(head)), False, weights_of(fit_inputs.classifier))
     ood = OodDetector.of(score, without_statistics(fit_inputs.data, fit_inputs.channels))
 
-    if not len(rows := workspace.held_out_rows()):
+    if not len(rows := loaded_run.held_out_rows()):
         raise TstError(
             f"Every test image of {run.folder} is in a group with an image that it learnt from. "
             f"Give it new ones: `tst calibrate --model {run.folder} --data DATA --out NEW`."
         )
-    images = workspace.splits.sets["test"]
+    images = loaded_run.splits.sets["test"]
     test = store.of(images, "test").subset(rows)
     held_out = HeldOut.of(in_chunks(fitted, test.values), test.labels, "set-aside", len(test))
     ood_scores = in_chunks(score, without_statistics(test, fit_inputs.channels).values)
-    held_out = with_image_signals(held_out, fitted, ood_scores, images, rows, workspace.geometry)
+    held_out = with_image_signals(held_out, fitted, ood_scores, images, rows, loaded_run.geometry)
     held_out = replace(
-        held_out, fingerprints=np.union1d(held_out.fingerprints, workspace.splits.sets["val"].fingerprints)
+        held_out, fingerprints=np.union1d(held_out.fingerprints, loaded_run.splits.sets["val"].fingerprints)
     )
     setter = ThresholdSetter(options.promise(Promise(DEFAULT_ERROR_RATE)), held_out, run.classes, warn)
 
     postprocessor = Postprocessor(fitted, setter.applied_to(ood.thresholds), score)
-    backend = TorchBackend(store.backbone.to(device), postprocessor, run.architecture, workspace.precision)
+    backend = TorchBackend(store.backbone.to(device), postprocessor, run.architecture, loaded_run.precision)
     return CalibratedModel(backend, run.classes, row if row == head_name else row_name(head_name, calibrator), held_out)
 
 

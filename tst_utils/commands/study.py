@@ -23,7 +23,7 @@ from tst_utils.config.stages import BaseConfig, HeadConfig
 from tst_utils.console import ignore, say, size_on_disk, warn
 from tst_utils.data.datasets import DATASETS, dataset_spec
 from tst_utils.data.shift import benchmark_folder, official_sets
-from tst_utils.data.splits import DataAccess, fitted_classes
+from tst_utils.data.splits import DatasetLoader, fitted_classes
 from tst_utils.errors import NotAvailable, TstError
 from tst_utils.evaluation.results import Evaluation
 from tst_utils.evaluation.shift_and_ood import ood_label, ood_names, shifted_outputs
@@ -141,10 +141,10 @@ def _classes(base: PlannedBase, runtime: Runtime) -> tuple[str, ...]:
     return fitted_classes(access.divide(dataset, access.sources(dataset)))
 
 
-def _access(base: PlannedBase, processes: Processes) -> DataAccess:
+def _access(base: PlannedBase, processes: Processes) -> DatasetLoader:
     if base.adopted_run:
         return Run.open(base.adopted_run).data_access(base.evaluation, processes)
-    return DataAccess.of(base.config, processes)
+    return DatasetLoader.of(base.config, processes)
 
 
 # Whether a base is done.

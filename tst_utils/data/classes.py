@@ -47,7 +47,7 @@ def case_twins(labels: Iterable[str]) -> tuple[str, str] | None:
     return None
 
 
-def respelt(classes: Sequence[str]) -> tuple[str, ...]:
+def with_crab_respelt(classes: Sequence[str]) -> tuple[str, ...]:
     """The classes with `crab` for `cra`, which the Hub's CIFAR-100 has, and the models that were trained on it."""
     return tuple("crab" if name == "cra" and "crab" not in classes else name for name in classes)
 
@@ -189,7 +189,7 @@ def _output_named(name: str, outputs: Sequence[str]) -> int | None:
 def _spellings(outputs: tuple[str, ...]) -> dict[tuple[str, str], set[int]]:
     """The outputs by each rule and spelling. ImageNet's names list synonyms, as in `tabby, tabby cat`."""
     found = defaultdict(set)
-    for index, output in (*enumerate(outputs), *enumerate(respelt(outputs))):
+    for index, output in (*enumerate(outputs), *enumerate(with_crab_respelt(outputs))):
         found["exact", output].add(index)
         found["loose", _key(output)].add(index)
         for synonym in output.split(","):

@@ -8,7 +8,7 @@ import numpy as np
 
 from tst_utils.console import say
 from tst_utils.data.as_is import AS_IS_SETTINGS, read_parquet_as_is
-from tst_utils.data.classes import respelt
+from tst_utils.data.classes import with_crab_respelt
 from tst_utils.data.hub import is_disk_full, missing_shards
 from tst_utils.data.images import ArraySource, Source
 from tst_utils.data.original_files import cifar10_files, cifar100_files, svhn_files, tiny_imagenet_files
@@ -115,7 +115,7 @@ def built_in_source(name: str, split: str, data_dir: Path | None, may_fetch: boo
 def built_in_parquet(files: list[Path]) -> Source:
     """One split of a built-in data set, from its parquet files."""
     source = read_parquet_as_is(files, AS_IS_SETTINGS).sources["train"]
-    source.classes = respelt(source.classes)
+    source.classes = with_crab_respelt(source.classes)
     return source
 
 

@@ -9,7 +9,7 @@ from tst_utils.config.inputs import DataSettings
 from tst_utils.data.folders import FolderScan, are_batches, read_class_folders
 from tst_utils.data.hub import holds_images, read_parquet
 from tst_utils.data.image_tables import add_group_ids, read_image_list
-from tst_utils.data.listing import UNREAD_SPLITS, LabelledData, NoLabels
+from tst_utils.data.listing import LabelledData, NoLabels
 from tst_utils.data.pixels import entries, is_image
 from tst_utils.data.tables import TABLE_SUFFIXES, format_suffix, read_table
 from tst_utils.data.vocabulary import IMAGES_FOLDERS, SPLITS, split_named, words_of
@@ -166,7 +166,10 @@ def _folders_or_tables(folders: LabelledData, tables: list[Path], settings: Data
     with_splits = [path for path in tables if split_named(path.stem) or "split" in path.stem.lower()]
     with_splits = with_splits or (tables if listed and len(listed.sources) > 1 else [])
     if with_splits and len(folders.sources) == 1 and not settings.split_column:
-        folders.unread_splits = f"{some(with_splits)} {UNREAD_SPLITS}"
+        folders.unread_splits = (
+            f"{some(with_splits)} may hold splits, and is not read. For that, give it as the data. "
+            "--split-column none passes over it."
+        )
     for path in tables:
         add_group_ids(folders, path, settings)
     purpose = " for labels" if any(source.group_ids for source in folders.sources.values()) else ""

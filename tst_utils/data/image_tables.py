@@ -19,8 +19,8 @@ from tst_utils.config.names import locate_images
 from tst_utils.console import warn
 from tst_utils.data.classes import Numbering, case_twins, number_classes
 from tst_utils.data.columns import Column, Table, names_of
-from tst_utils.data.images import EncodedSource, ImageFiles, Source, StoredImages
-from tst_utils.data.labels import SEVERAL, from_one_hot, labels_in, missing_labels, refuse_unlabelled, truth_columns
+from tst_utils.data.images import EncodedSource, ImageFiles, StoredImages
+from tst_utils.data.labels import SEVERAL, from_one_hot, label_columns, labels_in, missing_labels, refuse_unlabelled
 from tst_utils.data.listing import LabelledData, NoLabels, group_ids
 from tst_utils.data.pixels import each_image, has_image_suffix
 from tst_utils.data.tables import read_table
@@ -111,7 +111,7 @@ def read_rows(table: Table, images: Collection[Column], settings: DataSettings) 
 def find_labels(table: Table, images: Collection[Column], settings: DataSettings) -> tuple[Column, list[Column]]:
     """The labels, and the columns that they take up. Without a telling name: one-hot columns, or the only one left."""
     chosen = table.chosen(settings.label_column, "--label-column") if settings.label_column else []
-    if len(chosen) < 2 and (named := truth_columns(table, settings)):
+    if len(chosen) < 2 and (named := label_columns(table, settings)):
         return named[0], named[:1]
     others = [column for column in table.columns if column not in images]
     marks = chosen or [column for column in others if column.is_yes_or_no]
@@ -332,9 +332,3 @@ def _split_of_path(file: str, root: Path, label: str = "") -> str | None:
     """The split that the first such folder below `root` is named like, unless that folder is the image's class."""
     folders = file.removeprefix(str(root)).split("/")[:-1]
     return next(filter(None, (_split_of_folder(name) for name in folders if name != label)), None)
-
-
-def built_in_parquet(files: list[Path]) -> Source:
-    from tst_utils.data import datasets
-
-    return datasets.built_in_parquet(files)

@@ -17,7 +17,7 @@ WHOLE_NUMBER = re.compile(r"\+?(-?\d+)(?:[.,]0*)?")
 SEVERAL = "Several labels an image are not supported"
 
 
-def truth_columns(table: Table, settings: LabelSettings) -> list[Column]:
+def label_columns(table: Table, settings: LabelSettings) -> list[Column]:
     """The column with the true classes, then any that say the same in other words. Empty if no name suggests one."""
     if settings.label_column:
         return [table.one_chosen(settings.label_column, "--label-column")]

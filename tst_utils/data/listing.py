@@ -13,8 +13,6 @@ from tst_utils.data.images import EncodedSource, ImageFiles, Source
 from tst_utils.data.vocabulary import SPLITS, column_key, folded, letters_and_digits, split_named
 from tst_utils.errors import TstError, some
 
-UNREAD_SPLITS = "may hold splits, and is not read. For that, give it as the data. --split-column none passes over it."
-
 LabelledFiles = list[tuple[str, str]]
 """Paths with their labels."""
 

@@ -264,7 +264,7 @@ def _without_text_chunks(content: bytes) -> bytes | None:
 # Warnings and errors about a whole set of images. Each kind is said once.
 
 
-class Remarks:
+class ImageWarnings:
     """Warnings about a whole set of images: a count and an example of each kind."""
 
     def __init__(self) -> None:
@@ -284,7 +284,7 @@ class Remarks:
         ]
 
 
-class FirstRemarks:
+class FirstImageWarnings:
     """Warnings about images that come one at a time, where the first of each kind stands for all."""
 
     def __init__(self) -> None:

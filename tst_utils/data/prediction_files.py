@@ -34,7 +34,7 @@ from tst_utils.data.columns import Column, names_of
 from tst_utils.data.groups import merged
 from tst_utils.data.labels import IGNORED, could_be_other_labels, labels_in, missing_labels, refuse_unlabelled
 from tst_utils.data.prediction_table import PredictionTable, ScoreColumns
-from tst_utils.data.predictions import GivenPredictions, Guesses, PredictionForm, labelled_guesses
+from tst_utils.data.predictions import GivenPredictions, LabelledGuesses, PredictionForm, labelled_guesses
 from tst_utils.data.probabilities import ABOUT_ONE, ENOUGH_ROWS, sums_to
 from tst_utils.data.top_classes import confidence_in, is_confidence, probabilities_of_two
 from tst_utils.data.vocabulary import CONFIDENCE_WORDS, FILLER_WORDS, GUESS_COLUMNS, RANK_WORDS, has_word, words_of
@@ -44,7 +44,7 @@ LEAST_COUNT = 50  # Logits are hardly so large.
 RISING = 0.3  # A correlation with the label.
 
 
-def read_predictions(path: Path, settings: PredictionSettings) -> GivenPredictions | Guesses:
+def read_predictions(path: Path, settings: PredictionSettings) -> GivenPredictions | LabelledGuesses:
     """A file's predictions, with its labels matched to their classes. `labelled_logits` takes them on to logits."""
     file = PredictionTable.read(path, settings)
     if (label_column := file.labels.column) is None:
@@ -134,7 +134,7 @@ def _holds_guesses(file: PredictionTable, scores: ScoreColumns, labels: list[str
 
 def _read_guesses(
     file: PredictionTable, score: Column, label_column: Column, written: list[str], groups: np.ndarray | None
-) -> GivenPredictions | Guesses:
+) -> GivenPredictions | LabelledGuesses:
     """The guesses and their confidence. For two classes, those are whole predictions."""
     guess = file.guess_spelt_as(set(written) - {""})
     confidence, guessed = confidence_in(score), labels_in(guess)
@@ -172,7 +172,7 @@ def read_new(
     form: PredictionForm,
     settings: PredictionSettings,
     with_labels: bool,
-    with_groups: bool = True,
+    with_groups: bool,
 ) -> GivenPredictions:
     """A file's predictions, read as the calibrated file was. Any labels become positions in `classes`."""
     file = PredictionTable.read(path, settings, form.reading, with_labels)

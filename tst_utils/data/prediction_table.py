@@ -15,7 +15,7 @@ from tst_utils.console import warn
 from tst_utils.data.class_columns import class_keys, named_patterns
 from tst_utils.data.columns import Column, Table, names_of
 from tst_utils.data.groups import NO_GROUPS, group_columns, grouping_of, plain_id
-from tst_utils.data.labels import from_one_hot, labels_in, truth_columns
+from tst_utils.data.labels import from_one_hot, label_columns, labels_in
 from tst_utils.data.predictions import RememberedFlags
 from tst_utils.data.probabilities import ENOUGH_ROWS, are_surely_probabilities
 from tst_utils.data.repeated_rows import grouping_by_id
@@ -254,7 +254,7 @@ def _group_columns(columns: Sequence[Column], asked_for: str | None, keys: Colle
 def _find_labels(table: Table, settings: PredictionSettings) -> LabelColumns:
     """The labels in a column with their name, in one-hot columns, or in the only unnamed column of whole numbers."""
     chosen = table.chosen(settings.label_column, "--label-column") if settings.label_column else []
-    if len(chosen) < 2 and (named := truth_columns(table, settings)):
+    if len(chosen) < 2 and (named := label_columns(table, settings)):
         # Names that the headers have too say more than their numbers.
         in_words = (column for column in named if column.numbers is None and len(column))
         return LabelColumns(next((c for c in in_words if named_patterns(table.header, _keys_in(c))), named[0]), named)

@@ -175,7 +175,7 @@ class LabelledLogits:
 
 
 @dataclass(frozen=True)
-class Guesses:
+class LabelledGuesses:
     """Labelled rows that have only their likeliest class and its probability. They give the ECE, but no NLL."""
 
     confidence: np.ndarray
@@ -208,13 +208,15 @@ def labelled_logits(given: GivenPredictions, to_calibrate: bool = True) -> Label
 
 def labelled_guesses(
     confidence: np.ndarray, guesses: np.ndarray, labels: np.ndarray, groups: np.ndarray | None, description: str
-) -> Guesses:
+) -> LabelledGuesses:
     """The guesses of the rows that have a label. Guesses and labels are text, and an empty label is none."""
     kept = labels != ""
     given = GivenPredictions(confidence[kept], labels[kept], groups=None if groups is None else groups[kept])
     description += " Without the other classes' probabilities, there is no NLL and no Brier score."
     groups = groups_of(given)
-    return Guesses(given.values, (guesses == labels)[kept], _notes(description, int(np.sum(~kept)), groups), groups)
+    return LabelledGuesses(
+        given.values, (guesses == labels)[kept], _notes(description, int(np.sum(~kept)), groups), groups
+    )
 
 
 def _notes(description: str, ignored_rows: int, groups: np.ndarray | None) -> list[str]:

@@ -13,7 +13,7 @@ from tst_utils.console import progress, say, size_on_disk
 from tst_utils.data.corruptions import CorruptedSet
 from tst_utils.data.groups import stratified_sample
 from tst_utils.data.images import ImageSet
-from tst_utils.data.splits import DataAccess
+from tst_utils.data.splits import DatasetLoader
 from tst_utils.errors import NotAvailable, TstError, first_line, reading
 from tst_utils.storage.arrays import map_array
 from tst_utils.storage.cache import mark_used
@@ -62,7 +62,7 @@ def synthetic_sets(test: ImageSet, corruptions: Sequence[str]) -> ShiftSets:
     return {(name, severity): CorruptedSet.of(test, name, severity) for name in names for severity in SEVERITIES}
 
 
-def official_sets(dataset: str, corruptions: Sequence[str], access: DataAccess, may_download: bool) -> ShiftSets:
+def official_sets(dataset: str, corruptions: Sequence[str], access: DatasetLoader, may_download: bool) -> ShiftSets:
     if dataset not in BENCHMARKS:
         raise NotAvailable(f"{dataset} has no official shifted test set. Pass --shift synthetic.")
     names = corruption_names(corruptions, dataset)
@@ -84,12 +84,12 @@ def official_sets(dataset: str, corruptions: Sequence[str], access: DataAccess, 
     return sets
 
 
-def benchmark_folder(dataset: str, access: DataAccess, may_download: bool) -> Path:
+def benchmark_folder(dataset: str, access: DatasetLoader, may_download: bool) -> Path:
     """The folder with a data set's corrupted test images. All processes must call this, and one fetches it."""
     return access.processes.main_first(lambda: _find_or_fetch(BENCHMARKS[dataset], access, may_download))
 
 
-def _find_or_fetch(benchmark: Benchmark, access: DataAccess, may_download: bool) -> Path:
+def _find_or_fetch(benchmark: Benchmark, access: DatasetLoader, may_download: bool) -> Path:
     ours = access.cache / "downloads" / benchmark.name
     theirs = [access.data / benchmark.name] if access.data else []
     if access.data and access.data.name == benchmark.name:

@@ -12,7 +12,7 @@ from tst_utils.config.inputs import DataSettings
 from tst_utils.config.names import locate_shift
 from tst_utils.config.stages import Locations
 from tst_utils.console import Description, Note, say, warn
-from tst_utils.data.classes import respelt, sorted_classes
+from tst_utils.data.classes import sorted_classes, with_crab_respelt
 from tst_utils.data.datasets import DATASETS, built_in_source, dataset_spec, demo_source
 from tst_utils.data.groups import (
     NO_GROUPS,
@@ -26,7 +26,7 @@ from tst_utils.data.groups import (
     thumbnails_of,
 )
 from tst_utils.data.images import ImageSet, Source, fingerprints_of
-from tst_utils.data.pixels import Remarks, report_damaged
+from tst_utils.data.pixels import ImageWarnings, report_damaged
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.data.user_data import last_split_name, unlabelled_source, user_sources
 from tst_utils.data.vocabulary import SPLITS
@@ -111,7 +111,7 @@ class Splits:
 
 
 @dataclass(frozen=True)
-class DataAccess:
+class DatasetLoader:
     """Finds a data set by its name or place, divides it into splits, and decodes as much of them as is asked for."""
 
     data_dir: Path | None = None
@@ -127,7 +127,7 @@ class DataAccess:
     """Whether to keep silent on how the data was read, as a check that only compares it does."""
 
     @classmethod
-    def of(cls, settings: Locations, processes: Processes) -> "DataAccess":
+    def of(cls, settings: Locations, processes: Processes) -> "DatasetLoader":
         """A loader with those of its fields that a command's settings have."""
         shared = {own.name for own in dataclasses.fields(cls)} & vars(settings).keys()
         return cls(
@@ -191,7 +191,7 @@ class DataAccess:
         """Decode the parts. Of classes that are not among `classes`, test images are left out and others get -1."""
         parts = {split: part.limited(self.limit, self.split_seed) for split, part in parts.items()}
         classes = classes or classes_of(list(parts.values()))
-        index = {name: label for names in (classes, respelt(classes)) for label, name in enumerate(names)}
+        index = {name: label for names in (classes, with_crab_respelt(classes)) for label, name in enumerate(names)}
         if "test" in parts:
             parts["test"] = parts["test"].only(index)
         test_only = parts["test"].dropped if "test" in parts else ()
@@ -211,7 +211,7 @@ class DataAccess:
         self, parts: dict[str, Part], geometry: Geometry, index: Mapping[str, int]
     ) -> tuple[dict[str, ImageSet], dict[str, Part], list[str]]:
         """Each part's images with `index` for their labels, the parts without damaged rows, and the warnings."""
-        sets, readable, remarks = {}, dict(parts), Remarks()
+        sets, readable, remarks = {}, dict(parts), ImageWarnings()
         problems: list[str] = []
         for source in dict.fromkeys(part.source for part in parts.values()):
             # Splits that were cut from one source share a store, so they can be cut again once their copies are known.
@@ -310,11 +310,11 @@ def _unequal_classes(splits: Splits) -> list[str]:
 # Splits that share no group: no patient, video or photo has images in two of them.
 
 
-Traces = dict[str, np.ndarray]
+ImageSignatures = dict[str, np.ndarray]
 """What some images are known by without their pixels: any of `thumbnails`, `fingerprints` and their groups' `ids`."""
 
 
-def traces_of(splits: Splits, name: str, blocks: Iterable[np.ndarray] | None = None) -> Traces:
+def signatures_of(splits: Splits, name: str, blocks: Iterable[np.ndarray] | None = None) -> ImageSignatures:
     """What each image of a split is known by. `blocks` are its pixels at another size."""
     part = splits.parts[name]
     found = [(thumbnails_of(block), fingerprints_of(block)) for block in blocks or splits.sets[name].blocks()]
@@ -323,12 +323,12 @@ def traces_of(splits: Splits, name: str, blocks: Iterable[np.ndarray] | None = N
     return {"thumbnails": thumbnails, "fingerprints": fingerprints, "ids": ids.T}
 
 
-def with_groups(splits: Splits, seen: Mapping[str, Traces], own: Sequence[Traces] = ()) -> Splits:
+def with_groups(splits: Splits, seen: Mapping[str, ImageSignatures], own: Sequence[ImageSignatures] = ()) -> Splits:
     """The splits with the groups that columns, copies and chains of both make, across all splits.
 
     `seen` are the images that a run knows, as in `Splits.seen`. `own` has each split at the size of those.
     """
-    own = own or [traces_of(splits, name) for name in splits.sets]
+    own = own or [signatures_of(splits, name) for name in splits.sets]
     copies, *seen_copies = _copies(own, seen.values())
     fingerprints = np.concatenate([images["fingerprints"] for images in own])
     parts = [splits.parts[name] for name in splits.sets]
@@ -348,7 +348,7 @@ def with_groups(splits: Splits, seen: Mapping[str, Traces], own: Sequence[Traces
     return replace(splits, sets=sets, seen=seen_groups)
 
 
-def _copies(own: Sequence[Traces], seen: Iterable[Traces]) -> list[np.ndarray]:
+def _copies(own: Sequence[ImageSignatures], seen: Iterable[ImageSignatures]) -> list[np.ndarray]:
     """One grouping by copies, in pieces: that of all `own` images, then that of each set of `seen` ones."""
     ours = np.concatenate([images["thumbnails"] for images in own])
     thumbnails = [ours, *(images.get("thumbnails", ours[:0]) for images in seen)]

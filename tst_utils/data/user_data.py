@@ -10,7 +10,7 @@ from tst_utils.config.inputs import DataSettings
 from tst_utils.config.names import printable
 from tst_utils.console import Description, say, warn
 from tst_utils.data.as_is import AS_IS_SETTINGS, read_hub_as_is, read_path_as_is
-from tst_utils.data.classes import respelt
+from tst_utils.data.classes import with_crab_respelt
 from tst_utils.data.folder_tables import has_metadata, read_folder
 from tst_utils.data.hub import holds_images, read_hub, read_parquet
 from tst_utils.data.image_arrays import read_image_arrays
@@ -82,7 +82,7 @@ def _describe(data: LabelledData, location: str, quiet: bool) -> None:
     if all(source.classes[25:28] == ("couch", "cra", "crocodile") for source in sources):
         data.warnings.append("The class 'cra' is read as 'crab', which the Hub's CIFAR-100 misspells.")
         for source in sources:
-            source.classes = respelt(source.classes)
+            source.classes = with_crab_respelt(source.classes)
     _add_notes(sources, [Description(printable(data.description(location))), *map(printable, data.warnings)], quiet)
 
 

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from scipy.special import kolmogorov, rel_entr
 
-from tst_utils.decisions.thresholds import FAMILIARITY, NEGATIVE_ENTROPY, PROBABILITY_FLOOR, HeldOut, output_signals
+from tst_utils.decisions.thresholds import NEGATIVE_ENTROPY, OOD_SCORE, PROBABILITY_FLOOR, HeldOut, output_signals
 from tst_utils.metrics.outcomes import softmax
 from tst_utils.storage.files import derive_seed
 
@@ -242,8 +242,8 @@ def estimated_accuracy(probabilities: np.ndarray, familiarity: np.ndarray | None
         return float(probabilities.max(1).mean())
     old, new = held_out.signals[NEGATIVE_ENTROPY], output_signals(probabilities)[NEGATIVE_ENTROPY]
     if familiarity is not None:
-        least = np.quantile(held_out.signals[FAMILIARITY], (1 - held_out.correct.mean()) / 2, method="lower")
-        old = np.where(held_out.signals[FAMILIARITY] < least, -np.inf, old)
+        least = np.quantile(held_out.signals[OOD_SCORE], (1 - held_out.correct.mean()) / 2, method="lower")
+        old = np.where(held_out.signals[OOD_SCORE] < least, -np.inf, old)
         new = np.where(familiarity < least, -np.inf, new)
     right = int(held_out.correct.sum())
     threshold = np.sort(old)[-max(1, right)]

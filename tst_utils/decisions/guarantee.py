@@ -16,8 +16,8 @@ from tst_utils.config.commands import Promise
 from tst_utils.console import Note
 from tst_utils.decisions.thresholds import (
     ALL_CLASSES,
-    FAMILIARITY,
     NEVER,
+    OOD_SCORE,
     TOP_CLASS_ONLY,
     ByClass,
     HeldOut,
@@ -228,8 +228,8 @@ class ThresholdSetter:
         rate, risk, held_out = self.promise.error_rate, risk_of(self.promise, len(self.classes)), self.held_out
         assert rate is not None
         familiar = np.ones(len(held_out), bool)
-        if FAMILIARITY in held_out.signals:  # The promise is about answers, and a rejected image gets none.
-            familiar = ~earlier.cutoffs(held_out.classes).is_ood(held_out.signals[FAMILIARITY])
+        if OOD_SCORE in held_out.signals:  # The promise is about answers, and a rejected image gets none.
+            familiar = ~earlier.cutoffs(held_out.classes).is_ood(held_out.signals[OOD_SCORE])
         curves = self._curves(familiar)
         if reason := self._why_no_proof(curves, rate, risk):
             self.note(f"The model answers nothing. {reason} {WITHOUT_PROMISE}")
@@ -244,7 +244,7 @@ class ThresholdSetter:
 
     def _why_no_proof(self, curves: list[RiskCoverageCurve], rate: float, risk: float) -> str | None:
         held_out, classes, fewest = self.held_out, len(self.classes), images_to_prove(rate, risk)
-        usable = FAMILIAR_SHARE if FAMILIARITY in held_out.signals else 1.0
+        usable = FAMILIAR_SHARE if OOD_SCORE in held_out.signals else 1.0
         if held_out.role == "shared" and held_out.pool // 2 < fewest:
             return too_few(self.promise, classes, held_out.pool, usable / 2)
         if held_out.role != "set-aside":

@@ -20,7 +20,7 @@ ROUNDING = 2e-5  # More than a probability or a similarity differs between batch
 ByClass = float | list[float]
 """One value for all classes, or one for each."""
 
-CONFIDENCE, FAMILIARITY, NEGATIVE_ENTROPY = "confidence", "familiarity", "negative entropy"
+CONFIDENCE, OOD_SCORE, NEGATIVE_ENTROPY = "confidence", "familiarity", "negative entropy"
 PROBABILITY_FLOOR = 1e-30  # An ONNX model's float32 probabilities reach this far.
 CONDITION = "on new images that are drawn like the calibration images"
 

@@ -24,7 +24,7 @@ from tst_utils.decisions.drift import (
     usual_shares,
 )
 from tst_utils.decisions.guarantee import conformal_rank
-from tst_utils.decisions.thresholds import CONFIDENCE, FAMILIARITY, HeldOut, output_signals, outputs_of, percent
+from tst_utils.decisions.thresholds import CONFIDENCE, OOD_SCORE, HeldOut, output_signals, outputs_of, percent
 from tst_utils.metrics.intervals import LOW, Interval, beta_binomial_cdf, ece_interval, share_interval
 from tst_utils.metrics.outcomes import bin_of, likeliest
 from tst_utils.metrics.scores import Tally
@@ -243,7 +243,7 @@ class StreamingStats:
         probabilities = batch.output.probabilities[rows]
         signals = {CONFIDENCE: output_signals(probabilities)[CONFIDENCE]}
         if batch.output.ood_score is not None:
-            signals[FAMILIARITY] = batch.output.ood_score[rows]
+            signals[OOD_SCORE] = batch.output.ood_score[rows]
         if batch.pixels is not None:
             signals |= appearance(batch.pixels[rows])
         self._sample.put(slots, probabilities, batch.labels[rows], signals)
@@ -330,9 +330,7 @@ class Comparison:
             stats.model.classes[label]: (float(old[label] / old.sum()), float(new[label] / new.sum()), change)
             for label, change in by_label.items()
         }
-        return cls(
-            changes, classes, estimated_accuracy(sample.probabilities, sample.signals.get(FAMILIARITY), held_out)
-        )
+        return cls(changes, classes, estimated_accuracy(sample.probabilities, sample.signals.get(OOD_SCORE), held_out))
 
     @property
     def drifted(self) -> list[str]:

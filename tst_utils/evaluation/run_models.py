@@ -17,7 +17,7 @@ from tst_utils.models.devices import to_device
 from tst_utils.models.heads import HeadStack, head_class
 from tst_utils.plugins import Trust, blaming
 from tst_utils.registry import BASE_MODEL, CALIBRATORS, TEMPERATURE
-from tst_utils.training.features import Workspace
+from tst_utils.training.features import LoadedRun
 from tst_utils.training.run import Run
 from tst_utils.training.stored_head import StoredHead, stored_heads
 
@@ -60,40 +60,40 @@ def _seeds_and_problem(run: Run, head: StoredHead, config: EvalConfig) -> tuple[
     return seeds, None
 
 
-def run_predictors(workspace: Workspace, heads: list[UsableHead], config: EvalConfig, note: Note) -> list[Predictor]:
+def run_predictors(loaded_run: LoadedRun, heads: list[UsableHead], config: EvalConfig, note: Note) -> list[Predictor]:
     """The run's models in the results' order: the calibrators, then each head with the calibrators that build on it."""
     wanted = (BASE_MODEL, TEMPERATURE, *config.calibrators)
     names = [name for name in dict.fromkeys([*CALIBRATORS, *wanted]) if name in wanted]
-    predictors = [_fitted_predictor(workspace, None, name, note) for name in names if not needs_head(name)]
+    predictors = [_fitted_predictor(loaded_run, None, name, note) for name in names if not needs_head(name)]
     for head in heads:
-        predictors += _head_predictors(head, config.mc_samples, workspace.runtime.device)
-        predictors += [_fitted_predictor(workspace, head, name, note) for name in names if needs_head(name)]
+        predictors += _head_predictors(head, config.mc_samples, loaded_run.runtime.device)
+        predictors += [_fitted_predictor(loaded_run, head, name, note) for name in names if needs_head(name)]
     return predictors
 
 
-def _fitted_predictor(workspace: Workspace, head: UsableHead | None, name: str, note: Note) -> Predictor:
-    fitted = fit_calibrator(name, fit_inputs_of_run(workspace, head, name), note)
+def _fitted_predictor(loaded_run: LoadedRun, head: UsableHead | None, name: str, note: Note) -> Predictor:
+    fitted = fit_calibrator(name, fit_inputs_of_run(loaded_run, head, name), note)
     with blaming(name):
         findings = fitted.findings()
     return Predictor.of(
         row_name(head.stored.name if head else None, name),
         fitted,
-        workspace.run.config.seed,
+        loaded_run.run.config.seed,
         settings=findings,
         reads_layers=reads_layers(name),
         reestimated_bn=reestimates_bn(head),
     )
 
 
-def fit_inputs_of_run(workspace: Workspace, head: UsableHead | None, calibrator: str) -> FitInputs:
+def fit_inputs_of_run(loaded_run: LoadedRun, head: UsableHead | None, calibrator: str) -> FitInputs:
     """What a run's calibrator is fitted on: the validation set, and the head if it builds on one."""
-    store, sets = workspace.store(reestimates_bn(head), reads_layers(calibrator)), workspace.splits.sets
+    store, sets = loaded_run.store(reestimates_bn(head), reads_layers(calibrator)), loaded_run.splits.sets
     return FitInputs(
         store.of(sets["val"], "val"),
-        len(workspace.run.classes),
+        len(loaded_run.run.classes),
         LastLayer.of(store.backbone.classifier),
-        str(workspace.runtime.device),
-        reference=lambda: workspace.reference(reestimates_bn(head)).reference(),
+        str(loaded_run.runtime.device),
+        reference=lambda: loaded_run.reference(reestimates_bn(head)).reference(),
         distorted=lambda: store.of_distorted(sets["val"]),
         head=head.stored.load(head.seeds, head.trust) if head else None,
         channels=store.backbone.channels,

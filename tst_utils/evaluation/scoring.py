@@ -19,7 +19,7 @@ from tst_utils.evaluation.results import Row
 from tst_utils.metrics.intervals import Resampled, noise_floor, resample
 from tst_utils.metrics.outcomes import ModelOutputs, Outcomes
 from tst_utils.metrics.scores import (
-    OF_ALL_CLASSES,
+    NEED_ALL_PROBABILITIES,
     OOD_METRICS,
     FullOutcomes,
     Tally,
@@ -113,7 +113,7 @@ def score_guesses(model: str, confidence: np.ndarray, correct: np.ndarray, bins:
     row, unknown = Row(model, None, [0]), np.zeros((1, len(correct)))
     outcomes = Outcomes(confidence[None].astype(np.float32), correct[None].astype(np.float64), unknown, unknown)
     _record_test(row, FullOutcomes(outcomes, np.zeros((1, 1, bins)), bins), DEFAULT_RESAMPLES, groups)
-    for metric in OF_ALL_CLASSES:
+    for metric in NEED_ALL_PROBABILITIES:
         del row.figures["test"][metric]
         row.intervals.pop(metric, None)
     return row

@@ -16,12 +16,12 @@ from tst_utils.data.datasets import dataset_spec
 from tst_utils.data.images import ImageSet, Source
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.data.shift import BENCHMARKS, official_sets, synthetic_sets
-from tst_utils.data.splits import DataAccess, Part, Splits
+from tst_utils.data.splits import DatasetLoader, Part, Splits
 from tst_utils.errors import NotAvailable, TstError, some
 
 
 def load_ood(
-    dataset: str, names: Sequence[str], access: DataAccess, geometry: Geometry, note: Note
+    dataset: str, names: Sequence[str], access: DatasetLoader, geometry: Geometry, note: Note
 ) -> dict[str, ImageSet]:
     """The sets that --ood names, or that `dataset` has by default."""
     check_ood(dataset, names)
@@ -54,7 +54,7 @@ def load_shift(
     requested: str,
     corruptions: Sequence[str],
     splits: Splits,
-    access: DataAccess,
+    access: DatasetLoader,
     geometry: Geometry,
     note: Note,
 ) -> tuple[str | None, dict[str, ImageSet]]:

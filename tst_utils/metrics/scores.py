@@ -191,7 +191,7 @@ OOD_METRICS = (
     Metric("auroc", "AUROC", 4, auroc, higher_is_better=True),
     Metric("fpr95", "FPR95", 3, fpr95, unit="share"),
 )
-OF_ALL_CLASSES = ("nll", "brier", "ece_classwise")
+NEED_ALL_PROBABILITIES = ("nll", "brier", "ece_classwise")
 """The metrics that need every class's probability. The others need only the top class and its confidence."""
 METRICS = {metric.name: metric for metric in (*TALLY_METRICS, *TEST_METRICS, *OOD_METRICS)}
 

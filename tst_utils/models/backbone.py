@@ -32,19 +32,23 @@ class Backbone(nn.Module):
     """`features` ends in the means of these layers' channels, and then their mean squares."""
 
     def __init__(
-        self, network: nn.Module, preprocessing: Preprocessing, foreign: bool = False, hints: OutputHints = NO_HINTS
+        self,
+        network: nn.Module,
+        preprocessing: Preprocessing,
+        is_users_code: bool = False,
+        hints: OutputHints = NO_HINTS,
     ) -> None:
         super().__init__()
         self.network, self.preprocessing = network, preprocessing
-        self.foreign = foreign
+        self.is_users_code = is_users_code
         """Whether it is a user's own code, which may change between calls and may not take channels-last tensors."""
         self.eval()
         self._examine(hints)
-        if self.reading.gray and max(len(set(preprocessing.mean)), len(set(preprocessing.std))) > 1:
+        if self.interface.gray and max(len(set(preprocessing.mean)), len(set(preprocessing.std))) > 1:
             raise TstError("The model takes gray images, so it needs one number each for --mean and --std.")
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self._logits(pixels.contiguous() if self.foreign else pixels)
+        return self._logits(pixels.contiguous() if self.is_users_code else pixels)
 
     def features(self, pixels: Tensor) -> Tensor:
         """A row for each image: its features, followed by the statistics of any hooks."""
@@ -53,7 +57,7 @@ class Backbone(nn.Module):
         return self._features(pixels)
 
     def _logits(self, pixels: Tensor) -> Tensor:
-        return self.reading.logits(self.reading.scores(self.network, pixels))
+        return self.interface.logits(self.interface.scores(self.network, pixels))
 
     def _features(self, pixels: Tensor) -> Tensor:
         seen: list[Tensor] = []
@@ -71,11 +75,11 @@ class Backbone(nn.Module):
 
     @property
     def has_features(self) -> bool:
-        return bool(self.reading.layers)
+        return bool(self.interface.layers)
 
     @property
     def classes(self) -> int:
-        return max(2, self.reading.columns)
+        return max(2, self.interface.columns)
 
     @property
     def width(self) -> int:
@@ -95,13 +99,13 @@ class Backbone(nn.Module):
     @property
     def layers(self) -> list[Any]:
         """The layers that make the logits of the features: one, two in a distilled model, or none."""
-        return [self.network.get_submodule(name) for name in self.reading.layers]
+        return [self.network.get_submodule(name) for name in self.interface.layers]
 
     @property
     def classifier(self) -> nn.Linear:
         """The map from features to logits: the network's own layer if it is just that, and else a new one."""
         layers = self.layers
-        if len(layers) == 1 and isinstance(layers[0], nn.Linear) and self.reading.columns > 1:
+        if len(layers) == 1 and isinstance(layers[0], nn.Linear) and self.interface.columns > 1:
             return layers[0]
         weight = torch.cat([layer.weight.flatten(1) for layer in layers], 1)
         bias = sum((layer.bias for layer in layers if layer.bias is not None), weight.new_zeros(len(weight)))
@@ -142,11 +146,11 @@ class Backbone(nn.Module):
 
     def place(self, device: torch.device) -> "Backbone":
         """Move it to the device, in the fastest memory layout that it is known to take."""
-        self.to(device, memory_format=torch.preserve_format if self.foreign else torch.channels_last)  # type: ignore[call-overload]
+        self.to(device, memory_format=torch.preserve_format if self.is_users_code else torch.channels_last)  # type: ignore[call-overload]
         return self
 
     def check_trainable(self) -> None:
-        if not self.has_features or self.reading.kind != "logits":
+        if not self.has_features or self.interface.kind != "logits":
             raise TstError(
                 "The model's output is not that of its last nn.Linear layer or 1x1 convolution. "
                 "To train it, remove what follows, such as a softmax."
@@ -155,23 +159,23 @@ class Backbone(nn.Module):
     def replace_classifier(self, classes: int) -> None:
         """Give the network a new classifier, whose weights come from torch's global generator."""
         self.check_trainable()
-        for name, old in zip(self.reading.layers, self.layers, strict=True):
+        for name, old in zip(self.interface.layers, self.layers, strict=True):
             width, has_bias = old.weight.shape[1], old.bias is not None
             if isinstance(old, nn.Conv2d):
                 self.network.set_submodule(name, nn.Conv2d(width, classes, 1, bias=has_bias))
             else:
                 self.network.set_submodule(name, nn.Linear(width, classes, has_bias))
-        self._examine(OutputHints(self.reading.output))
+        self._examine(OutputHints(self.interface.output))
 
     @torch.no_grad()
     def _examine(self, hints: OutputHints) -> None:
         """Find out how to run the network and read its outputs, by passing made-up images through it."""
         probe = self._probe()
-        self.reading = probe_network(self.network, probe, hints)
-        self._needs_contiguous = self.foreign
+        self.interface = probe_network(self.network, probe, hints)
+        self._needs_contiguous = self.is_users_code
         # An edit to a user's `forward` shows in neither the weights nor the repr, so the digest takes an output too.
-        self._behaviour = {"probe": self._features(probe)} if self.foreign else {}
-        if self.foreign:
+        self._behaviour = {"probe": self._features(probe)} if self.is_users_code else {}
+        if self.is_users_code:
             self._needs_contiguous = not self._takes_channels_last()
 
     def _probe(self) -> Tensor:

@@ -13,7 +13,7 @@ from torch import nn
 from tst_utils.config.inputs import ModelSettings
 from tst_utils.config.names import check_model_size, is_library_model, wrn_shape
 from tst_utils.config.stages import BaseConfig
-from tst_utils.data.classes import respelt
+from tst_utils.data.classes import with_crab_respelt
 from tst_utils.data.datasets import dataset_spec
 from tst_utils.data.preprocessing import Geometry, Preprocessing
 from tst_utils.errors import TstError, checking
@@ -31,7 +31,7 @@ from tst_utils.models.pretrained import (
     quiet_transformers,
     timm_architecture,
 )
-from tst_utils.models.supplied import NOTHING_SUPPLIED, Pretrained, Supplied
+from tst_utils.models.supplied import NOTHING_SUPPLIED, PretrainedModel, SuppliedSettings
 from tst_utils.models.weights import narrow_to_gray, with_given_weights
 from tst_utils.parallel import ALONE, Processes
 from tst_utils.plugins import blaming, takes
@@ -42,7 +42,7 @@ from tst_utils.storage.ownership import CLASSIFIER_ONNX, USERS_ONNX
 from tst_utils.storage.tensors import load_tensors, load_weights, save_tensors
 
 FIXED_SIDES = {"cnn": 32, "vit-b16": 224}
-LIBRARIES: dict[str, Callable[[str, Supplied], Pretrained]] = {
+LIBRARIES: dict[str, Callable[[str, SuppliedSettings], PretrainedModel]] = {
     "hf": partial(load_transformers, asks_order=True),
     "timm": load_timm,
     "torchvision": load_torchvision,
@@ -69,7 +69,7 @@ def new_backbone(config: BaseConfig, classes: tuple[str, ...], processes: Proces
     if config.resolved().init == "paper":
         networks.initialise_as_published(config.model, network)
     preprocessing = Preprocessing(Geometry((side, side)), spec.mean, spec.std).with_pixels(config)
-    backbone = Backbone(network, preprocessing, foreign=bool(BACKBONES.reference(config.model)))
+    backbone = Backbone(network, preprocessing, is_users_code=bool(BACKBONES.reference(config.model)))
     backbone.check_trainable()
     if (outputs := backbone.classes) != len(classes):
         raise TstError(f"The model {config.model} has {outputs} outputs, and the data {len(classes)} classes.")
@@ -86,7 +86,7 @@ def _build_network(model: str, classes: int, bn_momentum: float = 0.1) -> nn.Mod
     return _call_builder(model, build, classes) if takes(build, classes) else _call_builder(model, build)
 
 
-def _adapted(loaded: Pretrained, side: int | None, classes: tuple[str, ...]) -> Backbone:
+def _adapted(loaded: PretrainedModel, side: int | None, classes: tuple[str, ...]) -> Backbone:
     """A library's model, changed to take images of this side and to tell these classes apart."""
     backbone = loaded.backbone
     if side:
@@ -94,7 +94,7 @@ def _adapted(loaded: Pretrained, side: int | None, classes: tuple[str, ...]) -> 
         backbone = Backbone(backbone.network, replace(backbone.preprocessing, geometry=geometry))
     backbone.check_trainable()
     # An equal count of other classes is no reason to keep the classifier.
-    if respelt(loaded.classes or ()) != respelt(classes) or backbone.reading.columns == 1:
+    if with_crab_respelt(loaded.classes or ()) != with_crab_respelt(classes) or backbone.interface.columns == 1:
         backbone.replace_classifier(len(classes))  # Not timm's reset_classifier, which can also reset the pooling.
         _name_outputs(backbone, classes)
     return backbone
@@ -115,7 +115,9 @@ def _name_outputs(backbone: Backbone, classes: tuple[str, ...]) -> None:
 # A trained model to calibrate
 
 
-def load_pretrained(model: str, processes: Processes = ALONE, supplied: Supplied = NOTHING_SUPPLIED) -> Pretrained:
+def load_pretrained(
+    model: str, processes: Processes = ALONE, supplied: SuppliedSettings = NOTHING_SUPPLIED
+) -> PretrainedModel:
     """The trained model that a name stands for: a library's, one that a user's code builds, or an ONNX file."""
     library, _, name = model.partition(":")
     if library == "py":
@@ -125,11 +127,11 @@ def load_pretrained(model: str, processes: Processes = ALONE, supplied: Supplied
     return processes.main_first(lambda: LIBRARIES[library](name, supplied))
 
 
-def _load_from_code(model: str, supplied: Supplied) -> Pretrained:
+def _load_from_code(model: str, supplied: SuppliedSettings) -> PretrainedModel:
     preprocessing = supplied.whole_preprocessing()
     build = partial(_build_users_network, model, supplied.hints.classes or 2)
     network = with_given_weights(build, supplied) if supplied.flags.weights else _with_its_own_weights(model, build)
-    return Pretrained.unnamed(Backbone(network, preprocessing, foreign=True, hints=supplied.hints))
+    return PretrainedModel.unnamed(Backbone(network, preprocessing, is_users_code=True, hints=supplied.hints))
 
 
 def _build_users_network(model: str, default_outputs: int, outputs: int | None) -> nn.Module:
@@ -171,7 +173,7 @@ def _call_builder(model: str, build: Callable[..., Any], *arguments: int, **keyw
 def save_backbone(backbone: Backbone, model: str, folder: Path) -> dict[str, Any]:
     """Write the weights into `folder`, and return the plain values that `load_backbone` needs."""
     network: Any = backbone.network
-    interface = backbone.reading
+    interface = backbone.interface
     if is_transformers(backbone):
         architecture = "transformers"
         with atomic_path(folder / "model") as scratch, quiet_transformers():
@@ -188,7 +190,7 @@ def save_backbone(backbone: Backbone, model: str, folder: Path) -> dict[str, Any
         save_tensors(folder / "model.safetensors", network.state_dict())
     return {
         "architecture": architecture,
-        "model_args": {} if backbone.foreign else getattr(network, "model_args", {}),
+        "model_args": {} if backbone.is_users_code else getattr(network, "model_args", {}),
         "outputs": interface.columns,
         **({} if backbone.has_features else {"output_name": interface.output, "output_kind": interface.kind}),
         **({"mirror": True} if backbone.mirror else {}),
@@ -225,7 +227,7 @@ def _load_network(stored: dict[str, Any], folder: Path, trusted_code: str | None
     if _stored_digest(folder, architecture) != stored["digest"]:
         raise TstError(f"The model's weights in {folder} are damaged or were replaced. Restore them from a good copy.")
     flags = ModelSettings(**{name: stored[name] for name in ("output_name", "output_kind") if name in stored})
-    supplied = Supplied(flags, preprocessing=preprocessing)
+    supplied = SuppliedSettings(flags, preprocessing=preprocessing)
     if architecture == "transformers":
         return load_transformers(str(folder / "model"), supplied, use_safetensors=True).backbone
     if architecture == USERS_ONNX:
@@ -245,7 +247,7 @@ def _load_network(stored: dict[str, Any], folder: Path, trusted_code: str | None
         network = _build_network(architecture, outputs)
     narrow_to_gray(network, weights)
     load_weights(network, weights, folder / "model.safetensors")
-    return Backbone(network, preprocessing, foreign=bool(trusted_code), hints=supplied.hints)
+    return Backbone(network, preprocessing, is_users_code=bool(trusted_code), hints=supplied.hints)
 
 
 def _described_hooks(backbone: Backbone) -> list[dict[str, int]]:

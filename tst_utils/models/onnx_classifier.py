@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tst_utils.config.names import PredictionKind
 from tst_utils.errors import TstError, reading, some
 from tst_utils.models.backbone import Backbone
-from tst_utils.models.supplied import Pretrained, Size, Supplied
+from tst_utils.models.supplied import PretrainedModel, Size, SuppliedSettings
 from tst_utils.parallel import open_session
 from tst_utils.storage.files import digest
 
@@ -29,7 +29,7 @@ KIND_AFTER: dict[str, PredictionKind] = {"Softmax": "probs", "Sigmoid": "probs"}
 KIND_AFTER |= dict.fromkeys(("Gemm", "MatMul", "Conv", "LogSoftmax"), "logits")
 
 
-def load_onnx(path: Path, supplied: Supplied) -> Pretrained:
+def load_onnx(path: Path, supplied: SuppliedSettings) -> PretrainedModel:
     """The classifier in an ONNX file, without any final softmax, sigmoid or rounding that hides its logits."""
     import onnx
 
@@ -46,11 +46,11 @@ def load_onnx(path: Path, supplied: Supplied) -> Pretrained:
     if network.fixed_size and supplied.size not in (None, network.fixed_size):
         raise TstError(f"{path} takes images of {'x'.join(map(str, network.fixed_size))}. Drop --image-size.")
     preprocessing = supplied.whole_preprocessing(network.fixed_size)
-    backbone = Backbone(network, preprocessing, foreign=True, hints=supplied.hints)
+    backbone = Backbone(network, preprocessing, is_users_code=True, hints=supplied.hints)
     if _uncover_logits(model.graph, backbone):
-        hints = replace(supplied.hints, name=backbone.reading.output, kind="logits")
-        backbone = Backbone(OnnxClassifier(model.SerializeToString()), preprocessing, foreign=True, hints=hints)
-    return Pretrained.unnamed(backbone)
+        hints = replace(supplied.hints, name=backbone.interface.output, kind="logits")
+        backbone = Backbone(OnnxClassifier(model.SerializeToString()), preprocessing, is_users_code=True, hints=hints)
+    return PretrainedModel.unnamed(backbone)
 
 
 class OnnxClassifier(nn.Module):
@@ -146,8 +146,8 @@ def _last_computation(graph: Any, output: str) -> Any:
 
 def _uncover_logits(graph: Any, backbone: Backbone) -> bool:
     """Take off a final softmax or sigmoid, which rounds the largest logits away. Returns whether there was one."""
-    node = _last_computation(graph, backbone.reading.output)
-    if backbone.reading.kind != "probs" or node is None or node.op_type not in ("Softmax", "Sigmoid"):
+    node = _last_computation(graph, backbone.interface.output)
+    if backbone.interface.kind != "probs" or node is None or node.op_type not in ("Softmax", "Sigmoid"):
         return False
     _become(node, "Identity", node.input[:1])
     return True

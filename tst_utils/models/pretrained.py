@@ -21,7 +21,7 @@ from tst_utils.errors import NotAvailable, TstError, first_line, some, unknown_n
 from tst_utils.models.backbone import Backbone
 from tst_utils.models.image_processor import from_processor, gives_bgr
 from tst_utils.models.probing import MULTI_LABEL
-from tst_utils.models.supplied import NOTHING_SUPPLIED, Pretrained, Supplied, for_each_channel
+from tst_utils.models.supplied import NOTHING_SUPPLIED, PretrainedModel, SuppliedSettings, for_each_channel
 from tst_utils.models.weights import narrow_to_gray, with_given_weights
 
 VIT_B16 = "google/vit-base-patch16-224-in21k"
@@ -34,8 +34,8 @@ TORCHVISION_ARGS = ("aux_logits", "transform_input", "image_size")
 
 
 def load_transformers(
-    source: str, supplied: Supplied = NOTHING_SUPPLIED, asks_order: bool = False, **options: Any
-) -> Pretrained:
+    source: str, supplied: SuppliedSettings = NOTHING_SUPPLIED, asks_order: bool = False, **options: Any
+) -> PretrainedModel:
     """The model that hf:SOURCE names, with any PEFT adapter merged into it.
 
     With `asks_order`, its image processor orders the channels even where all else is supplied.
@@ -49,26 +49,34 @@ def load_transformers(
     config = network.config
     preprocessing = _transformers_preprocessing(processor, config, supplied, asks_order)
     backbone = Backbone(network, preprocessing, hints=supplied.hints)
-    if body := [key for key in missing if key.rpartition(".")[0] not in backbone.reading.layers]:
+    if body := [key for key in missing if key.rpartition(".")[0] not in backbone.interface.layers]:
         raise TstError(f"The checkpoint of hf:{source} lacks {some(body)}, which would stay random.")
     if missing:
-        return Pretrained(backbone, None)
+        return PretrainedModel(backbone, None)
     classes = tuple(str(config.id2label[label]) for label in sorted(config.id2label))
     lost_its_names = is_adapter and classes[0] == "LABEL_0"
-    loaded = Pretrained.unnamed(backbone) if len(classes) == 1 or lost_its_names else Pretrained(backbone, classes)
-    return replace(loaded, objection=_problem_in_config(config, supplied.classes or classes))
+    loaded = (
+        PretrainedModel.unnamed(backbone) if len(classes) == 1 or lost_its_names else PretrainedModel(backbone, classes)
+    )
+    return replace(loaded, why_no_classifier=_problem_in_config(config, supplied.classes or classes))
 
 
 def vit_b16(classes: int) -> nn.Module:
     """The paper's ViT, pretrained on ImageNet-21k, with a new classifier."""
-    backbone = load_transformers(VIT_B16, Supplied(preprocessing=Preprocessing.of(224, [0.5] * 3, [0.5] * 3))).backbone
+    backbone = load_transformers(
+        VIT_B16, SuppliedSettings(preprocessing=Preprocessing.of(224, [0.5] * 3, [0.5] * 3))
+    ).backbone
     backbone.replace_classifier(classes)
     return backbone.network
 
 
 def is_transformers(backbone: Backbone) -> bool:
     """Whether transformers can save the network and build it again, as it cannot a user's subclass."""
-    return not backbone.foreign and hasattr(backbone.network, "save_pretrained") and hasattr(backbone.network, "config")
+    return (
+        not backbone.is_users_code
+        and hasattr(backbone.network, "save_pretrained")
+        and hasattr(backbone.network, "config")
+    )
 
 
 @contextmanager
@@ -107,7 +115,9 @@ def _transformers_network(source: str, config: Any, **options: Any) -> tuple[Any
     return network, sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
 
 
-def _transformers_preprocessing(source: str, config: Any, supplied: Supplied, asks_order: bool) -> Preprocessing:
+def _transformers_preprocessing(
+    source: str, config: Any, supplied: SuppliedSettings, asks_order: bool
+) -> Preprocessing:
     gray = getattr(config, "num_channels", 3) == 1
 
     @functools.cache
@@ -178,7 +188,7 @@ def _merged_adapter(source: str) -> tuple[Any, list[str], str]:
 # timm
 
 
-def load_timm(name: str, supplied: Supplied = NOTHING_SUPPLIED) -> Pretrained:
+def load_timm(name: str, supplied: SuppliedSettings = NOTHING_SUPPLIED) -> PretrainedModel:
     """The model that timm:NAME names, with timm's weights or the user's."""
     timm = _timm()
     with _loading(f"timm:{name}"):
@@ -200,17 +210,17 @@ def load_timm(name: str, supplied: Supplied = NOTHING_SUPPLIED) -> Pretrained:
     if ":" in name:
         _check_rebuilt(name, backbone)
     if not has_classifier:
-        return Pretrained(backbone, None)
+        return PretrainedModel(backbone, None)
     config = network.pretrained_cfg
     if supplied.flags.weights:
         loaded = _with_library_classes(backbone, _imagenet_classes(network), supplied)
-    elif backbone.reading.columns == 1:
-        loaded = Pretrained.unnamed(backbone)
+    elif backbone.interface.columns == 1:
+        loaded = PretrainedModel.unnamed(backbone)
     else:
         numbers = map(str, range(network.num_classes))
-        loaded = Pretrained(backbone, tuple(config.get("label_names") or _imagenet_classes(network) or numbers))
-    objection = _problem_of_tower(config["architecture"], config, loaded.classes or ())
-    return replace(loaded, objection=None if supplied.classes else objection)
+        loaded = PretrainedModel(backbone, tuple(config.get("label_names") or _imagenet_classes(network) or numbers))
+    why_no_classifier = _problem_of_tower(config["architecture"], config, loaded.classes or ())
+    return replace(loaded, why_no_classifier=None if supplied.classes else why_no_classifier)
 
 
 def empty_timm(architecture: str, classes: int, model_args: dict[str, Any]) -> nn.Module:
@@ -246,7 +256,7 @@ def _model_args(name: str) -> dict[str, Any]:
     return json.loads((Path(place) / "config.json").read_text()).get("model_args", {}) if source else {}
 
 
-def _size_args(name: str, supplied: Supplied) -> dict[str, Any]:
+def _size_args(name: str, supplied: SuppliedSettings) -> dict[str, Any]:
     """The arguments for the user's image size, where the network is built for one size, as a transformer is."""
     if not supplied.size:
         return {}
@@ -291,7 +301,7 @@ def _check_rebuilt(name: str, backbone: Backbone) -> None:
     probe = torch.randn(1, 3, *backbone.preprocessing.geometry.size, generator=torch.Generator().manual_seed(0))
     with _loading(f"timm:{name}"):
         rebuilt.load_state_dict(network.state_dict())
-        ours, theirs = (backbone.reading.scores(module, probe) for module in (rebuilt.eval(), network))
+        ours, theirs = (backbone.interface.scores(module, probe) for module in (rebuilt.eval(), network))
         if not torch.allclose(ours, theirs, 1e-4, 1e-5):
             raise TstError(f"timm:{name} cannot be stored: its architecture and model_args build another network.")
 
@@ -311,14 +321,14 @@ def _problem_of_tower(architecture: str, config: dict[str, Any], classes: tuple[
 # torchvision
 
 
-def load_torchvision(name: str, supplied: Supplied) -> Pretrained:
+def load_torchvision(name: str, supplied: SuppliedSettings) -> PretrainedModel:
     """The model that torchvision:NAME names, with torchvision's weights or the user's."""
     choices = _torchvision(name).get_model_weights(name)
     weights = choices.DEFAULT
     if not supplied.flags.weights:
         preprocessing = supplied.preprocessing_over(functools.partial(_torchvision_preprocessing, weights))
         backbone = Backbone(_with_pretrained_weights(name, weights), preprocessing, hints=supplied.hints)
-        return Pretrained(backbone, tuple(weights.meta["categories"]))
+        return PretrainedModel(backbone, tuple(weights.meta["categories"]))
     if name in ("googlenet", "inception_v3"):
         raise TstError(
             f"Weights do not show whether torchvision:{name} was built with transform_input. "
@@ -397,9 +407,9 @@ def _check_size(name: str, build: Callable[[], object]) -> None:
         build()
 
 
-def _with_library_classes(backbone: Backbone, classes: Sequence[str], supplied: Supplied) -> Pretrained:
+def _with_library_classes(backbone: Backbone, classes: Sequence[str], supplied: SuppliedSettings) -> PretrainedModel:
     """A library's network with the user's weights. It keeps ImageNet's `classes` if it has that many outputs."""
     if supplied.classes or backbone.classes != len(classes):
-        return Pretrained.unnamed(backbone)
+        return PretrainedModel.unnamed(backbone)
     supplied.note(f"The {len(classes):,} outputs are taken for ImageNet's classes. If they are not, pass --classes.")
-    return Pretrained(backbone, tuple(classes))
+    return PretrainedModel(backbone, tuple(classes))

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tst_utils.config.names import PredictionKind
-from tst_utils.data.predictions import PROBABILITY_FLOOR
 from tst_utils.data.preprocessing import LUMA
+from tst_utils.data.probabilities import PROBABILITY_FLOOR
 from tst_utils.errors import TstError, first_line, some, unknown_name
 
 PROBE_SCALES = (0.1, 1, 10)

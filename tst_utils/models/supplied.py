@@ -16,7 +16,7 @@ Size = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Pretrained:
+class PretrainedModel:
     """A trained model as it was loaded, with what its source says of its outputs."""
 
     backbone: Backbone
@@ -24,7 +24,7 @@ class Pretrained:
     """The class of each output. None if the checkpoint has no classifier."""
     needs_names: bool = False
     """Whether its classes are mere numbers, which the user is to name."""
-    objection: str | None = None
+    why_no_classifier: str | None = None
     """Why its outputs are not the scores of exclusive classes. Its features are of use all the same."""
 
     @classmethod
@@ -34,7 +34,7 @@ class Pretrained:
 
 
 @dataclass(frozen=True)
-class Supplied:
+class SuppliedSettings:
     """What a user says of a model beside its name: its weights, its classes and its preprocessing."""
 
     flags: ModelSettings = field(default_factory=ModelSettings)
@@ -113,7 +113,7 @@ class Supplied:
         return replace(own, geometry=geometry, mean=mean, std=std)
 
 
-NOTHING_SUPPLIED = Supplied()
+NOTHING_SUPPLIED = SuppliedSettings()
 
 
 def for_each_channel(values: tuple[float, ...]) -> tuple[float, ...]:

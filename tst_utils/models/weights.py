@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from tst_utils.errors import TstError, reading, some, unknown_name
-from tst_utils.models.supplied import Supplied
+from tst_utils.models.supplied import SuppliedSettings
 from tst_utils.storage.tensors import Tensors, load_tensors, load_weights
 
 SAVE_WEIGHTS = "Where you trust it, load it and save the weights alone: torch.save(model.state_dict(), 'weights.pth')"
@@ -22,7 +22,7 @@ Place = tuple[str, ...]
 """The keys that lead to a tensor in nested dicts and lists."""
 
 
-def with_given_weights(build: Callable[[int | None], nn.Module], supplied: Supplied) -> nn.Module:
+def with_given_weights(build: Callable[[int | None], nn.Module], supplied: SuppliedSettings) -> nn.Module:
     """The network with the weights of --weights, and with as many outputs and channels as those have.
 
     `build` takes the number of outputs, or None for the network's default.
@@ -61,7 +61,7 @@ def _outputs_in(weights: Tensors, network: nn.Module) -> int | None:
 # Find the weights among a checkpoint's wrappers.
 
 
-def _weights_for(network: nn.Module, path: Path, supplied: Supplied) -> Tensors:
+def _weights_for(network: nn.Module, path: Path, supplied: SuppliedSettings) -> Tensors:
     """The one set of tensors in the file that is named like the network's, without prefixes such as `module.`."""
     stored, key = _read_tensors(path), supplied.flags.weights_key
     tensors = {_dotted(place): tensor for place, tensor in stored.items()}

@@ -149,7 +149,7 @@ def _drift_table(comparison: Comparison) -> Table:
         [
             name,
             Number(100 * change.size, 1, unit="percent"),
-            Number(change.p_value, 4, is_chance=True),
+            Number(change.p_value, 4, is_p_value=True),
             f"yes, {change.direction}" if name in comparison.drifted or name in of_classes else "no",
         ]
         for name, change in (comparison.changes | of_classes).items()

@@ -79,7 +79,9 @@ class Section:
 
     def pngs_in(self, report: Path) -> list[Path]:
         """The PNG files that `write_page` has made of this section in a report's folder."""
-        return [report / "figures" / self.folder / f"{figure.name}.png" for figure in self.all_figures if can_draw()]
+        return [
+            report / "figures" / self.folder / f"{figure.name}.png" for figure in self.all_figures if has_matplotlib()
+        ]
 
 
 @dataclass
@@ -98,7 +100,7 @@ class Page:
     """The served model's settings, by name."""
 
 
-def can_draw() -> bool:
+def has_matplotlib() -> bool:
     """Whether figures can be saved as files. A light install has no matplotlib, and the page itself needs none."""
     return is_installed("matplotlib")
 
@@ -126,7 +128,7 @@ def _html(page: Page) -> str:
     )
     environment.filters["short_paths"] = short_paths
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
-    environment.globals.update(can_draw=can_draw(), version=VERSION, dot_radius=DOT_RADIUS)
+    environment.globals.update(has_matplotlib=has_matplotlib(), version=VERSION, dot_radius=DOT_RADIUS)
     return environment.get_template("report.html").render(page=page)
 
 
@@ -137,7 +139,7 @@ def write_page(folder: Path, page: Page) -> None:
         for section in page.sections:
             for table in section.all_tables:
                 table.save(tables / section.folder)
-            for figure in section.all_figures if can_draw() else ():
+            for figure in section.all_figures if has_matplotlib() else ():
                 figure.save(figures / section.folder)
     with open_output(folder / "report.html") as stream:
         stream.write(html.encode(errors="backslashreplace"))

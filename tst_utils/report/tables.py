@@ -40,11 +40,11 @@ class Number:
     mark: str = ""
     """A sign that points to one of the table's notes."""
     unit: Unit = ""
-    is_chance: bool = False
+    is_p_value: bool = False
     """Whether it is a p-value, which is never shown as 0."""
 
     def __str__(self) -> str:
-        if self.is_chance and self.value < 10**-self.digits:
+        if self.is_p_value and self.value < 10**-self.digits:
             return f"< {10**-self.digits:.{self.digits}f}"
         form = f"{'+' if self.signed else ''}z.{self.digits}f"
         error = "" if self.error is None else f" ± {self.error:.{self.digits}f}"

@@ -22,7 +22,15 @@ from tst_utils.config.inputs import PredictionSettings
 from tst_utils.config.names import PredictionKind, check_classes, printable
 from tst_utils.config.options import Settings
 from tst_utils.console import Note, say, warn
-from tst_utils.data.pixels import DamagedImage, Encoded, FirstRemarks, as_encoded, each_encoded, is_image, open_image
+from tst_utils.data.pixels import (
+    DamagedImage,
+    Encoded,
+    FirstImageWarnings,
+    as_encoded,
+    each_encoded,
+    is_image,
+    open_image,
+)
 from tst_utils.data.prediction_files import read_new
 from tst_utils.data.predictions import GivenPredictions, PredictionForm
 from tst_utils.data.preprocessing import Preprocessing
@@ -97,8 +105,8 @@ class CalibratedModel:
     """That folder's record, which says where the weights behind an ONNX backend are."""
 
     @cached_property
-    def _remarks(self) -> FirstRemarks:
-        return FirstRemarks()
+    def _remarks(self) -> FirstImageWarnings:
+        return FirstImageWarnings()
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -417,11 +425,13 @@ class FittedCalibrator:
     def run(self, given: GivenPredictions) -> BatchOutput:
         return self.postprocessor(self.form.log_probabilities(given, self.classes))
 
-    def read(self, path: Path, settings: Settings, with_labels: bool = False) -> GivenPredictions:
+    def read(
+        self, path: Path, settings: Settings, with_labels: bool = False, with_groups: bool = False
+    ) -> GivenPredictions:
         """New predictions from a file, read as those that it was fitted on were."""
         if path.is_dir() or is_image(path):
             raise TstError(f"The model was calibrated from predictions, so it takes a file of them, not {path}.")
-        given = read_new(path, self.classes, self.form, PredictionSettings.of(settings), with_labels)
+        given = read_new(path, self.classes, self.form, PredictionSettings.of(settings), with_labels, with_groups)
         say(printable(given.description))
         return given
 

@@ -16,7 +16,7 @@ from tst_utils.errors import TstError
 from tst_utils.models.backbone import Backbone
 from tst_utils.models.build import load_backbone, save_backbone
 from tst_utils.models.devices import autocast, checked_device, to_device
-from tst_utils.parallel import DECIDER, one_thread_after_a_fork, taking_turns
+from tst_utils.parallel import POSTPROCESSOR_LOCK, one_thread_after_a_fork, taking_turns
 from tst_utils.plugins import Trust
 from tst_utils.serving.folder import load_postprocessor, save_postprocessor
 from tst_utils.serving.postprocess import BatchOutput, Postprocessor, filled_to
@@ -95,5 +95,5 @@ class TorchBackend:
             raise TstError("Out of memory on the GPU. Free it of other jobs, or pass --device cpu.") from error
         if self.precision != "fp32" and not np.isfinite(features).all():
             raise TstError(f"An image's features are not finite in {self.precision}. Calibrate with --precision fp32.")
-        with taking_turns(DECIDER):
+        with taking_turns(POSTPROCESSOR_LOCK):
             return self.postprocessor(features).first(len(images))

@@ -29,7 +29,7 @@ from tst_utils.storage.arrays import cached_array, read_array, write_array
 from tst_utils.storage.files import derive_seed, digest, require_disk
 from tst_utils.storage.tensors import load_tensors, save_tensors
 from tst_utils.training.run import Run
-from tst_utils.training.run_images import load_splits, recorded_traces, without_copies
+from tst_utils.training.run_images import load_splits, recorded_signatures, without_copies
 from tst_utils.training.runtime import Runtime, explaining_out_of_memory
 
 FEATURES_VERSION = 2
@@ -83,7 +83,7 @@ class FeatureStore:
         return FeatureStore(backbone, self._folder.parent, self._precision, self.runtime)
 
     @cached_property
-    def tapped(self) -> "FeatureStore":
+    def hooked(self) -> "FeatureStore":
         """The store whose features also hold the statistics of the backbone's early layers."""
         return self.with_backbone(self.backbone.with_hooks())
 
@@ -186,7 +186,7 @@ class FeatureStore:
             start = stop
 
 
-class Workspace:
+class LoadedRun:
     """A finished run, opened for a later stage: its splits and their features."""
 
     def __init__(
@@ -216,7 +216,7 @@ class Workspace:
 
     @cached_property
     def _grouped(self) -> Splits:
-        return with_groups(self.splits, recorded_traces(self.run.folder))
+        return with_groups(self.splits, recorded_signatures(self.run.folder))
 
     def held_out_rows(self) -> np.ndarray:
         """The test images that may prove a promise: one of each group that no training or validation image is in."""
@@ -227,7 +227,7 @@ class Workspace:
     def store(self, reestimated_bn: bool = False, with_hooks: bool = False) -> FeatureStore:
         """The store of the run's backbone, or of that with fresh BatchNorm statistics or with hooks on its layers."""
         store = self._reestimated if reestimated_bn else self._plain
-        return store.tapped if with_hooks else store
+        return store.hooked if with_hooks else store
 
     def reference(self, reestimated_bn: bool) -> FeatureSet:
         """The features that the OOD scores compare with, in the report and in a served model."""

@@ -14,7 +14,7 @@ from tst_utils.storage.provenance import Provenance
 from tst_utils.storage.stored_code import StoredCode, stored_code
 
 if TYPE_CHECKING:
-    from tst_utils.data.splits import DataAccess
+    from tst_utils.data.splits import DatasetLoader
     from tst_utils.models.backbone import Backbone
 
 # These say where and how a run computes, not what: they may change when it goes on.
@@ -165,7 +165,7 @@ class Run:
             cache_dir=given.cache_dir or (cache if cache and cache.parent.exists() else None),
         )
 
-    def data_access(self, given: Locations, processes: Processes = ALONE) -> "DataAccess":
-        from tst_utils.data.splits import DataAccess
+    def data_access(self, given: Locations, processes: Processes = ALONE) -> "DatasetLoader":
+        from tst_utils.data.splits import DatasetLoader
 
-        return DataAccess.of(replace(self.config, **vars(self.locations(given))), processes)
+        return DatasetLoader.of(replace(self.config, **vars(self.locations(given))), processes)

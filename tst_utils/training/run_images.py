@@ -18,18 +18,18 @@ from tst_utils.data.images import ImageSet
 from tst_utils.data.listing import refuse_few_groups, refuse_twin_classes
 from tst_utils.data.preprocessing import Geometry, Preprocessing
 from tst_utils.data.splits import (
-    DataAccess,
+    DatasetLoader,
+    ImageSignatures,
     Part,
     Splits,
-    Traces,
     classes_of,
     cut_by_groups,
     fitted_classes,
     note_groups,
     repeated_in_val,
     shared_with_earlier,
+    signatures_of,
     stored_geometry,
-    traces_of,
     with_groups,
 )
 from tst_utils.data.vocabulary import SPLITS
@@ -44,7 +44,7 @@ from tst_utils.training.run import Run
 
 
 def training_splits(
-    config: BaseConfig, earlier: Run | None, access: DataAccess, parts: dict[str, Part], geometry: Geometry
+    config: BaseConfig, earlier: Run | None, access: DatasetLoader, parts: dict[str, Part], geometry: Geometry
 ) -> tuple[Splits, dict[str, str]]:
     """The splits to train on, and the digests of their files. A new run on a user's data gets splits by groups."""
     if earlier or config.dataset in DATASETS:
@@ -53,7 +53,9 @@ def training_splits(
         return access.load(config.dataset, parts, geometry, classes), files
     refuse_few_groups([part.source for part in parts.values()], config.group_column)
     refuse_twin_classes(() if config.as_is else classes_of(list(parts.values())))
-    splits = with_groups(access.load(config.dataset, parts, geometry, fitted_classes(parts)), _inherited_traces(config))
+    splits = with_groups(
+        access.load(config.dataset, parts, geometry, fitted_classes(parts)), _inherited_signatures(config)
+    )
     splits = cut_by_groups(splits, config.split_seed)
     note_groups(splits, Notes().warn)
     left_out = shared_with_earlier(splits)
@@ -86,16 +88,18 @@ def source_digests(parts: dict[str, Part]) -> dict[str, str]:
 
 def save_split(run: Run, splits: Splits) -> None:
     """Store the rows of each split, and the traces of the images that the run will see."""
-    traces = _with_own_traces(_inherited_traces(run.config), run.config, splits)
+    signatures = _with_own_signatures(_inherited_signatures(run.config), run.config, splits)
     rows, trained_on, seen = io.BytesIO(), io.BytesIO(), io.BytesIO()
     np.savez_compressed(rows, allow_pickle=False, **{name: part.rows for name, part in splits.parts.items()})
-    np.save(trained_on, np.unique(traces["train"].pop("fingerprints")))
-    np.savez(seen, allow_pickle=False, **{f"{role}_{kind}": own[kind] for role, own in traces.items() for kind in own})
+    np.save(trained_on, np.unique(signatures["train"].pop("fingerprints")))
+    np.savez(
+        seen, allow_pickle=False, **{f"{role}_{kind}": own[kind] for role, own in signatures.items() for kind in own}
+    )
     for name, content in ((RUN_SPLIT, rows), (TRAINED_ON, trained_on), (SEEN, seen)):
         write_atomically(run.folder / name, content.getvalue())
 
 
-def load_splits(run: Run, access: DataAccess, note: Note = warn, names: Collection[str] = SPLITS) -> Splits:
+def load_splits(run: Run, access: DatasetLoader, note: Note = warn, names: Collection[str] = SPLITS) -> Splits:
     """The run's splits, for a later stage. Other rows are an error, and other pixels are noted."""
     splits = _read_splits(run, access)
     if changed := differing(run, splits, "rows", names):
@@ -111,7 +115,7 @@ def load_splits(run: Run, access: DataAccess, note: Note = warn, names: Collecti
     return splits
 
 
-def _read_splits(run: Run, access: DataAccess) -> Splits:
+def _read_splits(run: Run, access: DatasetLoader) -> Splits:
     name = run.config.dataset
     parts = stored_parts(run, access.divide(name, access.sources(name)))
     return access.load(name, parts, run_geometry(run), run.classes)
@@ -176,22 +180,22 @@ def differing(run: Run, splits: Splits, aspect: str, names: Collection[str] = SP
 # The images that a run has seen. Their traces (fingerprints, thumbnails and group ids) find copies in other data.
 
 
-def run_traces(run: Run, splits: Splits) -> dict[str, Traces]:
+def run_signatures(run: Run, splits: Splits) -> dict[str, ImageSignatures]:
     """The recorded traces, together with those of the run's own `splits`."""
-    return _with_own_traces(recorded_traces(run.folder), run.config, splits)
+    return _with_own_signatures(recorded_signatures(run.folder), run.config, splits)
 
 
-def recorded_traces(folder: Path) -> dict[str, Traces]:
+def recorded_signatures(folder: Path) -> dict[str, ImageSignatures]:
     """The stored traces of the images that a run learnt from (`train`) and that picked its epoch (`val`)."""
-    traces: dict[str, Traces] = {}
+    signatures: dict[str, ImageSignatures] = {}
     if (path := folder / SEEN).exists():
         with reading(path), np.load(path) as stored:
             for key, values in stored.items():
                 role, _, kind = key.partition("_")
-                traces.setdefault(role, {})[kind] = values
+                signatures.setdefault(role, {})[kind] = values
     if (fingerprints := _training_fingerprints(folder)) is not None:
-        traces.setdefault("train", {})["fingerprints"] = fingerprints
-    return traces
+        signatures.setdefault("train", {})["fingerprints"] = fingerprints
+    return signatures
 
 
 def _training_fingerprints(folder: Path) -> np.ndarray | None:
@@ -201,24 +205,26 @@ def _training_fingerprints(folder: Path) -> np.ndarray | None:
         return np.load(path)
 
 
-def _inherited_traces(config: BaseConfig) -> dict[str, Traces]:
+def _inherited_signatures(config: BaseConfig) -> dict[str, ImageSignatures]:
     """The traces of the run that --init-weights comes from, whose images this run has learnt from too."""
-    return recorded_traces(config.init_weights.parent) if config.init_weights else {}
+    return recorded_signatures(config.init_weights.parent) if config.init_weights else {}
 
 
-def _with_own_traces(traces: dict[str, Traces], config: BaseConfig, splits: Splits) -> dict[str, Traces]:
+def _with_own_signatures(
+    signatures: dict[str, ImageSignatures], config: BaseConfig, splits: Splits
+) -> dict[str, ImageSignatures]:
     for role in ("train", "val") if config.epochs and config.select != "last" else ("train",):
-        own, others = traces_of(splits, role), traces.get(role, {})
+        own, others = signatures_of(splits, role), signatures.get(role, {})
         own["ids"] = np.unique(own["ids"])
-        traces[role] = {kind: np.concatenate([rows, others.get(kind, rows[:0])]) for kind, rows in own.items()}
-    return traces
+        signatures[role] = {kind: np.concatenate([rows, others.get(kind, rows[:0])]) for kind, rows in own.items()}
+    return signatures
 
 
-def with_groups_of_run(run: Run, splits: Splits, access: DataAccess, note: Note) -> Splits:
+def with_groups_of_run(run: Run, splits: Splits, access: DatasetLoader, note: Note) -> Splits:
     """Splits of other data than the run's own, with their groups, and with the groups that the run has seen."""
-    seen = recorded_traces(run.folder)
+    seen = recorded_signatures(run.folder)
     if not (run.folder / SEEN).exists():
-        if (found := _traces_from_data(run, splits, access)) is None:
+        if (found := _signatures_from_data(run, splits, access)) is None:
             unknown = "rescaled or recompressed copies of them" if seen else "them"
             note(
                 f"The images that {run.folder} was trained on are gone or have changed, so nothing checks these images "
@@ -226,11 +232,11 @@ def with_groups_of_run(run: Run, splits: Splits, access: DataAccess, note: Note)
             )
         seen = found or seen
     geometry = stored_geometry(run.config.dataset, run_geometry(run))
-    own = [traces_of(splits, name, _as_stored(run, splits, name, access).blocks(geometry)) for name in splits.sets]
+    own = [signatures_of(splits, name, _as_stored(run, splits, name, access).blocks(geometry)) for name in splits.sets]
     return with_groups(splits, seen, own)
 
 
-def _as_stored(run: Run, splits: Splits, name: str, access: DataAccess) -> ImageSet:
+def _as_stored(run: Run, splits: Splits, name: str, access: DatasetLoader) -> ImageSet:
     """A split at the size of the run's traces. For built-in data that is the data's size, and not the model's."""
     geometry, part = stored_geometry(run.config.dataset, run_geometry(run)), splits.parts[name]
     if splits.sets[name].store.shape[1:3] == geometry.size or geometry == run_geometry(run):
@@ -238,15 +244,15 @@ def _as_stored(run: Run, splits: Splits, name: str, access: DataAccess) -> Image
     return part.source.load(part.rows, geometry, access.cache)[0]
 
 
-def _traces_from_data(run: Run, given: Splits, access: DataAccess) -> dict[str, Traces] | None:
+def _signatures_from_data(run: Run, given: Splits, access: DatasetLoader) -> dict[str, ImageSignatures] | None:
     """The traces of a run that stored none, if its images are unchanged: in their old place, or among those given."""
     with suppress(TstError):
         places = Locations(data_dir=access.data_dir, cache_dir=access.cache_dir)
         splits = _read_splits(run, replace(run.data_access(places, access.processes), quiet=True))
         if not differing(run, splits, "pixels", ["train"]):
-            return run_traces(run, splits)
+            return run_signatures(run, splits)
     is_given = "train" in given.sets and given.sets["train"].digest == run.split["train"]["pixels"]
-    return run_traces(run, given) if is_given else None
+    return run_signatures(run, given) if is_given else None
 
 
 def without_copies(run: Run, splits: Splits, note: Note) -> Splits:

@@ -139,7 +139,7 @@ def tune_process(repeatable: bool = False) -> None:
 # --compile
 
 
-class SpeedUps(NamedTuple):
+class CompileMode(NamedTuple):
     """What --compile turns on."""
 
     kernels: bool = False
@@ -152,7 +152,7 @@ def has_compiler(runtime: Runtime) -> bool:
     return not runtime.on_gpu or torch.cuda.get_device_capability(runtime.device) >= TRITON_FROM
 
 
-def choose_speed_ups(runtime: Runtime, no_graph_for: str | None, wants_both: bool) -> SpeedUps:
+def choose_compile_mode(runtime: Runtime, no_graph_for: str | None, wants_both: bool) -> CompileMode:
     """The speed-ups that this device allows.
 
     `no_graph_for` names what a graph could not replay, if there is such a thing. Unless it `wants_both`, a step that
@@ -167,7 +167,7 @@ def choose_speed_ups(runtime: Runtime, no_graph_for: str | None, wants_both: boo
             f"--compile changes nothing here. Triton, its compiler, needs compute capability 8.0, which the "
             f"{runtime.device_name} lacks, and a CUDA graph does not go with {no_graph_for}."
         )
-    return SpeedUps(kernels, graph)
+    return CompileMode(kernels, graph)
 
 
 def compiled(function: Callable[..., Any]) -> Any:
