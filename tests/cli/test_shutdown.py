@@ -8,7 +8,7 @@ SCRIPT = """
 import atexit, os, sys, time
 from tst_utils.cli import main
 from tst_utils.cli.commands import COMMANDS
-from tst_utils.cli.startup import new_runtime
+from tst_utils.commands.startup import new_runtime
 {code}
 COMMANDS["cache"] = COMMANDS["cache"][0], "__main__:command"
 sys.argv[1:] = ["cache"]

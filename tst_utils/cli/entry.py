@@ -24,7 +24,8 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn, Optional, TypeVar
 
 import tyro
 
-from tst_utils.cli.startup import new_runtime, start_runtime
+from tst_utils.cli.commands import COMMANDS
+from tst_utils.commands.startup import new_runtime, start_runtime
 from tst_utils.config.flags import GROUPS, Flag
 from tst_utils.config.options import Settings, flag, hint_parts
 from tst_utils.console import outlast_readers, write_lines
@@ -43,8 +44,6 @@ METAVARS = {int: "INT", float: "FLOAT", str: "TEXT", Path: "PATH"}
 
 def main() -> None:
     """The `tst` command."""
-    from tst_utils.cli.commands import COMMANDS
-
     outlast_readers()
     name, *words = sys.argv[1:] or ["--help"]
     if name == "--version":
@@ -81,13 +80,11 @@ def run_script(script: Callable[[S, "Runtime"], None], settings: S) -> NoReturn:
 
 
 def _command(name: str, words: Sequence[str], program: str) -> None:
-    from tst_utils.cli.commands import COMMANDS
-
     if name not in COMMANDS:
         raise unknown_name("command", name, COMMANDS)
     settings, action = COMMANDS[name]
     config = parse(settings, words, program)
-    (pkgutil.resolve_name(action) if isinstance(action, str) else action)(config)
+    pkgutil.resolve_name(action)(config)
 
 
 # From flags and a --config file to settings.

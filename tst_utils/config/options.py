@@ -90,7 +90,7 @@ class Settings:
         return {name: coerce(name, value, hints[name]) for name, value in renamed.items()}
 
     def differences(self, stored: "Settings", ignoring: Collection[str]) -> list[str]:
-        """A phrase for each setting that differs. A user's code may have moved: `code_edits` compares its content."""
+        """A phrase for each setting that differs. A user's code may have moved, so only its name counts here."""
         ours, theirs = self.to_dict(), stored.to_dict()
         for name, registry in self.REGISTRIES.items():
             if self.references(name) and _labels(registry, ours[name]) == _labels(registry, theirs[name]):
@@ -114,12 +114,6 @@ class Settings:
         """A digest of the user's code for each setting that names some. Several are joined by spaces."""
         named = {name: named_code(self.references(name)) for name in self.REGISTRIES}
         return {name: " ".join(digests) for name, digests in named.items() if digests}
-
-    def code_edits(self, stored_digests: Mapping[str, str]) -> list[str]:
-        """A phrase for each setting whose code is not the one that was stored."""
-        digests = self.code_digests()
-        edited = [name for name in digests if stored_digests.get(name) != digests[name]]
-        return [f"the code that {flag(name)} names has changed" for name in edited]
 
     def with_code_of(self, other: Self) -> Self:
         """These settings, with the paths to the user's code that `other` has."""
