@@ -72,7 +72,7 @@ def test_a_missing_flag_or_value_is_named(words, message):
 
 def test_an_unreachable_hub_says_how_to_use_data_dir(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    assert "Pass --data-dir DIR, where DIR has cifar10/plain_text/train-*.parquet" in refusal(
+    assert "pass --data-dir DIR, where DIR has cifar10/plain_text/train-*.parquet" in refusal(
         "train-base", "--out", tmp_path / "run"
     )
 

@@ -144,7 +144,9 @@ def _flags(settings: type[Settings], defaults: dict[str, Any], with_help: bool) 
     for title, members in groups.items():
         if members:
             group = dataclasses.make_dataclass(title, members, namespace={"__doc__": " "}, kw_only=True)
-            fields.append((f"{title}_flags", Annotated[group, tyro.conf.OmitArgPrefixes, tyro.conf.arg(name=title)]))
+            hint = Annotated[group, tyro.conf.OmitArgPrefixes, tyro.conf.arg(name=title)]
+            # Without a help, tyro would search source files for one on every run.
+            fields.append((f"{title}_flags", hint, dataclasses.field(metadata={"help": ""})))
     return dataclasses.make_dataclass("Flags", fields, kw_only=True)
 
 
