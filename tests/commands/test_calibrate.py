@@ -9,6 +9,7 @@ from helpers import (
     NO_ONNX,
     calibration_images,
     contents,
+    edit_record,
     fingerprint,
     image_counts,
     load_run,
@@ -92,6 +93,7 @@ def test_an_overconfident_model_is_mended_from_one_pass(overconfident, tmp_path,
     assert mean_result(out, record["method"], "test", "nll") < 0.8 * mean_result(out, "base", "test", "nll")
     assert "The calibrated model uses" in (out / "report.html").read_text()
     assert not any("tst" in model for model, *_ in results(out))  # No head was asked for.
+    assert "To try TST and V-TST heads too" in (out / "report.html").read_text()
 
     before = contents(out)
     assert run_tst("calibrate", *words).stdout == output.stdout
@@ -99,6 +101,16 @@ def test_an_overconfident_model_is_mended_from_one_pass(overconfident, tmp_path,
     next(images.rglob("*.png")).unlink()
     assert "other images" in refusal("calibrate", *words)
     assert contents(out) == before
+
+
+def test_a_folder_from_when_heads_were_the_default_is_found_finished(overconfident, images, tmp_path):
+    out = tmp_path / "model"
+    words = "--model", overconfident, "--data", images, "--out", out, *NO_ONNX
+    run_tst("calibrate", *words)
+    edit_record(out, lambda record: record["origin"]["settings"].update(latent_dims=[32, 64, 128]))
+    assert "--latent-dims is [32, 64, 128] there" in refusal("calibrate", *words)
+    edit_record(out, lambda record: record["origin"].pop("head_dims"))
+    assert "already calibrated" in run_tst("calibrate", *words).stderr
 
 
 @pytest.mark.usefixtures("brief_heads")

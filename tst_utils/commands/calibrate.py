@@ -62,7 +62,6 @@ if TYPE_CHECKING:
 FREE_SETTINGS = ("out", "model", "weights", "classes", "data", "predictions", "data_dir", "cache_dir", "skip_damaged")
 REPORT_FILES = ("report.html", "results.csv", "evaluation.json", "tables/choice.csv")
 FIGURE = "figures/reliability.png"
-RACED_DIMS = [32, 64, 128]  # The default --latent-dims of releases whose `origin` has no `head_dims`.
 
 
 @dataclass(frozen=True)
@@ -279,10 +278,7 @@ def _earlier_origin(config: CalibrateConfig) -> Record | None:
         return None
     with checking(out / MODEL_RECORD):
         check_origin(origin)
-        settings = dict(origin["settings"])
-        if "head_dims" not in origin and settings.get("latent_dims") == RACED_DIMS != list(config.latent_dims):
-            del settings["latent_dims"]
-        earlier = CalibrateConfig.from_dict(settings)
+        earlier = CalibrateConfig.from_dict(origin["settings"])
     changes = Provenance.of(config).changes_since(Provenance(earlier, origin["code"]), FREE_SETTINGS)
     if not changes:
         return origin

@@ -1,1 +1,1 @@
-"""From probabilities and features to verdicts: abstention, shortlists, OOD and drift."""
+"""From probabilities and features to decisions: abstention, shortlists, OOD and drift."""

@@ -230,7 +230,7 @@ class ShareChange:
         return kept.with_bias(self.bias)
 
 
-def estimated_accuracy(probabilities: np.ndarray, familiarity: np.ndarray | None, held_out: HeldOut) -> float:
+def estimated_accuracy(probabilities: np.ndarray, ood_scores: np.ndarray | None, held_out: HeldOut) -> float:
     """The share of new images that pass a test whose pass rate was the held-out accuracy (Garg et al., 2022).
 
     The test is a threshold on the negative entropy. A network can be sure of an image that is unlike its data, so the
@@ -241,10 +241,10 @@ def estimated_accuracy(probabilities: np.ndarray, familiarity: np.ndarray | None
     if held_out.knows_shift:
         return float(probabilities.max(1).mean())
     old, new = held_out.signals[NEGATIVE_ENTROPY], output_signals(probabilities)[NEGATIVE_ENTROPY]
-    if familiarity is not None:
+    if ood_scores is not None:
         least = np.quantile(held_out.signals[OOD_SCORE], (1 - held_out.correct.mean()) / 2, method="lower")
         old = np.where(held_out.signals[OOD_SCORE] < least, -np.inf, old)
-        new = np.where(familiarity < least, -np.inf, new)
+        new = np.where(ood_scores < least, -np.inf, new)
     right = int(held_out.correct.sum())
     threshold = np.sort(old)[-max(1, right)]
     part_of_ties = (right - np.sum(old > threshold)) / np.sum(old == threshold)

@@ -141,7 +141,7 @@ def complete_model(record: Record) -> Record:
     if not (isinstance(origin := record.get("origin"), dict) and origin):  # An exported copy has an empty one.
         return record
     match origin:
-        # These were the default, and were stored also for predictions, which have no heads.
-        case {"settings": {"predictions": str(), "latent_dims": [32, 64, 128]} as settings}:
+        # These sizes were the default, and so asked for nothing, until `head_dims` recorded the heads that were tried.
+        case {"settings": {"latent_dims": [32, 64, 128]} as settings} if "head_dims" not in origin:
             origin = origin | {"settings": settings | {"latent_dims": []}}
     return record | {"origin": {"ood": {}, "left_out": 0, "code": {}} | origin}
