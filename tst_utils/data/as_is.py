@@ -15,8 +15,7 @@ from tst_utils.data.columns import Column, Table
 from tst_utils.data.folder_tables import NO_CLASS_FOLDERS, names_a_column
 from tst_utils.data.folders import FolderScan, files_by_split
 from tst_utils.data.hub import image_column_type, read_hub, read_parquet, split_of_shard
-from tst_utils.data.image_arrays import read_image_arrays
-from tst_utils.data.image_tables import RowLabels, find_labels, listed_files, path_column, split_column
+from tst_utils.data.image_tables import RowLabels, find_labels, listed_files, path_column, read_image_arrays
 from tst_utils.data.images import ImageFiles
 from tst_utils.data.labels import refuse_unlabelled
 from tst_utils.data.listing import LabelledData
@@ -27,6 +26,7 @@ from tst_utils.errors import TstError
 from tst_utils.parallel import Processes
 
 AS_IS_SETTINGS = DataSettings(as_is=True)
+"""How built-in data and OOD images are read."""
 
 
 def read_path_as_is(path: Path, settings: DataSettings) -> LabelledData:
@@ -39,7 +39,7 @@ def read_path_as_is(path: Path, settings: DataSettings) -> LabelledData:
     table = read_table(path, settings)
     paths = path_column(table, settings)
     rows = _read_rows(table, [paths], settings)
-    return rows.labelled_data(ImageFiles(table.name, listed_files(paths, path, settings)), settings)
+    return rows.labelled_data(ImageFiles(table.name, listed_files(paths, path, settings)))
 
 
 def read_parquet_as_is(files: Sequence[Path], settings: DataSettings) -> LabelledData:
@@ -74,13 +74,11 @@ def _read_folder(folder: Path, settings: DataSettings) -> LabelledData:
 
 def _read_rows(table: Table, images: Collection[Column], settings: DataSettings) -> RowLabels:
     """Each row's label as it is written, and its split from a column that is named `split` or by a flag."""
-    exact = replace(settings, split_column=settings.split_column or ("split" if table.find(["split"]) else "none"))
-    column, taken = find_labels(table if settings.label_column else _without_rivals(table), images, exact)
+    column, taken = find_labels(table if settings.label_column else _without_rivals(table), images, settings)
     labels = _labels(column, table.is_text)
     if not settings.skip_unlabelled:
         refuse_unlabelled(column, labels, {""})
-    others = [other for other in table.columns if other not in (*images, *taken)]
-    return RowLabels.of(table, column, labels, split_column(table, others, exact), others, settings)
+    return RowLabels(table, column, labels, [own for own in table.columns if own not in (*images, *taken)], settings)
 
 
 def _read_arrow_rows(table: Table, images: Collection[Column], settings: DataSettings) -> RowLabels:

@@ -77,28 +77,33 @@ CORRUPTIONS: dict[str, tuple[Callable[[np.ndarray, float, MakeRng], np.ndarray],
 
 @dataclass(frozen=True, eq=False)
 class CorruptedSet(ImageSet):
-    """Images that are corrupted as they are read, by their position alone, whatever the batches or processes."""
+    """Images that are changed as they are read, by their position alone, whatever the batches or processes."""
 
-    corruption: str
-    severity: int
-    clean_digest: str
+    change: Callable[[np.ndarray, int], np.ndarray]
+    """Takes an image and its position."""
+    identity: tuple[str | int, ...]
+    """All that the pixels depend on."""
 
     @classmethod
     def of(cls, clean: ImageSet, corruption: str, severity: int) -> "CorruptedSet":
-        return cls(clean.store, clean.rows, clean.labels, corruption, severity, clean.digest)
+        (corrupt, levels), seed = CORRUPTIONS[corruption], derive_seed(corruption, severity)
+
+        def change(image: np.ndarray, position: int) -> np.ndarray:
+            make_rng = partial(np.random.default_rng, [seed, position])
+            return corrupt(image.astype(np.float32), levels[severity - 1], make_rng)
+
+        identity = CORRUPTIONS_VERSION, clean.digest, corruption, severity
+        return cls(clean.store, clean.rows, clean.labels, change, identity)
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        corrupt, levels = CORRUPTIONS[self.corruption]
-        seed = derive_seed(self.corruption, self.severity)
         images = super().read(start, stop)
         for position, image in enumerate(images, start):
-            make_rng = partial(np.random.default_rng, [seed, position])
-            image[...] = corrupt(image.astype(np.float32), levels[self.severity - 1], make_rng).round().clip(0, 255)
+            image[...] = self.change(image, position).round().clip(0, 255)
         return images
 
     @cached_property
     def digest(self) -> str:
-        return digest(CORRUPTIONS_VERSION, self.clean_digest, self.corruption, self.severity)
+        return digest(*self.identity)
 
 
 # A distortion takes one uint8 image, and a strength of up to 1.
@@ -154,28 +159,17 @@ def kinds_in_view(view: int, images: int) -> np.ndarray:
     return np.random.default_rng(derive_seed("kinds of distortion", view)).integers(len(DISTORTIONS), size=images)
 
 
-@dataclass(frozen=True, eq=False)
-class DistortedSet(ImageSet):
-    """Images that each get one distortion, of random kind and strength, as they are read."""
-
-    view: int
-    clean_digest: str
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        images, seed = super().read(start, stop), derive_seed("distortion", self.view)
-        kinds = kinds_in_view(self.view, len(self))
-        for position, image in enumerate(images, start):
-            rng = np.random.default_rng([seed, position])
-            image[...] = DISTORTIONS[kinds[position]](image, rng.uniform(WEAKEST, 1), rng).round().clip(0, 255)
-        return images
-
-    @cached_property
-    def digest(self) -> str:
-        return digest(DISTORTIONS_VERSION, self.clean_digest, "distorted", self.view)
-
-
 def distorted_views(clean: ImageSet, views: int) -> dict[str, ImageSet]:
-    return {
-        f"distorted view {n}": DistortedSet(clean.store, clean.rows, clean.labels, n, clean.digest)
-        for n in range(views)
-    }
+    """Versions of the images in which each has one distortion, of random kind and strength."""
+    return {f"distorted view {view}": _distorted(clean, view) for view in range(views)}
+
+
+def _distorted(clean: ImageSet, view: int) -> ImageSet:
+    kinds, seed = kinds_in_view(view, len(clean)), derive_seed("distortion", view)
+
+    def change(image: np.ndarray, position: int) -> np.ndarray:
+        rng = np.random.default_rng([seed, position])
+        return DISTORTIONS[kinds[position]](image, rng.uniform(WEAKEST, 1), rng)
+
+    identity = DISTORTIONS_VERSION, clean.digest, "distorted", view
+    return CorruptedSet(clean.store, clean.rows, clean.labels, change, identity)

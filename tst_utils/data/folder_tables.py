@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tst_utils.config.inputs import DataSettings
+from tst_utils.config.names import printable
 from tst_utils.data.folders import FolderScan, are_batches, read_class_folders
 from tst_utils.data.hub import holds_images, read_parquet
 from tst_utils.data.image_tables import add_group_ids, read_image_list
@@ -166,10 +167,12 @@ def _folders_or_tables(folders: LabelledData, tables: list[Path], settings: Data
     with_splits = [path for path in tables if split_named(path.stem) or "split" in path.stem.lower()]
     with_splits = with_splits or (tables if listed and len(listed.sources) > 1 else [])
     if with_splits and len(folders.sources) == 1 and not settings.split_column:
-        folders.unread_splits = (
+        [source] = folders.sources.values()
+        source.unread_splits = printable(
             f"{some(with_splits)} may hold splits, and is not read. For that, give it as the data. "
             "--split-column none passes over it."
         )
+        folders.warnings.append(source.unread_splits)
     for path in tables:
         add_group_ids(folders, path, settings)
     purpose = " for labels" if any(source.group_ids for source in folders.sources.values()) else ""

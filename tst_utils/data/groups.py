@@ -4,7 +4,7 @@ A grouping is an integer for each image. Images with the same integer are one gr
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 
 import numpy as np
 import scipy  # Its parts load on first use, which serving never makes.
@@ -89,6 +89,11 @@ def one_of_each(groups: np.ndarray, seed: int = 0) -> np.ndarray:
 def rows_with(groups: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """The sorted rows of all images in the groups of these `rows`. Dividing one image of each divides the groups."""
     return np.flatnonzero(np.isin(groups, groups[rows]))
+
+
+def cut_like(groups: np.ndarray, sets: Iterable[Sized]) -> list[np.ndarray]:
+    """A grouping of several sets together, cut into a piece for each."""
+    return np.split(groups, np.cumsum([len(own) for own in sets])[:-1])
 
 
 def mean_of_each(groups: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -3,10 +3,9 @@
 import errno
 import json
 import re
-from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import cached_property, partial
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ import numpy as np
 
 from tst_utils.config.inputs import DataSettings
 from tst_utils.console import warn
-from tst_utils.data.classes import number_classes
 from tst_utils.data.image_tables import RowReader, read_rows
 from tst_utils.data.images import StoredImages
 from tst_utils.data.listing import LabelledData
@@ -35,37 +33,46 @@ ArrowFiles = dict[str, list[str]]
 """Where `datasets` keeps each split, by the split's name on the Hub."""
 
 
+@dataclass(eq=False)
 class ImageColumn(StoredImages):
-    """A column of images, with the Arrow table of the small columns beside it."""
+    """A column of images in parquet or Arrow files."""
 
-    def __init__(self, name: str, others: Any, class_names: Mapping[str, list[str] | None]) -> None:
-        """`class_names` are those that the data set declares for a column's numbers."""
-        self.name, self._others, self._class_names = name, others, class_names
+    name: str
+    files: Sequence[Path]
+    batches: Callable[[], Iterable[Any]]
+    """Reads the column, as consecutive Arrow arrays."""
+    others: Any
+    """The Arrow table of the small columns beside it."""
+    class_names: Mapping[str, list[str] | None]
+    """The names that the data set declares for a column's numbers."""
+    may_name_files: bool = False
+    """Whether a row may have a path in place of its image."""
 
     def labelled_data(self, settings: DataSettings, row_reader: RowReader) -> LabelledData:
-        rows = row_reader(from_arrow(self.name, self._others), (), settings)
-        return rows.labelled_data(self, settings, partial(self._number_classes, rows.column.name))
-
-    def _number_classes(self, column: str, labels: list[str]) -> tuple[np.ndarray, tuple[str, ...]]:
-        if not (declared := self._class_names.get(column)):
-            return number_classes(labels)
+        rows = row_reader(from_arrow(self.name, self.others), (), settings)
+        if not (declared := self.class_names.get(rows.column.name)):
+            return rows.labelled_data(self)
         with reading(self.name):
-            return np.array(labels, np.int64), distinct_names(declared)
-
-    @abstractmethod
-    def _batches(self) -> Iterator[Any]:
-        """The column of images, as consecutive Arrow arrays."""
+            return rows.labelled_data(self, lambda labels: (np.array(labels, np.int64), distinct_names(declared)))
 
     def encoded(self, rows: np.ndarray) -> Iterator[Encoded]:
         start = 0
         with reading(self.name):
-            for cells in self._batches():
+            for cells in self.batches():
                 first, last = np.searchsorted(rows, [start, start + len(cells)])
                 for cell in _as_bytes_and_paths(cells.take(rows[first:last] - start)).to_pylist():
                     yield (cell.get("bytes") or Path(cell.get("path") or "")) if cell else b""
                 if last == len(rows):
                     return
                 start += len(cells)
+
+    def content_digest(self, rows: np.ndarray, cache: Path) -> str:
+        return digest(files_digest([*self.files, *self._named_files], cache), rows.data)
+
+    @cached_property
+    def _named_files(self) -> list[Path]:
+        cells = self.encoded(np.arange(self.others.num_rows)) if self.may_name_files else ()
+        return [cell for cell in cells if isinstance(cell, Path)]
 
 
 def _as_bytes_and_paths(cells: Any) -> Any:
@@ -99,29 +106,25 @@ def split_of_shard(file: Path) -> str | None:
     return SPLIT_NAMES.get(re.split(r"[-_.]", file.name.lower())[0]) or SPLIT_NAMES.get(file.parent.name.lower())
 
 
-def _split_of_file(file: Path) -> str | None:
-    return split_of_shard(file) or split_named(file.stem)
-
-
 def read_parquet(
     files: Sequence[Path],
     settings: DataSettings,
     row_reader: RowReader = read_rows,
-    split_of: Callable[[Path], str | None] = _split_of_file,
+    split_of: Callable[[Path], str | None] = lambda file: split_of_shard(file) or split_named(file.stem),
 ) -> LabelledData:
     """The images in files that are named for their splits, or in files that are all one table."""
     by_split: dict[str | None, list[Path]] = {}
     for file in files:
         by_split.setdefault(split_of(file), []).append(file)
     if len(by_split) == 1 or settings.split_column:
-        return ParquetImages(files, settings).labelled_data(settings, row_reader)
+        return _parquet_images(files, settings).labelled_data(settings, row_reader)
     data = LabelledData({}, "in parquet files that are named for their splits")
     one_split = replace(settings, split_column="none")
     for split, shards in by_split.items():
         if split is None:
             data.warnings.append(f"Leaving out {some(shards)}: not named train, val or test.")
         else:
-            data.add(split, ParquetImages(shards, settings).labelled_data(one_split, row_reader))
+            data.add(split, _parquet_images(shards, settings).labelled_data(one_split, row_reader))
     return data
 
 
@@ -145,45 +148,33 @@ def missing_shards(files: Sequence[Path]) -> list[int]:
     return sorted(set(range(int(numbers[0][2]))) - {int(match[1]) for match in numbers}) if numbers else []
 
 
-class ParquetImages(ImageColumn):
-    def __init__(self, files: Sequence[Path], settings: DataSettings) -> None:
-        import pyarrow as pa
-        import pyarrow.parquet as pq
+def _parquet_images(files: Sequence[Path], settings: DataSettings) -> ImageColumn:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
 
-        name = str(files[0]) if len(files) == 1 else f"{files[0].parent}/{files[0].name.partition('-')[0]}-*.parquet"
-        if missing := missing_shards(files):
-            raise TstError(f"{name} lacks shard {some(missing)}. Copy or download the data set again.")
-        self._files, self._holds_every_image = files, True
-        parts = []
+    name = str(files[0]) if len(files) == 1 else f"{files[0].parent}/{files[0].name.partition('-')[0]}-*.parquet"
+    if missing := missing_shards(files):
+        raise TstError(f"{name} lacks shard {some(missing)}. Copy or download the data set again.")
+    parts, may_name_files = [], False
+    for file in files:
+        with reading(file), file.open("rb") as stream, pq.ParquetFile(stream) as table:
+            schema = table.schema_arrow
+            column = _image_column(name, schema.names, settings)
+            small = [field.name for field in schema if field.name != column and _is_small(field)]
+            parts.append(table.read(small, use_threads=False))
+            features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+            class_names = {own: kind.get("names") for own, kind in features.items() if isinstance(kind, dict)}
+            may_name_files |= not _has_no_nulls(table.metadata, f"{column}.bytes")
+
+    def batches() -> Iterator[Any]:
         for file in files:
-            with reading(file), file.open("rb") as stream, pq.ParquetFile(stream) as table:
-                schema = table.schema_arrow
-                self._column = _image_column(name, schema.names, settings)
-                small = [field.name for field in schema if field.name != self._column and _is_small(field)]
-                parts.append(table.read(small, use_threads=False))
-                info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
-                features = {column: kind for column, kind in info.get("features", {}).items() if isinstance(kind, dict)}
-                self._holds_every_image &= _has_no_nulls(table.metadata, f"{self._column}.bytes")
-        with reading(name):
-            others = pa.concat_tables(parts, promote_options="permissive")
-        super().__init__(name, others, {column: kind.get("names") for column, kind in features.items()})
-
-    def _batches(self) -> Iterator[Any]:
-        import pyarrow.parquet as pq
-
-        for file in self._files:
             with file.open("rb") as stream, pq.ParquetFile(stream, pre_buffer=False) as table:
-                for batch in table.iter_batches(BATCH_ROWS, columns=[self._column], use_threads=False):
+                for batch in table.iter_batches(BATCH_ROWS, columns=[column], use_threads=False):
                     yield batch.column(0)
 
-    def content_digest(self, rows: np.ndarray, cache: Path) -> str:
-        return digest(files_digest([*self._files, *self._named_files], cache), rows.data)
-
-    @cached_property
-    def _named_files(self) -> list[Path]:
-        """The image files that rows name in place of holding the image."""
-        cells = () if self._holds_every_image else self.encoded(np.arange(self._others.num_rows))
-        return [cell for cell in cells if isinstance(cell, Path)]
+    with reading(name):
+        others = pa.concat_tables(parts, promote_options="permissive")
+    return ImageColumn(name, files, batches, others, class_names, may_name_files)
 
 
 def _has_no_nulls(metadata: Any, column: str) -> bool:
@@ -215,7 +206,7 @@ def read_hub(
             continue
         is_all = len(fetched) == 1 and len(splits) > 1 and split == "train"  # Then a column may have the splits.
         try:
-            images = HubImages(f"{location} ({name})", files, settings)
+            images = _hub_images(f"{location} ({name})", files, settings)
             if is_all:
                 return images.labelled_data(settings, row_reader)
             data.add(split, images.labelled_data(replace(settings, split_column="none"), row_reader))
@@ -226,27 +217,20 @@ def read_hub(
     return data
 
 
-class HubImages(ImageColumn):
-    def __init__(self, name: str, files: list[str], settings: DataSettings) -> None:
-        import datasets
+def _hub_images(name: str, files: list[str], settings: DataSettings) -> ImageColumn:
+    import datasets
 
-        self._files = [Path(file) for file in files]
-        with reading(name, f"Remove {self._files[0].parent}, and it is fetched again."):
-            dataset = datasets.concatenate_datasets([datasets.Dataset.from_file(file) for file in files])
-        column = _image_column(name, dataset.column_names, settings, WEBDATASET_IMAGES)
-        self._images = dataset.data.table.select([column])
-        others = dataset.data.table.drop_columns([column]).flatten()  # A field of the JSON becomes `json.FIELD`.
-        others = others.select([field.name for field in others.schema if _is_small(field)])
-        labels = [name for name in WEBDATASET_LABELS if name in others.column_names]
-        if labels and not {name.lower() for name in others.column_names} & set(LABEL_COLUMNS):
-            others = others.rename_columns({labels[0]: "label"})
-        super().__init__(name, others, {name: getattr(kind, "names", None) for name, kind in dataset.features.items()})
-
-    def _batches(self) -> Iterator[Any]:
-        return (batch.column(0) for batch in self._images.to_batches(BATCH_ROWS))
-
-    def content_digest(self, rows: np.ndarray, cache: Path) -> str:
-        return digest(files_digest(self._files, cache), rows.data)
+    with reading(name, f"Remove {Path(files[0]).parent}, and it is fetched again."):
+        dataset = datasets.concatenate_datasets([datasets.Dataset.from_file(file) for file in files])
+    column = _image_column(name, dataset.column_names, settings, WEBDATASET_IMAGES)
+    batches = [batch.column(column) for batch in dataset.data.table.to_batches(BATCH_ROWS)]  # Views of the files.
+    others = dataset.data.table.drop_columns([column]).flatten()  # A field of the JSON becomes `json.FIELD`.
+    others = others.select([field.name for field in others.schema if _is_small(field)])
+    labels = [own for own in WEBDATASET_LABELS if own in others.column_names]
+    if labels and not {own.lower() for own in others.column_names} & set(LABEL_COLUMNS):
+        others = others.rename_columns({labels[0]: "label"})
+    class_names = {own: getattr(kind, "names", None) for own, kind in dataset.features.items()}
+    return ImageColumn(name, [Path(file) for file in files], lambda: batches, others, class_names)
 
 
 def _arrow_files(location: str, splits: Collection[str], cache: Path, processes: Processes) -> ArrowFiles:

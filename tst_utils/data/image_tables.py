@@ -1,15 +1,15 @@
-"""Tables with a row for each image: from their columns to labels and splits, and to the files that they list.
+"""Tables with a row for each image: their labels and splits, and the files that they list or the arrays that they hold.
 
-Parquet files, Hub data and arrays hold their images, and take the same way: `read_rows`, then `labelled_data`.
+Parquet files and Hub data take the same way: `read_rows`, then `labelled_data`.
 """
 
-import functools
 import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -18,75 +18,67 @@ from tst_utils.config.inputs import DataSettings
 from tst_utils.config.names import locate_images
 from tst_utils.console import warn
 from tst_utils.data.classes import Numbering, case_twins, number_classes
-from tst_utils.data.columns import Column, Table, names_of
-from tst_utils.data.images import EncodedSource, ImageFiles, StoredImages
+from tst_utils.data.columns import Column, Table, names_of, row_of
+from tst_utils.data.groups import group_columns
+from tst_utils.data.images import ImageArray, ImageFiles, Source, StoredImages
 from tst_utils.data.labels import SEVERAL, from_one_hot, label_columns, labels_in, missing_labels, refuse_unlabelled
 from tst_utils.data.listing import LabelledData, NoLabels, group_ids
 from tst_utils.data.pixels import each_image, has_image_suffix
-from tst_utils.data.tables import read_table
+from tst_utils.data.tables import read_arrays, read_table
 from tst_utils.data.vocabulary import (
     ID_COLUMNS,
+    IMAGE_COLUMNS,
+    IMAGES_FOLDERS,
     NOT_A_CLASS,
     PATH_COLUMNS,
     SPLIT_COLUMNS,
     SPLIT_NAMES,
     TRUTH_COLUMNS,
+    column_key,
+    distinct_names,
     split_named,
+    words_of,
 )
 from tst_utils.errors import TstError, some
 
 OR_AS_IS = ", or --as-is if that is a class"
 YES, NO = ("true", "1", "1.0", "yes"), ("false", "0", "0.0", "no")
 RELABELLED_SHARE = 0.02  # Up to this, an image in two rows with two labels is a slip.
+IMAGE_ARRAYS = (*IMAGE_COLUMNS, *IMAGES_FOLDERS, "x")
+CLASS_ARRAYS = ("classes", "class_names", "label_names")  # A further name would change the classes of stored runs.
 
 
-@dataclass(frozen=True)
 class RowLabels:
     """The label and the split of each row of a table."""
 
-    table: Table
-    column: Column
-    labels: list[str]
-    """Each row's label, which is empty where it has none."""
-    splits: dict[str, np.ndarray]
-    """Each split's rows. A row without a label is in none."""
-    evidence: str
-    warnings: list[str]
-
-    @classmethod
-    def of(
-        cls,
-        table: Table,
-        column: Column,
-        labels: list[str],
-        split: Column | None,
-        others: Sequence[Column],
-        settings: DataSettings,
-    ) -> "RowLabels":
-        """The rows with these labels, divided by the column `split`. `others` give neither images nor labels."""
-        labelled, warnings = np.array([label != "" for label in labels]), []
+    def __init__(
+        self, table: Table, column: Column, labels: list[str], others: Sequence[Column], settings: DataSettings
+    ) -> None:
+        """`labels` are those of `column`, and empty where a row has none. `others` give neither images nor labels."""
+        self.table, self.column, self.labels, self.settings = table, column, labels, settings
+        split, labelled = split_column(table, others, settings), np.array([label != "" for label in labels])
+        self.evidence, self.warnings = _evidence(table, column, split), []
         if not labelled.any():
             raise NoLabels(f"{table.name} has no row with a label.")
         if not labelled.all():
-            warnings.append(f"Leaving out {np.sum(~labelled):,} rows of {table.name} that have no label.")
+            self.warnings.append(f"Leaving out {np.sum(~labelled):,} rows of {table.name} that have no label.")
         if split is None and not settings.split_column and (unused := list(filter(_may_give_splits, others))):
-            warnings.append(
+            self.warnings.append(
                 f"The column {names_of(unused)} of {table.name} is not taken for the splits. "
                 "For that, it must say train, val or test in every row."
             )
-        names = np.full(len(labels), "train") if split is None else _splits_in(split)
-        splits = {str(name): np.flatnonzero(labelled & (names == name)) for name in dict.fromkeys(names[labelled])}
-        return cls(table, column, labels, splits, _evidence(table, column, split), warnings)
+        self.labelled = np.flatnonzero(labelled)
+        self.splits = (np.full(len(labels), "train") if split is None else _splits_in(split))[labelled]
+        """The split of each of the `labelled` rows."""
 
-    def labelled_data(
-        self, images: StoredImages, settings: DataSettings, numbering: Numbering = number_classes
-    ) -> LabelledData:
+    def labelled_data(self, images: StoredImages, numbering: Numbering = number_classes) -> LabelledData:
         """The splits of `images`, which has an image for each row."""
-        is_named = bool(settings.label_column) or self.column.key in TRUTH_COLUMNS
+        is_named = bool(self.settings.label_column) or self.column.key in TRUTH_COLUMNS
         data = LabelledData({}, self.evidence, self.warnings, labels_guessed=not is_named)
-        ids = group_ids(self.table, settings.group_column, self.column)
-        for split, rows in self.splits.items():
-            source = data.sources[split] = EncodedSource(images, *numbering([self.labels[row] for row in rows]), rows)
+        ids = group_ids(self.table, self.settings.group_column, self.column)
+        for split in dict.fromkeys(self.splits.tolist()):
+            rows = self.labelled[self.splits == split]
+            source = data.sources[split] = Source(images, *numbering([self.labels[row] for row in rows]), rows)
             source.group_ids = {name: own[rows] for name, own in ids.items()}
         return data
 
@@ -103,9 +95,8 @@ def read_rows(table: Table, images: Collection[Column], settings: DataSettings) 
     if not settings.skip_unlabelled:
         refuse_unlabelled(column, labels, missing, OR_AS_IS if "" not in missing else "")
     _check_one_label_each(column, labels)
-    labels = ["" if label in missing else label for label in labels]
     others = [other for other in table.columns if other not in (*images, *taken)]
-    return RowLabels.of(table, column, labels, split_column(table, others, settings), others, settings)
+    return RowLabels(table, column, ["" if label in missing else label for label in labels], others, settings)
 
 
 def find_labels(table: Table, images: Collection[Column], settings: DataSettings) -> tuple[Column, list[Column]]:
@@ -149,7 +140,7 @@ def split_column(table: Table, others: Sequence[Column], settings: DataSettings)
     """The column that gives the splits: by the flag, by the name `split`, or the one of `others` that names several."""
     if settings.split_column:
         return None if settings.split_column == "none" else table.one_chosen(settings.split_column, "--split-column")
-    if named := table.find(["split"]):
+    if (named := table.find(["split"])) or settings.as_is:
         return named
     meanings = {column: set(_split_names(column).values()) for column in others if not column.is_matrix}
     found = [column for column, splits in meanings.items() if len(splits - {None}) > 1]
@@ -205,9 +196,13 @@ def read_image_list(path: Path, settings: DataSettings) -> LabelledData:
     rows = read_rows(table, [paths], settings)
     files = listed_files(paths, path, settings)
     _check_consistent_labels(rows, files)
-    if not settings.split_column and list(rows.splits) == ["train"]:
-        rows = _with_splits_of_paths(rows, files)
-    return rows.labelled_data(ImageFiles(table.name, files), settings)
+    if not settings.split_column and np.all(rows.splits == "train"):  # Paths such as `test/1.jpg` may give splits.
+        root = Path(os.path.commonpath(files))
+        splits = [_split_of_path(files[row], root, rows.labels[row]) for row in rows.labelled]
+        if len(set(splits)) > 1 and None not in splits:
+            rows.splits = np.array(splits)
+            rows.evidence += ". The images' folders give the splits"
+    return rows.labelled_data(ImageFiles(table.name, files))
 
 
 def add_group_ids(data: LabelledData, path: Path, settings: DataSettings) -> None:
@@ -315,20 +310,131 @@ def _check_consistent_labels(rows: RowLabels, files: Sequence[str]) -> None:
         raise rows.column.error(relabelled[0], problem)
 
 
-def _with_splits_of_paths(rows: RowLabels, files: Sequence[str]) -> RowLabels:
-    """The rows in the splits that paths such as `train/1.jpg` and `test/2.jpg` give, if all paths give one."""
-    root, labelled = Path(os.path.commonpath(files)), rows.splits["train"]
-    names = np.array([_split_of_path(files[row], root, rows.labels[row]) or "" for row in labelled])
-    if len(set(names)) < 2 or "" in names:
-        return rows
-    splits = {str(name): labelled[names == name] for name in dict.fromkeys(names)}
-    return replace(rows, splits=splits, evidence=f"{rows.evidence}. The images' folders give the splits")
-
-
-_split_of_folder = functools.lru_cache(split_named)
+_split_of_folder = lru_cache(split_named)
 
 
 def _split_of_path(file: str, root: Path, label: str = "") -> str | None:
     """The split that the first such folder below `root` is named like, unless that folder is the image's class."""
     folders = file.removeprefix(str(root)).split("/")[:-1]
     return next(filter(None, (_split_of_folder(name) for name in folders if name != label)), None)
+
+
+# Files of arrays: MedMNIST's `train_images` and `train_labels`, Keras's `x_test`, or one pair.
+
+
+def read_image_arrays(path: Path, settings: DataSettings, row_reader: RowReader = read_rows) -> LabelledData:
+    file = read_arrays(path)
+    class_list = _class_list(file)
+    tables = _tables_by_split(path, (array for array in file.columns if array is not class_list))
+    found = {split: images for split, table in tables.items() if (images := _images_in(table, settings)) is not None}
+    if not found:
+        raise TstError(
+            f"{path} has no array of images, only: {some(file.header, 12)}. Name one such as images or train_images, "
+            "of (images, height, width) or (images, height, width, 3). "
+            "Predictions go with a folder from `tst calibrate --predictions`."
+        )
+
+    def read(split: str | None, settings: DataSettings) -> LabelledData:
+        array, table = found[split], tables[split]
+        images = ImageArray(table.name, _pixels(array, table))
+        rows = row_reader(_columns_beside(array, table, settings), (), settings)
+        return rows.labelled_data(images, partial(_number_classes, class_list))
+
+    if list(found) == [None]:
+        return read(None, settings)
+    if settings.group_column is None and None in tables and (loose := group_columns(tables[None].header, None)):
+        raise TstError(f"{loose[0]} in {path} belongs to no split. Save one for each, such as train_{loose[0]}.")
+    data = LabelledData({}, "in arrays that are named for their splits")
+    for split, array in found.items():
+        if split is None or len(tables[split].columns) == 1:
+            reason = "they have no labels" if split else "not named train, val or test"
+            data.warnings.append(f"Leaving out the {array.name} of {tables[split].name}: {reason}.")
+        else:
+            data.add(split, read(split, replace(settings, split_column="none")))
+    return data
+
+
+def _class_list(file: Table) -> Column | None:
+    """The array that names the labels' numbers. One of such a name that repeats itself has each image's class."""
+    for array in file.all_named(CLASS_ARRAYS):
+        _refuse_pickled(array, file)
+        if 2 * len(set(array.texts)) > len(array):
+            return array
+    return None
+
+
+def _number_classes(class_list: Column | None, labels: list[str]) -> tuple[np.ndarray, tuple[str, ...]]:
+    if class_list is None or set(labels) <= set(class_list.texts) or not all(map(str.isdecimal, labels)):
+        return number_classes(labels)
+    return np.array(labels, np.int64), distinct_names(class_list.texts)
+
+
+def _tables_by_split(path: Path, arrays: Iterable[Column]) -> dict[str | None, Table]:
+    """Each split's arrays, in which `val_labels` is the `labels` of val. Those of no split are under None."""
+    tables: dict[str | None, Table] = {}
+    for array in arrays:
+        words = words_of(array.name)
+        rest = [word for word in words if not split_named(word)]
+        split = split_named(array.name) if 0 < len(rest) < len(words) else None
+        cells = array.cells[:, 0] if array.cells.shape[1:] == (1,) else array.cells
+        column = Column("_".join(rest) if split else array.name, cells, partial(row_of, f"{array.name} of {path}"))
+        tables.setdefault(split, Table(f"{path} ({split})" if split else str(path), [])).columns.append(column)
+    return tables
+
+
+def _images_in(table: Table, settings: DataSettings) -> Column | None:
+    """The array of images: by the flag, by its name, or as the only one with more than two dimensions."""
+    if settings.path_column:
+        return table.find([column_key(settings.path_column)])
+    deep = [array for array in table.columns if array.cells.ndim > 2]
+    found = [array for array in table.all_named(IMAGE_ARRAYS) if array in deep or not len(array)] or deep
+    if len(found) > 1:
+        raise TstError(f"Each of {names_of(found)} in {table.name} could be the images. Choose with --path-column.")
+    return found[0] if found else None
+
+
+def _pixels(array: Column, table: Table) -> np.ndarray:
+    """The images as Pillow takes them: gray of 8 or 16 bits, or colour of 8 with the channels last."""
+    _refuse_pickled(array, table)
+    values, name = array.cells, f"The array {array.name} of {table.name}"
+    if values.ndim == 4 and values.shape[3] not in (1, 3) and values.shape[1] in (1, 3):
+        values = values.transpose(0, 2, 3, 1)
+    if values.ndim == 4 and values.shape[3] == 1:
+        values = values[..., 0]
+    if values.shape[3:] not in ((), (3,)) or values.dtype.kind not in "biuf" or not values.size:
+        raise TstError(
+            f"{name} holds {values.dtype} of shape {values.shape}, and not gray or RGB images of (images, height, "
+            "width) or (images, height, width, 3). 3D volumes, videos and other channels are not supported."
+        )
+    if values.dtype == np.uint8 or (values.dtype == np.uint16 and values.ndim == 3):
+        return values
+    least, most = values.min(), values.max()
+    if not 0 <= least <= most <= 255 or 1 < most < 2:
+        raise TstError(
+            f"{name} has values from {least:g} to {most:g}. Save the pixels as they were before any normalising: "
+            "from 0 to 255, from 0 to 1, or gray as uint16."
+        )
+    return np.rint(values * np.float32(255 if most <= 1 else 1)).astype(np.uint8)
+
+
+def _columns_beside(images: Column, table: Table, settings: DataSettings) -> Table:
+    """The arrays with a value an image. Labels, splits and groups must be among them, and others need not."""
+    groups = [] if settings.group_column else group_columns(table.header, None)
+    needed = (*TRUTH_COLUMNS, "split", *map(column_key, (*settings.named_columns, *groups)))
+    for array in table.all_named(needed):
+        _refuse_pickled(array, table)
+        if array is not images and (len(array) != len(images) or array.cells.ndim > 2):
+            raise TstError(
+                f"{table.name} has {len(images):,} images, and {array.name} of shape {array.cells.shape}. "
+                "It must have one value an image."
+            )
+    columns = [array for array in table.columns if len(array) == len(images) and array.cells.ndim < 3]
+    return replace(table, columns=columns)
+
+
+def _refuse_pickled(array: Column, table: Table) -> None:
+    if array.cells.dtype == object:
+        raise TstError(
+            f"The array {array.name} of {table.name} is pickled, and loading it could run code. "
+            "Save plain arrays of numbers or text, with all images at one size."
+        )

@@ -51,14 +51,6 @@ class ImageSet(GroupedRows):
     def whole(cls, store: np.ndarray, labels: np.ndarray) -> Self:
         return cls(store, np.arange(len(store)), labels.astype(np.int64))
 
-    @classmethod
-    def joined(cls, sets: "list[ImageSet]") -> Self:
-        """One set with the images of several that share their store."""
-        rows, labels, groups = (
-            np.concatenate([getattr(images, name) for images in sets]) for name in ("rows", "labels", "grouping")
-        )
-        return cls(sets[0].store, rows, labels, groups=groups)
-
     def read(self, start: int, stop: int) -> np.ndarray:
         return self.store[self.rows[start:stop]]
 
@@ -175,63 +167,6 @@ def _start_worker() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-class Source(ABC):
-    """One split as it is stored: the labels are known, and the pixels are read only for the rows asked for."""
-
-    notes: tuple[str, ...] = ()
-    """How the user's data was read, for a report."""
-    unread_splits: str | None = None
-    """The warning about a file beside the images that may hold their splits and was not read, if there is one."""
-    shown_as = ("", "")
-    """The start of its files' paths, and what a message has in its place."""
-    group_ids: Mapping[str, np.ndarray] = {}
-    """For each column of ids, by its name, a digest of each row's id, or 0 where the row has none."""
-    groups: np.ndarray | None = None
-    """A number for each row's patient, video or the like, which means the same in all splits of the data."""
-
-    def __init__(self, name: str, labels: np.ndarray, classes: tuple[str, ...]) -> None:
-        if not len(labels):
-            raise TstError(f"{name} holds no images.")
-        if labels.min() < 0 or labels.max() >= len(classes):
-            raise TstError(f"{name} has labels from {labels.min()} to {labels.max()}, but {len(classes)} classes.")
-        self.name, self.labels, self.classes = name, labels.astype(np.int64), classes
-
-    @abstractmethod
-    def load(self, rows: np.ndarray, geometry: Geometry, cache: Path) -> tuple[ImageSet, dict[int, str]]:
-        """The images of the sorted `rows`, and what is wrong with any of them, by position."""
-
-    @abstractmethod
-    def stream(self, geometry: Geometry) -> Iterator[Block]:
-        """All the images, once and past the cache."""
-
-    @abstractmethod
-    def content_digest(self, rows: np.ndarray, cache: Path) -> str:
-        """A digest of these rows' images as they are stored, without decoding them."""
-
-    def describe(self, row: int) -> str:
-        """Where a row's image is, for a message."""
-        return f"{self.name}, row {row}"
-
-
-class ArraySource(Source):
-    """A split whose pixels are at hand, and are loaded at their own size."""
-
-    def __init__(self, name: str, images: np.ndarray, labels: np.ndarray, classes: tuple[str, ...]) -> None:
-        super().__init__(name, labels, classes)
-        if images.dtype != np.uint8 or images.ndim != 4 or images.shape[-1] != 3 or len(images) != len(labels):
-            raise TstError(f"{name} has {len(labels)} labels for {images.dtype} images of shape {images.shape}.")
-        self._images = np.ascontiguousarray(images)
-
-    def load(self, rows: np.ndarray, geometry: Geometry, cache: Path) -> tuple[ImageSet, dict[int, str]]:
-        return ImageSet(self._images, rows, self.labels[rows]), {}
-
-    def stream(self, geometry: Geometry) -> Iterator[Block]:
-        return (Block(pixels, {}, {}) for pixels in ImageSet.whole(self._images, self.labels).blocks(geometry))
-
-    def content_digest(self, rows: np.ndarray, cache: Path) -> str:
-        return ImageSet(self._images, rows, self.labels[rows]).digest
-
-
 class StoredImages(ABC):
     """Images that have yet to be decoded, without labels: files, a column of a table, an array or a zip's members."""
 
@@ -246,13 +181,13 @@ class StoredImages(ABC):
         """A digest of these rows' images. Runs store it, so it must never change."""
 
     def describe(self, row: int) -> str:
+        """Where a row's image is, for a message."""
         return f"{self.name}, row {row}"
 
 
 class ImageFiles(StoredImages):
     def __init__(self, name: str, paths: Sequence[str]) -> None:
-        self.name = name
-        self._paths = paths  # As text, which takes a third of the memory.
+        self.name, self._paths = name, paths  # As text, which takes a third of the memory.
 
     def encoded(self, rows: np.ndarray) -> Iterable[Path]:
         return (Path(self._paths[row]) for row in rows)
@@ -264,15 +199,40 @@ class ImageFiles(StoredImages):
         return self._paths[row]
 
 
-class EncodedSource(Source):
-    """A split that is these `rows` of some stored images, or all of them. They are decoded once, into the cache."""
+class ImageArray(StoredImages):
+    def __init__(self, name: str, pixels: np.ndarray) -> None:
+        self.name, self._pixels = name, pixels
+
+    def encoded(self, rows: np.ndarray) -> Iterable[Image.Image]:
+        return (Image.fromarray(self._pixels[row]) for row in rows)
+
+    def content_digest(self, rows: np.ndarray, cache: Path) -> str:
+        return digest(self._pixels.shape[1:], fingerprints_of(self._pixels[row] for row in rows).data)
+
+
+class Source:
+    """One split as it is stored: some `rows` of stored images, or all, with their labels. Nothing is decoded yet."""
+
+    notes: tuple[str, ...] = ()
+    """How the user's data was read, for a report."""
+    unread_splits: str | None = None
+    """The warning about a file beside the images that may hold their splits and was not read, if there is one."""
+    shown_as = ("", "")
+    """The start of its files' paths, and what a message has in its place."""
+    group_ids: Mapping[str, np.ndarray] = {}
+    """For each column of ids, by its name, a digest of each row's id, or 0 where the row has none."""
+    groups: np.ndarray | None = None
+    """A number for each row's patient, video or the like, which means the same in all splits of the data."""
 
     def __init__(
         self, images: StoredImages, labels: np.ndarray, classes: tuple[str, ...], rows: np.ndarray | None = None
     ) -> None:
-        super().__init__(images.name, labels, classes)
-        self._images = images
-        self._rows = np.arange(len(labels)) if rows is None else rows
+        self.name, self.labels, self.classes = images.name, labels.astype(np.int64), classes
+        self._images, self._rows = images, np.arange(len(labels)) if rows is None else rows
+        if not len(labels):
+            raise TstError(f"{self.name} holds no images.")
+        if labels.min() < 0 or labels.max() >= len(classes):
+            raise TstError(f"{self.name} has labels from {labels.min()} to {labels.max()}, but {len(classes)} classes.")
 
     def describe(self, row: int) -> str:
         return self._images.describe(self._rows[row]).replace(*self.shown_as, 1)
@@ -281,17 +241,18 @@ class EncodedSource(Source):
         return self._images.content_digest(self._rows[rows], cache)
 
     def stream(self, geometry: Geometry) -> Iterator[Block]:
+        """All the images, decoded past the cache."""
         return decode_blocks(self._images.encoded(self._rows), len(self._rows), geometry)
 
     def load(self, rows: np.ndarray, geometry: Geometry, cache: Path) -> tuple[ImageSet, dict[int, str]]:
+        """The images of the sorted `rows`, decoded once into the cache, and the damaged ones' faults by position."""
         key = digest(DECODER_VERSION, self.content_digest(rows, cache), geometry.to_dict())
         path, remarks_file = cache / "images" / f"{key}.npy", cache / "images" / f"{key}.json"
         for _ in range(2):
             store = cached_array(path, len(rows), partial(self._decode, rows, geometry, remarks_file))
             damaged, wrongly_black = self._check_black_images(store, rows, geometry)
             if not wrongly_black:
-                images = ImageSet.whole(store, self.labels[rows])
-                return replace(images, remarks=_stored_remarks(remarks_file)), damaged
+                return replace(ImageSet.whole(store, self.labels[rows]), remarks=_stored_remarks(remarks_file)), damaged
             path.unlink(missing_ok=True)  # A passing fault, or a decoder that has since been installed.
         raise TstError(f"{some(wrongly_black)} can be read only some of the time. Check the disk and free memory.")
 
@@ -327,3 +288,23 @@ def _stored_remarks(file: Path) -> dict[int, list[str]]:
         mark_used(file)
         return remarks
     return {}
+
+
+class ArraySource(Source):
+    """A built-in split whose uint8 RGB pixels are at hand. They are loaded at their own size, and need no cache."""
+
+    def __init__(self, name: str, pixels: np.ndarray, labels: np.ndarray, classes: tuple[str, ...]) -> None:
+        pixels = np.ascontiguousarray(pixels)
+        super().__init__(ImageArray(name, pixels), labels, classes)
+        if pixels.dtype != np.uint8 or pixels.ndim != 4 or pixels.shape[-1] != 3 or len(pixels) != len(labels):
+            raise TstError(f"{name} has {len(labels)} labels for {pixels.dtype} images of shape {pixels.shape}.")
+        self._all = ImageSet.whole(pixels, labels)
+
+    def content_digest(self, rows: np.ndarray, cache: Path) -> str:
+        return self._all.subset(rows).digest
+
+    def stream(self, geometry: Geometry) -> Iterator[Block]:
+        return (Block(pixels, {}, {}) for pixels in self._all.blocks(geometry))
+
+    def load(self, rows: np.ndarray, geometry: Geometry, cache: Path) -> tuple[ImageSet, dict[int, str]]:
+        return self._all.subset(rows), {}

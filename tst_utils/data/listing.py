@@ -8,8 +8,8 @@ import xxhash
 
 from tst_utils.data.classes import number_classes, sorted_classes
 from tst_utils.data.columns import Column, Table
-from tst_utils.data.groups import FEW_GROUPS, NO_GROUPS, group_columns, merged, plain_id
-from tst_utils.data.images import EncodedSource, ImageFiles, Source
+from tst_utils.data.groups import FEW_GROUPS, NO_GROUPS, cut_like, group_columns, merged, plain_id
+from tst_utils.data.images import ImageFiles, Source
 from tst_utils.data.vocabulary import SPLITS, column_key, folded, letters_and_digits, split_named
 from tst_utils.errors import TstError, some
 
@@ -31,8 +31,6 @@ class LabelledData:
     warnings: list[str] = field(default_factory=list)
     labels_guessed: bool = False
     """Whether columns were taken for the labels although no name says so."""
-    unread_splits: str | None = None
-    """A further warning, as in `Source.unread_splits`."""
 
     @property
     def files(self) -> set[str]:
@@ -59,8 +57,7 @@ class LabelledData:
 
 
 def file_source(name: str, files: LabelledFiles) -> Source:
-    images = ImageFiles(name, [path for path, _ in files])
-    return EncodedSource(images, *number_classes([label for _, label in files]))
+    return Source(ImageFiles(name, [path for path, _ in files]), *number_classes([label for _, label in files]))
 
 
 def refuse_twin_classes(classes: Iterable[str]) -> None:
@@ -118,8 +115,7 @@ def number_groups(sources: Sequence[Source], asked_for: str | None) -> list[str]
         return lines
 
     groups = merged(*(np.where(ids > 0, ids, np.arange(len(ids), dtype=np.uint64)) for ids in columns.values()))
-    ends = np.cumsum([len(source.labels) for source in sources])
-    for source, own in zip(sources, np.split(groups, ends[:-1]), strict=True):
+    for source, own in zip(sources, cut_like(groups, [source.labels for source in sources]), strict=True):
         source.groups = own
     blank = np.sum(~np.any([*columns.values()], axis=0))
     alone = f", with one for each of the {blank:,} images without an id" if blank else ""

@@ -105,8 +105,6 @@ class Preprocessing:
         """
         height, width = np.broadcast_to(size, 2).tolist()
         resize = np.asarray(resize).tolist()  # A NumPy number could not be stored.
-        if len(mean) != 3 or len(std) != 3 or min(*std, height, width) <= 0:
-            raise TstError("Preprocessing needs a positive size, three means and three positive standard deviations.")
         if (resize or max(height, width)) < max(height, width) or interpolation not in INTERPOLATIONS:
             raise TstError("Preprocessing needs a `resize` of at least `size`, and nearest, bilinear or bicubic.")
         geometry = Geometry((height, width), resize, interpolation, round_crop=True)

@@ -1,9 +1,8 @@
 """Training, validation and test sets: seeded, stratified, independent of each other, and the same in every stage."""
 
-import dataclasses
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +17,7 @@ from tst_utils.data.groups import (
     NO_GROUPS,
     TEST_FRACTION,
     copies_among,
+    cut_like,
     merged,
     one_of_each,
     stratified_order,
@@ -129,7 +129,7 @@ class DatasetLoader:
     @classmethod
     def of(cls, settings: Locations, processes: Processes) -> "DatasetLoader":
         """A loader with those of its fields that a command's settings have."""
-        shared = {own.name for own in dataclasses.fields(cls)} & vars(settings).keys()
+        shared = {own.name for own in fields(cls)} & vars(settings).keys()
         return cls(
             processes=processes, layout=DataSettings.of(settings), **{name: getattr(settings, name) for name in shared}
         )
@@ -246,8 +246,7 @@ class DatasetLoader:
         return sources[last_split_name(sources)]
 
     def digest_of(self, source: Source) -> str:
-        [found] = self.digests({"whole": Part.whole(source)}).values()
-        return found
+        return self.digests({"whole": Part.whole(source)})["whole"]
 
     def load_ood(self, name: str, geometry: Geometry) -> ImageSet:
         return self.load(name, {"ood": Part.whole(self.ood_source(name))}, geometry).sets["ood"]
@@ -288,23 +287,18 @@ def data_warnings(splits: Splits) -> list[str]:
             warnings.append(f"The {split} split has no image of {some(absent)}.")
     if splits.test_only:
         warnings.append(f"Test images of {some(splits.test_only)} are left out: no other split has that class.")
-    warnings += _unequal_classes(splits)
-    for warning in warnings:
-        warn(warning)
-    return [*splits.notes, *warnings]
-
-
-def _unequal_classes(splits: Splits) -> list[str]:
     counts = np.bincount(splits.sets["val"].labels)
     present = np.flatnonzero(counts)
     rare, common = present[counts[present].argmin()], counts.argmax()
-    if counts[common] < UNEQUAL_RATIO * counts[rare]:
-        return []
-    return [
-        f"The classes are very unequal: the val split has {counts[common]:,} images of {splits.classes[common]} and "
-        f"{counts[rare]:,} of {splits.classes[rare]}. The probabilities are calibrated for these shares, and the "
-        "figures say little about the rare classes."
-    ]
+    if counts[common] >= UNEQUAL_RATIO * counts[rare]:
+        warnings.append(
+            f"The classes are very unequal: the val split has {counts[common]:,} images of {splits.classes[common]} "
+            f"and {counts[rare]:,} of {splits.classes[rare]}. The probabilities are calibrated for these shares, and "
+            "the figures say little about the rare classes."
+        )
+    for warning in warnings:
+        warn(warning)
+    return [*splits.notes, *warnings]
 
 
 # Splits that share no group: no patient, video or photo has images in two of them.
@@ -329,7 +323,9 @@ def with_groups(splits: Splits, seen: Mapping[str, ImageSignatures], own: Sequen
     `seen` are the images that a run knows, as in `Splits.seen`. `own` has each split at the size of those.
     """
     own = own or [signatures_of(splits, name) for name in splits.sets]
-    copies, *seen_copies = _copies(own, seen.values())
+    thumbnails = [np.concatenate([images["thumbnails"] for images in own])]
+    thumbnails += [theirs.get("thumbnails", thumbnails[0][:0]) for theirs in seen.values()]
+    copies, *seen_copies = cut_like(copies_among(np.concatenate(thumbnails)), thumbnails)
     fingerprints = np.concatenate([images["fingerprints"] for images in own])
     parts = [splits.parts[name] for name in splits.sets]
     by_id = [part.source.groups[part.rows] for part in parts if part.source.groups is not None]
@@ -342,17 +338,9 @@ def with_groups(splits: Splits, seen: Mapping[str, ImageSignatures], own: Sequen
         is_identical = np.isin(fingerprints, theirs.get("fingerprints", nothing))
         seen_groups[role] = np.unique(groups[shares_an_id | is_identical | np.isin(copies, their_copies)])
 
-    ends = np.cumsum([len(images) for images in splits.sets.values()])
-    of_splits = zip(splits.sets.items(), np.split(groups, ends[:-1]), strict=True)
+    of_splits = zip(splits.sets.items(), cut_like(groups, splits.sets.values()), strict=True)
     sets = {name: replace(images, groups=grouping) for (name, images), grouping in of_splits}
     return replace(splits, sets=sets, seen=seen_groups)
-
-
-def _copies(own: Sequence[ImageSignatures], seen: Iterable[ImageSignatures]) -> list[np.ndarray]:
-    """One grouping by copies, in pieces: that of all `own` images, then that of each set of `seen` ones."""
-    ours = np.concatenate([images["thumbnails"] for images in own])
-    thumbnails = [ours, *(images.get("thumbnails", ours[:0]) for images in seen)]
-    return np.split(copies_among(np.concatenate(thumbnails)), np.cumsum([*map(len, thumbnails)])[:-1])
 
 
 def cut_by_groups(splits: Splits, seed: int) -> Splits:
@@ -363,12 +351,12 @@ def cut_by_groups(splits: Splits, seed: int) -> Splits:
         distinct = np.concatenate([np.unique(sets[name].grouping) for name in names])
         if len(np.unique(distinct)) == len(distinct):
             continue
-        rows = np.concatenate([parts[name].rows for name in names])
-        pool = ImageSet.joined([sets[name] for name in names]).subset(rows.argsort())
-        rows, left = np.sort(rows), np.arange(len(rows))
+        own = [(parts[name].rows, sets[name].rows, sets[name].labels, sets[name].grouping) for name in names]
+        rows, in_store, labels, groups = map(np.concatenate, zip(*own, strict=True))
+        pool, left = ImageSet(sets[names[0]].store, in_store, labels, groups=groups), rows.argsort()
         for done, name in enumerate(names):
             share = len(splits.sets[name]) / sum(len(splits.sets[other]) for other in names[done:])
-            taken, rest = stratified_split(pool.labels[left], share, seed, name, groups=pool.grouping[left])
+            taken, rest = stratified_split(labels[left], share, seed, name, groups=groups[left])
             sets[name], parts[name] = pool.subset(left[taken]), replace(parts[name], rows=rows[left[taken]])
             left = left[rest]
     return replace(splits, sets=sets, parts=parts)

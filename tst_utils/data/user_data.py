@@ -13,8 +13,7 @@ from tst_utils.data.as_is import AS_IS_SETTINGS, read_hub_as_is, read_path_as_is
 from tst_utils.data.classes import with_crab_respelt
 from tst_utils.data.folder_tables import has_metadata, read_folder
 from tst_utils.data.hub import holds_images, read_hub, read_parquet
-from tst_utils.data.image_arrays import read_image_arrays
-from tst_utils.data.image_tables import read_image_list
+from tst_utils.data.image_tables import read_image_arrays, read_image_list
 from tst_utils.data.images import Source
 from tst_utils.data.listing import LabelledData, file_source, number_groups
 from tst_utils.data.pixels import image_files
@@ -31,13 +30,23 @@ ANY_GROWTH_BELOW = 1 << 30
 
 
 def user_sources(
-    location: str, cache: Path, processes: Processes, settings: DataSettings, quiet: bool = False
+    location: str, cache: Path, processes: Processes, settings: DataSettings, quiet: bool = False, grouped: bool = True
 ) -> dict[str, Source]:
     """The splits that a user's data has, by the names train, val and test. It says how it has read them."""
     data = _read(location, cache, processes, settings)
-    _describe(data, location, quiet)
-    sources = list(data.sources.values())
-    _add_notes(sources, map(Description, number_groups(sources, settings.group_column)), quiet)
+    if not (sources := list(data.sources.values())):
+        raise TstError(f"{location} has no split with images and labels.")
+    notes = [Description(printable(data.description(location))), *map(printable, data.warnings)]
+    if all(source.classes[25:28] == ("couch", "cra", "crocodile") for source in sources):
+        notes.append("The class 'cra' is read as 'crab', which the Hub's CIFAR-100 misspells.")
+        for source in sources:
+            source.classes = with_crab_respelt(source.classes)
+    if grouped:
+        notes += map(Description, number_groups(sources, settings.group_column))
+    for line in () if quiet else notes:
+        (say if isinstance(line, Description) else warn)(line)
+    for source in sources:
+        source.notes = tuple(notes)
     return data.sources
 
 
@@ -49,9 +58,8 @@ def unlabelled_source(location: str, cache: Path, processes: Processes) -> Sourc
         return file_source(location, [(str(file), "unknown") for file in files])
     # The labels are not used, so none is a fault.
     if path.is_absolute() or path.exists():
-        data = _read(location, cache, processes, AS_IS_SETTINGS)
-        _describe(data, location, quiet=False)
-        return data.sources[last_split_name(data.sources)]
+        sources = user_sources(location, cache, processes, AS_IS_SETTINGS, grouped=False)
+        return sources[last_split_name(sources)]
     for split in reversed(SPLITS):  # One at a time, so that only one is downloaded.
         if sources := read_hub_as_is(location, [split], cache, processes, AS_IS_SETTINGS).sources:
             return sources[split]
@@ -68,31 +76,6 @@ def is_flat_folder(location: str) -> bool:
     path = Path(location)
     files = image_files(path) if path.is_dir() else []
     return bool(files) and all(file.parent == path for file in files) and not has_metadata(path)
-
-
-def _describe(data: LabelledData, location: str, quiet: bool) -> None:
-    """Say what was found, and refuse data in which nothing was."""
-    if not data.sources:
-        raise TstError(f"{location} has no split with images and labels.")
-    sources = list(data.sources.values())
-    if data.unread_splits:
-        data.warnings.append(data.unread_splits)
-        for source in sources:
-            source.unread_splits = printable(data.unread_splits)
-    if all(source.classes[25:28] == ("couch", "cra", "crocodile") for source in sources):
-        data.warnings.append("The class 'cra' is read as 'crab', which the Hub's CIFAR-100 misspells.")
-        for source in sources:
-            source.classes = with_crab_respelt(source.classes)
-    _add_notes(sources, [Description(printable(data.description(location))), *map(printable, data.warnings)], quiet)
-
-
-def _add_notes(sources: Iterable[Source], lines: Iterable[str], quiet: bool) -> None:
-    """Say the lines, and keep them for a report. All but a `Description` are warnings."""
-    lines = tuple(lines)
-    for source in sources:
-        source.notes += lines
-    for line in () if quiet else lines:
-        (say if isinstance(line, Description) else warn)(line)
 
 
 def _read(location: str, cache: Path, processes: Processes, settings: DataSettings) -> LabelledData:
@@ -128,10 +111,9 @@ def _read_archive(
     except TstError as error:
         raise TstError(str(error).replace(*names)) from error
     for source in data.sources.values():
-        source.shown_as = names
+        source.shown_as, source.unread_splits = names, source.unread_splits and source.unread_splits.replace(*names)
     data.evidence = data.evidence.replace(*names)
     data.warnings = [warning.replace(*names) for warning in data.warnings]
-    data.unread_splits = data.unread_splits and data.unread_splits.replace(*names)
     return data
 
 
