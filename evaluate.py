@@ -3,10 +3,8 @@
 `accelerate launch evaluate.py --help` lists the settings.
 """
 
-from tst_utils.calibrators.base import weights_of
 from tst_utils.cli import read_flags, run_script
 from tst_utils.config.stages import EvalConfig
-from tst_utils.decisions.ood import fit_ood_scores
 from tst_utils.libraries import import_evaluate
 
 if __name__ == "__main__":
@@ -21,10 +19,11 @@ from PIL import Image
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
-from tst_utils.calibrators.base import LastLayer, calibrator_class
+from tst_utils.calibrators.base import LastLayer, calibrator_class, weights_of
 from tst_utils.config.names import printable
 from tst_utils.console import Notes, descriptions_in, show, warn
 from tst_utils.data.images import ImageSet
+from tst_utils.decisions.ood import fit_ood_scores
 from tst_utils.errors import TstError
 from tst_utils.evaluation.results import Evaluation, TrainingCurves, write_results
 from tst_utils.evaluation.run_models import UsableHead, run_predictors, usable_heads
