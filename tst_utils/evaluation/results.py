@@ -1,6 +1,5 @@
 """What an evaluation found, as plain values. Reports are drawn from this alone."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -12,9 +11,6 @@ from tst_utils.errors import reading
 from tst_utils.metrics.intervals import Interval
 from tst_utils.storage.files import write_csv
 from tst_utils.storage.formats import EVALUATION_FORMAT
-
-EARLIER_DESCRIPTION = re.compile(r": [\d,]+ images (\(.*\) )?of [\d,]+ classes \(")
-"""Of a user's data, in an evaluation from before `descriptions`."""
 
 
 class Result(NamedTuple):
@@ -115,18 +111,10 @@ class Evaluation:
 
     @classmethod
     def load(cls, path: Path) -> "Evaluation":
-        def intervals(stored: dict[str, dict[str, float]]) -> dict[str, Interval]:
-            return {metric: Interval(**values) for metric, values in stored.items()}
+        from pydantic import TypeAdapter  # Slow to import.
 
-        record = EVALUATION_FORMAT.read(path)
         with reading(path):
-            for row in record["rows"]:
-                row["intervals"] = intervals(row["intervals"])
-                row["versus"] = {model: intervals(stored) for model, stored in row["versus"].items()}
-                row["noise_floor"] = row["noise_floor"] and Interval(**row["noise_floor"])
-            notes = record.get("notes", [])
-            record.setdefault("descriptions", [note for note in notes if EARLIER_DESCRIPTION.search(note)])
-            return cls(rows=[Row(**row) for row in record.pop("rows")], **record)
+            return TypeAdapter(cls).validate_python(EVALUATION_FORMAT.read(path))
 
 
 def write_results(folder: Path, evaluation: Evaluation) -> None:

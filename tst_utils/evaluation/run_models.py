@@ -120,10 +120,8 @@ def _head_predictors(head: UsableHead, mc_samples: Sequence[int], device: torch.
 
     settings = stored.config.to_dict() | {"selected_epochs": [info[seed]["selection"]["epoch"] for seed in head.seeds]}
     return [
-        Predictor(
-            stored.name, head.seeds, partial(load, samples), samples, settings, reestimated_bn=reestimates_bn(head)
-        )
-        for samples in head_class(stored.config.method).sample_counts(mc_samples)
+        Predictor(stored.name, head.seeds, partial(load, count), count, settings, reestimated_bn=reestimates_bn(head))
+        for count in head_class(stored.config.method).sample_counts(mc_samples)
     ]
 
 

@@ -123,28 +123,18 @@ def _score(
     predictor: Predictor, sets: EvaluationSets, bins: int, resamples: int, processes: Processes
 ) -> tuple[Row, Resampled]:
     sets = sets if predictor.reads_layers else sets.without_statistics()
-    binned = sets.training | {data: [images] for data, images in sets.shift.items()}
-    detected = {"test": sets.test, **sets.ood} if sets.ood else {}
-    outcomes, tallies, scores = [], [], []
-    for predict in predictor.load():
-        outcomes.append(_test_outcomes(predict, sets.test, bins, processes))
-        tallies.append({data: _tally(predict, data, parts, bins, processes) for data, parts in binned.items()})
-        scores.append(
-            {data: _ood_scores(predict, data, images, sets.ood_scores, processes) for data, images in detected.items()}
-        )
+    of_groups = [_measure(predict, sets, bins, processes) for predict in predictor.load()]
+    found = {name: _joined([group[name] for group in of_groups], 0) for name in of_groups[0]}
 
     row = Row(predictor.model, predictor.mc_samples, predictor.seeds, predictor.settings)
-    test = _joined(outcomes, 0)
-    gaps = test.pop("classwise_gaps")
-    resampled = _record_test(row, FullOutcomes(Outcomes(**test), gaps, bins), resamples, sets.test.groups)
-    totals = {data: Tally(**_joined([group[data] for group in tallies], 0)) for data in binned}
+    gaps = found["outcomes"].pop("classwise_gaps")
+    resampled = _record_test(row, FullOutcomes(Outcomes(**found["outcomes"]), gaps, bins), resamples, sets.test.groups)
     if sets.shift:
-        _record_pooled_shift(row, {data: totals[data] for data in sets.shift})
-    for data, total in totals.items():
-        _record_figures(row, data, tally_figures(total))
+        _record_pooled_shift(row, {data: Tally(**found[data]) for data in sets.shift})
+    for data in (*sets.training, *sets.shift):
+        _record_figures(row, data, tally_figures(Tally(**found[data])))
     if sets.ood:
-        of_sets = {data: _joined([group[data] for group in scores], 0) for data in detected}
-        _record_ood(row, of_sets.pop("test"), of_sets)
+        _record_ood(row, found["test"], {data: found[data] for data in sets.ood})
     return row, resampled
 
 
@@ -152,7 +142,36 @@ def _joined(parts: Sequence[Arrays], axis: int) -> Arrays:
     return {name: np.concatenate([part[name] for part in parts], axis) for name in parts[0]}
 
 
-# Passes over a set, a chunk at a time and shared among the processes.
+# Passes over the sets, a chunk at a time and shared among the processes.
+
+
+def _measure(predict: Predict, sets: EvaluationSets, bins: int, processes: Processes) -> dict[str, Arrays]:
+    """The test images' `outcomes`, and by a set's name its images' OOD scores or the fields of its `Tally`.
+
+    Nothing is kept of single training or shifted images, so any number fits.
+    """
+    test, totals = sets.test, _Totals()
+    for rows, outputs in _outputs(predict, "test", test, processes):
+        totals.add(vars(outputs.outcomes(test.labels[rows])), rows, len(test))
+        totals.add({"classwise_gaps": outputs.classwise_gaps(test.labels[rows], bins)})
+    found = {"outcomes": totals.summed(processes)}
+
+    for data, parts in (sets.training | {data: [images] for data, images in sets.shift.items()}).items():
+        totals = _Totals()
+        for position, images in enumerate(parts):
+            for rows, outputs in _outputs(predict, f"{data}/{position}", images, processes):
+                totals.add(vars(Tally.of(outputs.outcomes(images.labels[rows]), bins)))
+        found[data] = totals.summed(processes)
+        if (found[data]["count"].sum(-1) != sum(map(len, parts))).any():
+            raise RuntimeError(f"The processes did not count each image of {data} once")
+
+    for data, images in {"test": test, **sets.ood}.items() if sets.ood else ():
+        totals = _Totals()
+        for rows, outputs in _outputs(predict, data, images, processes):
+            of_features = {score.name: score(images.values[rows])[None] for score in sets.ood_scores}
+            totals.add(outputs.ood_scores() | of_features, rows, len(images))
+        found[data] = totals.summed(processes)
+    return found
 
 
 def _outputs(
@@ -160,7 +179,7 @@ def _outputs(
 ) -> Iterator[tuple[slice, ModelOutputs]]:
     """This process's chunks. They start at fixed rows, so any noise is the same for any number of processes."""
     for rows in processes.share(chunk_rows(len(images))):
-        logits = predict(images.subset(rows).values, f"{name}@{rows.start}")
+        logits = predict(images.values[rows], f"{name}@{rows.start}")
         check_finite(logits, f"a model on {name}")
         yield rows, ModelOutputs(logits)
 
@@ -186,53 +205,19 @@ class _Totals:
         return {name: np.sum([share[name] for share in shares], 0) for name in shares[0]}
 
 
-def _test_outcomes(predict: Predict, test: FeatureSet, bins: int, processes: Processes) -> Arrays:
-    """The fields of `Outcomes` for every image, and the classwise gaps."""
-    totals = _Totals()
-    for rows, outputs in _outputs(predict, "test", test, processes):
-        totals.add(vars(outputs.outcomes(test.labels[rows])), rows, len(test))
-        totals.add({"classwise_gaps": outputs.classwise_gaps(test.labels[rows], bins)})
-    return totals.summed(processes)
-
-
-def _tally(predict: Predict, data: str, parts: Sequence[FeatureSet], bins: int, processes: Processes) -> Arrays:
-    """The fields of one `Tally` over all the parts. Nothing is kept of single images, so any number fits."""
-    totals = _Totals()
-    for position, images in enumerate(parts):
-        for rows, outputs in _outputs(predict, f"{data}/{position}", images, processes):
-            totals.add(vars(Tally.of(outputs.outcomes(images.labels[rows]), bins)))
-    tally = totals.summed(processes)
-    if (tally["count"].sum(-1) != sum(map(len, parts))).any():
-        raise RuntimeError(f"The processes did not count each image of {data} once")
-    return tally
-
-
-def _ood_scores(
-    predict: Predict, data: str, images: FeatureSet, of_features: Sequence[OodScore], processes: Processes
-) -> Arrays:
-    totals = _Totals()
-    for rows, outputs in _outputs(predict, data, images, processes):
-        scores = {score.name: score(images.subset(rows).values)[None] for score in of_features}
-        totals.add(outputs.ood_scores() | scores, rows, len(images))
-    return totals.summed(processes)
-
-
 # From what the passes found to a row's figures.
 
 
-def _record_figures(row: Row, data: str, figures: Arrays) -> None:
+def _record_figures(row: Row, data: str, figures: Arrays, diagram: Tally | None = None) -> None:
     row.figures[data] = {metric: values.tolist() for metric, values in figures.items()}
-
-
-def _record_diagram(row: Row, data: str, total: Tally) -> None:
-    row.reliability[data] = {name: getattr(total, name).mean(0).tolist() for name in ("count", "confidence", "correct")}
+    if diagram:
+        row.reliability[data] = {key: vars(diagram)[key].mean(0).tolist() for key in ("count", "confidence", "correct")}
 
 
 def _record_test(row: Row, test: FullOutcomes, resamples: int, groups: np.ndarray | None) -> Resampled:
     """Record the test set's figures and intervals, and return the resamples behind those."""
     resampled = resample(test.outcomes, test.bins, resamples, groups)
-    _record_figures(row, "test", all_figures(test))
-    _record_diagram(row, "test", test.tally)
+    _record_figures(row, "test", all_figures(test), test.tally)
     row.intervals = resampled.intervals()
     row.noise_floor = noise_floor(test.outcomes.confidence, test.bins, groups)
     row.images_behind_mce = int(np.median(test.tally.images_behind_mce))
@@ -247,8 +232,7 @@ def _record_pooled_shift(row: Row, tallies: Mapping[str, Tally]) -> None:
         by_severity.setdefault("".join(severity), []).append(total)
     pooled = [functools.reduce(operator.add, parts) for parts in by_severity.values()]
     whole = functools.reduce(operator.add, pooled)
-    _record_figures(row, "shift", tally_figures(whole))
-    _record_diagram(row, "shift", whole)
+    _record_figures(row, "shift", tally_figures(whole), whole)
     if "" in by_severity:
         return
     if any(data.startswith("shift/synthetic-") for data in tallies):
@@ -274,14 +258,10 @@ def save_predictions(folder: Path, models: Sequence[tuple[Predictor, EvaluationS
             labels = {"labels": test.labels, "classes": np.array(classes)}
             labels |= {} if test.groups is None else {"groups": test.groups}
             seeds = iter(predictor.seeds)
+            # MODEL.mSAMPLES.seedSEED.npz, with dots because a head's own name may hold `-m10`.
+            stem = predictor.model if predictor.mc_samples is None else f"{predictor.model}.m{predictor.mc_samples}"
             for predict in predictor.load():
                 chunks = [outputs.logits for _, outputs in _outputs(predict, "test", test, ALONE)]
                 for logits in np.concatenate(chunks, 1, dtype=np.float32):
-                    write_npz(scratch / _file_name(predictor, next(seeds)), {"logits": logits, **labels})
-
-
-def _file_name(predictor: Predictor, seed: int) -> str:
-    """MODEL.mSAMPLES.seedSEED.npz, with dots because a head's own name may hold `-m10`."""
-    samples = "" if predictor.mc_samples is None else f".m{predictor.mc_samples}"
-    of_seed = f".seed{seed}" if len(predictor.seeds) > 1 else ""
-    return f"{predictor.model}{samples}{of_seed}.npz"
+                    of_seed = f".seed{next(seeds)}" if len(predictor.seeds) > 1 else ""
+                    write_npz(scratch / f"{stem}{of_seed}.npz", {"logits": logits, **labels})
