@@ -8,48 +8,12 @@ import numpy as np
 
 from tst_utils.data.feature_set import FeatureSet, chunk_rows
 from tst_utils.decisions.guarantee import RiskCoverageCurve
-from tst_utils.evaluation.monitor import MISTAKES, Batch, Example, Extremes, LabelledSums, confidence_of_mistakes
+from tst_utils.evaluation.monitor import MISTAKES, Batch, DecisionCounts, Example, Extremes, LabelledSums
 from tst_utils.evaluation.scoring import EvaluationSets
-from tst_utils.metrics.intervals import Interval, share_interval
-from tst_utils.metrics.outcomes import likeliest
-from tst_utils.serving.postprocess import ANSWER, REJECT, REVIEW, Postprocessor
+from tst_utils.serving.postprocess import REJECT, Postprocessor
 
 FindImage = Callable[[int], tuple[str, np.ndarray | None]]
 """From a row of the test set to its name, and its pixels if there are any."""
-
-
-@dataclass
-class DecisionCounts:
-    images: int = 0
-    answered: int = 0
-    reviewed: int = 0
-    rejected: int = 0
-    wrong: int = 0
-    """Of the answers. It means nothing for OOD images, whose labels are not the model's."""
-    listed: int = 0
-    """The classes on all shortlists together."""
-
-    @classmethod
-    def of(cls, postprocessor: Postprocessor, sets: Iterable[FeatureSet]) -> Self:
-        counts = cls()
-        for images in sets:
-            for batch in _batches(postprocessor, images):
-                counts.add(batch)
-        return counts
-
-    def add(self, batch: Batch) -> None:
-        decision, is_wrong = batch.output.decision, likeliest(batch.output.probabilities) != batch.labels
-        self.images += len(decision)
-        self.answered += int(np.sum(decision == ANSWER))
-        self.reviewed += int(np.sum(decision == REVIEW))
-        self.rejected += int(np.sum(decision == REJECT))
-        self.wrong += int(np.sum(is_wrong & (decision == ANSWER)))
-        self.listed += int(batch.output.shortlist.sum())
-
-    @property
-    def error(self) -> Interval | None:
-        """The share of the answers that are wrong, in percent."""
-        return share_interval(self.wrong, self.answered)
 
 
 def _batches(postprocessor: Postprocessor, images: FeatureSet) -> Iterator[Batch]:
@@ -59,13 +23,18 @@ def _batches(postprocessor: Postprocessor, images: FeatureSet) -> Iterator[Batch
         yield Batch(postprocessor(images.values[rows]), images.labels[rows], names.__getitem__)
 
 
-def _with_image(example: Example, find_image: FindImage) -> Example:
-    name, pixels = find_image(int(example.name))
-    return example._replace(name=name, pixels=pixels)
+def _decisions_on(postprocessor: Postprocessor, sets: Iterable[FeatureSet]) -> DecisionCounts:
+    counts = DecisionCounts()
+    for images in sets:
+        for batch in _batches(postprocessor, images):
+            counts.add(batch)
+    return counts
 
 
 @dataclass(frozen=True)
 class DecisionMetrics:
+    """What a served model decides on each set of an evaluation."""
+
     test: DecisionCounts
     by_class: LabelledSums
     curve: RiskCoverageCurve
@@ -84,15 +53,16 @@ class DecisionMetrics:
         for batch in _batches(postprocessor, sets.test):
             counts.add(batch)
             by_class.add(batch)
-            mistakes.add(batch, confidence_of_mistakes(batch))
+            mistakes.add(batch, batch.confidence_of_mistakes)
             familiar = batch.output.decision != REJECT
             confidence.append(batch.output.probabilities.max(1)[familiar])
-            correct.append((likeliest(batch.output.probabilities) == batch.labels)[familiar])
+            correct.append((batch.predicted == batch.labels)[familiar])
+        images = [(example, *find_image(int(example.name))) for example in mistakes.examples]
         return cls(
             counts,
             by_class,
             RiskCoverageCurve.of(np.concatenate(confidence), np.concatenate(correct).astype(np.float64)),
-            [_with_image(example, find_image) for example in mistakes.examples],
-            DecisionCounts.of(postprocessor, sets.shift.values()) if sets.shift else None,
-            {data: DecisionCounts.of(postprocessor, [images]) for data, images in sets.ood.items()},
+            [example._replace(name=name, pixels=pixels) for example, name, pixels in images],
+            _decisions_on(postprocessor, sets.shift.values()) if sets.shift else None,
+            {data: _decisions_on(postprocessor, [images]) for data, images in sets.ood.items()},
         )

@@ -1,8 +1,8 @@
 """What a check finds on new images, from one pass in memory that does not grow with their number."""
 
-import heapq
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -29,7 +29,7 @@ from tst_utils.metrics.intervals import LOW, Interval, beta_binomial_cdf, ece_in
 from tst_utils.metrics.outcomes import bin_of, likeliest
 from tst_utils.metrics.scores import Tally
 from tst_utils.serving.model import AnyModel
-from tst_utils.serving.postprocess import ANSWER, DECISIONS, BatchOutput, Prediction
+from tst_utils.serving.postprocess import ANSWER, REJECT, REVIEW, BatchOutput, Prediction
 from tst_utils.storage.files import derive_seed
 
 SAMPLE_IMAGES, SAMPLE_VALUES = 50_000, 10_000_000
@@ -53,6 +53,16 @@ class Batch:
     rows: np.ndarray | None = None
     """The images' rows in the whole data. None where no batch leaves any out."""
 
+    @property
+    def predicted(self) -> np.ndarray:
+        return likeliest(self.output.probabilities)
+
+    @property
+    def confidence_of_mistakes(self) -> np.ndarray:
+        """The confidence of each wrong prediction, and -inf for the others."""
+        is_wrong = (self.labels != UNLABELLED) & (self.predicted != self.labels)
+        return np.where(is_wrong, self.output.probabilities.max(1), -np.inf)
+
 
 class Example(NamedTuple):
     """An image that a report shows."""
@@ -67,22 +77,19 @@ class Extremes:
     """The images with the highest scores so far. Of equals, the earliest."""
 
     def __init__(self, most: int, classes: Sequence[str]) -> None:
-        self._most, self._classes, self._seen = most, classes, 0
-        self._heap: list[tuple[float, int, Example]] = []
+        self._most, self._classes = most, classes
+        self._kept: list[tuple[float, Example]] = []
 
     @property
     def examples(self) -> list[Example]:
-        return [entry for *_, entry in sorted(self._heap, reverse=True)]
+        return [example for _, example in self._kept]
 
     def add(self, batch: Batch, scores: np.ndarray) -> None:
         """Take in a batch. An image with a score of -inf is never kept."""
-        for row in np.argsort(-scores, kind="stable")[: self._most].tolist():
-            is_full = len(self._heap) == self._most
-            if scores[row] <= (self._heap[0][0] if is_full else -np.inf):
-                break
-            push = heapq.heappushpop if is_full else heapq.heappush
-            push(self._heap, (float(scores[row]), -(self._seen + row), self._example(batch, row)))
-        self._seen += len(scores)
+        to_beat = self._kept[-1][0] if len(self._kept) == self._most else -np.inf
+        rows = np.argsort(-scores, kind="stable")[: self._most].tolist()
+        self._kept += [(float(scores[row]), self._example(batch, row)) for row in rows if scores[row] > to_beat]
+        self._kept = sorted(self._kept, key=lambda kept: -kept[0])[: self._most]
 
     def _example(self, batch: Batch, row: int) -> Example:
         pixels = None if batch.pixels is None else np.array(batch.pixels[row])
@@ -91,11 +98,32 @@ class Extremes:
         return Example(batch.name(row), batch.output.prediction(row, self._classes), pixels, truth)
 
 
-def confidence_of_mistakes(batch: Batch) -> np.ndarray:
-    """The confidence of each wrong prediction, and -inf for the others."""
-    probabilities = batch.output.probabilities
-    is_wrong = (batch.labels != UNLABELLED) & (likeliest(probabilities) != batch.labels)
-    return np.where(is_wrong, probabilities.max(1), -np.inf)
+@dataclass
+class DecisionCounts:
+    """How many images got each decision."""
+
+    images: int = 0
+    answered: int = 0
+    reviewed: int = 0
+    rejected: int = 0
+    wrong: int = 0
+    """The answers that differ from their label. It means nothing unless all images have labels of the model's."""
+    listed: int = 0
+    """The classes on all shortlists together."""
+
+    def add(self, batch: Batch) -> None:
+        decision = batch.output.decision
+        self.images += len(decision)
+        self.answered += int(np.sum(decision == ANSWER))
+        self.reviewed += int(np.sum(decision == REVIEW))
+        self.rejected += int(np.sum(decision == REJECT))
+        self.wrong += int(np.sum((decision == ANSWER) & (batch.predicted != batch.labels)))
+        self.listed += int(batch.output.shortlist.sum())
+
+    @property
+    def error(self) -> Interval | None:
+        """The share of the answers that are wrong, in percent."""
+        return share_interval(self.wrong, self.answered)
 
 
 class LabelledSums:
@@ -135,27 +163,24 @@ class LabelledSums:
         by_class = (sums.reshape(self.classes, DEFAULT_BINS)[predicted] for sums in vars(self._tally).values())
         return Tally(*(sums.reshape(-1, DEFAULT_BINS).sum(0) for sums in by_class))
 
+    def figures(self, label: int | slice) -> dict[str, Interval | None]:
+        """The figures of one class or of all, by their names in a check's JSON. One without images is None."""
+        tally, images, answered = self.tally(label), self.count(label), self.answered[label].sum()
+        return {
+            "accuracy": share_interval(self.right[label].sum(), images),
+            "ece": ece_interval(tally),
+            "answered": share_interval(answered, int(tally.count.sum())),
+            "error_among_answered": share_interval(self.wrong[label].sum(), answered),
+            "coverage": share_interval(self.covered[label].sum(), images),
+        }
 
-@dataclass
-class Sample:
+
+class Sample(NamedTuple):
     """The images that are compared with the held-out ones: all, or of very many a random part."""
 
     probabilities: np.ndarray
     labels: np.ndarray
-    signals: dict[str, np.ndarray] = field(default_factory=dict)
-
-    def put(
-        self, rows: np.ndarray, probabilities: np.ndarray, labels: np.ndarray, signals: dict[str, np.ndarray]
-    ) -> None:
-        self.probabilities[rows], self.labels[rows] = probabilities, labels
-        for name, values in signals.items():
-            if name not in self.signals:
-                self.signals[name] = np.empty(len(self.labels))
-            self.signals[name][rows] = values
-
-    def first(self, count: int) -> "Sample":
-        signals = {name: values[:count] for name, values in self.signals.items()}
-        return Sample(self.probabilities[:count], self.labels[:count], signals)
+    signals: dict[str, np.ndarray]
 
 
 class SeenImages:
@@ -183,21 +208,26 @@ class StreamingStats:
 
     def __init__(self, model: AnyModel, most_images: int, groups: np.ndarray | None = None) -> None:
         self.model, classes = model, len(model.classes)
-        self.images = self.independent = self.listed = self.from_calibration = 0
-        self.decisions = np.zeros(len(DECISIONS), np.int64)
+        self.independent = self.from_calibration = 0
+        self.decisions = DecisionCounts()
         self.predicted = np.zeros(classes, np.int64)
         self.labelled = LabelledSums(classes)
         self._drawn = None if groups is None else np.bincount(one_of_each(groups), minlength=most_images) > 0
         size = min(most_images, SAMPLE_IMAGES, SAMPLE_VALUES // classes)
-        self._sample = Sample(np.empty((size, classes)), np.empty(size, np.int64))
+        self._sample = Sample(np.empty((size, classes)), np.empty(size, np.int64), defaultdict(lambda: np.empty(size)))
         self._generator = np.random.default_rng(derive_seed("check"))
         self.unusual = Extremes(UNUSUAL_IMAGES, model.classes)
-        """The least familiar. Of predictions, the least confident."""
+        """The least familiar images or, for a calibrator of predictions, the least confident."""
         self.mistakes = Extremes(MISTAKES, model.classes)
 
     @property
+    def images(self) -> int:
+        return self.decisions.images
+
+    @property
     def sample(self) -> Sample:
-        return self._sample.first(self.independent)
+        (probabilities, labels, signals), filled = self._sample, slice(self.independent)
+        return Sample(probabilities[filled], labels[filled], {name: values[filled] for name, values in signals.items()})
 
     @cached_property
     def _seen(self) -> SeenImages:
@@ -208,14 +238,12 @@ class StreamingStats:
         batch = replace(batch, labels=np.where(known, UNLABELLED, batch.labels))
         self._add_to_sample(batch, np.flatnonzero(counted))
         self.unusual.add(batch, -(output.probabilities.max(1) if output.ood_score is None else output.ood_score))
-        self.images += len(batch.labels)
+        self.decisions.add(batch)
         self.independent += int(counted.sum())
-        self.listed += int(output.shortlist.sum())
-        np.add.at(self.decisions, output.decision, 1)
-        np.add.at(self.predicted, likeliest(output.probabilities), counted)
+        np.add.at(self.predicted, batch.predicted, counted)
         if (batch.labels[counted] != UNLABELLED).any():
             self.labelled.add(batch, counted)
-        self.mistakes.add(batch, confidence_of_mistakes(batch))
+        self.mistakes.add(batch, batch.confidence_of_mistakes)
 
     def _independent_in(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """A mask of the independent images, and one of those that calibrated the model."""
@@ -246,43 +274,9 @@ class StreamingStats:
             signals[OOD_SCORE] = batch.output.ood_score[rows]
         if batch.pixels is not None:
             signals |= appearance(batch.pixels[rows])
-        self._sample.put(slots, probabilities, batch.labels[rows], signals)
-
-
-@dataclass(frozen=True)
-class Figures:
-    """What labels show of all classes or of one. A figure is None where it has no image."""
-
-    images: int
-    predicted: int
-    intervals: dict[str, Interval | None]
-
-    @classmethod
-    def of(cls, sums: LabelledSums, label: int | slice) -> Self:
-        tally = sums.tally(label)
-        images, predicted, answered = sums.count(label), int(tally.count.sum()), sums.answered[label].sum()
-        intervals = {
-            "accuracy": share_interval(sums.right[label].sum(), images),
-            "ece": ece_interval(tally),
-            "answered": share_interval(answered, predicted),
-            "error_among_answered": share_interval(sums.wrong[label].sum(), answered),
-            "coverage": share_interval(sums.covered[label].sum(), images),
-        }
-        return cls(images, predicted, intervals)
-
-
-@dataclass(frozen=True)
-class Audit:
-    """What labels show about a model, and whether they contradict its promise."""
-
-    overall: Figures
-    per_class: dict[str, Figures]
-    contradictions: list[str]
-
-    @classmethod
-    def of(cls, sums: LabelledSums, model: AnyModel) -> Self:
-        per_class = {name: Figures.of(sums, label) for label, name in enumerate(model.classes)}
-        return cls(Figures.of(sums, ALL), per_class, _contradictions(sums, model))
+        self._sample.probabilities[slots], self._sample.labels[slots] = probabilities, batch.labels[rows]
+        for name, values in signals.items():
+            self._sample.signals[name][slots] = values
 
 
 def _chance_of_coverage(covered: int, images: int, held_out: int, coverage: float) -> float:
@@ -350,16 +344,20 @@ class Findings:
     stats: StreamingStats
     comparison: Comparison | None
     """None for a model that was stored without held-out figures."""
-    audit: Audit | None
-    """None without labels."""
+    overall: dict[str, Interval | None]
+    """The figures by the labels. Empty without labels, as are the next two."""
+    per_class: list[dict[str, Interval | None]]
+    contradictions: list[str]
     notes: list[str]
 
     @classmethod
     def of(cls, stats: StreamingStats, notes: list[str]) -> Self:
-        model = stats.model
+        model, sums = stats.model, stats.labelled
         comparison = Comparison.of(stats, model.held_out) if model.held_out else None
-        audit = Audit.of(stats.labelled, model) if stats.labelled.count(ALL) else None
-        return cls(stats, comparison, audit, notes)
+        if not sums.count(ALL):
+            return cls(stats, comparison, {}, [], [], notes)
+        per_class = [sums.figures(label) for label in range(sums.classes)]
+        return cls(stats, comparison, sums.figures(ALL), per_class, _contradictions(sums, model), notes)
 
     @property
     def shares_are_estimated(self) -> bool:
@@ -399,7 +397,7 @@ class Findings:
 
     @property
     def breaks_promise(self) -> bool:
-        return bool(self.audit and self.audit.contradictions)
+        return bool(self.contradictions)
 
     @property
     def fails(self) -> bool:
@@ -407,32 +405,29 @@ class Findings:
 
     def to_dict(self) -> dict[str, Any]:
         """What `tst check --json` prints. Rates are in percent."""
-        stats, thresholds = self.stats, self.stats.model.thresholds
-        promise = {name: _in_percent(value) for name, value in asdict(thresholds.promise).items()}
-        figures: dict[str, Any] = {"n": stats.images, "independent": stats.independent}
-        figures |= _comparison_figures(self.comparison)
-        figures["class_shares"] = _by_name(stats.model.classes, self.class_shares)
-        figures |= _by_name(("answered", "reviewed", "rejected"), stats.decisions / stats.images)
-        figures["shortlist_size"] = stats.listed / stats.images
-        figures["promise"] = promise | {"guaranteed": thresholds.guaranteed}
-        if audit := self.audit:
-            figures = figures | _labelled_figures(audit.overall) | {"answered": figures["answered"]}
-            figures["labelled"] = audit.overall.images
-            figures["promise_contradicted"] = self.breaks_promise
-            figures["contradictions"] = audit.contradictions
+        stats, counts, sums, model = self.stats, self.stats.decisions, self.stats.labelled, self.stats.model
+        promise = {
+            name: round(100 * value, 10) if isinstance(value, float) else value
+            for name, value in asdict(model.thresholds.promise).items()
+        }
+        figures = {
+            "n": stats.images,
+            "independent": stats.independent,
+            **_comparison_figures(self.comparison),
+            "class_shares": dict(zip(model.classes, (100 * self.class_shares).tolist(), strict=True)),
+            **{name: 100 * (vars(counts)[name] / stats.images) for name in ("answered", "reviewed", "rejected")},
+            "shortlist_size": counts.listed / stats.images,
+            "promise": promise | {"guaranteed": model.thresholds.guaranteed},
+        }
+        if self.overall:
+            figures |= _labelled_figures(self.overall) | {"answered": figures["answered"], "labelled": sums.count(ALL)}
+            figures |= {"promise_contradicted": self.breaks_promise, "contradictions": self.contradictions}
             figures["per_class"] = {
-                name: {"n": of_class.images, "predicted": of_class.predicted, **_labelled_figures(of_class)}
-                for name, of_class in audit.per_class.items()
+                name: {"n": sums.count(label), "predicted": int(sums.tally(label).count.sum())}
+                | _labelled_figures(self.per_class[label])
+                for label, name in enumerate(model.classes)
             }
         return figures | {"notes": self.notes}
-
-
-def _in_percent(value: Any) -> Any:
-    return round(100 * value, 10) if isinstance(value, float) else value
-
-
-def _by_name(names: Sequence[str], shares: np.ndarray) -> dict[str, float]:
-    return dict(zip(names, (100 * shares).tolist(), strict=True))
 
 
 def _comparison_figures(comparison: Comparison | None) -> dict[str, Any]:
@@ -453,7 +448,7 @@ def _comparison_figures(comparison: Comparison | None) -> dict[str, Any]:
     }
 
 
-def _labelled_figures(figures: Figures) -> dict[str, Any]:
-    values = {name: interval and interval.value for name, interval in figures.intervals.items()}
-    ends = {name: interval and [interval.low, interval.high] for name, interval in figures.intervals.items()}
+def _labelled_figures(figures: dict[str, Interval | None]) -> dict[str, Any]:
+    values = {name: interval and interval.value for name, interval in figures.items()}
+    ends = {name: interval and [interval.low, interval.high] for name, interval in figures.items()}
     return values | {"intervals": ends}

@@ -13,19 +13,12 @@ from tst_utils.decisions.drift import (
 )
 from tst_utils.decisions.thresholds import HeldOut, promise_sentences
 from tst_utils.errors import some
-from tst_utils.evaluation.monitor import ALL, Audit, Comparison, Figures, Findings, StreamingStats
+from tst_utils.evaluation.monitor import ALL, Comparison, Findings, StreamingStats
 from tst_utils.report.figures import RELIABILITY_KEY, reliability_chart, signals_figure
 from tst_utils.report.html import Page, Section, Topic, write_page
 from tst_utils.report.pages import SHOWN_CLASSES, classes_topic, mistakes_topic, unusual_topic
 from tst_utils.report.tables import Cell, Number, Table, rate_cell
 
-TITLES = {
-    "accuracy": "Accuracy",
-    "ece": "ECE",
-    "answered": "Answered",
-    "error_among_answered": "Error among answered",
-    "coverage": "Coverage",
-}
 KEY = (
     "The held-out images are those calibration images that set the model's thresholds, and drift is a change from "
     "them. Familiarity is how near an image's features lie to the reference images'. Where it is low, the image is "
@@ -34,28 +27,21 @@ KEY = (
 
 
 def write_check_page(folder: Path, title: str, findings: Findings) -> None:
-    page = Page(title, findings.notes, _answers(findings), [_section(findings)], KEY)
-    if findings.audit and (ece := findings.audit.overall.intervals["ece"]):
-        tally = findings.stats.labelled.tally(ALL)
-        page.charts = [reliability_chart("On the labelled images", vars(tally), ece.value)]
-        page.caption = RELIABILITY_KEY
-    write_page(folder, page)
-
-
-def _section(findings: Findings) -> Section:
-    stats, model = findings.stats, findings.stats.model
-    tables = {table.name: table for table in check_tables(findings)}
-    topics = []
+    stats, model, section = findings.stats, findings.stats.model, Section()
+    page = Page(title, findings.notes, _answers(findings), [section], KEY)
     if findings.comparison and model.held_out:
         signals = signals_figure(stats.sample.signals, model.held_out)
-        topics.append(Topic("What has changed", tables=[tables["drift"]], figures=[signals]))
+        section.topics.append(Topic("What has changed", tables=[_drift_table(findings.comparison)], figures=[signals]))
     if stats.labelled.images.any():
-        topics.append(classes_topic(stats.labelled, model.classes, model.thresholds))
-    if findings.audit:
-        topics.append(mistakes_topic(stats.mistakes.examples))
-    topics.append(unusual_topic(stats.unusual.examples))
-    topics.append(Topic("The shares of the classes", tables=[tables["class-shares"]], most_rows=SHOWN_CLASSES))
-    return Section(topics=topics, tables=[tables["labelled"]] if findings.audit else [])
+        section.topics.append(classes_topic(stats.labelled, model.classes, model.thresholds))
+    if ece := findings.overall.get("ece"):
+        page.charts = [reliability_chart("On the labelled images", vars(stats.labelled.tally(ALL)), ece.value)]
+        page.caption = RELIABILITY_KEY
+        section.topics.append(mistakes_topic(stats.mistakes.examples))
+        section.tables.append(_labelled_table(findings))
+    section.topics.append(unusual_topic(stats.unusual.examples))
+    section.topics.append(Topic("The shares of the classes", tables=[_shares_table(findings)], most_rows=SHOWN_CLASSES))
+    write_page(folder, page)
 
 
 def check_sentences(findings: Findings) -> list[str]:
@@ -67,13 +53,13 @@ def _answers(findings: Findings) -> dict[str, list[str]]:
     drift, promise = [], []
     if findings.comparison and model.held_out:
         drift = [_drift_sentence(findings.comparison, stats, model.held_out)]
-        if not findings.audit:
+        if not findings.overall:
             drift.append(_estimate_sentence(findings.comparison, model.held_out))
-    if findings.audit or not (findings.comparison and findings.comparison.drifted):
+    if findings.overall or not (findings.comparison and findings.comparison.drifted):
         promise = promise_sentences(model.thresholds, model.held_out, model.classes)
     opening = [
         ("Have the images drifted?", drift),
-        ("What the labels show", _audit_sentences(findings.audit, stats) if findings.audit else []),
+        ("What the labels show", _labelled_sentences(findings)),
     ]
     return dict(reversed(opening) if findings.breaks_promise else opening) | {
         "What is promised": promise,
@@ -111,36 +97,33 @@ def _estimate_sentence(comparison: Comparison, held_out: HeldOut) -> str:
     return sentence
 
 
-def _audit_sentences(audit: Audit, stats: StreamingStats) -> list[str]:
-    accuracy, error = (audit.overall.intervals[name] for name in ("accuracy", "error_among_answered"))
-    assert accuracy is not None
-    sentence = f"By the {audit.overall.images:,} labels, the accuracy is {accuracy.value:.1f}%"
-    if error:
+def _labelled_sentences(findings: Findings) -> list[str]:
+    if not (accuracy := findings.overall.get("accuracy")):
+        return []
+    sentence = f"By the {findings.stats.labelled.count(ALL):,} labels, the accuracy is {accuracy.value:.1f}%"
+    if error := findings.overall["error_among_answered"]:
         sentence += f", and {error.value:.1f}% of the answers are wrong ({error.low:.1f}% to {error.high:.1f}%)"
-    if audit.contradictions:
-        return [
-            f"The promise is broken. The labels contradict it: {'; '.join(audit.contradictions[:5])}.",
-            f"{sentence}.",
-        ]
-    if stats.model.thresholds.promise.is_empty:
+    if contradictions := "; ".join(findings.contradictions[:5]):
+        return [f"The promise is broken. The labels contradict it: {contradictions}.", f"{sentence}."]
+    if findings.stats.model.thresholds.promise.is_empty:
         return [f"{sentence}."]
     return ["The labels do not contradict the promise.", f"{sentence}."]
 
 
 def _decisions_sentence(stats: StreamingStats) -> str:
-    thresholds = stats.model.thresholds
-    answered, reviewed, rejected = stats.decisions / stats.images
+    thresholds, counts = stats.model.thresholds, stats.decisions
+    answered, reviewed, rejected = np.divide((counts.answered, counts.reviewed, counts.rejected), counts.images)
     sentence = f"The model answers {answered:.1%} of the images, and sends {reviewed:.1%} to review."
     if acceptance := thresholds.ood_acceptance:
         sentence += f" It rejects {rejected:.1%} as OOD, where about {1 - acceptance:.0%} is usual."
     if thresholds.promise.coverage:
-        sentence += f" A shortlist has {stats.listed / stats.images:.2f} classes on average."
+        sentence += f" A shortlist has {counts.listed / counts.images:.2f} classes on average."
     return sentence
 
 
 def check_tables(findings: Findings) -> list[Table]:
     tables = [_drift_table(findings.comparison)] if findings.comparison else []
-    return [*tables, _shares_table(findings), *([_audit_table(findings.audit)] if findings.audit else [])]
+    return [*tables, _shares_table(findings), *([_labelled_table(findings)] if findings.overall else [])]
 
 
 def _drift_table(comparison: Comparison) -> Table:
@@ -176,15 +159,14 @@ def _shares_table(findings: Findings) -> Table:
     return Table("class-shares", "Class shares, in percent", ["Class", *columns], rows)
 
 
-def _audit_row(name: str, figures: Figures) -> list[Cell]:
-    return [name, Number(figures.images, 0), *map(rate_cell, figures.intervals.values())]
-
-
-def _audit_table(audit: Audit) -> Table:
+def _labelled_table(findings: Findings) -> Table:
     """The figures by the labels, the class with the highest error first."""
-    errors = {name: figures.intervals["error_among_answered"] for name, figures in audit.per_class.items()}
-    order = sorted(errors, key=lambda name: -getattr(errors[name], "value", 0))
-    rows = [_audit_row("All classes", audit.overall), *(_audit_row(name, audit.per_class[name]) for name in order)]
+    sums, classes, per_class = findings.stats.labelled, findings.stats.model.classes, findings.per_class
+    order = np.argsort(-sums.wrong / np.maximum(sums.answered, 1), kind="stable").tolist()
+    lines = [("All classes", ALL, findings.overall), *((classes[label], label, per_class[label]) for label in order)]
+    rows: list[list[Cell]] = [
+        [name, Number(sums.count(label), 0), *map(rate_cell, figures.values())] for name, label, figures in lines
+    ]
     note = "Accuracy and coverage are of a class's own images. The others are of the images that are predicted as it."
-    header = ["Class", "Images", *(TITLES[name] for name in audit.overall.intervals)]
+    header = ["Class", "Images", "Accuracy", "ECE", "Answered", "Error among answered", "Coverage"]
     return Table("labelled", "By the labels, in percent with 95% intervals", header, rows, [note])

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -88,19 +88,18 @@ def evaluation_figures(evaluation: Evaluation, curves: Sequence[TrainingCurves])
     return figures
 
 
-def _line_for_each(rows: Sequence[Row], points: Callable[[Row], list[Point]], x_label: str, y_label: str) -> Chart:
+def _line_for_each(points: Mapping[str, Sequence[Point]], x_label: str, y_label: str) -> Chart:
+    """A chart with a line for each row's label."""
     chart = Chart("", x_label, y_label, is_broad=True)
-    for row, colour, dashes in zip(rows, itertools.cycle(COLOURS), itertools.cycle(DASHES)):
-        chart.key[row.label] = Style(colour, 1.5, dashes)
-        chart.lines.append(Line(points(row), chart.key[row.label]))
+    for label, colour, dashes in zip(points, itertools.cycle(COLOURS), itertools.cycle(DASHES)):
+        chart.key[label] = Style(colour, 1.5, dashes)
+        chart.lines.append(Line(points[label], chart.key[label]))
     return chart
 
 
 def _severity_figure(evaluation: Evaluation) -> Figure:
-    def points(row: Row) -> list[Point]:
-        return list(enumerate([row.mean("test", "ece"), *row.severity_ece]))
-
-    chart = _line_for_each(evaluation.rows, points, "Severity", "ECE (%)")
+    points = {row.label: list(enumerate([row.mean("test", "ece"), *row.severity_ece])) for row in evaluation.rows}
+    chart = _line_for_each(points, "Severity", "ECE (%)")
     chart.x_ticks = range(len(evaluation.rows[0].severity_ece) + 1)
     chart.fit_y_axis()
     caption = "All corruptions of one severity are pooled. Severity 0 is the clean test set."
@@ -108,10 +107,9 @@ def _severity_figure(evaluation: Evaluation) -> Figure:
 
 
 def _roc_figure(evaluation: Evaluation) -> Figure:
-    def points(row: Row) -> list[Point]:
-        return list(zip(100 * np.array(row.roc), np.linspace(0, 100, len(row.roc)), strict=True))
-
-    chart = _line_for_each(evaluation.rows, points, "OOD images accepted (%)", "Test images accepted (%)")
+    accepted = np.linspace(0, 100, len(evaluation.rows[0].roc))
+    points = {row.label: list(zip(100 * np.array(row.roc), accepted, strict=True)) for row in evaluation.rows}
+    chart = _line_for_each(points, "OOD images accepted (%)", "Test images accepted (%)")
     caption = f"The test set against {' and '.join(evaluation.ood_sets)}, scored by the largest probability."
     return Figure("roc", "OOD detection by the largest probability (ROC)", caption, [chart])
 

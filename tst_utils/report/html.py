@@ -4,11 +4,17 @@ From the top down, a page has warnings, answers with their charts, facts, and se
 """
 
 import base64
+import io
+import itertools
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
+import numpy as np
+from PIL import Image
+
+from tst_utils.config.names import printable
+from tst_utils.evaluation.monitor import Example
 from tst_utils.libraries import is_installed
 from tst_utils.report.drawing import DOT_RADIUS, Chart, Figure
 from tst_utils.report.tables import Table
@@ -16,13 +22,7 @@ from tst_utils.storage.files import open_output
 from tst_utils.storage.ownership import REPORT, check_made_by_report, report_folder
 from tst_utils.version import VERSION
 
-
-class Picture(NamedTuple):
-    """One of the user's images, with the lines of its caption."""
-
-    png: bytes
-    lines: list[str]
-    name: str
+THUMBNAIL = 192
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Topic:
     charts: list[Chart] = field(default_factory=list)
     caption: str = ""
     """The charts stand beside the sentences, with this under them."""
-    pictures: list[Picture] = field(default_factory=list)
+    pictures: list[Example] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
     most_rows: int | None = None
     """A longer table is cut here, and stands whole among the folded ones. At 0 it stands only there."""
@@ -70,18 +70,13 @@ class Section:
         return [*self.tables, *(table for topic in self.topics for table in topic.cut_tables)]
 
     @property
-    def all_tables(self) -> list[Table]:
-        return [*self.tables, *(table for topic in self.topics for table in topic.tables)]
-
-    @property
     def all_figures(self) -> list[Figure]:
         return [*self.figures, *(figure for topic in self.topics for figure in topic.figures)]
 
     def pngs_in(self, report: Path) -> list[Path]:
         """The PNG files that `write_page` has made of this section in a report's folder."""
-        return [
-            report / "figures" / self.folder / f"{figure.name}.png" for figure in self.all_figures if has_matplotlib()
-        ]
+        figures = self.all_figures if has_matplotlib() else []
+        return [report / "figures" / self.folder / f"{figure.name}.png" for figure in figures]
 
 
 @dataclass
@@ -117,6 +112,14 @@ def short_paths(text: str, parts: int) -> str:
     return re.sub(rf"(?<![^\s:(])/(?:{folder})+(?=(?:{folder}){{{parts - 1}}}[^/\s])", "", text)
 
 
+def _thumbnail(pixels: np.ndarray) -> str:
+    """A small PNG file of the image, in base 64."""
+    image, file = Image.fromarray(pixels), io.BytesIO()
+    image.thumbnail((THUMBNAIL, THUMBNAIL))
+    image.save(file, "PNG")
+    return base64.b64encode(file.getvalue()).decode()
+
+
 def _html(page: Page) -> str:
     import jinja2  # Here, so that printing to the console does not wait for it.
 
@@ -126,8 +129,7 @@ def _html(page: Page) -> str:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    environment.filters["short_paths"] = short_paths
-    environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
+    environment.filters.update(short_paths=short_paths, printable=printable, thumbnail=_thumbnail)
     environment.globals.update(has_matplotlib=has_matplotlib(), version=VERSION, dot_radius=DOT_RADIUS)
     return environment.get_template("report.html").render(page=page)
 
@@ -137,7 +139,7 @@ def write_page(folder: Path, page: Page) -> None:
     html = _html(page)
     with report_folder(folder / "tables") as tables, report_folder(folder / "figures") as figures:
         for section in page.sections:
-            for table in section.all_tables:
+            for table in itertools.chain(section.tables, *(topic.tables for topic in section.topics)):
                 table.save(tables / section.folder)
             for figure in section.all_figures if has_matplotlib() else ():
                 figure.save(figures / section.folder)

@@ -1,12 +1,9 @@
 """The page of an evaluation, which a run, a calibration and a score fill with topics, and the topics that recur."""
 
-import io
-import re
 from collections.abc import Sequence
 
 import numpy as np
 import yaml
-from PIL import Image
 
 from tst_utils.config.names import printable
 from tst_utils.decisions.thresholds import Thresholds, threshold_text
@@ -15,7 +12,7 @@ from tst_utils.evaluation.results import Evaluation, Row, TrainingCurves
 from tst_utils.metrics.intervals import share_interval
 from tst_utils.registry import TEMPERATURE
 from tst_utils.report.figures import RELIABILITY_KEY, before_and_after, evaluation_figures
-from tst_utils.report.html import Page, Picture, Section, Topic
+from tst_utils.report.html import Page, Section, Topic
 from tst_utils.report.tables import (
     FEW_IMAGES,
     Cell,
@@ -28,7 +25,6 @@ from tst_utils.report.tables import (
 )
 from tst_utils.report.verdict import clean_sentences, featured, finding, ranked, served_ood_sentences, shift_sentence
 
-THUMBNAIL = 192
 SHOWN_CLASSES = 10
 METRICS_KEY = (
     "ECE, the expected calibration error, is the mean gap between confidence and accuracy, and MCE the largest bin's. "
@@ -87,9 +83,8 @@ def run_page(evaluation: Evaluation, curves: Sequence[TrainingCurves]) -> Page:
     answers = {"The finding": [finding(evaluation)], "The evidence": clean_sentences(evaluation)}
     scaled = evaluation.row(TEMPERATURE)
     facts = {"Fitted temperature": f"{scaled.settings['temperature']:.4f}"} if scaled else {}
-    return evaluation_page(
-        evaluation, answers, run_topics(evaluation), featured(evaluation), facts=facts, curves=curves
-    )
+    topics = run_topics(evaluation)
+    return evaluation_page(evaluation, answers, topics, featured(evaluation), facts=facts, curves=curves)
 
 
 def run_topics(evaluation: Evaluation) -> list[Topic]:
@@ -160,21 +155,9 @@ def unusual_topic(unusual: Sequence[Example]) -> Topic:
     return _examples_topic(f"The least {order} first.", unusual, table)
 
 
-def _picture(example: Example) -> Picture:
-    assert example.pixels is not None
-    image, file, answer = Image.fromarray(example.pixels), io.BytesIO(), example.prediction
-    image.thumbnail((THUMBNAIL, THUMBNAIL))
-    image.save(file, "PNG")
-    lines = [f"{answer.label}, {answer.confidence:.2%}", f"decision: {answer.decision}"]
-    if example.truth is not None:
-        lines.insert(1, f"labelled: {example.truth}")
-    short_name = re.sub(r"^.*/(?=[^/]+/)", "", printable(example.name))  # The table has the whole path.
-    return Picture(file.getvalue(), lines, short_name)
-
-
 def _examples_topic(sentence: str, examples: Sequence[Example], table: Table) -> Topic:
     """A topic of pictures with the table folded away or, for predictions, of the table's first rows."""
-    pictures = [_picture(example) for example in examples if example.pixels is not None]
+    pictures = [example for example in examples if example.pixels is not None]
     return Topic(table.title, [sentence], pictures=pictures, tables=[table], most_rows=0 if pictures else MISTAKES)
 
 

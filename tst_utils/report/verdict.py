@@ -53,13 +53,12 @@ def featured(evaluation: Evaluation) -> Row:
 
 def clean_sentences(evaluation: Evaluation) -> list[str]:
     """The sentences on the clean test set: its ECE, its NLL and the noise floor."""
-    (best, by_ece), (_, by_nll) = _best_by(evaluation, "ece"), _best_by(evaluation, "nll")
-    sentences = [by_ece]
+    best = ranked(evaluation, "ece")[0]
+    sentences = [_lowest_sentence(evaluation, "ece"), _lowest_sentence(evaluation, "nll")]
     change = best.versus.get(BASE_MODEL, {}).get("accuracy")
     if change and (change.high < 0 or (change.low > 0 and change.value > TRIFLE_POINTS)):
         direction = "costs" if change.value < 0 else "gains"
         sentences[0] += f" It {direction} {abs(change.value):.2f} points of accuracy against the base model."
-    sentences.append(by_nll)
     floors = [(row, row.noise_floor) for row in (evaluation.row(BASE_MODEL), best) if row and row.noise_floor]
     if floors:
         alike = [(row, floor) for row, floor in floors if row.mean("test", "ece") <= floor.high]
@@ -70,8 +69,8 @@ def clean_sentences(evaluation: Evaluation) -> list[str]:
     return sentences
 
 
-def _best_by(evaluation: Evaluation, metric: str) -> tuple[Row, str]:
-    """The best row by a metric, and the sentence on its lead."""
+def _lowest_sentence(evaluation: Evaluation, metric: str) -> str:
+    """The sentence on the best row by a metric, and on its lead."""
     best, *others = ranked(evaluation, metric)
     rivals = [row for row in others if row.model in REFERENCES]
     if best.model in REFERENCES:
@@ -81,8 +80,7 @@ def _best_by(evaluation: Evaluation, metric: str) -> tuple[Row, str]:
         for rival in rivals
     ]
     lead = f" Its lead over {', and over '.join(comparisons)}." if comparisons else ""
-    title = METRICS[metric].title
-    return best, f"The lowest test {title} is that of {model_name(best)}: {_figure(best, metric)}.{lead}"
+    return f"The lowest test {METRICS[metric].title} is that of {model_name(best)}: {_figure(best, metric)}.{lead}"
 
 
 def shift_sentence(evaluation: Evaluation) -> str:
@@ -96,13 +94,9 @@ def shift_sentence(evaluation: Evaluation) -> str:
             "and no method lowers it by more than a trifle."
         )
     rivals = [row for row in evaluation.rows if row.model in REFERENCES and row is not best]
-    sentence = f"Under {shift_name(evaluation)}, the lowest ECE is that of {model_name(best)}: "
-    sentence += _figure(best, "ece", "shift")
-    if rivals:
-        sentence += ", against " + " and ".join(
-            f"{_figure(row, 'ece', 'shift')} for {model_name(row)}" for row in rivals
-        )
-    return f"{sentence}."
+    against = " and ".join(f"{_figure(row, 'ece', 'shift')} for {model_name(row)}" for row in rivals)
+    lowest = f"the lowest ECE is that of {model_name(best)}: {_figure(best, 'ece', 'shift')}"
+    return f"Under {shift_name(evaluation)}, {lowest}" + (f", against {against}." if rivals else ".")
 
 
 def served_ood_sentences(evaluation: Evaluation) -> list[str]:
