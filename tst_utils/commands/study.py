@@ -2,7 +2,8 @@
 
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from tst_utils.calibrators.base import try_calibrator
 from tst_utils.commands.study_plan import Plan, PlannedBase
@@ -189,11 +190,10 @@ def _evaluation_inputs(base: PlannedBase, processes: Processes) -> dict[str, str
         with suppress(NotAvailable):
             inputs[ood_label(location)] = access.digest_of(access.ood_source(location))
     kind = shift_kind(base.evaluation.shift, dataset)
-    if kind == "given":
-        with suppress(NotAvailable):
+    with suppress(NotAvailable):
+        if kind == "given":
             inputs["shift"] = access.digest_of(access.shift_source(base.evaluation.shift))
-    if kind == "official" and dataset in PAPER:
-        with suppress(NotAvailable):
+        if kind == "official" and dataset in PAPER:
             folder = benchmark_folder(dataset, access, may_download=False)
             inputs["shift"] = files_digest(sorted(folder.glob("*.npy")), access.cache)
     return inputs
@@ -222,8 +222,7 @@ def _stands_without_digests(base: PlannedBase, stored: Evaluation, inputs: dict[
 # A dry run, which reads settings and run folders, and no data.
 
 
-@dataclass(frozen=True)
-class _Step:
+class _Step(NamedTuple):
     name: str
     state: str
     images: int = 0
@@ -257,14 +256,10 @@ def _steps(plan: Plan, base: PlannedBase) -> list[_Step]:
     views = len(_views(base.heads, base.config) - _views(finished, base.config))
     viewed = views * _sizes(base.config.dataset, base.config.limit)[0]
     evaluated = 0 if (has_evaluation := plan.evaluation_file(base).exists()) else _evaluation_images(base)
+    views_state = f"{views} {'views' if views > 1 else 'view'} to do" if views else "done"
     return [
         _base_step(base, parameters),
-        _Step(
-            "augmented views",
-            f"{views} {'views' if views > 1 else 'view'} to do" if views else "done",
-            viewed,
-            4 * features * viewed,
-        ),
+        _Step("augmented views", views_state, viewed, 4 * features * viewed),
         *heads,
         _Step("evaluation", "done" if has_evaluation else "to do", evaluated, 4 * features * evaluated),
     ]

@@ -102,6 +102,8 @@ class PlannedBase:
 
 @dataclass(frozen=True)
 class Plan:
+    """A study with its overrides applied."""
+
     study: StudySpec
     out: Path
     bases: list[PlannedBase]
@@ -197,9 +199,8 @@ def _bases(content: Values, folder: Path) -> list[BaseSpec]:
         for name, values in itertools.product(on, itertools.product(*grid.values())):
             if name not in bases:
                 raise unknown_name("base", name, bases)
-            bases[name].heads.append(
-                _settings(HeadConfig, dict(zip(grid, values, strict=True)) | {"seeds": seeds}, folder)
-            )
+            head = dict(zip(grid, values, strict=True)) | {"seeds": seeds}
+            bases[name].heads.append(_settings(HeadConfig, head, folder))
     return list(bases.values())
 
 
@@ -229,28 +230,18 @@ def _plan_base(spec: BaseSpec, config: StudyConfig, adopted: Path | None) -> Pla
             raise TstError(f"Two different heads of '{spec.name}' are both named {known.label}. Give one a `name`.")
         renamed[_head_config(values, original).label] = head.label
     values = spec.evaluation | _given(config, "shift", "ood") | _set_for(config, "evaluation", EvalConfig)
-    seeds = tuple({part: None for head in heads.values() for part in head.seeds}) or None
-    places = _given(config, "data_dir", "cache_dir")
-    values.setdefault("seeds", seeds)
-    evaluation = EvalConfig(**values, run=base.folder, heads=tuple(heads), **places)
+    values.setdefault("seeds", tuple({part: None for head in heads.values() for part in head.seeds}) or None)
+    evaluation = EvalConfig(**values, run=base.folder, heads=tuple(heads), **_given(config, "data_dir", "cache_dir"))
     shift_corruptions(evaluation.shift, evaluation.corruptions, base.dataset)  # A wrong name fails before training.
     check_ood(base.dataset, evaluation.ood)
-    signature = f"{original.dataset}/{original.model}/{original.loss}/{original.seed}"
-    adopted_run = adopted if adopted and adopted.is_dir() else None
     for settings in (base, evaluation, *heads.values()):
         settings.check_limits()
+    signature = f"{original.dataset}/{original.model}/{original.loss}/{original.seed}"
+    adopted_run = adopted if adopted and adopted.is_dir() else None
     named = [evaluation, *heads.values()] if adopted_run else [base, evaluation, *heads.values()]
     code = {digest: reference for settings in named for digest, reference in settings.named_code().items()}
-    return PlannedBase(
-        spec.name,
-        base,
-        adopted_run,
-        list(heads.values()),
-        evaluation,
-        signature,
-        renamed,
-        Trust(config.trust_code, code),
-    )
+    trust = Trust(config.trust_code, code)
+    return PlannedBase(spec.name, base, adopted_run, list(heads.values()), evaluation, signature, renamed, trust)
 
 
 def _given(config: StudyConfig, *names: str) -> Values:

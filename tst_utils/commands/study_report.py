@@ -1,8 +1,11 @@
 """A study's report: its findings, the paper's tables beside ours, and then each base."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import starmap
+from typing import NamedTuple
 
-from tst_utils.commands.study_plan import Plan, PlannedBase, published
+from tst_utils.commands.study_plan import Plan, PlannedBase, Values, published
 from tst_utils.evaluation.results import Evaluation, Result, Row
 from tst_utils.metrics.scores import metric_named
 from tst_utils.registry import TEMPERATURE
@@ -97,9 +100,7 @@ def _base_section(
 def _alternatives(base: PlannedBase, evaluation: Evaluation, setting: str) -> list[list[Row]]:
     """Groups of rows that differ in `setting` alone, each with the lowest validation NLL first."""
     groups: dict[str, list[Row]] = {}
-    free = {setting, "name"}
-    if setting == "epochs":
-        free.add("views")
+    free = {setting, "name", "views"} if setting == "epochs" else {setting, "name"}
     for head in base.heads:
         others = [value for name, value in head.to_dict().items() if name not in free]
         for row in evaluation.rows:
@@ -109,26 +110,21 @@ def _alternatives(base: PlannedBase, evaluation: Evaluation, setting: str) -> li
 
 
 def _choice_table(base: PlannedBase, groups: list[list[Row]], setting: str) -> Table:
-    columns = {
-        "Validation NLL": ("val", "nll"),
-        "Accuracy": ("test", "accuracy"),
-        "ECE": ("test", "ece"),
-        "NLL": ("test", "nll"),
-    }
+    columns = [("val", "nll"), ("test", "accuracy"), ("test", "ece"), ("test", "nll")]
     rows: list[list[Cell]] = [
-        [row.label, "chosen" if row is group[0] else "", *(figure_cell(row, *key) for key in columns.values())]
+        [row.label, "chosen" if row is group[0] else "", *(figure_cell(row, *key) for key in columns)]
         for group in groups
         for row in group
     ]
+    header = ["Model", "Choice", "Validation NLL", "Accuracy", "ECE", "NLL"]
     title, tags = f"{base.name}: {setting} chosen by validation NLL", {group[0].label: "" for group in groups}
-    return Table(f"choice-{base.name}", title, ["Model", "Choice", *columns], rows, tags=tags)
+    return Table(f"choice-{base.name}", title, header, rows, tags=tags)
 
 
 # Our figures beside the paper's.
 
 
-@dataclass(frozen=True)
-class PublishedRow:
+class PublishedRow(NamedTuple):
     """A row of one of the paper's tables or figures, with the run that it came from."""
 
     label: str
@@ -136,41 +132,14 @@ class PublishedRow:
     """The `signature` of a planned base."""
     model: str
     mc_samples: int | None
-    figures: tuple[str | None, ...] = ()
+    figures: Sequence[str | None] = ()
     """Each column as it is printed, such as `92.44 ± 0.02`."""
 
 
-@dataclass(frozen=True)
-class Misprint:
-    rows: list[str]
-    note: str
-    column: str | None = None
-    """A column's name, or `label`. None is every figure in the row."""
-
-
-@dataclass(frozen=True)
-class Exhibit:
-    """One of the paper's tables or figures."""
-
-    title: str
-    rows: list[PublishedRow]
-    columns: list[str]
-    misprints: list[Misprint]
-    note: str | None
-
-    @classmethod
-    def read(cls, kind: str, number: int) -> "Exhibit":
-        stored = published()[kind][number]
-        rows = [PublishedRow(*row) for row in stored["rows"]]
-        misprints = [Misprint(**misprint) for misprint in stored.get("misprints", [])]
-        return cls(stored["title"], rows, stored.get("columns", []), misprints, stored.get("note"))
-
-    def mark(self, row: PublishedRow, column: str) -> str:
-        """The sign for a misprint, if this cell has one."""
-        columns = ("label",) if column == "label" else (column, None)
-        return (
-            "‡" if any(row.label in misprint.rows and misprint.column in columns for misprint in self.misprints) else ""
-        )
+def _mark(misprints: list[Values], row: PublishedRow, column: str) -> str:
+    """The sign for a misprint, if this cell has one. A misprint that names no column is of every figure in its rows."""
+    named = [misprint.get("column") for misprint in misprints if row.label in misprint["rows"]]
+    return "‡" if column in named or (None in named and column != "label") else ""
 
 
 def _ours(plan: Plan, evaluations: Evaluations, theirs: PublishedRow) -> tuple[Evaluation, Row] | None:
@@ -185,36 +154,35 @@ def _ours(plan: Plan, evaluations: Evaluations, theirs: PublishedRow) -> tuple[E
 
 def _published_table(plan: Plan, evaluations: Evaluations, number: int) -> Table | None:
     """The rows of the paper's table that the study has, with three cells for each of its columns."""
-    exhibit, shift = Exhibit.read("tables", number), None
+    table, shift = published()["tables"][number], None
+    columns, misprints = table["columns"], table.get("misprints", [])
     rows: list[list[Cell]] = []
     shown: set[str] = set()
-    for printed in exhibit.rows:
-        lines = [(printed.label + exhibit.mark(printed, "label"), printed)]
+    for printed in starmap(PublishedRow, table["rows"]):
+        lines = {printed.label + _mark(misprints, printed, "label"): printed}
         if printed.model == TRUNCATED:
-            converged = replace(printed, model=TEMPERATURE, figures=(None,) * len(exhibit.columns))
-            lines = [(f"{printed.label} (published fit)", printed), (f"{printed.label} (converged)", converged)]
-        for label, line in lines:
+            converged = printed._replace(model=TEMPERATURE, figures=[None] * len(columns))
+            lines = {f"{printed.label} (published fit)": printed, f"{printed.label} (converged)": converged}
+        for label, line in lines.items():
             if found := _ours(plan, evaluations, line):
                 evaluation, row = found
                 shift = evaluation.shift
                 shown.add(line.label)
-                cells: list[Cell] = [label]
-                for column, figure in zip(exhibit.columns, line.figures, strict=True):
-                    cells += _compared(row, column, figure, exhibit.mark(line, column))
-                rows.append(cells)
+                rows.append([label])
+                for column, figure in zip(columns, line.figures, strict=True):
+                    rows[-1] += _compared(row, column, figure, _mark(misprints, line, column))
     if not rows:
         return None
     header = ["Model"]
-    for column in exhibit.columns:
-        title = _column_title(column, shift)
+    for title in (_column_title(column, shift) for column in columns):
         header += [title, f"{title.removeprefix('Synthetic ')}, paper", f"{title}, difference"]
-    notes = [f"‡ {misprint.note}" for misprint in exhibit.misprints if shown & set(misprint.rows)]
-    notes += thin_bin_note(rows) + ([exhibit.note] if exhibit.note else [])
-    if "ood/auroc" in exhibit.columns:
+    notes = [f"‡ {misprint['note']}" for misprint in misprints if shown & set(misprint["rows"])]
+    notes += thin_bin_note(rows) + ([table["note"]] if "note" in table else [])
+    if "ood/auroc" in columns:
         notes.append("OOD detection is by the largest probability.")
     if plan.overrides:
         notes.append("Our figures come from a shrunk or changed study, not from the paper's setting.")
-    return Table(f"table-{number}", f"Table {number}: {exhibit.title}", header, rows, notes)
+    return Table(f"table-{number}", f"Table {number}: {table['title']}", header, rows, notes)
 
 
 def _column_title(column: str, shift: str | None) -> str:
@@ -260,12 +228,13 @@ def _agreement_sentence(table: Table) -> str:
 
 
 def _published_figure(plan: Plan, evaluations: Evaluations, number: int) -> Figure | None:
-    exhibit = Exhibit.read("figures", number)
-    found = [(printed.label, *ours) for printed in exhibit.rows if (ours := _ours(plan, evaluations, printed))]
+    figure = published()["figures"][number]
+    printed_rows = starmap(PublishedRow, figure["rows"])
+    found = [(printed.label, *ours) for printed in printed_rows if (ours := _ours(plan, evaluations, printed))]
     charts = [row_reliability(f"{label}, test set", row) for label, _, row in found]
     charts += [
         row_reliability(f"{label}, under {shift_name(evaluation)}", row, "shift")
         for label, evaluation, row in found
         if evaluation.shift
     ]
-    return reliability_figure(f"figure-{number}", f"Figure {number}: {exhibit.title}", charts) if charts else None
+    return reliability_figure(f"figure-{number}", f"Figure {number}: {figure['title']}", charts) if charts else None
