@@ -12,6 +12,7 @@ import scipy  # Its parts load on first use, which serving never makes.
 
 from tst_utils.console import warn
 from tst_utils.data.labels import IGNORED
+from tst_utils.data.probabilities import likeliest_classes
 from tst_utils.data.vocabulary import COUNTER_WORDS, FILLER_WORDS, column_key, words_of
 from tst_utils.errors import TstError, some
 
@@ -271,13 +272,11 @@ def scores_contradict_order(values: np.ndarray, labels: np.ndarray) -> bool:
     if values.shape[1] > MOST_CLASSES or not usable.any():
         return False
     values, labels = values if usable.all() else values[usable], labels[usable].astype(int)
-    if values.shape[1] == 1:
-        threshold = 0.5 if values.min() >= 0 and values.max() <= 1 else 0
-        values = np.hstack([2 * threshold - values, values])
-    if not _another_order_wins(values.argmax(1), labels, values.shape[1]):
+    classes = max(2, values.shape[1])
+    if not _another_order_wins(likeliest_classes(values), labels, classes):
         return False
     # A model that merely favours the wrong class does not count, so the columns are also compared without their means.
-    return _another_order_wins((values - values.mean(0)).argmax(1), labels, values.shape[1])
+    return _another_order_wins(likeliest_classes(values - values.mean(0)), labels, classes)
 
 
 def guesses_contradict_order(guesses: np.ndarray, labels: np.ndarray) -> bool:

@@ -4,8 +4,8 @@ import fnmatch
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -119,6 +119,10 @@ class Table:
     @property
     def header(self) -> list[str]:
         return [column.name for column in self.columns]
+
+    def without(self, columns: Iterable[Column | None]) -> "Table":
+        left_out = set(columns)
+        return replace(self, columns=[column for column in self.columns if column not in left_out])
 
     def all_named(self, keys: Sequence[str]) -> list[Column]:
         """The columns that have one of these names, in the order of the names."""

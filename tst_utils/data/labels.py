@@ -91,7 +91,7 @@ def from_one_hot(marks: Sequence[Column], classes: Sequence[str]) -> Column:
 
 def labels_in(column: Column) -> list[str]:
     """Each row's label as text. Whole numbers lose the `.0` that a spreadsheet or pandas gave them."""
-    if column.is_matrix:
+    if column.is_matrix and len(column):
         return _labels_in_lists(column)
     spelling = {cell: " ".join(cell.split()) for cell in set(column.texts)}  # No-break spaces, too.
     if listed := [cell for cell in spelling if re.fullmatch(r"""\[(['"].*)?\]""", cell)]:  # Such as ['cat'].

@@ -79,6 +79,13 @@ def are_surely_probabilities(values: np.ndarray) -> bool:
     return bool(sums_to(values, 1).all() if len(values) > 2 else np.allclose(values.sum(1), 1, rtol=0, atol=1e-5))
 
 
+def likeliest_classes(values: np.ndarray) -> np.ndarray:
+    """Each row's likeliest class, by its logits or probabilities. A single column is the second of two classes."""
+    if values.shape[1] > 1:
+        return values.argmax(1)
+    return (values[:, 0] > (0 if np.any((values < 0) | (values > ABOUT_ONE)) else 0.5)).astype(np.int64)
+
+
 def sums_to(values: np.ndarray, total: float) -> np.ndarray:
     """Whether each row sums to `total`, as nearly as values can that were rounded or floored, to decimals or 8 bits."""
     columns, excess = values.shape[1], values.sum(1) - total

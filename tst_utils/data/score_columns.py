@@ -1,7 +1,7 @@
 """Which columns of a table hold the predictions. A choice that neither names nor values settle is refused.
 
-An array is a candidate, and so are columns whose headers follow a pattern, such as `p_cat` and `p_dog`. Without a
-candidate, the predictions are sought among the loose columns. Throughout, `classes` is the least number of classes.
+The candidates are arrays, and columns whose headers follow a pattern, such as `p_cat` and `p_dog`. The other columns
+are loose. Throughout, `classes` is the least number of classes.
 """
 
 import itertools
@@ -13,7 +13,7 @@ import numpy as np
 
 from tst_utils.console import warn
 from tst_utils.data.class_columns import HeaderPattern, are_numbers, class_key, named_patterns, numbered_patterns
-from tst_utils.data.columns import Column, names_of
+from tst_utils.data.columns import Column, Table, names_of
 from tst_utils.data.probabilities import ABOUT_ONE, ENOUGH_ROWS, bounded, sums_to
 from tst_utils.data.vocabulary import (
     CONFIDENCE_WORDS,
@@ -36,43 +36,63 @@ SAME_PROBABILITY = 0.011  # Two decimal places.
 REMEDY = "Name the predictions with --score-columns"
 
 
-def find_scores(source: str, columns: Sequence[Column], keys: Collection[str], guess: Column | None) -> list[Column]:
+def find_scores(table: Table, keys: Collection[str], guess: Column | None) -> list[Column]:
     """The columns with the predictions. `keys` are those of the labels that occur, or of a calibrator's classes."""
-    count_from_zero = are_numbers(keys) and min(map(int, keys)) == 0
-    classes = max(2, min(max(map(int, keys)) + 1, len(columns)) if count_from_zero else len(keys))
-    numeric = [column for column in columns if _is_numeric(column) or class_key(column.name) in keys]
-    arrays, singles = [c for c in numeric if c.width > 1], [c for c in numeric if c.width <= 1]
+    source, count_from_zero = table.name, are_numbers(keys) and min(map(int, keys)) == 0
+    classes = max(2, min(max(map(int, keys)) + 1, len(table.columns)) if count_from_zero else len(keys))
+    numeric = [column for column in table.columns if _is_numeric(column) or class_key(column.name) in keys]
+    arrays = [_Candidate(c.name, [c]) for c in numeric if c.width > 1 and not _is_named_as_features(c)]
+    singles = [column for column in numeric if column.width <= 1]
+    has_more_than_whole_numbers = not all(column.is_whole for column in singles)
+    singles = singles if len(set(map(len, singles))) == 1 else []
+    candidates = arrays + _candidates_by_pattern(singles, keys, classes)
 
-    candidates = [_Candidate(array.name, [array]) for array in arrays if not _is_named_as_features(array)]
-    if _have_one_length(singles):
-        by_pattern = _candidates_by_pattern(singles, keys, classes)
-        if not candidates and (all_classes := _probabilities_around(by_pattern, singles)):
-            return all_classes
-        candidates += by_pattern
-    if not all(column.is_whole for column in singles):  # Then columns of 0 and 1 are labels.
-        candidates = [candidate for candidate in candidates if candidate.is_named_as_scores or not candidate.is_one_hot]
+    # First: probabilities of which any pattern is only a part, as type1 and type2 are beside normal.
+    if not arrays and all(len(candidate.columns) < len(singles) for candidate in candidates):
+        found = _summing_to_one(singles, singles)
+        if found and all(set(candidate.columns) < set(found) for candidate in candidates):
+            return found
 
+    # Second: a convincing candidate. Beside other numbers, columns of 0 and 1 are labels.
+    candidates = [c for c in candidates if c.is_named_as_scores or not (c.is_one_hot and has_more_than_whole_numbers)]
+    if any(candidate.is_convincing for candidate in candidates):
+        return _likeliest(candidates, source, classes)
+
+    # Third: loose columns that are probabilities, or one for each class.
+    loose = [column for column in singles if not any(column in candidate.columns for candidate in candidates)]
+    if found := _summing_to_one(loose, loose) or ([] if candidates else _one_for_each_class(loose, guess, classes)):
+        return found
+
+    # Fourth: a single column such as `score`, unless it only repeats what a column for each class says.
+    scores = list(filter(_is_named_as_score, loose))
+    plain = [column for column in loose if not _is_named_as_other_measure(column)]
     if candidates:
-        loose = _likelier_loose_columns(candidates, singles, guess, classes)
-        return _among_loose_columns(loose, guess, source, classes) if loose else _one_of(candidates, source, classes)
-    if not _have_one_length(singles):
-        raise TstError(f"{source} has no predictions that go with its labels, among: {names_of(columns) or 'nothing'}.")
-    return _among_loose_columns(singles, guess, source, classes)
+        is_repeat = any(_is_confidence_of(c.columns, score) for c in candidates for score in scores)
+        if not scores or is_repeat or not (guess or classes == 2):
+            return _likeliest(candidates, source, classes)
+    elif len(plain) >= classes and set(scores).isdisjoint(plain) and _give_the_guess(plain, guess):
+        scores = []
+    if len(scores) == classes and all(len(words_of(c.name)) > 1 and not _counts_runs(c.name) for c in scores):
+        plain = scores if candidates else plain  # `score cat` and `score dog` are classes, unlike `score` and `prob`.
+    elif scores:
+        return _one_of([[score] for score in scores], [score.name for score in scores], source)
+
+    # Last: all the loose columns, in the order of the classes.
+    if not plain:
+        raise TstError(f"{source} has no predictions among: {names_of(table.columns) or 'nothing'}. {REMEDY}.")
+    if len(plain) == classes and _differ_in_kind(plain):
+        raise TstError(f"The columns {names_of(plain)} of {source} are not of one kind. {REMEDY}.")
+    return _without_strays(plain, plain, source, classes)
 
 
 def _is_numeric(column: Column) -> bool:
     return column.numbers is not None and column.numbers.size > 0 and np.isnan(column.numbers).mean() <= 0.5
 
 
-def _have_one_length(columns: Sequence[Column]) -> bool:
-    return len({len(column) for column in columns}) == 1
-
-
-# Arrays, and columns whose headers follow a pattern.
-
-
 @dataclass(frozen=True)
 class _Candidate:
+    """An array, or the columns of one pattern."""
+
     name: str
     """As --score-columns takes it."""
     columns: list[Column]
@@ -131,66 +151,24 @@ def _score_word_patterns(headers: Sequence[str]) -> list[HeaderPattern]:
     ]
 
 
-def _probabilities_around(candidates: list[_Candidate], columns: list[Column]) -> list[Column]:
-    """The probabilities of which each candidate is only a part, as type1 and type2 are beside normal. Else nothing."""
-    if not candidates or any(len(candidate.columns) >= len(columns) for candidate in candidates):
-        return []
-    found = _summing_to_one(columns, columns)
-    return found if all(set(candidate.columns) < set(found) for candidate in candidates) else []
-
-
-def _likelier_loose_columns(
-    candidates: list[_Candidate], singles: list[Column], guess: Column | None, classes: int
-) -> list[Column]:
-    """The columns outside the candidates, if those are more like predictions than any candidate. Else nothing."""
-    in_candidates = {column for candidate in candidates for column in candidate.columns}
-    loose = [column for column in singles if column not in in_candidates]
-    if not _have_one_length(loose) or any(candidate.is_convincing for candidate in candidates):
-        return []
-    if _summing_to_one(loose, loose):
-        return loose
-    named = list(filter(_is_named_as_score, loose)) if guess or classes == 2 else []
-    for column, candidate in itertools.product(named, candidates):
-        given, top = _probabilities([column]).max(1), _probabilities(candidate.columns).max(1)
-        if len(given) == len(top) and np.allclose(given, np.maximum(top, 1 - top), 0, SAME_PROBABILITY):
-            return []  # It only repeats the candidate's confidence.
-    return named
-
-
-def _one_of(candidates: list[_Candidate], source: str, classes: int) -> list[Column]:
-    """The columns of the likeliest candidate. Equally likely ones must give the same probabilities."""
+def _likeliest(candidates: list[_Candidate], source: str, classes: int) -> list[Column]:
+    """The columns of the candidate that is most like predictions."""
     candidates = [candidate for candidate in candidates if not candidate.is_one_hot] or candidates
     named = [candidate for candidate in candidates if candidate.is_named_as_scores]
     candidates = named or [candidate for candidate in candidates if candidate.is_convincing] or candidates
     options = [_without_strays(candidate.columns, candidate.unconfirmed, source, classes) for candidate in candidates]
-    if all(_agree(options[0], other) for other in options[1:]):
-        return max(options, key=lambda columns: _distance_from_probabilities(_sample(columns)))  # Logits lose less.
-    names = some([f"'{candidate.name}'" for candidate in candidates], 6)
-    raise TstError(f"{source} has predictions that differ: {names}. Choose with --score-columns.")
+    return _one_of(options, [candidate.name for candidate in candidates], source)
+
+
+def _one_of(options: list[list[Column]], names: list[str], source: str) -> list[Column]:
+    """One of several equally likely options, which must give the same probabilities. Logits win: they lose less."""
+    if not all(_agree(options[0], other) for other in options[1:]):
+        quoted = some([f"'{name}'" for name in names], 6)
+        raise TstError(f"{source} has predictions that differ: {quoted}. Choose with --score-columns.")
+    return max(options, key=lambda c: (_distance_from_probabilities(_sample(c)), np.ptp(bounded(_sample(c))) > 1))
 
 
 # Loose columns, whose headers name no class.
-
-
-def _among_loose_columns(columns: list[Column], guess: Column | None, source: str, classes: int) -> list[Column]:
-    """The columns that are the classes in their order, or a single one that is the second of two."""
-    if found := _summing_to_one(columns, columns) or _one_for_each_class(columns, guess, classes):
-        return found
-    plain = [column for column in columns if not _is_named_as_other_measure(column)]
-    scores = list(filter(_is_named_as_score, columns))
-    if len(plain) >= classes and _give_the_guess(plain, guess) and set(scores).isdisjoint(plain):
-        scores = []  # Beside a column for each class, a `confidence` or a `pred` only repeats them.
-    if scores and all(_agree(scores[:1], [other]) for other in scores[1:]):
-        return [max(scores, key=lambda column: np.ptp(bounded(_sample([column]))))]  # A logit, if there is one.
-    # `score cat` and `score dog` could be the classes, unlike `score` and `prob`.
-    could_be_classes = all(len(words_of(column.name)) > 1 and not _counts_runs(column.name) for column in scores)
-    if scores and not (could_be_classes and len(scores) == classes):
-        raise TstError(f"Each of {names_of(scores)} in {source} could be the predictions. Choose with --score-columns.")
-    if not plain:
-        raise TstError(f"{source} has no column of predictions beside its labels. {REMEDY}.")
-    if len(plain) == classes and _differ_in_kind(plain):
-        raise TstError(f"The columns {names_of(plain)} of {source} are not of one kind. {REMEDY}.")
-    return _without_strays(plain, plain, source, classes)
 
 
 def _one_for_each_class(columns: list[Column], guess: Column | None, classes: int) -> list[Column]:
@@ -250,6 +228,8 @@ def _without_strays(columns: list[Column], unconfirmed: Sequence[Column], source
 
 def _summing_to_one(columns: Sequence[Column], optional: Sequence[Column]) -> list[Column]:
     """All of the columns, or all but some `optional` ones, if those are probabilities. Else nothing."""
+    if len(columns) < 2:
+        return []
     values = _sample(columns)
     finite, is_optional = bounded(values), np.array([column in optional for column in columns])
     by_name = is_optional & np.array([_is_named_as_other_measure(column) for column in columns])
@@ -343,6 +323,12 @@ def _probabilities(columns: Sequence[Column]) -> np.ndarray:
     if _distance_from_probabilities(values) < np.inf:
         return values / values.sum(1, keepdims=True).clip(1e-12)
     return np.exp(log_softmax(values))
+
+
+def _is_confidence_of(columns: Sequence[Column], score: Column) -> bool:
+    """Whether a single column only repeats the largest of the probabilities that these columns give."""
+    given, top = _probabilities([score]).max(1), _probabilities(columns).max(1)
+    return len(given) == len(top) and np.allclose(given, np.maximum(top, 1 - top), 0, SAME_PROBABILITY)
 
 
 def _agree(one: Sequence[Column], other: Sequence[Column]) -> bool:

@@ -253,9 +253,10 @@ def _are_file_names(keys: Collection[str]) -> bool:
     return all(re.search(r"\w\.(jpe?g|png|webp|bmp|tiff?|gif|dcm|ppm|avif|heic)$", key, re.IGNORECASE) for key in keys)
 
 
-# Files of arrays. Each reader gives None for an array that is pickled, which matters only if it is needed.
+# Files of arrays
 
-Arrays = dict[str, np.ndarray | None]
+Arrays = dict[str, np.ndarray]
+PICKLED = np.empty(0, object)  # In place of an array that is not unpickled. That matters only if it is needed.
 
 
 def read_arrays(path: Path) -> Table:
@@ -264,7 +265,7 @@ def read_arrays(path: Path) -> Table:
     read = {".npz": _read_npz, ".npy": _read_npy, ".safetensors": _read_safetensors}.get(suffix, _read_pytorch)
     with reading(path, f"It must be a whole {suffix} file of plain numeric arrays, not compressed again."):
         limits.TABLE_BYTES.check(str(path), path.stat().st_size)
-        arrays = {name: np.empty(0, object) if values is None else values for name, values in read(path).items()}
+        arrays = read(path)
     place = partial(row_of, path)
     return Table(str(path), [Column(name, values, place) for name, values in arrays.items() if values.ndim])
 
@@ -294,7 +295,7 @@ def _read_npz(path: Path) -> Arrays:
             except ValueError as error:
                 if "allow_pickle" not in str(error):
                     raise
-                arrays[name] = None
+                arrays[name] = PICKLED
     return arrays
 
 
@@ -329,12 +330,12 @@ def _read_pytorch(path: Path) -> Arrays:
     return {str(name): _from_pytorch(values) for name, values in named.items()}
 
 
-def _from_pytorch(values: Any) -> np.ndarray | None:
+def _from_pytorch(values: Any) -> np.ndarray:
     """An array of a tensor, a plain list, or a list with a tensor for each row or each batch."""
     if hasattr(values, "detach"):
         return (values.double() if values.is_floating_point() else values).detach().numpy()
     if isinstance(values, list | tuple) and values and hasattr(values[0], "detach"):
-        parts = [np.atleast_1d(np.asarray(_from_pytorch(part))) for part in values]
+        parts = [np.atleast_1d(_from_pytorch(part)) for part in values]
         are_rows = parts[0].ndim == 1 and parts[0].dtype.kind == "f" and len({part.shape for part in parts}) == 1
         return np.stack(parts) if are_rows else np.concatenate(parts)
-    return np.asarray(values) if isinstance(values, list | tuple) else None
+    return np.asarray(values) if isinstance(values, list | tuple) else PICKLED

@@ -9,7 +9,7 @@ import itertools
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -51,7 +51,10 @@ def parse_text(name: str, text: bytes, header_keys: Collection[str], header_opti
         raise TstError(f"{name} has a header and no rows. Its first row must name the columns.")
     if len(kept) < len(rows):
         rows = rows.take(kept)
-    place = partial(_line_of, name, line_numbers[kept])
+
+    def place(row: int) -> str:
+        return f"{name}, line {line_numbers[kept[row]]}"
+
     for cells in rows.columns[top.width :]:
         if (row := next((row for row, cell in enumerate(cells.to_pylist()) if cell.strip()), None)) is not None:
             raise TstError(f"{place(row)}: {rows.num_columns} cells under a header of {top.width}.")
@@ -67,10 +70,6 @@ def _first_lines(name: str, text: bytes) -> list[str]:
         raise TstError(f"{name} has no header row and no rows in its first {HEADER_WITHIN_LINES} lines.")
     limits.LINE_BYTES.check(name, *map(len, lines))
     return lines
-
-
-def _line_of(name: str, line_numbers: np.ndarray, row: int) -> str:
-    return f"{name}, line {line_numbers[row]}"
 
 
 def _column_letters(position: int) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tst_utils.data.class_columns import are_numbers, numbered_classes
-from tst_utils.data.columns import Column, names_of
+from tst_utils.data.columns import Column, Table, names_of
 from tst_utils.data.labels import labels_in
 from tst_utils.data.probabilities import ABOUT_ONE, ENOUGH_ROWS, LEAST_SUM_TOLERANCE
 from tst_utils.data.vocabulary import (
@@ -38,14 +38,14 @@ class UndoneRanks:
     ranked_classes: list[Column]
     scores: Column
     """A score for each class, in the order of the classes. With too few ranks for that, the confidence of the guess."""
-    guesses: Sequence[Column] | None = None
+    guesses: Sequence[Column] = ()
     """With too few ranks: the top class, as a number, a name or both."""
     class_list: Column | None = None
 
 
-def undo_ranks(columns: Sequence[Column], chosen: Collection[Column], source: str) -> UndoneRanks | None:
+def undo_ranks(table: Table, chosen: Collection[Column]) -> UndoneRanks | None:
     """The predictions in a table's ranked columns, if it has any. They must be among any that a flag has `chosen`."""
-    lists = _possible_lists(columns)
+    lists = _possible_lists(table.columns)
     for scores in filter(_are_falling_scores, lists):
         if chosen and set(scores).isdisjoint(chosen):
             continue
@@ -56,8 +56,8 @@ def undo_ranks(columns: Sequence[Column], chosen: Collection[Column], source: st
                 class_columns += other
                 classes.append(found)
         if classes:
-            return _undone(scores, class_columns, classes, source)
-    return _only_the_first_rank(columns)
+            return _undone(scores, class_columns, classes, table.name)
+    return _only_the_first_rank(table.columns)
 
 
 def _possible_lists(columns: Sequence[Column]) -> list[list[Column]]:
