@@ -64,6 +64,17 @@ READ = {
     "features beside a probability": ({"prob": P2[:, 1], "feats": Z, "label": Y2}, P2, Y2),
     "corners beside a probability": ({"prob": P2[:, 1], "y1": Y, "y2": Y12, "label": Y2}, P2, Y2),
     "components beside probabilities": (PROBS | named("PC{}", (1, 2, 3), -Z) | {"label": Y}, P, Y),
+    "components beside named logits": (
+        named("logit_{}", TWO, Z2) | named("PC{}", (1, 2, 3), Z) | {"label": Y2},
+        P2,
+        Y2,
+    ),
+    "a probability beside its confidence": ({"confidence": P2.max(1), "p": P2[:, 1], "label": Y2}, P2, Y2),
+    "logits beside their guess": (
+        named("{}", THREE, Z) | {"pred": Z.argmax(1), "confidence": 100 * P.max(1), "label": Y},
+        P,
+        Y,
+    ),
     "logits beside their confidence": (named("V{}", (1, 2), Z2) | {"conf": P2.max(1), "label": Y2}, P2, Y2),
     "a logit and its probability": ({"logit": Z2 @ [-1, 1], "prob": P2[:, 1], "label": Y2}, P2, Y2),
     "the largest logit": (named("logit_{}", THREE, Z) | {"logit_max": Z.max(1), "label": Y}, P, Y),

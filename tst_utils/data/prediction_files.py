@@ -339,7 +339,7 @@ def read_new(
         note = f" As at calibration, they stand for {some(names or classes[1:], 6)}."
     elif file.holds_guesses():
         values, kind, names = _probabilities_of_new_guesses(file, classes, form), "probs", tuple(classes)
-        note = f" They are the confidence of the guesses in {file.guesses_as_classes().name}."
+        note = f" {file.scores[0].name} is the confidence of the guesses in {file.guesses_as_classes().name}."
     elif names is None and len(file.scores) > 1:
         note = " No header names them, so they count as the calibrator's classes in their order."
 

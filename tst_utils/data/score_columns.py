@@ -43,8 +43,8 @@ def find_scores(table: Table, keys: Collection[str], guess: Column | None) -> li
     numeric = [column for column in table.columns if _is_numeric(column) or class_key(column.name) in keys]
     arrays = [_Candidate(c.name, [c]) for c in numeric if c.width > 1 and not _is_named_as_features(c)]
     singles = [column for column in numeric if column.width <= 1]
-    has_more_than_whole_numbers = not all(column.is_whole for column in singles)
-    singles = singles if len(set(map(len, singles))) == 1 else []
+    are_all_whole = all(column.is_whole for column in singles)
+    singles = singles if len(set(map(len, singles))) == 1 else []  # Arrays of several lengths are no table.
     candidates = arrays + _candidates_by_pattern(singles, keys, classes)
 
     # First: probabilities of which any pattern is only a part, as type1 and type2 are beside normal.
@@ -54,12 +54,13 @@ def find_scores(table: Table, keys: Collection[str], guess: Column | None) -> li
             return found
 
     # Second: a convincing candidate. Beside other numbers, columns of 0 and 1 are labels.
-    candidates = [c for c in candidates if c.is_named_as_scores or not (c.is_one_hot and has_more_than_whole_numbers)]
+    candidates = [c for c in candidates if c.is_named_as_scores or are_all_whole or not c.is_one_hot]
     if any(candidate.is_convincing for candidate in candidates):
         return _likeliest(candidates, source, classes)
 
     # Third: loose columns that are probabilities, or one for each class.
-    loose = [column for column in singles if not any(column in candidate.columns for candidate in candidates)]
+    in_candidates = {column for candidate in candidates for column in candidate.columns}
+    loose = [column for column in singles if column not in in_candidates]
     if found := _summing_to_one(loose, loose) or ([] if candidates else _one_for_each_class(loose, guess, classes)):
         return found
 
@@ -75,6 +76,7 @@ def find_scores(table: Table, keys: Collection[str], guess: Column | None) -> li
     if len(scores) == classes and all(len(words_of(c.name)) > 1 and not _counts_runs(c.name) for c in scores):
         plain = scores if candidates else plain  # `score cat` and `score dog` are classes, unlike `score` and `prob`.
     elif scores:
+        scores.sort(key=lambda score: -np.ptp(bounded(_sample([score]))))  # A logit first, if there is one.
         return _one_of([[score] for score in scores], [score.name for score in scores], source)
 
     # Last: all the loose columns, in the order of the classes.
@@ -165,7 +167,7 @@ def _one_of(options: list[list[Column]], names: list[str], source: str) -> list[
     if not all(_agree(options[0], other) for other in options[1:]):
         quoted = some([f"'{name}'" for name in names], 6)
         raise TstError(f"{source} has predictions that differ: {quoted}. Choose with --score-columns.")
-    return max(options, key=lambda c: (_distance_from_probabilities(_sample(c)), np.ptp(bounded(_sample(c))) > 1))
+    return max(options, key=lambda columns: _distance_from_probabilities(_sample(columns)))
 
 
 # Loose columns, whose headers name no class.
