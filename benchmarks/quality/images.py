@@ -27,6 +27,7 @@ from tst_utils.metrics.outcomes import ModelOutputs, Outcomes
 from tst_utils.metrics.scores import OOD_METRICS
 from tst_utils.registry import TEMPERATURE
 from tst_utils.report.tables import Cell, Number, Table
+from tst_utils.training.features import FeatureStore
 from tst_utils.training.runtime import Runtime
 
 FLOWERS = {"flowers-resnet18": ("timm:resnet18.a1_in1k", 224), "flowers-dinov2": ("hf:facebook/dinov2-small", 112)}
@@ -79,11 +80,11 @@ class Case:
         whole = ImageSet.whole(pixels, source.labels)
         return {kind: [whole.subset(np.flatnonzero(kinds == kind))] for kind in np.unique(kinds)}
 
-    def tested(self, job: Job) -> tuple[FeatureSet, FeatureSet]:
-        """The clean test images, and all the corrupted ones."""
-        parts = [job.store.of(images, kind) for kind, sets in self.corrupted(job).items() for images in sets]
+    def tested(self, job: Job, store: FeatureStore) -> tuple[FeatureSet, FeatureSet]:
+        """The features of the job's clean test images, and of all the corrupted ones."""
+        parts = [store.of(images, kind) for kind, sets in self.corrupted(job).items() for images in sets]
         joined = FeatureSet(*(np.concatenate([vars(part)[name] for part in parts]) for name in ("values", "labels")))
-        return job.store.of(job.input.sets["test"], "test"), joined
+        return store.of(job.input.sets["test"], "test"), joined
 
 
 def _resampled(candidate: Classifier, images: FeatureSet, channels: tuple[int, ...]) -> Resampled:
@@ -139,12 +140,13 @@ def image_tables(name: str, data_dir: Path, scratch: Path) -> Iterator[Table]:
         candidates[NAME] = _with_probmetrics(job)
     candidates[f"auto: {choice.cv.winner}"] = choice.cv.fitted[choice.cv.winner]
     candidates["--shift-aware"] = choice.classifier
-    sets, channels = case.tested(job), job.store.backbone.channels
+    sets, channels = case.tested(job, job.store), job.store.backbone.channels
     results = {row: [_resampled(fitted, images, channels) for images in sets] for row, fitted in candidates.items()}
 
     mirrored = case.job(mirror=True)
     fitted, channels = mirrored.choice.classifier, mirrored.store.backbone.channels
-    results["--mirror"] = [_resampled(fitted, images, channels) for images in case.tested(mirrored)]
+    sets = case.tested(job, mirrored.store)  # The first job's images, so that differences are paired.
+    results["--mirror"] = [_resampled(fitted, images, channels) for images in sets]
 
     plain = TEMPERATURE if job.features.classifier else "tst-l1+ensemble"
     rows = [_row(row, clean, shifted, results[plain][0]) for row, (clean, shifted) in results.items()]
