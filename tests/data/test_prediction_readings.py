@@ -262,3 +262,18 @@ def test_a_header_that_claims_too_many_rows_meets_the_size_limit(tmp_path):
         archive.writestr("logits.npy", header.getvalue())
     for name in ("p.npy", "p.npz"):
         assert "over the limit" in refusal("score", tmp_path / name, "--json")
+
+
+@pytest.mark.parametrize(("no", "yes"), [("false", "true"), ("-1", "1")])
+def test_a_positive_class_of_0_is_refused_where_no_label_is_0(tmp_path, no, yes):
+    path = save(tmp_path / "one.csv", {"label": np.where(Y2, yes, no), "score": P2[:, 0]})
+    assert "--positive-class is '0', and the classes are" in refusal("score", path, "--positive-class", 0)
+    figures = json.loads(run_tst("score", path, "--json", f"--positive-class={no}").stdout)
+    assert figures["accuracy"] == pytest.approx(100 * np.mean(P2.argmax(1) == Y2))
+
+
+def test_a_calibrator_of_guesses_remembers_its_column_of_labels(tmp_path):
+    columns = {"verdict_of_lab": FOUR[Y2], "predicted": FOUR[P2.argmax(1)], "confidence": P2.max(1)}
+    path = save(tmp_path / "guesses.csv", columns)
+    folder = calibrated(path, "--label-column", "verdict_of_lab")
+    assert json.loads(run_tst("check", folder, path, "--json").stdout)["labelled"] == len(Y2)

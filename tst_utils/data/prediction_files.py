@@ -158,7 +158,8 @@ class PredictionFile:
         if positive is not None:
             if self.width > 1:
                 raise TstError(f"--positive-class is for a single column of predictions, and there are {self.width}.")
-            if class_key(positive) not in (self.keys if self.is_new else {*self.keys, "0", "1"}):
+            unseen = set() if self.is_new else {"0", "1"} if self.keys <= {"0", "1"} else {"1"}  # 1 is true, too.
+            if class_key(positive) not in {*self.keys, *unseen}:
                 raise TstError(f"--positive-class is '{positive}', and the classes are {some(sorted(self.keys), 6)}.")
             return (f"p_{positive}",)
         if not names or (self.ranks and self.ranks.guesses):
@@ -310,7 +311,8 @@ def _read_guesses(file: PredictionFile, groups: np.ndarray | None) -> GivenPredi
         return labelled_guesses(confidence, guesses, labels, groups, description)
     positions = np.where(labels == "", IGNORED, labels == keys[1]).astype(np.float64)
     values, classes = probabilities_of_two(confidence, guesses == keys[1]), tuple(spelling[key] for key in keys)
-    return GivenPredictions(values, positions, "probs", classes, score.place, description=description, groups=groups)
+    flags = RememberedFlags(file.settings.score_columns, file.settings.label_column, file.settings.group_column)
+    return GivenPredictions(values, positions, "probs", classes, score.place, None, description, groups, flags)
 
 
 # New predictions, for a calibrator.
