@@ -1,4 +1,5 @@
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import transformers
 from helpers import QUICK_EVALUATION, QUICK_HEAD, mean_result, random_images, refusal, run_tst
 from PIL import Image
 from torch import nn
+from torchvision import models
 
 from tst_utils import Preprocessing, TstError
 from tst_utils.commands.study import model_size
@@ -15,7 +17,6 @@ from tst_utils.config.stages import BaseConfig
 from tst_utils.data.augment import ToInput
 from tst_utils.models import build, networks, pretrained
 from tst_utils.models.backbone import Backbone
-from tst_utils.models.image_processor import from_processor
 from tst_utils.registry import BACKBONES
 from tst_utils.training.run import Run
 from tst_utils.training.stored_head import stored_heads
@@ -57,7 +58,12 @@ def test_the_cnn_and_its_gradients_equal_the_papers_layers(monkeypatch, has_avx5
 
 @pytest.mark.parametrize("model", [*BACKBONES, "wrn-10-2"])
 def test_every_backbone_goes_through_all_three_scripts(model, tiny_vit, tmp_path, monkeypatch):
+    # Small networks of the same layers stand in. The real sizes are tested above.
     monkeypatch.setattr(pretrained, "VIT_B16", str(tiny_vit))
+    monkeypatch.setattr(
+        models, "resnet50", partial(models.ResNet, models.resnet.Bottleneck, [1] * 4, width_per_group=4)
+    )
+    monkeypatch.setattr(models, "efficientnet_b5", models.efficientnet_b0)
     run_tst("train-base", "--dataset", "demo", "--model", model, "--limit", 9, "--epochs", 1, "--out", tmp_path)
     run_tst("train-head", "--base", tmp_path, *QUICK_HEAD)
     run_tst("evaluate", tmp_path, *QUICK_EVALUATION)
@@ -103,7 +109,7 @@ def test_a_pretrained_classifier_is_kept_only_for_the_same_classes(tiny_vit):
 )
 def test_image_processors_are_restated_exactly(name, options):
     processor = getattr(transformers, name)(**options)
-    preprocessing = from_processor(name, processor)
+    preprocessing = pretrained.from_processor(name, processor)
     image = Image.fromarray(random_images(1, 20)[0]).resize((251, 333))
     theirs = processor(image, return_tensors="pt")["pixel_values"]
     ours = ToInput(preprocessing, torch.device("cpu"))(torch.tensor(preprocessing.geometry.apply(image))[None])

@@ -17,20 +17,10 @@ from tst_utils.data.classes import with_crab_respelt
 from tst_utils.data.datasets import dataset_spec
 from tst_utils.data.preprocessing import Geometry, Preprocessing
 from tst_utils.errors import TstError, checking
-from tst_utils.models import networks
+from tst_utils.models import networks, pretrained
 from tst_utils.models.backbone import Backbone
 from tst_utils.models.devices import seeded_randomness
 from tst_utils.models.onnx_classifier import OnnxClassifier, load_onnx
-from tst_utils.models.pretrained import (
-    empty_timm,
-    empty_torchvision,
-    is_transformers,
-    load_timm,
-    load_torchvision,
-    load_transformers,
-    quiet_transformers,
-    timm_architecture,
-)
 from tst_utils.models.supplied import NOTHING_SUPPLIED, PretrainedModel, SuppliedSettings
 from tst_utils.models.weights import narrow_to_gray, with_given_weights
 from tst_utils.parallel import ALONE, Processes
@@ -43,9 +33,9 @@ from tst_utils.storage.tensors import load_tensors, load_weights, save_tensors
 
 FIXED_SIDES = {"cnn": 32, "vit-b16": 224}
 LIBRARIES: dict[str, Callable[[str, SuppliedSettings], PretrainedModel]] = {
-    "hf": partial(load_transformers, asks_order=True),
-    "timm": load_timm,
-    "torchvision": load_torchvision,
+    "hf": partial(pretrained.load_transformers, asks_order=True),
+    "timm": pretrained.load_timm,
+    "torchvision": pretrained.load_torchvision,
 }
 COUNT_NAMES = ("num_classes", "classes", "n_classes", "num_labels", "num_outputs")
 """The usual names of the parameter by which a user's builder takes the number of classes."""
@@ -103,7 +93,7 @@ def _adapted(loaded: PretrainedModel, side: int | None, classes: tuple[str, ...]
 def _name_outputs(backbone: Backbone, classes: tuple[str, ...]) -> None:
     """Write the classes into the account that the network's library keeps of them."""
     network: Any = backbone.network
-    if is_transformers(backbone):
+    if pretrained.is_transformers(backbone):
         network.num_labels = len(classes)
         network.config.problem_type = None
         network.config.id2label = dict(enumerate(classes))
@@ -174,9 +164,9 @@ def save_backbone(backbone: Backbone, model: str, folder: Path) -> dict[str, Any
     """Write the weights into `folder`, and return the plain values that `load_backbone` needs."""
     network: Any = backbone.network
     interface = backbone.interface
-    if is_transformers(backbone):
+    if pretrained.is_transformers(backbone):
         architecture = "transformers"
-        with atomic_path(folder / "model") as scratch, quiet_transformers():
+        with atomic_path(folder / "model") as scratch, pretrained.quiet_transformers():
             state = {name: tensor.contiguous() for name, tensor in network.state_dict().items()}
             network.save_pretrained(scratch, state_dict=state)
             for file in scratch.iterdir():  # safetensors ignores the umask.
@@ -186,7 +176,7 @@ def save_backbone(backbone: Backbone, model: str, folder: Path) -> dict[str, Any
         write_atomically(folder / CLASSIFIER_ONNX, network.content)
     else:
         library, _, name = model.partition(":")
-        architecture = f"timm:{timm_architecture(name, network)}" if library == "timm" else model
+        architecture = f"timm:{pretrained.timm_architecture(name, network)}" if library == "timm" else model
         save_tensors(folder / "model.safetensors", network.state_dict())
     return {
         "architecture": architecture,
@@ -229,16 +219,17 @@ def _load_network(stored: dict[str, Any], folder: Path, trusted_code: str | None
     flags = ModelSettings(**{name: stored[name] for name in ("output_name", "output_kind") if name in stored})
     supplied = SuppliedSettings(flags, preprocessing=preprocessing)
     if architecture == "transformers":
-        return load_transformers(str(folder / "model"), supplied, use_safetensors=True).backbone
+        return pretrained.load_transformers(str(folder / "model"), supplied, use_safetensors=True).backbone
     if architecture == USERS_ONNX:
         return Backbone(OnnxClassifier((folder / CLASSIFIER_ONNX).read_bytes()), preprocessing, True, supplied.hints)
     weights, outputs = load_tensors(folder / "model.safetensors"), stored["outputs"]
     if not any(tensor.shape[:1] == (outputs,) for tensor in weights.values()):
         raise TstError(f"The record of {folder} gives `outputs` as {outputs!r}, which its weights do not have.")
-    if architecture.startswith("timm:"):
-        network = empty_timm(architecture.removeprefix("timm:"), outputs, stored.get("model_args", {}))
-    elif architecture.startswith("torchvision:"):
-        network = empty_torchvision(architecture.removeprefix("torchvision:"), outputs, stored.get("model_args", {}))
+    library, _, name = architecture.partition(":")
+    if library == "timm":
+        network = pretrained.empty_timm(name, outputs, stored.get("model_args", {}))
+    elif library == "torchvision":
+        network = pretrained.empty_torchvision(name, outputs, stored.get("model_args", {}))
     elif trusted_code:
         network = _build_network(BACKBONES.code_prefix + trusted_code, outputs)
     elif BACKBONES.reference(architecture):

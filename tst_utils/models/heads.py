@@ -69,13 +69,14 @@ class HeadShape:
 
     @property
     def parameters(self) -> int:
-        """The number of one seed's parameters."""
-        return head_class(self.method).count_parameters(self)
+        """The number of one seed's parameters. A built-in head is counted without memory."""
+        with torch.device("cpu" if HEADS.reference(self.method) else "meta"):
+            return sum(parameter.numel() for parameter in self.build([0]).parameters())
 
     @property
     def group_size(self) -> int:
         """How many seeds run as one model."""
-        if not head_class(self.method).TRAINS_SEEDS_TOGETHER:
+        if HEADS.reference(self.method):  # Dropout draws from one generator, so a seed would depend on its company.
             return 1
         return max(1, min(GROUP_SEEDS, GROUP_PARAMETERS // self.parameters))
 
@@ -97,12 +98,10 @@ class Objective:
 
 
 class HeadStack(nn.Module, ABC):
-    """Several seeds of a head as one model.
+    """Several seeds of a head as one model. A subclass writes `forward`, and one that samples also its `objective`."""
 
-    A subclass writes `forward` and `count_parameters`. One that samples also gives its noise and its own objective.
-    """
-
-    TRAINS_SEEDS_TOGETHER: ClassVar[bool] = True
+    SAMPLES: ClassVar[bool] = False
+    """Whether it samples z, for which it then gets standard normal noise of (seeds, samples, images or 1, Z)."""
 
     def __init__(self, shape: HeadShape, seeds: Sequence[int]) -> None:
         super().__init__()
@@ -113,19 +112,11 @@ class HeadStack(nn.Module, ABC):
         """Logits of (seeds, images, classes), for features of (seeds, images, D) or shared ones of (images, D)."""
 
     @classmethod
-    @abstractmethod
-    def count_parameters(cls, shape: HeadShape) -> int: ...
-
-    @classmethod
     def check_settings(cls, config: HeadConfig) -> None:
-        """Refuse what this head cannot do. One that samples overrides it."""
+        """Refuse what this head cannot do."""
         for name in SAMPLING_SETTINGS:
-            if getattr(config, name) != getattr(HeadConfig, name):
+            if not cls.SAMPLES and getattr(config, name) != getattr(HeadConfig, name):
                 raise TstError(f"{flag(name)} applies to V-TST only: add --method vtst.")
-
-    def draw_noise(self, generators: Sequence[torch.Generator], samples: int, images: int) -> Tensor | None:
-        """The noise for `objective`, from each seed's generator. It is drawn apart, so that a step can be replayed."""
-        return None
 
     def objective(
         self, features: Tensor, labels: Tensor, loss: Loss, config: HeadConfig, noise: Tensor | None
@@ -140,15 +131,27 @@ class HeadStack(nn.Module, ABC):
     @classmethod
     def sample_counts(cls, wanted: Sequence[int]) -> Sequence[int | None]:
         """The numbers of samples that each get a row of results. [None] for a head that samples nothing."""
-        return [None]
+        return wanted if cls.SAMPLES else [None]
 
-    def fresh_noise(self, samples: int, images: int, purpose: str) -> Iterable[Tensor]:
+    def draw_noise(self, generators: Sequence[torch.Generator], samples: int, images: int) -> Tensor | None:
+        """The noise for `objective`, from each seed's generator. It is drawn apart, so that a step can be replayed."""
+        return self._normal(generators, samples, images) if self.SAMPLES else None
+
+    def fresh_noise(self, samples: int, images: int, purpose: str) -> Iterator[Tensor]:
         """The noise for `forward`, with other samples for every image, as in the paper."""
-        return ()
+        generators = seeded_generators(self.seeds, self.device, "prediction", purpose)
+        return (self._normal(generators, 1, images) for _ in range(samples))
 
     def fixed_noise(self) -> Tensor | None:
-        """The noise for `forward` that all images share, so that an image always gets the same answer."""
-        return None
+        """The noise that all images share, so that each always gets one answer. Opposite pairs cancel most error."""
+        half = self.draw_noise(seeded_generators(self.seeds, CPU, "fixed"), FIXED_SAMPLES // 2, 1)
+        return None if half is None else torch.cat([half, -half], 1)
+
+    def _normal(self, generators: Sequence[torch.Generator], samples: int, images: int) -> Tensor:
+        noise = torch.empty(len(generators), samples, images, self.shape.latent_dim, device=generators[0].device)
+        for of_seed, generator in zip(noise, generators, strict=True):
+            of_seed.normal_(generator=generator)
+        return noise
 
     @property
     def device(self) -> torch.device:
@@ -168,9 +171,7 @@ class HeadStack(nn.Module, ABC):
 
 
 def head_class(method: str) -> type[HeadStack]:
-    if HEADS.reference(method):
-        return UsersHead
-    return HEADS.load(method)
+    return UsersHead if HEADS.reference(method) else HEADS.load(method)
 
 
 # TST and V-TST (Jordahn and Olmos, 2024)
@@ -181,13 +182,9 @@ class TstHead(HeadStack):
 
     def __init__(self, shape: HeadShape, seeds: Sequence[int]) -> None:
         super().__init__(shape, seeds)
-        generators = _weight_generators(seeds)
+        generators = seeded_generators(seeds, CPU, "initial weights")
         self.mean = _new_encoder(shape, generators)
         self.classifier = StackedLinear(_encoder_widths(shape)[-1], shape.classes, generators)
-
-    @classmethod
-    def count_parameters(cls, shape: HeadShape) -> int:
-        return _encoder_parameters(shape) + (_encoder_widths(shape)[-1] + 1) * shape.classes
 
     def forward(self, features: Tensor, noise: Iterable[Tensor] = ()) -> Tensor:
         return self.classifier(self.mean(features.expand(len(self.seeds), -1, -1)))
@@ -198,19 +195,11 @@ def _encoder_widths(shape: HeadShape) -> list[int]:
     return [shape.features, *(multiple * shape.latent_dim for multiple in LATENT_MULTIPLES[shape.layers])]
 
 
-def _encoder_parameters(shape: HeadShape) -> int:
-    return sum((inputs + 1) * outputs for inputs, outputs in itertools.pairwise(_encoder_widths(shape)))
-
-
 def _new_encoder(shape: HeadShape, generators: Sequence[torch.Generator]) -> nn.Sequential:
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise(_encoder_widths(shape)):
         layers += [StackedLinear(inputs, outputs, generators), nn.ReLU(inplace=True)]
     return nn.Sequential(*layers[:-1])  # No activation between z and the classifier.
-
-
-def _weight_generators(seeds: Sequence[int]) -> list[torch.Generator]:
-    return seeded_generators(seeds, CPU, "initial weights")
 
 
 class VariationalHead(HeadStack):
@@ -219,16 +208,14 @@ class VariationalHead(HeadStack):
     It trains on the mean loss of its samples, plus kl_weight * KL / Z.
     """
 
+    SAMPLES = True
+
     def __init__(self, shape: HeadShape, seeds: Sequence[int]) -> None:
         super().__init__(shape, seeds)
-        generators = _weight_generators(seeds)
+        generators = seeded_generators(seeds, CPU, "initial weights")
         self.mean = _new_encoder(shape, generators)
         self.variance = _new_encoder(shape, generators)
         self.classifier = StackedLinear(shape.latent_dim, shape.classes, generators)
-
-    @classmethod
-    def count_parameters(cls, shape: HeadShape) -> int:
-        return TstHead.count_parameters(shape) + _encoder_parameters(shape)
 
     @classmethod
     def check_settings(cls, config: HeadConfig) -> None:
@@ -236,7 +223,7 @@ class VariationalHead(HeadStack):
             raise TstError("V-TST needs a latent layer: use --layers 3 or 4, or --method tst.")
 
     def forward(self, features: Tensor, noise: Iterable[Tensor] = ()) -> Tensor:
-        """The logits of p. `noise` comes in blocks of (seeds, samples, images or 1, Z), so memory is bounded."""
+        """The logits of p. `noise` comes in blocks of samples, so memory is bounded."""
         mean, log_variance = self._encode(features)
         log_total, samples = None, 0
         for block in noise:
@@ -259,31 +246,11 @@ class VariationalHead(HeadStack):
         logged = {"kl": kl, "variance": log_variance.detach().exp().mean(-1)}
         return Objective(data_loss + config.kl_weight * kl, prediction, logged)
 
-    @classmethod
-    def sample_counts(cls, wanted: Sequence[int]) -> Sequence[int]:
-        return wanted
-
-    def fresh_noise(self, samples: int, images: int, purpose: str) -> Iterator[Tensor]:
-        generators = seeded_generators(self.seeds, self.device, "prediction", purpose)
-        for _ in range(samples):
-            yield self.draw_noise(generators, 1, images)
-
-    def fixed_noise(self) -> Tensor:
-        """Samples in opposite pairs, which cancel most of the sampling error."""
-        half = self.draw_noise(seeded_generators(self.seeds, CPU, "fixed"), FIXED_SAMPLES // 2, 1)
-        return torch.cat([half, -half], 1)
-
     def _encode(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and log-variance of z."""
         features = features.expand(len(self.seeds), -1, -1)
         log_variance = F.logsigmoid(self.variance(features))
         return self.mean(features), log_variance
-
-    def draw_noise(self, generators: Sequence[torch.Generator], samples: int, images: int) -> Tensor:
-        noise = torch.empty(len(generators), samples, images, self.shape.latent_dim, device=generators[0].device)
-        for of_seed, generator in zip(noise, generators, strict=True):
-            of_seed.normal_(generator=generator)
-        return noise
 
     def _classify(self, mean: Tensor, log_variance: Tensor, noise: Tensor) -> Tensor:
         """Logits of (seeds, samples, images, classes)."""
@@ -302,16 +269,10 @@ def kl_per_dimension(mean: Tensor, log_variance: Tensor) -> Tensor:
 class UsersHead(HeadStack):
     """A plain nn.Module for each seed, from the user's NAME(features, classes)."""
 
-    TRAINS_SEEDS_TOGETHER = False  # Dropout draws from one generator, so a seed would depend on its company.
-
     def __init__(self, shape: HeadShape, seeds: Sequence[int]) -> None:
         super().__init__(shape, seeds)
         self.members = nn.ModuleList(_new_module(shape, seed) for seed in seeds)
         self.eval()
-
-    @classmethod
-    def count_parameters(cls, shape: HeadShape) -> int:
-        return sum(parameter.numel() for parameter in _new_module(shape, 0).parameters())
 
     @classmethod
     def check_settings(cls, config: HeadConfig) -> None:
@@ -385,15 +346,12 @@ class StackedLinear(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, generators: Sequence[torch.Generator]) -> None:
         super().__init__()
+        self.weight = nn.Parameter(torch.empty(len(generators), outputs, inputs))
+        self.bias = nn.Parameter(torch.empty(len(generators), outputs))
         bound = 1 / math.sqrt(inputs)
-
-        def draw(*shape: int) -> nn.Parameter:
-            return nn.Parameter(
-                torch.stack([torch.empty(shape).uniform_(-bound, bound, generator=g) for g in generators])
-            )
-
-        self.weight = draw(outputs, inputs)
-        self.bias = draw(outputs)
+        for weight, bias, generator in zip(self.weight.data, self.bias.data, generators, strict=True):
+            weight.uniform_(-bound, bound, generator=generator)
+            bias.uniform_(-bound, bound, generator=generator)
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.compiler.is_compiling():  # An exported graph must hold only ordinary operators.

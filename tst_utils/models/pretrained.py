@@ -12,19 +12,22 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import nn
 
 from tst_utils import limits
 from tst_utils.data.preprocessing import Geometry, Preprocessing
 from tst_utils.errors import NotAvailable, TstError, first_line, some, unknown_name
 from tst_utils.models.backbone import Backbone
-from tst_utils.models.image_processor import from_processor, gives_bgr
 from tst_utils.models.probing import MULTI_LABEL
 from tst_utils.models.supplied import NOTHING_SUPPLIED, PretrainedModel, SuppliedSettings, for_each_channel
 from tst_utils.models.weights import narrow_to_gray, with_given_weights
 
 VIT_B16 = "google/vit-base-patch16-224-in21k"
+USUAL_CROP = 224 / 256
+PROBE_SIZES = ((421, 300), (251, 333), (64, 64))  # A processor's output may depend on the image's shape.
 EMBEDDING_STEP = 128  # Every CLIP embedding's width is a multiple of it.
 TORCHVISION_ARGS = ("aux_logits", "transform_input", "image_size")
 """The arguments that a torchvision builder sets by its pretrained weights. A network keeps each as an attribute."""
@@ -34,7 +37,7 @@ TORCHVISION_ARGS = ("aux_logits", "transform_input", "image_size")
 
 
 def load_transformers(
-    source: str, supplied: SuppliedSettings = NOTHING_SUPPLIED, asks_order: bool = False, **options: Any
+    source: str, supplied: SuppliedSettings, asks_order: bool = False, **options: Any
 ) -> PretrainedModel:
     """The model that hf:SOURCE names, with any PEFT adapter merged into it.
 
@@ -54,29 +57,23 @@ def load_transformers(
     if missing:
         return PretrainedModel(backbone, None)
     classes = tuple(str(config.id2label[label]) for label in sorted(config.id2label))
-    lost_its_names = is_adapter and classes[0] == "LABEL_0"
-    loaded = (
-        PretrainedModel.unnamed(backbone) if len(classes) == 1 or lost_its_names else PretrainedModel(backbone, classes)
-    )
+    is_unnamed = len(classes) == 1 or (is_adapter and classes[0] == "LABEL_0")
+    loaded = PretrainedModel.unnamed(backbone) if is_unnamed else PretrainedModel(backbone, classes)
     return replace(loaded, why_no_classifier=_problem_in_config(config, supplied.classes or classes))
 
 
 def vit_b16(classes: int) -> nn.Module:
     """The paper's ViT, pretrained on ImageNet-21k, with a new classifier."""
-    backbone = load_transformers(
-        VIT_B16, SuppliedSettings(preprocessing=Preprocessing.of(224, [0.5] * 3, [0.5] * 3))
-    ).backbone
+    supplied = SuppliedSettings(preprocessing=Preprocessing.of(224, [0.5] * 3, [0.5] * 3))
+    backbone = load_transformers(VIT_B16, supplied).backbone
     backbone.replace_classifier(classes)
     return backbone.network
 
 
 def is_transformers(backbone: Backbone) -> bool:
     """Whether transformers can save the network and build it again, as it cannot a user's subclass."""
-    return (
-        not backbone.is_users_code
-        and hasattr(backbone.network, "save_pretrained")
-        and hasattr(backbone.network, "config")
-    )
+    network = backbone.network
+    return not backbone.is_users_code and hasattr(network, "save_pretrained") and hasattr(network, "config")
 
 
 @contextmanager
@@ -134,7 +131,7 @@ def _transformers_preprocessing(
 
     preprocessing = supplied.preprocessing_over(own)
     with suppress(TstError):  # There is no processor that could say.
-        if asks_order and not gray and gives_bgr(source, processor()):
+        if asks_order and not gray and _gives_bgr(source, processor()):
             return replace(preprocessing, bgr=True)
     return preprocessing
 
@@ -183,6 +180,77 @@ def _merged_adapter(source: str) -> tuple[Any, list[str], str]:
         raise TstError(f"The adapter hf:{source} does not fit its base, {base}: {some(unmatched)}.")
     missing = [key for key in missing if f"base_model.model.{key}" not in weights]
     return adapted.merge_and_unload(safe_merge=True), missing, place_of("preprocessor_config.json")
+
+
+# A transformers image processor, restated as plain values and checked against the processor itself
+
+
+def from_processor(source: str, processor: Any, gray: bool = False) -> Preprocessing:
+    """The preprocessing that gives the processor's own pixels. `source` names its model in a refusal."""
+    mode, bgr = "L" if gray else "RGB", not gray and _gives_bgr(source, processor)
+    order = slice(None, None, -1 if bgr else 1)
+    tiles = Image.fromarray(np.random.default_rng(0).integers(0, 256, (12, 17, 3), dtype=np.uint8))
+    probes = [tiles.resize(size, Image.Resampling.BILINEAR).convert(mode) for size in PROBE_SIZES]
+    with _refusing(source, processor):
+        mean, std = _normalisation(processor, mode, order)
+        theirs = np.stack([(_processed(processor, probe)[..., order] * std + mean) * 255 for probe in probes])
+        for geometry in _geometries(processor.to_dict(), (theirs.shape[1], theirs.shape[2])):
+            ours = np.stack([geometry.apply(probe.convert("RGB")) for probe in probes])
+            if np.abs(ours - theirs).mean((1, 2, 3)).max() <= 0.5:
+                return Preprocessing(geometry, mean, std, bgr)
+        raise ValueError("No resize and crop gives its pixels.")
+
+
+def _gives_bgr(source: str, processor: Any) -> bool:
+    """Whether the processor puts red last."""
+    with _refusing(source, processor):
+        return bool((_centre(processor, "RGB", "red") - _centre(processor, "RGB", "black")).argmax() == 2)
+
+
+@contextmanager
+def _refusing(source: str, processor: Any) -> Iterator[None]:
+    """Turn any failure into a refusal, since a processor that makes patches or tokens fails in ways of its own."""
+    try:
+        yield
+    except Exception as error:
+        raise TstError(
+            f"The image processor of hf:{source}, {type(processor).__name__}, does more than resize, crop and "
+            "normalise images to one size. Calibrate the model's stored outputs with --predictions, or run it on "
+            "other pixels than its own with --image-size, --mean and --std."
+        ) from error
+
+
+def _normalisation(processor: Any, mode: str, order: slice) -> list[tuple[float, ...]]:
+    """The mean and deviation that the processor states if it keeps to them, and else those of black and white."""
+    settings = processor.to_dict()
+    black, white = (_centre(processor, mode, colour)[order] for colour in ("black", "white"))
+    std = 1 / (white - black)
+    chosen = np.broadcast_to([-black * std, std], (2, 3))
+    scale = 255 * settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 255
+    stated = (settings["image_mean"], settings["image_std"]) if settings.get("do_normalize") else (0, 1)
+    exact = np.array([np.broadcast_to(values, 3) for values in stated]) / scale
+    chosen = exact if np.allclose(exact, chosen, atol=1e-5) else chosen.round(6)
+    return [tuple(round(float(value), 12) for value in values) for values in chosen]
+
+
+def _geometries(settings: dict[str, Any], final: tuple[int, int]) -> Iterator[Geometry]:
+    """The ways in which processors read their `size`: as it stands, or as the crop out of a larger image."""
+    size, interpolation = settings["size"], Image.Resampling(settings["resample"]).name.lower()
+    shorter = size.get("shortest_edge")
+    yield Geometry(final, shorter or (size["height"], size["width"]), interpolation)
+    for share in (settings.get("crop_pct") or USUAL_CROP, USUAL_CROP):
+        yield Geometry(final, int((shorter or size["height"]) / share), interpolation)
+    yield Geometry(final, final, interpolation)
+
+
+def _centre(processor: Any, mode: str, colour: str) -> np.ndarray:
+    """What a plain colour becomes in the centre, since a corner may be padding."""
+    image = _processed(processor, Image.new(mode, PROBE_SIZES[0], colour))
+    return image[image.shape[0] // 2, image.shape[1] // 2]
+
+
+def _processed(processor: Any, image: Image.Image) -> np.ndarray:
+    return processor(image, return_tensors="pt")["pixel_values"][0].permute(1, 2, 0).double().numpy()
 
 
 # timm

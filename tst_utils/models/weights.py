@@ -150,23 +150,19 @@ def _entries(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
 
 
 def _unpickled(path: Path) -> Any:
-    if _is_torchscript(path):
-        raise TstError(f"{path} is TorchScript, which is code. {SAVE_WEIGHTS}. Or export it to ONNX.")
+    named: list[str] = []
     try:
-        named = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
+        if zipfile.is_zipfile(path):  # Early versions of torch wrote bare pickles.
+            with zipfile.ZipFile(path) as archive:
+                if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+                    raise TstError(f"{path} is TorchScript, which is code. {SAVE_WEIGHTS}. Or export it to ONNX.")
+            named = torch.serialization.get_unsafe_globals_in_checkpoint(path)
         with torch.serialization.safe_globals([(_StandIn, name) for name in named]):
             return torch.load(path, "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise TstError(
             f"{path} is no checkpoint, or holds objects that a weights-only load refuses. {SAVE_WEIGHTS}."
         ) from error
-
-
-def _is_torchscript(path: Path) -> bool:
-    if not zipfile.is_zipfile(path):
-        return False
-    with zipfile.ZipFile(path) as archive:
-        return any(name.endswith("/constants.pkl") for name in archive.namelist())
 
 
 class _Inert(type):
