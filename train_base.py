@@ -16,10 +16,10 @@ if __name__ == "__main__":
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -27,6 +27,7 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedDataParallelKwargs, broadcast
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.tensorboard import SummaryWriter
 
 from tst_utils.console import progress, say, show
 from tst_utils.data.augment import Batches, draw_augmentation
@@ -36,34 +37,15 @@ from tst_utils.models.backbone import Backbone
 from tst_utils.models.build import new_backbone
 from tst_utils.models.devices import autocast, seed_generators
 from tst_utils.models.losses import Loss, load_loss
-from tst_utils.storage.files import derive_seed, writing
+from tst_utils.storage.files import derive_seed, require_disk, writing
 from tst_utils.storage.tensors import Tensors, load_tensors, load_weights, snapshot
-from tst_utils.training.base_run import (
-    begin_run,
-    find_earlier_run,
-    finish_run,
-    is_already_trained,
-    require_room,
-)
-from tst_utils.training.checkpoint import (
-    BestEpoch,
-    CheckpointSchedule,
-    StopRequest,
-    restore_checkpoint,
-    save_checkpoint,
-)
+from tst_utils.training.base_run import begin_run, find_earlier_run, finish_run, is_already_trained
+from tst_utils.training.checkpoint import BestEpoch, CheckpointSchedule, restore_checkpoint, save_checkpoint
 from tst_utils.training.recipe import learning_rate, make_optimizer, say_expected_time
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import training_splits
-from tst_utils.training.runtime import (
-    CompileMode,
-    GraphedStep,
-    Runtime,
-    choose_compile_mode,
-    compiled,
-    explaining_out_of_memory,
-)
-from tst_utils.training.tracking import Meter, tagged
+from tst_utils.training.runtime import EAGER, CompileMode, Runtime, explaining_out_of_memory
+from tst_utils.training.tracking import Figures, Meter, log_epoch
 
 
 def main(config: BaseConfig, runtime: Runtime) -> None:
@@ -91,9 +73,8 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
     """Set up, loop and save. `earlier` is the unfinished run in the folder, if there is one."""
     # Settings
     recipe, precision, device = config.full_recipe, runtime.precision(config.precision), runtime.device
-    compile_mode = CompileMode()
-    if config.compile:
-        compile_mode = choose_compile_mode(runtime, graph_obstacle(config, runtime), wants_both=True)
+    obstacle = graph_obstacle(config, runtime)
+    compile_mode = CompileMode.choose(runtime, obstacle, wants_both=True) if config.compile else EAGER
 
     # Data: the files and their classes. The images are decoded below, at the size that the model takes.
     access = DatasetLoader.of(config, runtime)
@@ -108,7 +89,9 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
     backbone = new_backbone(config, classes, runtime).place(device)
     if config.init_weights and not earlier:
         load_weights(backbone.network, load_tensors(config.init_weights), config.init_weights)
-    require_room(config, earlier, backbone)
+    weight_bytes = sum(tensor.nbytes for tensor in backbone.state_dict().values())
+    # A checkpoint is four times the weights, and is written beside the last one.
+    require_disk(config.folder, weight_bytes * (5 if earlier else 9), "Training")
 
     # Images
     splits, files = training_splits(config, earlier, access, parts, backbone.preprocessing.geometry)
@@ -123,37 +106,44 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
         f"{precision} on {runtime.world} x {runtime.device_name}."
     )
 
-    # Optimizer, and the checkpoint to go on from
-    accelerator = new_accelerator(run, backbone, precision, runtime)
+    # Accelerate, the optimizer, and the checkpoint to go on from
+    AcceleratorState._reset_state()  # It keeps one precision for a process's life, and a study trains many bases.
+    has_spare_parameters = config.pretrained or backbone.is_users_code  # Such as a mask token, which is never used.
+    accelerator = Accelerator(
+        cpu=not runtime.on_gpu,
+        mixed_precision="no" if precision == "fp32" else precision,
+        kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=has_spare_parameters)],
+    )
     optimizer = make_optimizer(backbone, recipe, precision)
-    state = TrainingState(run, backbone, optimizer, accelerator, runtime, len(train_set))
+    state = TrainingState(run, backbone, optimizer, accelerator.scaler, runtime, Meter(len(train_set)))
     if run.checkpoint.exists():
         state.resume()
         within = f" and {state.step} of the next one's {steps} steps" if state.step else ""
         say(f"Going on from epoch {state.epoch}{within}.")
-    say_expected_time(config, backbone, len(train_set), len(val_set), state.epoch, precision, runtime)
+    say_expected_time(config, backbone, splits, state.epoch, precision, runtime)
 
     # The step. The container takes Accelerate's wrappers, which leaves the backbone itself plain.
     model, optimizer = accelerator.prepare(nn.Sequential(backbone), optimizer)
-    if compile_mode.kernels:
-        model = compiled(model)
-    update: Callable[..., tuple[Tensor, Tensor]]
+    model = compile_mode.for_model(model)
     update = partial(train_step, accelerator, model, optimizer, loss_function, config.grad_accum)
-    if compile_mode.graph:
-        update = GraphedStep(update, optimizer)
+    run_step = compile_mode.for_step(update, optimizer)
 
     if recipe.epochs == 0:  # The given weights are adopted as they are.
         state.best_epoch = BestEpoch(validation=validate(backbone, val_set, loss_function, config, precision, runtime))
         state.best_weights = snapshot(backbone.state_dict())
         state.save()
 
+    # A killed run may have logged epochs after its checkpoint, which are purged.
+    tensorboard: Any = nullcontext()
+    if runtime.is_main:
+        tensorboard = SummaryWriter(run.events / "base", purge_step=state.epoch + 1)
+
     # The loop. Nothing in a step reads a value back, so the host runs ahead of the device.
     with (
-        tensorboard(accelerator, first_epoch=state.epoch + 1),
+        tensorboard as writer,
         progress("base", recipe.epochs * steps, state.epoch * steps + state.step) as bar,
-        StopRequest() as stop,
+        CheckpointSchedule(state.save, config.checkpoint_minutes, runtime) as checkpoints,
     ):
-        checkpoints = CheckpointSchedule(state.save, config.checkpoint_minutes, stop, runtime)
         for epoch in range(state.epoch, recipe.epochs):
             started, images_left = time.perf_counter(), len(train_set) - state.step * recipe.batch_size
             batches, augmentation = draw_epoch(config, train_set, epoch)
@@ -166,21 +156,21 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
                 seed_generators(seed, runtime.on_gpu)
                 rows, weight = own_share(batches[step], runtime)
                 pixels, labels = train_set.take(rows, augmentation)
-                logits, losses = update(pixels, labels, weight, device_rates[step])
+                logits, losses = run_step(pixels, labels, weight, device_rates[step])
                 if weight:
                     state.meter.add(logits, labels, loss=losses)
                 state.step = step + 1
                 bar.advance()
                 if state.step < steps:
                     checkpoints.after_step()
-            training = state.meter.means(runtime)
+            [training] = state.meter.figures(runtime)
             training["images_per_second"] = images_left / (time.perf_counter() - started)
             training["learning_rate"] = rates[-1]
 
             # Evaluate, log and save
             validation = validate(backbone, val_set, loss_function, config, precision, runtime)
             state.end_epoch(training, validation)
-            runtime.on_main(partial(accelerator.log, tagged(training, validation), state.epoch))
+            runtime.on_main(partial(log_epoch, writer, state.epoch, training, validation))
             checkpoints.after_epoch(state.epoch, is_last=state.epoch == recipe.epochs)
             bar.report(
                 f"epoch {state.epoch}/{recipe.epochs}, loss {training['loss']:.4f}, val loss {validation['loss']:.4f}, "
@@ -208,9 +198,8 @@ def train_step(
     a number that Python or NumPy draws here would be drawn once.
     """
     pieces, all_logits, all_losses = min(grad_accum, len(labels)), [], []
-    for piece, (inputs, targets) in enumerate(
-        zip(pixels.tensor_split(pieces), labels.tensor_split(pieces), strict=True)
-    ):
+    batch = zip(pixels.tensor_split(pieces), labels.tensor_split(pieces), strict=True)
+    for piece, (inputs, targets) in enumerate(batch):
         with accelerator.no_sync(model) if piece < pieces - 1 else nullcontext():
             logits = model(inputs)
             losses = loss_function(logits, targets)
@@ -245,7 +234,7 @@ def own_share(batch: Tensor, runtime: Runtime) -> tuple[Tensor, float]:
 @torch.no_grad()
 def validate(
     backbone: Backbone, val_set: Batches, loss_function: Loss, config: BaseConfig, precision: str, runtime: Runtime
-) -> dict[str, float]:
+) -> Figures:
     """The loss, accuracy, NLL and ECE on the validation set."""
     backbone.eval()
     for buffer in backbone.buffers():
@@ -257,30 +246,7 @@ def validate(
         with autocast(runtime.device, precision):
             logits = backbone(pixels)
         meter.add(logits, labels, loss=loss_function(logits, labels))
-    return meter.means(runtime)
-
-
-def new_accelerator(run: Run, backbone: Backbone, precision: str, runtime: Runtime) -> Accelerator:
-    AcceleratorState._reset_state()  # It keeps one precision for a process's life, and a study trains many bases.
-    has_spare_parameters = run.config.pretrained or backbone.is_users_code  # Such as a mask token, which is never used.
-    return Accelerator(
-        cpu=not runtime.on_gpu,
-        mixed_precision="no" if precision == "fp32" else precision,
-        log_with="tensorboard",
-        project_dir=run.events,
-        kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=has_spare_parameters)],
-    )
-
-
-@contextmanager
-def tensorboard(accelerator: Accelerator, first_epoch: int) -> Iterator[None]:
-    """Open Accelerate's tracker. Events from `first_epoch` on are purged: a killed run may have logged them."""
-    accelerator.init_trackers("base", init_kwargs={"tensorboard": {"purge_step": first_epoch}})
-    try:
-        yield
-    finally:
-        for tracker in accelerator.trackers:  # `end_training` would also end the process group.
-            tracker.finish()
+    return meter.figures(runtime)[0]
 
 
 def graph_obstacle(config: BaseConfig, runtime: Runtime) -> str | None:
@@ -290,29 +256,26 @@ def graph_obstacle(config: BaseConfig, runtime: Runtime) -> str | None:
     return "a network or a loss from elsewhere" if config.pretrained or config.code_digests() else None
 
 
+@dataclass
 class TrainingState:
     """All that a checkpoint holds: where the run stands, its weights, its optimizer and its best epoch so far."""
 
-    def __init__(
-        self,
-        run: Run,
-        backbone: Backbone,
-        optimizer: Optimizer,
-        accelerator: Accelerator,
-        runtime: Runtime,
-        images: int,
-    ) -> None:
-        self.run, self.backbone, self.optimizer, self.scaler = run, backbone, optimizer, accelerator.scaler
-        self.runtime, self.images = runtime, images
-        self.epoch, self.best_epoch = 0, BestEpoch()
-        self.best_weights: Tensors = {}
-        self.step, self.meter = 0, Meter(images)  # Both of the epoch under way.
+    run: Run
+    backbone: Backbone
+    optimizer: Optimizer
+    scaler: torch.GradScaler | None
+    runtime: Runtime
+    meter: Meter  # Like `step`, of the epoch under way.
+    step: int = 0
+    epoch: int = 0
+    best_epoch: BestEpoch = field(default_factory=BestEpoch)
+    best_weights: Tensors = field(default_factory=dict)
 
-    def end_epoch(self, training: dict[str, float], validation: dict[str, float]) -> None:
+    def end_epoch(self, training: Figures, validation: Figures) -> None:
         """Count the epoch, and keep its weights if they are the best so far."""
         if not math.isfinite(training["loss"] + validation["loss"]):
             raise self.divergence()
-        self.epoch, self.step, self.meter = self.epoch + 1, 0, Meter(self.images)
+        self.epoch, self.step, self.meter = self.epoch + 1, 0, Meter(self.meter.images)
         if self.best_epoch.consider(self.run.config.select, self.epoch, validation):
             self.best_weights = snapshot(self.backbone.state_dict())
 

@@ -44,27 +44,15 @@ from tst_utils.training.checkpoint import (
     STORED_BYTES_A_PARAMETER,
     BestEpoch,
     CheckpointSchedule,
-    StopRequest,
     restore_checkpoint,
     save_checkpoint,
 )
 from tst_utils.training.features import LoadedRun
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import check_unchanged
-from tst_utils.training.runtime import (
-    CompileMode,
-    GraphedStep,
-    Runtime,
-    choose_compile_mode,
-    compiled,
-    explaining_out_of_memory,
-)
+from tst_utils.training.runtime import EAGER, CompileMode, Runtime, explaining_out_of_memory
 from tst_utils.training.stored_head import StoredHead, head_events, head_folder, head_to_continue
-from tst_utils.training.tracking import Meter, tagged
-
-EAGER = CompileMode()
-Figures = list[dict[str, float]]
-"""An epoch's figures by name, for each seed."""
+from tst_utils.training.tracking import Figures, Meter, log_epoch
 
 
 def main(config: HeadConfig, runtime: Runtime) -> None:
@@ -88,7 +76,7 @@ def train_head(config: HeadConfig, runtime: Runtime, trust: Trust) -> StoredHead
         config = config.resolved(run.config)
         run.model_code(trust)  # Refuses a network whose code is not trusted, before anything is changed.
         if config.code_digests():
-            try_head(config, run.load_backbone(trust).classifier.in_features, len(run.classes), runtime)
+            try_head(config, run.load_backbone(trust).width, len(run.classes), runtime)
         check_unchanged(run, config, runtime, ["train", "val"])
 
         if earlier := runtime.on_main(lambda: head_to_continue(run, config)):  # New seeds join its own.
@@ -111,11 +99,11 @@ def train(config: HeadConfig, run: Run, runtime: Runtime, trust: Trust) -> Store
     """Set up the folder and the features, and train the unfinished seeds, a group at a time."""
     # Settings. A head's kernels are small, so a graph gains nearly all that there is, and takes no time to compile.
     obstacle = "a head or a loss of your own" if config.code_digests() else None
-    compile_mode = choose_compile_mode(runtime, obstacle, wants_both=False) if config.compile else EAGER
+    compile_mode = CompileMode.choose(runtime, obstacle, wants_both=False) if config.compile else EAGER
 
     # Model: its shape, and its folder
     loaded_run = LoadedRun(run, config, runtime, trust)
-    shape = HeadShape.of(config, loaded_run.backbone.classifier.in_features, len(run.classes))
+    shape = HeadShape.of(config, loaded_run.backbone.width, len(run.classes))
     head = StoredHead(
         head_folder(run.folder, config.label),
         config,
@@ -152,21 +140,18 @@ def train(config: HeadConfig, run: Run, runtime: Runtime, trust: Trust) -> Store
 
 def train_group(trainer: HeadTrainer, compile_mode: CompileMode, head: StoredHead, run: Run) -> None:
     """Run a group of seeds to its end, with events and checkpoints, and store each seed's best weights."""
-    trainer.resume(head)
+    if (path := head.checkpoint(trainer.seeds)).exists():
+        trainer.resume(path)
     config, label = trainer.config, f"{head.name}, seeds {format_seeds(trainer.seeds)}"
     with ExitStack() as stack:
-        # Accelerate's tracker writes one curve, from the first process. Here each seed has its own, on any process.
-        folders = [str(head_events(run, head.name, seed)) for seed in trainer.seeds]
+        folders = [head_events(run, head.name, seed) for seed in trainer.seeds]
         writers = [stack.enter_context(SummaryWriter(folder, purge_step=trainer.epoch + 1)) for folder in folders]
         bar = stack.enter_context(progress(label, config.epoch_count, trainer.epoch))
-        stop = stack.enter_context(StopRequest())
-        checkpoints = CheckpointSchedule(partial(trainer.save_checkpoint, head), config.checkpoint_minutes, stop)
+        checkpoints = stack.enter_context(CheckpointSchedule(partial(trainer.save, path), config.checkpoint_minutes))
         learning = trainer.learning  # As it was when the epoch began, so that a seed's last epoch is logged too.
         for training, validation in epochs(trainer, compile_mode):
             for writer, *figures in itertools.compress(zip(writers, training, validation, strict=True), learning):
-                for tag, value in tagged(*figures).items():
-                    writer.add_scalar(tag, value, trainer.epoch)
-                writer.flush()
+                log_epoch(writer, trainer.epoch, *figures)
             learning = trainer.learning
             checkpoints.after_epoch(trainer.epoch, is_last=trainer.finished)
             loss, accuracy, ece = (fmean(own[name] for own in validation) for name in ("loss", "accuracy", "ece"))
@@ -176,12 +161,10 @@ def train_group(trainer: HeadTrainer, compile_mode: CompileMode, head: StoredHea
     trainer.save_best(head)
 
 
-def epochs(trainer: HeadTrainer, compile_mode: CompileMode = EAGER) -> Iterator[tuple[Figures, Figures]]:
+def epochs(trainer: HeadTrainer, compile_mode: CompileMode = EAGER) -> Iterator[tuple[list[Figures], list[Figures]]]:
     """Train to the end, and yield each epoch's training and validation figures. `tst calibrate` runs this loop too."""
-    objective = compiled(trainer.stack.objective) if compile_mode.kernels else trainer.stack.objective
-    step: Callable[..., Objective] = partial(train_step, trainer, objective)
-    if compile_mode.graph:
-        step = GraphedStep(step, trainer.optimizer)
+    objective = compile_mode.for_model(trainer.stack.objective)
+    step = compile_mode.for_step(partial(train_step, trainer, objective), trainer.optimizer)
     while not trainer.finished:
         with trainer.stack.training_epoch(trainer.epoch):
             training = train_epoch(trainer, step)
@@ -190,7 +173,7 @@ def epochs(trainer: HeadTrainer, compile_mode: CompileMode = EAGER) -> Iterator[
         yield training, validation
 
 
-def train_epoch(trainer: HeadTrainer, step: Callable[..., Objective]) -> Figures:
+def train_epoch(trainer: HeadTrainer, step: Callable[..., Objective]) -> list[Figures]:
     """One pass over the epoch's view, in which each seed has its own order and noise."""
     started, config, device = time.perf_counter(), trainer.config, trainer.device
     features, labels = trainer.tensors(trainer.views[trainer.epoch % len(trainer.views)])
@@ -202,7 +185,7 @@ def train_epoch(trainer: HeadTrainer, step: Callable[..., Objective]) -> Figures
         targets = send(labels.take(batch), device)
         result = step(inputs, targets, trainer.stack.draw_noise(generators, config.train_samples, batch.shape[1]))
         meter.add(result.logits, targets, loss=result.loss, **result.logged)
-    figures = meter.means_by_seed()
+    figures = meter.figures()
     return [own | {"images_per_second": len(labels) / (time.perf_counter() - started)} for own in figures]
 
 
@@ -222,7 +205,7 @@ def train_step(
 
 
 @torch.no_grad()
-def validate(trainer: HeadTrainer) -> Figures:
+def validate(trainer: HeadTrainer) -> list[Figures]:
     """Each seed's figures on the validation set."""
     config, device = trainer.config, trainer.device
     features, labels = trainer.tensors(trainer.val)
@@ -233,7 +216,7 @@ def validate(trainer: HeadTrainer) -> Figures:
         noise = trainer.stack.draw_noise(generators, config.train_samples, len(inputs))
         result = trainer.stack.objective(inputs, targets, trainer.loss, config, noise)
         meter.add(result.logits, targets, loss=result.loss, **result.logged)
-    return meter.means_by_seed()
+    return meter.figures()
 
 
 class HeadTrainer:
@@ -281,7 +264,7 @@ class HeadTrainer:
             self._on_device[id(data)] = to_device(data.values, home), to_device(data.labels, home)
         return self._on_device[id(data)]
 
-    def end_epoch(self, training: Figures, validation: Figures) -> None:
+    def end_epoch(self, training: list[Figures], validation: list[Figures]) -> None:
         """Keep each seed's weights if they are its best."""
         learning = self.learning
         self.epoch += 1
@@ -296,19 +279,14 @@ class HeadTrainer:
                 for name, tensor in weights.items():
                     self.best_weights[name][position] = tensor[position]
 
-    def _checkpoint(self, head: StoredHead) -> Path:
-        return head.checkpoints / f"from-seed-{self.seeds[0]}.safetensors"
-
-    def save_checkpoint(self, head: StoredHead) -> None:
+    def save(self, path: Path) -> None:
         info = {"epoch": self.epoch, "seeds": self.seeds, "selections": list(map(asdict, self.best_epochs))}
-        save_checkpoint(self._checkpoint(head), self.stack, {"best": self.best_weights}, self.optimizer, info)
+        save_checkpoint(path, self.stack, {"best": self.best_weights}, self.optimizer, info)
 
-    def resume(self, head: StoredHead) -> None:
-        """Go on from the group's checkpoint, if it has one."""
-        if (path := self._checkpoint(head)).exists():
-            kept, info = restore_checkpoint(path, self.stack, self.optimizer)
-            self.best_weights = {name: tensor.to(self.device) for name, tensor in kept["best"].items()}
-            self.epoch, self.best_epochs = info["epoch"], [BestEpoch(**stored) for stored in info["selections"]]
+    def resume(self, path: Path) -> None:
+        kept, info = restore_checkpoint(path, self.stack, self.optimizer)
+        self.best_weights = {name: tensor.to(self.device) for name, tensor in kept["best"].items()}
+        self.epoch, self.best_epochs = info["epoch"], [BestEpoch(**stored) for stored in info["selections"]]
 
     def save_best(self, head: StoredHead) -> None:
         for position, seed in enumerate(self.seeds):

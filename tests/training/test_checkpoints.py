@@ -113,13 +113,13 @@ def test_a_second_ctrl_c_stops_at_once_and_the_handlers_are_put_back(monkeypatch
     noted = []
 
     def press_thrice():
-        with checkpoint.StopRequest() as stop:
+        with CheckpointSchedule(print, 0):
             for echo_seconds in (60, 60, 0):
                 monkeypatch.setattr(checkpoint, "ECHO_SECONDS", echo_seconds)
                 signal.raise_signal(signal.SIGINT)
-                noted.append(stop.number)
+                noted.append(echo_seconds)
 
     with pytest.raises(KeyboardInterrupt):
         press_thrice()
-    assert noted == [signal.SIGINT] * 2
+    assert noted == [60, 60]
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler

@@ -14,6 +14,6 @@ def test_training_meter_equals_the_tally():
         meter.add(*pair)
         expecting_more.add(*pair)
     whole = tally_figures(Tally.of(ModelOutputs(logits).outcomes(labels), 10))
-    assert meter.figures() == pytest.approx({name: whole[name] for name in ("accuracy", "ece", "nll")})
+    assert meter.figures()[0] == pytest.approx({name: whole[name] for name in ("accuracy", "ece", "nll")})
     with pytest.raises(RuntimeError, match="600 images of 601"):
         expecting_more.figures()

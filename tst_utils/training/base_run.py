@@ -8,26 +8,17 @@ from tst_utils.config.names import locate_dataset, same_dataset
 from tst_utils.config.stages import BaseConfig
 from tst_utils.console import say
 from tst_utils.data.datasets import DATASETS
-from tst_utils.data.splits import (
-    Splits,
-    data_warnings,
-)
+from tst_utils.data.splits import Splits, data_warnings
 from tst_utils.errors import TstError
 from tst_utils.models.backbone import Backbone
 from tst_utils.models.build import has_its_weights, save_backbone
 from tst_utils.storage.cache import cache_root, files_digest
-from tst_utils.storage.files import file_digest, remove, remove_partial_files, require_disk
+from tst_utils.storage.files import file_digest, remove, remove_partial_files
 from tst_utils.storage.ownership import IMAGE_RECORDS, RUN, check_owner
 from tst_utils.storage.provenance import Provenance, other_settings
-from tst_utils.training.checkpoint import BestEpoch, checkpoint_info
+from tst_utils.training.checkpoint import BestEpoch, check_epochs, checkpoint_info
 from tst_utils.training.run import FREE_SETTINGS, Run, TrainingResult
-from tst_utils.training.run_images import (
-    check_same_images,
-    check_unchanged,
-    describe_split,
-    save_split,
-    source_digests,
-)
+from tst_utils.training.run_images import check_same_images, check_unchanged, describe_split, save_split, source_digests
 from tst_utils.training.runtime import Runtime
 
 MODEL_FILES = ("*config.json", "*.safetensors", "*.bin", "*.pth*")
@@ -92,7 +83,8 @@ def _differences(run: Run, config: BaseConfig, names_init: bool) -> list[str]:
         "precision": config.precision == "fp32" and not _has_all_epochs(run, config),  # After an fp16 overflow.
     }
     free = [*FREE_SETTINGS, *(name for name in is_free if is_free[name])]
-    changes = Provenance.of(config, **inputs).changes_since(run.provenance, free)
+    origin = Provenance(stored, run.code, {"init_weights": run.init_weights_digest})
+    changes = Provenance.of(config, **inputs).changes_since(origin, free)
     differences = [*(changes.settings or changes.code)]
     if changes.inputs:
         differences.append("--init-weights names other weights")
@@ -135,19 +127,14 @@ def _is_finished(run: Run, config: BaseConfig) -> bool:
 def _check_checkpoint(run: Run, config: BaseConfig) -> None:
     """Refuse a run that has no checkpoint from which to reach the last epoch."""
     folder = run.folder
-    if not run.checkpoint.exists():
-        if _has_all_epochs(run, config):
-            raise TstError(
-                f"The weights in {folder} are missing or damaged. Restore them, or train with another --out."
-            )
+    if run.checkpoint.exists():
+        info = checkpoint_info(run.checkpoint)
+        check_epochs(folder, info["epoch"] + 1 if info["step"] else info["epoch"], config.epoch_count, "--out")
+    elif _has_all_epochs(run, config):
+        raise TstError(f"The weights in {folder} are missing or damaged. Restore them, or train with another --out.")
+    else:
         raise TstError(
             f"{folder} has no checkpoint to go on from. Start a new run from its weights with --init-weights."
-        )
-    info = checkpoint_info(run.checkpoint)
-    done = info["epoch"] + 1 if info["step"] else info["epoch"]
-    if done > config.epoch_count:
-        raise TstError(
-            f"{folder} has already trained for {done} epochs. Pass --epochs {done} or more, or another --out."
         )
 
 
@@ -162,12 +149,6 @@ def is_already_trained(earlier: Run, config: BaseConfig, runtime: Runtime) -> bo
     return True
 
 
-def require_room(config: BaseConfig, earlier: Run | None, backbone: Backbone) -> None:
-    """Refuse a disk that is too small. A checkpoint is four times the weights, and is written beside the last one."""
-    weight_bytes = sum(tensor.nbytes for tensor in backbone.state_dict().values())
-    require_disk(config.folder, weight_bytes * (5 if earlier else 9), "Training")
-
-
 def begin_run(
     config: BaseConfig, earlier: Run | None, splits: Splits, files: dict[str, str], precision: str, runtime: Runtime
 ) -> Run:
@@ -176,7 +157,17 @@ def begin_run(
         check_same_images(earlier, splits, files)
     if config.dataset not in DATASETS:
         data_warnings(splits)
-    run = replace(earlier or _new_run(config, splits), config=config, files=files, code=config.code_digests())
+    run = earlier or Run(
+        config.folder,
+        config,
+        splits.classes,
+        describe_split(splits),
+        init_weights_digest=file_digest(config.init_weights) if config.init_weights else None,
+        environments=[],
+        model_files=_model_files_digest(config),
+        sources={} if splits.sets["train"].groups is None else source_digests(splits.parts),
+    )
+    run = replace(run, config=config, files=files, code=config.code_digests())
     environment = {"precision": precision, **runtime.describe()}
     if run.environments[-1:] != [environment]:
         run = replace(run, environments=[*run.environments, environment])
@@ -193,19 +184,6 @@ def begin_run(
 
     runtime.on_main(write)
     return run
-
-
-def _new_run(config: BaseConfig, splits: Splits) -> Run:
-    return Run(
-        config.folder,
-        config,
-        splits.classes,
-        describe_split(splits),
-        init_weights_digest=file_digest(config.init_weights) if config.init_weights else None,
-        environments=[],
-        model_files=_model_files_digest(config),
-        sources={} if splits.sets["train"].groups is None else source_digests(splits.parts),
-    )
 
 
 def finish_run(run: Run, backbone: Backbone, best_epoch: BestEpoch) -> Run:

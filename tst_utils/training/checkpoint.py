@@ -13,6 +13,7 @@ from typing import Any, Self
 from torch import nn
 from torch.optim import Optimizer
 
+from tst_utils.errors import TstError
 from tst_utils.machine import launcher_choices
 from tst_utils.metrics.scores import METRICS
 from tst_utils.parallel import ALONE, Processes
@@ -65,6 +66,13 @@ def restore_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer) -> tu
     return {name: snapshot(section(name, tensors)) for name in ("best", "meter")}, info
 
 
+def check_epochs(folder: Path, done: int, asked: int, folder_flag: str) -> None:
+    """Refuse to go on with a run or a head that is past the epochs `asked` for."""
+    if done > asked:
+        remedy = f"Pass --epochs {done} or more, or another {folder_flag}."
+        raise TstError(f"{folder} has already trained for {done} epochs. {remedy}")
+
+
 @dataclass
 class BestEpoch:
     """The best epoch so far, with its validation figures."""
@@ -85,49 +93,36 @@ class BestEpoch:
         return True
 
 
-class StopRequest:
-    """A context that holds back stop signals, so that training can save its state first."""
+class CheckpointSchedule:
+    """A context that calls `save` when a checkpoint is due. All of the `processes` save at the same step.
+
+    It holds back a stop signal until the next chance to save, and then raises it.
+    """
+
+    def __init__(self, save: Callable[[], None], minutes: float, processes: Processes = ALONE) -> None:
+        self._save, self._minutes, self._processes = save, minutes, processes
+        self._saved_at = self._agreed_at = time.monotonic()
+        self._steps, self._steps_apart = 0, 1
+        self._signal, self._signalled_at = 0, 0.0
+        self._launcher = os.getppid() if launcher_choices().launched else None
 
     def __enter__(self) -> Self:
-        self._number, self._since = 0, 0.0
-        self._launcher = os.getppid() if launcher_choices().launched else None
         on_main_thread = threading.current_thread() is threading.main_thread()
         heeded = [number for number in STOP_SIGNALS if signal.getsignal(number) not in (signal.SIG_IGN, None)]
-        self._handlers = {number: signal.signal(number, self._note) for number in heeded if on_main_thread}
+        self._handlers = {number: signal.signal(number, self._hold_back) for number in heeded if on_main_thread}
         return self
-
-    def _note(self, number: int, frame: Any) -> None:
-        if not self._number:
-            self._number, self._since = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._since > ECHO_SECONDS:
-            raise KeyboardInterrupt(number)
-
-    @property
-    def number(self) -> int:
-        """The signal that has come, or 0."""
-        # With one process, `accelerate launch` dies of SIGTERM without passing it on.
-        orphaned = self._launcher is not None and os.getppid() != self._launcher
-        return self._number or (signal.SIGTERM if orphaned else 0)
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
-        if self._number and error is None:
-            raise KeyboardInterrupt(self._number)
+        if self._signal and error is None:
+            raise KeyboardInterrupt(self._signal)
 
-
-class CheckpointSchedule:
-    """Calls `save` when a checkpoint is due, and on a stop signal, which it then raises.
-
-    All of the `processes` save at the same step.
-    """
-
-    def __init__(
-        self, save: Callable[[], None], minutes: float, stop: StopRequest, processes: Processes = ALONE
-    ) -> None:
-        self._save, self._minutes, self._stop, self._processes = save, minutes, stop, processes
-        self._saved_at = self._agreed_at = time.monotonic()
-        self._steps, self._steps_apart = 0, 1
+    def _hold_back(self, number: int, frame: Any) -> None:
+        if not self._signal:
+            self._signal, self._signalled_at = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._signalled_at > ECHO_SECONDS:
+            raise KeyboardInterrupt(number)
 
     @property
     def is_due(self) -> bool:
@@ -149,7 +144,9 @@ class CheckpointSchedule:
         self._agree(epoch == 1 or is_last or self.is_due)
 
     def _agree(self, is_due: bool) -> None:
-        votes, signals = zip(*self._processes.gather((is_due, self._stop.number)), strict=True)
+        if self._launcher not in (None, os.getppid()):  # With one process, it dies of SIGTERM without passing it on.
+            self._hold_back(signal.SIGTERM, None)
+        votes, signals = zip(*self._processes.gather((is_due, self._signal)), strict=True)
         if any(votes) or any(signals):
             self._save()
             self._saved_at = time.monotonic()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from tst_utils.config.stages import RECIPES, BaseConfig, Recipe
 from tst_utils.console import duration, say
+from tst_utils.data.splits import Splits
 from tst_utils.models.backbone import Backbone
 from tst_utils.models.devices import DTYPES, autocast
 from tst_utils.training.runtime import Runtime
@@ -94,23 +95,17 @@ def orthogonalised(update: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def say_expected_time(
-    config: BaseConfig,
-    backbone: Backbone,
-    images: int,
-    validation_images: int,
-    done: int,
-    precision: str,
-    runtime: Runtime,
+    config: BaseConfig, backbone: Backbone, splits: Splits, done: int, precision: str, runtime: Runtime
 ) -> None:
     """Say how long the epochs after the first `done` will take, from a trial that leaves the backbone as it was.
 
     All processes must call this, since a network's layers may exchange statistics.
     """
-    recipe = config.full_recipe
+    recipe, images = config.full_recipe, len(splits.sets["train"])
     if done >= recipe.epochs:
         return
     piece = math.ceil(min(recipe.batch_size, images) / (runtime.world * config.grad_accum))
-    passes = (images + validation_images / 3) / runtime.world  # A forward pass is a third of the work.
+    passes = (images + len(splits.sets["val"]) / 3) / runtime.world  # A forward pass is a third of the work.
     epoch_seconds = passes * _seconds_an_image(backbone, piece, precision, runtime)
     total = (recipe.epochs - done) * epoch_seconds
     say(f"Expect about {duration(total)} until epoch {recipe.epochs}.")

@@ -10,7 +10,6 @@ from tst_utils.errors import TstError, checking, reading
 from tst_utils.parallel import ALONE, Processes
 from tst_utils.plugins import NO_TRUST, Trust
 from tst_utils.storage.formats import RUN_FORMAT
-from tst_utils.storage.provenance import Provenance
 from tst_utils.storage.stored_code import StoredCode, stored_code
 
 if TYPE_CHECKING:
@@ -18,16 +17,19 @@ if TYPE_CHECKING:
     from tst_utils.models.backbone import Backbone
 
 # These say where and how a run computes, not what: they may change when it goes on.
-FREE_SETTINGS = (
-    "out",
-    "data_dir",
-    "cache_dir",
-    "grad_accum",
-    "compile",
-    "skip_damaged",
-    "as_is",
-    "epochs",
-    "checkpoint_minutes",
+FREE_IN_BOTH_STAGES = ("data_dir", "cache_dir", "compile", "epochs", "checkpoint_minutes")
+FREE_SETTINGS = (*FREE_IN_BOTH_STAGES, "out", "grad_accum", "skip_damaged", "as_is")
+# The fields of `Run` that follow its settings in config.yaml, in that file's order.
+RECORDED = (
+    "trained",
+    "environments",
+    "init_weights_digest",
+    "split",
+    "sources",
+    "files",
+    "model_files",
+    "code",
+    "classes",
 )
 
 
@@ -74,42 +76,19 @@ class Run:
             )
         record = RUN_FORMAT.read(path)
         with checking(path):
-            return cls(
-                folder,
-                BaseConfig.from_dict(record["settings"]),
-                check_classes(record["classes"]),
-                record["split"],
-                record["init_weights_digest"],
-                record["environments"],
-                TrainingResult(**record["trained"]) if record["trained"] else None,
-                record["files"],
-                record["model_files"],
-                record["code"],
-                dict(record["sources"]),
-            )
+            facts = {name: record[name] for name in RECORDED}
+            facts["classes"], facts["sources"] = check_classes(facts["classes"]), dict(facts["sources"])
+            facts["trained"] = TrainingResult(**facts["trained"]) if facts["trained"] else None
+            return cls(folder, BaseConfig.from_dict(record["settings"]), **facts)
 
     @classmethod
     def find(cls, folder: Path) -> "Run | None":
         return cls.open(folder) if holds_a_run(folder) else None
 
     def save(self) -> None:
-        record = {
-            "settings": self.config.to_dict(),
-            "trained": self.trained and vars(self.trained),
-            "environments": self.environments,
-            "init_weights_digest": self.init_weights_digest,
-            "split": self.split,
-            "sources": self.sources,
-            "files": self.files,
-            "model_files": self.model_files,
-            "code": self.code,
-            "classes": list(self.classes),
-        }
-        RUN_FORMAT.write(self.folder / RUN_RECORD, record)
-
-    @property
-    def provenance(self) -> Provenance:
-        return Provenance(self.config, self.code, {"init_weights": self.init_weights_digest, **self.files})
+        facts = {name: getattr(self, name) for name in RECORDED}
+        facts["classes"], facts["trained"] = list(self.classes), self.trained and vars(self.trained)
+        RUN_FORMAT.write(self.folder / RUN_RECORD, {"settings": self.config.to_dict(), **facts})
 
     @property
     def checkpoint(self) -> Path:

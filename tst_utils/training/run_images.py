@@ -14,7 +14,6 @@ from tst_utils.config.names import RUN_RECORD
 from tst_utils.config.stages import BaseConfig, Locations
 from tst_utils.console import Note, Notes, warn
 from tst_utils.data.datasets import DATASETS
-from tst_utils.data.images import ImageSet
 from tst_utils.data.listing import refuse_few_groups, refuse_twin_classes
 from tst_utils.data.preprocessing import Geometry, Preprocessing
 from tst_utils.data.splits import (
@@ -37,7 +36,6 @@ from tst_utils.errors import NotAvailable, TstError, reading
 from tst_utils.parallel import Processes
 from tst_utils.storage.files import digest, write_atomically
 from tst_utils.storage.ownership import RUN_SPLIT, SEEN, TRAINED_ON
-from tst_utils.storage.provenance import Provenance
 from tst_utils.training.run import Run
 
 # The splits
@@ -47,15 +45,13 @@ def training_splits(
     config: BaseConfig, earlier: Run | None, access: DatasetLoader, parts: dict[str, Part], geometry: Geometry
 ) -> tuple[Splits, dict[str, str]]:
     """The splits to train on, and the digests of their files. A new run on a user's data gets splits by groups."""
+    parts, classes = (stored_parts(earlier, parts), earlier.classes) if earlier else (parts, fitted_classes(parts))
     if earlier or config.dataset in DATASETS:
-        parts, classes = (stored_parts(earlier, parts), earlier.classes) if earlier else (parts, fitted_classes(parts))
         files = access.digests(parts)
         return access.load(config.dataset, parts, geometry, classes), files
     refuse_few_groups([part.source for part in parts.values()], config.group_column)
     refuse_twin_classes(() if config.as_is else classes_of(list(parts.values())))
-    splits = with_groups(
-        access.load(config.dataset, parts, geometry, fitted_classes(parts)), _inherited_signatures(config)
-    )
+    splits = with_groups(access.load(config.dataset, parts, geometry, classes), _inherited_signatures(config))
     splits = cut_by_groups(splits, config.split_seed)
     note_groups(splits, Notes().warn)
     left_out = shared_with_earlier(splits)
@@ -71,14 +67,11 @@ def training_splits(
 
 def describe_split(splits: Splits) -> dict[str, dict[str, Any]]:
     """The value of `Run.split` for these splits."""
-    return {
-        name: {
-            "images": len(images),
-            "rows": digest(splits.parts[name].rows.data, images.labels.data),
-            "pixels": images.digest,
-        }
-        for name, images in splits.sets.items()
-    }
+    described = {}
+    for name, images in splits.sets.items():
+        rows = digest(splits.parts[name].rows.data, images.labels.data)
+        described[name] = {"images": len(images), "rows": rows, "pixels": images.digest}
+    return described
 
 
 def source_digests(parts: dict[str, Part]) -> dict[str, str]:
@@ -168,7 +161,7 @@ def check_same_images(run: Run, splits: Splits, files: dict[str, str], names: Co
 
 def _edited_splits(run: Run, files: dict[str, str], names: Collection[str]) -> list[str]:
     """The splits whose files are not known to be the run's. Their pixels may still be the same."""
-    return Provenance(inputs={name: files[name] for name in names}).changes_since(run.provenance).inputs
+    return [name for name in names if files[name] != run.files.get(name)]
 
 
 def differing(run: Run, splits: Splits, aspect: str, names: Collection[str] = SPLITS) -> list[str]:
@@ -193,16 +186,10 @@ def recorded_signatures(folder: Path) -> dict[str, ImageSignatures]:
             for key, values in stored.items():
                 role, _, kind = key.partition("_")
                 signatures.setdefault(role, {})[kind] = values
-    if (fingerprints := _training_fingerprints(folder)) is not None:
-        signatures.setdefault("train", {})["fingerprints"] = fingerprints
+    if (path := folder / TRAINED_ON).exists():
+        with reading(path):
+            signatures.setdefault("train", {})["fingerprints"] = np.load(path)
     return signatures
-
-
-def _training_fingerprints(folder: Path) -> np.ndarray | None:
-    if not (path := folder / TRAINED_ON).exists():
-        return None
-    with reading(path):
-        return np.load(path)
 
 
 def _inherited_signatures(config: BaseConfig) -> dict[str, ImageSignatures]:
@@ -232,16 +219,14 @@ def with_groups_of_run(run: Run, splits: Splits, access: DatasetLoader, note: No
             )
         seen = found or seen
     geometry = stored_geometry(run.config.dataset, run_geometry(run))
-    own = [signatures_of(splits, name, _as_stored(run, splits, name, access).blocks(geometry)) for name in splits.sets]
+    own = []
+    for name, images in splits.sets.items():
+        # Traces of built-in data have the data's size, and not the model's.
+        if images.store.shape[1:3] != geometry.size and geometry != run_geometry(run):
+            part = splits.parts[name]
+            images = part.source.load(part.rows, geometry, access.cache)[0]
+        own.append(signatures_of(splits, name, images.blocks(geometry)))
     return with_groups(splits, seen, own)
-
-
-def _as_stored(run: Run, splits: Splits, name: str, access: DatasetLoader) -> ImageSet:
-    """A split at the size of the run's traces. For built-in data that is the data's size, and not the model's."""
-    geometry, part = stored_geometry(run.config.dataset, run_geometry(run)), splits.parts[name]
-    if splits.sets[name].store.shape[1:3] == geometry.size or geometry == run_geometry(run):
-        return splits.sets[name]
-    return part.source.load(part.rows, geometry, access.cache)[0]
 
 
 def _signatures_from_data(run: Run, given: Splits, access: DatasetLoader) -> dict[str, ImageSignatures] | None:
@@ -261,7 +246,7 @@ def without_copies(run: Run, splits: Splits, note: Note) -> Splits:
     leaks = np.isin(val, train).sum() + np.isin(test, np.union1d(train, val)).sum()
     if leaks and run.config.dataset not in DATASETS:
         note(f"Identical images in two splits flatter the figures ({leaks:,} found). A new run keeps them together.")
-    if (trained_on := _training_fingerprints(run.folder)) is None:
+    if (trained_on := recorded_signatures(run.folder).get("train", {}).get("fingerprints")) is None:
         return splits
     spare = np.isin(val, np.union1d(trained_on, train)) | repeated_in_val(splits)
     if spare.all():

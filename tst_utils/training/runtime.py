@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from importlib import metadata
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from accelerate import PartialState
@@ -147,27 +147,36 @@ class CompileMode(NamedTuple):
     graph: bool = False
     """Replay a whole step as one CUDA graph."""
 
+    @classmethod
+    def choose(cls, runtime: Runtime, no_graph_for: str | None, wants_both: bool) -> Self:
+        """The speed-ups that this device allows.
+
+        `no_graph_for` names what a graph could not replay, if there is such a thing. Unless it `wants_both`, a step
+        that gets a graph is not compiled.
+        """
+        graph = runtime.on_gpu and not no_graph_for
+        kernels = has_compiler(runtime) and (wants_both or not graph)
+        if kernels or graph:
+            say(f"--compile uses {' and '.join(['torch.compile'] * kernels + ['a CUDA graph'] * graph)}.")
+        else:
+            warn(
+                f"--compile changes nothing here. Triton, its compiler, needs compute capability 8.0, which the "
+                f"{runtime.device_name} lacks, and a CUDA graph does not go with {no_graph_for}."
+            )
+        return cls(kernels, graph)
+
+    def for_model(self, model: Callable[..., Any]) -> Any:
+        return compiled(model) if self.kernels else model
+
+    def for_step(self, step: Callable[..., T], optimizer: torch.optim.Optimizer) -> Callable[..., T]:
+        return GraphedStep(step, optimizer) if self.graph else step
+
+
+EAGER = CompileMode()
+
 
 def has_compiler(runtime: Runtime) -> bool:
     return not runtime.on_gpu or torch.cuda.get_device_capability(runtime.device) >= TRITON_FROM
-
-
-def choose_compile_mode(runtime: Runtime, no_graph_for: str | None, wants_both: bool) -> CompileMode:
-    """The speed-ups that this device allows.
-
-    `no_graph_for` names what a graph could not replay, if there is such a thing. Unless it `wants_both`, a step that
-    gets a graph is not compiled.
-    """
-    graph = runtime.on_gpu and not no_graph_for
-    kernels = has_compiler(runtime) and (wants_both or not graph)
-    if kernels or graph:
-        say(f"--compile uses {' and '.join(['torch.compile'] * kernels + ['a CUDA graph'] * graph)}.")
-    else:
-        warn(
-            f"--compile changes nothing here. Triton, its compiler, needs compute capability 8.0, which the "
-            f"{runtime.device_name} lacks, and a CUDA graph does not go with {no_graph_for}."
-        )
-    return CompileMode(kernels, graph)
 
 
 def compiled(function: Callable[..., Any]) -> Any:

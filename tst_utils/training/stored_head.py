@@ -20,21 +20,11 @@ from tst_utils.storage.formats import HEAD_FORMAT
 from tst_utils.storage.provenance import Changes, Provenance, other_settings
 from tst_utils.storage.stored_code import StoredCode, stored_code
 from tst_utils.storage.tensors import load_tensors
-from tst_utils.training.checkpoint import checkpoint_info
-from tst_utils.training.run import Run
+from tst_utils.training.checkpoint import check_epochs, checkpoint_info
+from tst_utils.training.run import FREE_IN_BOTH_STAGES, Run
 
 HEAD_RECORD = "config.yaml"
-FREE_SETTINGS = (
-    "base",
-    "data_dir",
-    "cache_dir",
-    "precision",
-    "seeds",
-    "epochs",
-    "name",
-    "compile",
-    "checkpoint_minutes",
-)
+FREE_SETTINGS = (*FREE_IN_BOTH_STAGES, "base", "name", "precision", "seeds")
 
 
 @dataclass(frozen=True)
@@ -61,16 +51,15 @@ class StoredHead:
     def find(cls, folder: Path) -> "StoredHead | None":
         return cls.open(folder) if (folder / HEAD_RECORD).exists() else None
 
-    def changes(self, run: Run, asked: HeadConfig) -> Changes:
-        """What differs between the stored head and one that is `asked` for on the run's present weights."""
-        stored = Provenance(self.config, self.code, {"base": self.base_digest})
-        return Provenance.of(asked, base=run.weights_digest).changes_since(stored, FREE_SETTINGS)
+    def changes(self, asked: HeadConfig) -> Changes:
+        """The settings and the code that differ between the stored head and one that is `asked` for."""
+        return Provenance.of(asked).changes_since(Provenance(self.config, self.code), FREE_SETTINGS)
 
     def why_outdated(self, run: Run, asked: HeadConfig | None = None) -> str | None:
         """The reason to train it again, if any. Its code is compared with that `asked` for, or else with its files."""
         if self.base_digest != run.weights_digest:
             return "it was trained on earlier weights of the base model"
-        if self.changes(run, asked).code if asked else any(code.is_edited for code in self.stored_code.values()):
+        if self.changes(asked).code if asked else any(code.is_edited for code in self.stored_code.values()):
             return "its code has changed since it was trained"
         return None
 
@@ -96,9 +85,11 @@ class StoredHead:
     def seed_file(self, seed: int) -> Path:
         return self.folder / f"seed-{seed}.safetensors"
 
-    @property
-    def checkpoints(self) -> Path:
-        return self.folder / "checkpoints"
+    def checkpoint(self, seeds: Sequence[int]) -> Path:
+        return self.folder / "checkpoints" / f"from-seed-{seeds[0]}.safetensors"
+
+    def checkpoint_infos(self) -> list[dict[str, Any]]:
+        return [checkpoint_info(file) for file in sorted(self.folder.glob("checkpoints/*.safetensors"))]
 
     def seed_info(self) -> dict[int, dict[str, Any]]:
         """By seed, the `epochs` and the best epoch (`selection`) that are stored with its weights."""
@@ -113,7 +104,7 @@ class StoredHead:
     def groups_to_train(self, most_seeds: int, processes: int) -> list[tuple[int, ...]]:
         """The unfinished seeds, in groups that train as one model. Seeds that share a checkpoint stay together."""
         left = set(self.unfinished())
-        begun = [tuple(checkpoint_info(file)["seeds"]) for file in sorted(self.checkpoints.glob("*.safetensors"))]
+        begun = [tuple(info["seeds"]) for info in self.checkpoint_infos()]
         new = sorted(left.difference(*begun))
         size = min(most_seeds, max(1, math.ceil(len(new) / processes)))
         going_on = [seeds for seeds in begun if left & set(seeds)]
@@ -158,27 +149,22 @@ def head_to_continue(run: Run, config: HeadConfig) -> StoredHead | None:
     folder = head_folder(run.folder, config.label)
     if (head := StoredHead.find(folder)) is None:
         return None
-    checkpoints = [checkpoint_info(file) for file in head.checkpoints.glob("*.safetensors")]
-    if not (checkpoints or head.seed_info()):
+    done = [info["epoch"] for info in head.checkpoint_infos()] + [info["epochs"] for info in head.seed_info().values()]
+    if not done:
         return None  # It failed in its first epoch: the settings that mend it are welcome.
-    changes = head.changes(run, config)
-    if changes.settings and not changes.inputs:  # A head of earlier weights gives way, whatever its settings.
-        raise other_settings(folder, changes.settings, "--name")
+    # A head of earlier weights gives way, whatever its settings.
+    if head.base_digest == run.weights_digest and (differences := head.changes(config).settings):
+        raise other_settings(folder, differences, "--name")
     if cause := head.why_outdated(run, config):
         _put_aside(run, head, cause)
         return None
-    done = max([info["epoch"] for info in checkpoints] + [info["epochs"] for info in head.seed_info().values()])
-    if config.epoch_count < done:
-        raise TstError(
-            f"{folder} has already trained for {done} epochs. Pass --epochs {done} or more, or another --name."
-        )
+    check_epochs(folder, max(done), config.epoch_count, "--name")
     return head
 
 
 def _put_aside(run: Run, head: StoredHead, cause: str) -> None:
-    aside = next(
-        place for place in numbered(run.folder / "outdated-heads" / head.base_digest / head.name) if not place.exists()
-    )
+    places = numbered(run.folder / "outdated-heads" / head.base_digest / head.name)
+    aside = next(place for place in places if not place.exists())
     aside.parent.mkdir(parents=True, exist_ok=True)
     head.folder.rename(aside)
     if (events := head_events(run, head.name, 0).parent).exists():

@@ -1,11 +1,11 @@
 """An epoch's figures: collecting them on the device, and their way to TensorBoard and back."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.tensorboard import SummaryWriter
 
 from tst_utils.config.stages import DEFAULT_BINS
 from tst_utils.metrics.outcomes import Outcomes
@@ -13,6 +13,8 @@ from tst_utils.metrics.scores import Tally, accuracy, expected_error
 from tst_utils.models.losses import log_probabilities, of_true_class
 from tst_utils.parallel import ALONE, Processes
 
+Figures = dict[str, float]
+"""One model's means over an epoch, by name."""
 Curves = dict[str, dict[int, float]]
 """Values by tag and epoch."""
 
@@ -22,7 +24,7 @@ class Meter:
 
     def __init__(self, images: int) -> None:
         """Make room for the `images` of all processes."""
-        self._images, self._added = images, 0
+        self.images, self._added = images, 0
         # Allocated once: a small tensor kept from every step splits the heap, and memory grows by a step's logits.
         self._columns: dict[str, Tensor] = {}
 
@@ -38,7 +40,7 @@ class Meter:
         start, self._added = self._added, self._added + top.shape[-1]
         for name, values in columns.items():
             if name not in self._columns:
-                self._columns[name] = top.new_empty(*top.shape[:-1], self._images)
+                self._columns[name] = top.new_empty(*top.shape[:-1], self.images)
             self._columns[name][..., start : self._added] = values
 
     def columns(self, processes: Processes = ALONE) -> dict[str, np.ndarray]:
@@ -47,31 +49,24 @@ class Meter:
         shares = [share for share in processes.gather(added) if share]
         return {name: np.concatenate([share[name] for share in shares], -1) for name in shares[0]}
 
-    def figures(self, processes: Processes = ALONE) -> dict[str, np.ndarray]:
-        """Means over the images that all processes added, and their ECE."""
-        columns = {name: column.astype(np.float64) for name, column in self.columns(processes).items()}
+    def figures(self, processes: Processes = ALONE) -> list[Figures]:
+        """The means and the ECE of the images that all processes added: for each seed of a stack, or for one model."""
+        columns = {name: np.atleast_2d(column).astype(float) for name, column in self.columns(processes).items()}
         confidence = np.nan_to_num(np.exp(columns.pop("top")))
-        if confidence.shape[-1] != self._images:
-            raise RuntimeError(f"Counted {confidence.shape[-1]} images of {self._images}")
+        if confidence.shape[-1] != self.images:
+            raise RuntimeError(f"Counted {confidence.shape[-1]} images of {self.images}")
         outcomes = Outcomes(confidence, columns["accuracy"], columns["nll"], brier=np.zeros_like(confidence))
         tally = Tally.of(outcomes, DEFAULT_BINS)
         means = {name: column.mean(-1) for name, column in columns.items()}
-        return means | {"accuracy": accuracy(tally), "ece": expected_error(tally)}
-
-    def means(self, processes: Processes = ALONE) -> dict[str, float]:
-        """The figures of a single model."""
-        return {name: float(value) for name, value in self.figures(processes).items()}
-
-    def means_by_seed(self) -> list[dict[str, float]]:
-        """The figures of each seed in a stack."""
-        figures = self.figures()
-        return [dict(zip(figures, map(float, values), strict=True)) for values in zip(*figures.values(), strict=True)]
+        means |= {"accuracy": accuracy(tally), "ece": expected_error(tally)}
+        return [{name: float(values[seed]) for name, values in means.items()} for seed in range(len(confidence))]
 
 
-def tagged(training: Mapping[str, float], validation: Mapping[str, float]) -> dict[str, float]:
-    """An epoch's figures by their tags in TensorBoard."""
-    parts = {"train": training, "val": validation}
-    return {f"{part}/{name}": value for part in parts for name, value in parts[part].items()}
+def log_epoch(writer: SummaryWriter, epoch: int, training: Figures, validation: Figures) -> None:
+    for part, figures in (("train", training), ("val", validation)):
+        for name, value in figures.items():
+            writer.add_scalar(f"{part}/{name}", value, epoch)
+    writer.flush()
 
 
 def read_curves(folder: Path) -> Curves:
