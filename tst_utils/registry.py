@@ -81,6 +81,8 @@ CALIBRATORS = Registry(
     },
     retired={"feature-temperature": "calibrators.retired:FeatureTemperature"},
 )
+SCALINGS = (BASE_MODEL, TEMPERATURE, "vector-scaling", "matrix-scaling", "matrix-scaling-loose")
+"""The calibrators that `tst calibrate` always tries."""
 HEADS = Registry(
     "method",
     {

@@ -3,8 +3,9 @@ import pytest
 from helpers import overconfident_logits
 
 from tst_utils.calibrators.base import FitInputs, given_logits, outcomes_of
-from tst_utils.calibrators.selection import SCALINGS, cross_validate, fit_each
+from tst_utils.calibrators.selection import cross_validate, fit_each
 from tst_utils.data.feature_set import FeatureSet
+from tst_utils.registry import SCALINGS
 
 
 def cross_validated(logits, labels):

@@ -12,10 +12,7 @@ from tst_utils.data.feature_set import FeatureSet, in_chunks
 from tst_utils.data.groups import mean_of_each, one_of_each, random_order, rows_with
 from tst_utils.metrics.intervals import Gain
 from tst_utils.plugins import PROBE_IMAGES
-from tst_utils.registry import BASE_MODEL, TEMPERATURE
 
-SCALINGS = (BASE_MODEL, TEMPERATURE, "vector-scaling", "matrix-scaling", "matrix-scaling-loose")
-"""The candidates that are always tried."""
 FOLDS, FOLDS_OF_MANY = 5, 2
 MANY_IMAGES, MANY_LOGITS = 10_000, 1_000_000
 TRIFLE = 0.002  # As a share of the NLL.

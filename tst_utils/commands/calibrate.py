@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from tst_utils.calibrators.base import check_offered, given_logits, inputs_offered
-from tst_utils.calibrators.selection import SCALINGS
 from tst_utils.commands.calibrate_fit import (
     CalibrationFeatures,
     Choice,
@@ -41,7 +40,7 @@ from tst_utils.evaluation.decision_metrics import DecisionMetrics
 from tst_utils.evaluation.results import Evaluation, write_results
 from tst_utils.evaluation.scoring import EvaluationSets, Predictor, score_models
 from tst_utils.parallel import ALONE, Processes
-from tst_utils.registry import SHIFT_TEMPERATURE
+from tst_utils.registry import SCALINGS, SHIFT_TEMPERATURE
 from tst_utils.report.html import check_replaceable, has_matplotlib, write_page
 from tst_utils.report.tables import headline_tables
 from tst_utils.serving.folder import read_record

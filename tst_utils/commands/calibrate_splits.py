@@ -14,7 +14,7 @@ from tst_utils.console import Notes, ignore
 from tst_utils.data.classes import match_classes, match_further, outputs_by_name
 from tst_utils.data.groups import NO_GROUPS, TEST_FRACTION, stratified_split
 from tst_utils.data.images import ArraySource, ImageSet
-from tst_utils.data.listing import refuse_few_groups, refuse_twin_classes
+from tst_utils.data.labelled_data import refuse_few_groups, refuse_twin_classes
 from tst_utils.data.splits import (
     DatasetLoader,
     Part,

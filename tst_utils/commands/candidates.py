@@ -9,7 +9,7 @@ import numpy as np
 
 from tst_utils.calibrators.base import CalibratedClassifier, FitInputs, LastLayer, fit_calibrator
 from tst_utils.calibrators.networks import Ensemble
-from tst_utils.calibrators.selection import SCALINGS, Candidates, CVResult, Folds, fit_each, out_of_fold
+from tst_utils.calibrators.selection import Candidates, CVResult, Folds, fit_each, out_of_fold
 from tst_utils.config.commands import CalibrateConfig
 from tst_utils.config.names import row_name
 from tst_utils.config.stages import HeadConfig
@@ -19,7 +19,7 @@ from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.groups import one_of_each, stratified_sample, stratified_split
 from tst_utils.data.images import ImageSet
 from tst_utils.models.heads import HeadShape, HeadStack, TstHead
-from tst_utils.registry import ENSEMBLE, FIRST_SEED, SHIFT_TEMPERATURE
+from tst_utils.registry import ENSEMBLE, FIRST_SEED, SCALINGS, SHIFT_TEMPERATURE
 from tst_utils.scripts.train_head import HeadTrainer, epochs
 from tst_utils.training.features import FeatureStore
 from tst_utils.training.runtime import Runtime, explaining_out_of_memory

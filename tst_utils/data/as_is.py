@@ -17,8 +17,8 @@ from tst_utils.data.folders import FolderScan, files_by_split
 from tst_utils.data.hub import image_column_type, read_hub, read_parquet, split_of_shard
 from tst_utils.data.image_tables import RowLabels, find_labels, listed_files, path_column, read_image_arrays
 from tst_utils.data.images import ImageFiles
+from tst_utils.data.labelled_data import LabelledData
 from tst_utils.data.labels import refuse_unlabelled
-from tst_utils.data.listing import LabelledData
 from tst_utils.data.pixels import has_image_suffix
 from tst_utils.data.tables import ARRAY_SUFFIXES, read_table
 from tst_utils.data.vocabulary import LABEL_COLUMNS, SPLIT_NAMES, TRUTH_COLUMNS

@@ -10,7 +10,7 @@ from tst_utils.config.names import printable
 from tst_utils.data.folders import FolderScan, are_batches, read_class_folders
 from tst_utils.data.hub import holds_images, read_parquet
 from tst_utils.data.image_tables import add_group_ids, read_image_list
-from tst_utils.data.listing import LabelledData, NoLabels
+from tst_utils.data.labelled_data import LabelledData, NoLabels
 from tst_utils.data.pixels import entries, is_image
 from tst_utils.data.tables import TABLE_SUFFIXES, format_suffix, read_table
 from tst_utils.data.vocabulary import IMAGES_FOLDERS, SPLITS, split_named, words_of

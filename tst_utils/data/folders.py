@@ -10,7 +10,7 @@ from pathlib import Path
 from tst_utils.config.inputs import DataSettings
 from tst_utils.config.names import is_utf8, printable
 from tst_utils.data.classes import case_twins
-from tst_utils.data.listing import LabelledData, LabelledFiles, NoLabels, file_source
+from tst_utils.data.labelled_data import LabelledData, LabelledFiles, NoLabels, file_source
 from tst_utils.data.pixels import entries, walk
 from tst_utils.data.vocabulary import (
     COUNTER_WORDS,

@@ -15,7 +15,7 @@ from tst_utils.config.inputs import DataSettings
 from tst_utils.console import warn
 from tst_utils.data.image_tables import RowReader, read_rows
 from tst_utils.data.images import StoredImages
-from tst_utils.data.listing import LabelledData
+from tst_utils.data.labelled_data import LabelledData
 from tst_utils.data.pixels import Encoded
 from tst_utils.data.tables import from_arrow
 from tst_utils.data.vocabulary import IMAGE_COLUMNS, LABEL_COLUMNS, SPLIT_NAMES, distinct_names, split_named

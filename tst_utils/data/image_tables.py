@@ -21,8 +21,8 @@ from tst_utils.data.classes import Numbering, case_twins, number_classes
 from tst_utils.data.columns import Column, Table, names_of, row_of
 from tst_utils.data.groups import group_columns
 from tst_utils.data.images import ImageArray, ImageFiles, Source, StoredImages
+from tst_utils.data.labelled_data import LabelledData, NoLabels, group_ids
 from tst_utils.data.labels import SEVERAL, from_one_hot, label_columns, labels_in, missing_labels, refuse_unlabelled
-from tst_utils.data.listing import LabelledData, NoLabels, group_ids
 from tst_utils.data.pixels import each_image, has_image_suffix
 from tst_utils.data.tables import read_arrays, read_table
 from tst_utils.data.vocabulary import (

@@ -15,7 +15,7 @@ from tst_utils.data.folder_tables import has_metadata, read_folder
 from tst_utils.data.hub import holds_images, read_hub, read_parquet
 from tst_utils.data.image_tables import read_image_arrays, read_image_list
 from tst_utils.data.images import Source
-from tst_utils.data.listing import LabelledData, file_source, number_groups
+from tst_utils.data.labelled_data import LabelledData, file_source, number_groups
 from tst_utils.data.pixels import image_files
 from tst_utils.data.tables import ARRAY_SUFFIXES
 from tst_utils.data.vocabulary import SPLITS

@@ -14,7 +14,7 @@ from tst_utils.config.names import RUN_RECORD
 from tst_utils.config.stages import BaseConfig, Locations
 from tst_utils.console import Note, Notes, warn
 from tst_utils.data.datasets import DATASETS
-from tst_utils.data.listing import refuse_few_groups, refuse_twin_classes
+from tst_utils.data.labelled_data import refuse_few_groups, refuse_twin_classes
 from tst_utils.data.preprocessing import Geometry, Preprocessing
 from tst_utils.data.splits import (
     DatasetLoader,
