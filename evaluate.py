@@ -65,9 +65,9 @@ def evaluate_run(run: Run, config: EvalConfig, runtime: Runtime, trust: Trust) -
     check_requests(run, config, heads)
     loaded_run = LoadedRun(run, config, runtime, trust, for_testing=True)
     notes.lines += loaded_run.notes.lines
-    dataset, splits, access, geometry = run.config.dataset, loaded_run.splits, loaded_run.access, loaded_run.geometry
-    ood = load_ood(dataset, config.ood, access, geometry, notes.warn)
-    shift_name, shift = load_shift(dataset, config.shift, config.corruptions, splits, access, geometry, notes.warn)
+    dataset, splits, loader, geometry = run.config.dataset, loaded_run.splits, loaded_run.loader, loaded_run.geometry
+    ood = load_ood(dataset, config.ood, loader, geometry, notes.warn)
+    shift_name, shift = load_shift(dataset, config.shift, config.corruptions, splits, loader, geometry, notes.warn)
 
     # Fit: each calibrator on the validation set. The base model and the heads are taken as they are.
     predictors = run_predictors(loaded_run, heads, config, notes.warn)

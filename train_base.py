@@ -77,8 +77,8 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
     compile_mode = CompileMode.choose(runtime, obstacle, wants_both=True) if config.compile else EAGER
 
     # Data: the files and their classes. The images are decoded below, at the size that the model takes.
-    access = DatasetLoader.of(config, runtime)
-    parts = access.divide(config.dataset, access.sources(config.dataset), by_groups=not earlier)
+    loader = DatasetLoader.of(config, runtime)
+    parts = loader.divide(config.dataset, loader.sources(config.dataset), by_groups=not earlier)
     classes = earlier.classes if earlier else fitted_classes(parts)
     if len(classes) < 2:
         raise TstError(f"{config.dataset} has a single class, '{classes[0]}'. A classifier needs at least two.")
@@ -94,7 +94,7 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
     require_disk(config.folder, weight_bytes * (5 if earlier else 9), "Training")
 
     # Images
-    splits, files = training_splits(config, earlier, access, parts, backbone.preprocessing.geometry)
+    splits, files = training_splits(config, earlier, loader, parts, backbone.preprocessing.geometry)
     run = begin_run(config, earlier, splits, files, precision, runtime)
     train_set, val_set = (
         Batches(images, backbone.preprocessing, runtime.home_for(images.store.nbytes), device)

@@ -113,7 +113,7 @@ def transform(preprocessing: Preprocessing, training: bool) -> transforms.Compos
 
 def training_rate(run: Run, stage: int, batch: int, steps: int) -> float:
     """Images a second on a GPU, over `steps` steps, after as many to warm up."""
-    train = load_splits(run, run.data_access(Locations())).sets["train"]
+    train = load_splits(run, run.dataset_loader(Locations())).sets["train"]
     images = Images(train, transform(run.load_backbone().preprocessing, training=True))
     order = RandomSampler(images, num_samples=2 * steps * batch)
     batches = iter(DataLoader(images, batch, sampler=order, num_workers=min(own_cores(), 8)))
@@ -127,7 +127,7 @@ def training_rate(run: Run, stage: int, batch: int, steps: int) -> float:
 def measure(folder: Path, stage: int, epochs: int) -> dict[str, object]:
     run = Run.open(folder)
     preprocessing = run.load_backbone().preprocessing
-    sets = load_splits(run, run.data_access(Locations())).sets
+    sets = load_splits(run, run.dataset_loader(Locations())).sets
 
     def loader(split: str, workers: int, training: bool = False) -> DataLoader:
         images = Images(sets[split], transform(preprocessing, training))

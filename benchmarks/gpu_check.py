@@ -94,7 +94,7 @@ def calibrate_and_predict(run: Path, scratch: Path) -> None:
     model, images = scratch / "model", scratch / "images"
     flags = "--limit", 300, "--latent-dims", 16, "--members", 2, "--error-rate", "none"
     tst("calibrate", "--model", run, "--data", "demo", *flags, "--out", model)
-    test = load_splits(Run.open(run), Run.open(run).data_access(Locations())).sets["test"]
+    test = load_splits(Run.open(run), Run.open(run).dataset_loader(Locations())).sets["test"]
     images.mkdir()
     for number, pixels in enumerate(test.read(0, PREDICTED_IMAGES)):
         Image.fromarray(pixels).save(images / f"{number}.png")

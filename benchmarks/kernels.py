@@ -67,7 +67,7 @@ def extraction_share(folder: Path) -> float:
     """Extraction's speed, with reading, augmenting and storing, as a share of a bare loop's at its best batch size."""
     run, device = Run.open(folder), default_device()
     backbone: Backbone = run.load_backbone().place(device)
-    images = load_splits(run, run.data_access(Locations())).sets["train"]
+    images = load_splits(run, run.dataset_loader(Locations())).sets["train"]
     ready = ToInput(backbone.preprocessing, device)(torch.from_numpy(images.read(0, len(images))).to(device))
 
     @torch.inference_mode()

@@ -46,8 +46,8 @@ def refused(place, *words):
 
 def load(place, data_dir=None, size=(8, 8), **options):
     """The decoded splits that training would get."""
-    access = DatasetLoader(data_dir, **options)
-    return access.load(str(place), access.divide(str(place), access.sources(str(place))), Geometry(size))
+    loader = DatasetLoader(data_dir, **options)
+    return loader.load(str(place), loader.divide(str(place), loader.sources(str(place))), Geometry(size))
 
 
 def pixels_of(source, size=(8, 8)):

@@ -22,20 +22,20 @@ Note = Callable[[str], None]
 """A function that takes a caveat for the report."""
 
 
-def speaks() -> bool:
+def is_main_process() -> bool:
     """Whether this is the first process, the only one that prints."""
     return os.environ.get("RANK", "0") == "0"
 
 
 def show(*paragraphs: str) -> None:
     """Print a result on standard output, with a blank line between paragraphs."""
-    if speaks():
+    if is_main_process():
         write_lines("\n\n".join(paragraph for paragraph in paragraphs if paragraph), sys.stdout)
 
 
 def say(message: str) -> None:
     """Print a message on standard error."""
-    if speaks():
+    if is_main_process():
         write_lines(message, sys.stderr)
 
 
@@ -138,7 +138,7 @@ class Progress:
 
 @contextmanager
 def progress(label: str, total: int, done: int = 0) -> Iterator[Progress]:
-    if not (speaks() and sys.stderr.isatty()):
+    if not (is_main_process() and sys.stderr.isatty()):
         yield Progress(label, total, done, None)
         return
     from tqdm import tqdm
@@ -172,7 +172,7 @@ class _ForgivingPipe(io.FileIO):
             return len(data)
 
 
-def outlast_readers() -> None:
+def survive_closed_pipes() -> None:
     """Make the standard streams survive a closed pipe, also for what libraries and users' code print."""
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is not getattr(sys, f"__{name}__"):  # A notebook's, for one.

@@ -128,10 +128,10 @@ def fuzz_data(folder, random):
     if path.is_dir() and random.random() < 0.2:
         shutil.make_archive(folder / "data", "tar", root)
         path = damage(folder / "data.tar", random)
-    access = DatasetLoader(cache_dir=folder / "cache", layout=DataSettings(**pick(random, DATA_FLAGS)))
+    loader = DatasetLoader(cache_dir=folder / "cache", layout=DataSettings(**pick(random, DATA_FLAGS)))
     try:
-        for source in access.sources(str(path)).values():
-            source.load(np.arange(len(source.labels)), Geometry((4, 4)), access.cache)
+        for source in loader.sources(str(path)).values():
+            source.load(np.arange(len(source.labels)), Geometry((4, 4)), loader.cache)
     except TstError:
         return False
     return True

@@ -62,7 +62,7 @@ def test_results_equal_references_on_a_plain_pass_of_the_model(evaluated):
         return 100 * multiclass_calibration_error(values, torch.from_numpy(labels), 9, 10).item()
 
     shifted = [CorruptedSet.of(sets["test"], name, level) for name in ("noise", "blur") for level in range(1, 6)]
-    held_out = loaded_run.access.load_ood("demo-held-out", loaded_run.geometry)
+    held_out = loaded_run.loader.load_ood("demo-held-out", loaded_run.geometry)
     expected = {
         ("test", "ece"): ece(sets["test"]),
         ("train", "nll"): log_loss(*probs(sets["train"], sets["val"])[::-1]),

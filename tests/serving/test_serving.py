@@ -44,7 +44,7 @@ def images(tmp_path_factory):
 def test_a_runs_row_is_served_as_evaluated_and_stands_alone(evaluated_run, tmp_path, head, row):
     run_tst("export", evaluated_run, "--head", head, "--error-rate", 0.45, "--out", tmp_path / "model", status=0)
     model, loaded_run = tst_utils.load(tmp_path / "model"), load_run(evaluated_run)
-    sets = loaded_run.splits.sets | {"ood": loaded_run.access.load_ood("demo-held-out", loaded_run.geometry)}
+    sets = loaded_run.splits.sets | {"ood": loaded_run.loader.load_ood("demo-held-out", loaded_run.geometry)}
     val, test, ood = (
         [model.predict(Image.fromarray(pixels)) for pixels in sets[name].read(0, 300)]
         for name in ("val", "test", "ood")

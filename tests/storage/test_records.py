@@ -87,6 +87,7 @@ def test_a_calibration_of_predictions_that_stored_the_default_heads_can_be_repea
     run_tst(*words)
     record = tmp_path / "model/calibrated.yaml"
     assert "latent_dims: []" in record.read_text()
-    record.write_text(stored := record.read_text().replace("latent_dims: []", "latent_dims: [32, 64, 128]"))
+    stored = record.read_text().replace("latent_dims: []", "latent_dims: [32, 64, 128]")
+    record.write_text(stored := stored.replace("  head_dims: []\n", ""))
     run_tst(*words)
     assert record.read_text() == stored

@@ -45,7 +45,7 @@ def test_training_equals_a_plain_loop(tmp_path, modern):
     torch.manual_seed(derive_seed(1, "initial weights"))
     backbone = new_backbone(run.config, run.classes)
     model, to_input = backbone.network.train(), ToInput(backbone.preprocessing, torch.device("cpu"))
-    images = load_splits(run, run.data_access(Locations())).sets["train"]
+    images = load_splits(run, run.dataset_loader(Locations())).sets["train"]
     pixels, labels = torch.from_numpy(images.read(0, 70)), torch.from_numpy(images.labels)
     groups = [{"params": [p], "weight_decay": 0.01 * (p.ndim > 1)} for p in model.parameters()]
     optimizer = (

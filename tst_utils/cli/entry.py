@@ -28,7 +28,7 @@ from tst_utils.cli.commands import COMMANDS
 from tst_utils.commands.startup import new_runtime, start_runtime
 from tst_utils.config.flags import GROUPS, Flag
 from tst_utils.config.options import Settings, flag, hint_parts
-from tst_utils.console import outlast_readers, write_lines
+from tst_utils.console import survive_closed_pipes, write_lines
 from tst_utils.errors import AnswersNothing, CheckFailed, Finding, TstError, unknown_name
 from tst_utils.libraries import naming_missing_libraries
 from tst_utils.version import VERSION
@@ -44,7 +44,7 @@ METAVARS = {int: "INT", float: "FLOAT", str: "TEXT", Path: "PATH"}
 
 def main() -> None:
     """The `tst` command."""
-    outlast_readers()
+    survive_closed_pipes()
     name, *words = sys.argv[1:] or ["--help"]
     if name == "--version":
         print(f"tst {VERSION}")
@@ -67,7 +67,7 @@ def run_command(name: str, words: Sequence[str], program: str) -> int:
 
 def read_flags(settings: type[S]) -> S:
     """A script's settings, from its command line. --help and a mistake end the process."""
-    outlast_readers()
+    survive_closed_pipes()
     parsed: list[S] = []
     if status := _status_of(lambda: parsed.append(parse(settings, sys.argv[1:], Path(sys.argv[0]).name))):
         sys.exit(status)

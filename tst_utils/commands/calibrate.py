@@ -23,7 +23,7 @@ from tst_utils.config.commands import CalibrateConfig, FitConfig
 from tst_utils.config.inputs import PredictionSettings
 from tst_utils.config.names import check_trained_model, locate_dataset, printable
 from tst_utils.config.stages import DEFAULT_BINS
-from tst_utils.console import Notes, descriptions_in, say, show, speaks, warn
+from tst_utils.console import Notes, descriptions_in, is_main_process, say, show, warn
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.groups import TEST_FRACTION, one_of_each, stratified_sample, stratified_split
 from tst_utils.data.prediction_files import read_predictions
@@ -78,7 +78,7 @@ class Calibration:
 def main(config: CalibrateConfig) -> None:
     if config.predictions is None:
         result = calibrate_images(config)
-    elif speaks():  # Under a launcher, one process does it.
+    elif is_main_process():  # Under a launcher, one process does it.
         result = calibrate(config, PredictionInput, ALONE)
     else:
         return

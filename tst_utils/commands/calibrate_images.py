@@ -65,7 +65,7 @@ class ImageInput:
         self.precision = _checked_precision(config, model, runtime, notes)
         backbone = model.backbone.place(runtime.device)
 
-        splits, access = load_images(model, config, notes, runtime)
+        splits, loader = load_images(model, config, notes, runtime)
         self.classifier, splits = align_classes(model, splits, config.keep_all_classes, notes)
         if config.shift_aware and not backbone.has_features:
             raise TstError("--shift-aware reads the model's features, and this model gives none.")
@@ -73,21 +73,21 @@ class ImageInput:
             check_offered(name, inputs_offered(self.classifier))
         self.digest = _digest_of(config, model, splits)
 
-        splits, self.left_out = _eligible(splits, config, access.split_seed)
+        splits, self.left_out = _eligible(splits, config, loader.split_seed)
         if data not in DATASETS:
             notes.lines += data_warnings(splits)
         self.classes, self.sets, self._test_part = splits.classes, splits.sets, splits.parts["test"]
         self.split = CalibrationSplit.of(self.sets["val"].grouping, config, splits.may_prove)
 
         geometry = backbone.preprocessing.geometry
-        self.ood = load_ood(data, config.ood, access, geometry, notes.warn)
-        self.shift_kind, self.shift = load_shift("", config.shift, ["all"], splits, access, geometry, notes.warn)
+        self.ood = load_ood(data, config.ood, loader, geometry, notes.warn)
+        self.shift_kind, self.shift = load_shift("", config.shift, ["all"], splits, loader, geometry, notes.warn)
         self.ood_digests = {name: images.digest for name, images in self.ood.items()}
         self.choosing_ood: dict[str, ImageSet] = {}
         if backbone.has_features and backbone.width <= MOST_FEATURES:  # Else there is one score at most.
             self.choosing_ood, self.ood = divide_ood(self.ood, config.split_seed)
 
-        self.store = FeatureStore(backbone.with_mirror(config.mirror), access.cache, self.precision, runtime)
+        self.store = FeatureStore(backbone.with_mirror(config.mirror), loader.cache, self.precision, runtime)
         if config.shift_aware and not self.store.hooked.backbone.channels:
             raise TstError("--shift-aware reads convolutions or linear layers that run once, and this model has none.")
 

@@ -32,7 +32,7 @@ from tst_utils.storage.arrays import cached_array
 from tst_utils.storage.files import derive_seed, digest
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import (
-    differing,
+    changed_splits,
     load_splits,
     run_geometry,
     run_signatures,
@@ -52,70 +52,72 @@ def load_images(
     assert config.data is not None
     data, geometry, run = locate_dataset(config.data), model.backbone.preprocessing.geometry, model.run
     if run:
-        access = run.data_access(config, processes)
+        loader = run.dataset_loader(config, processes)
         asked_for = config.group_column or run.config.group_column
         if asked_for != NO_GROUPS:  # New data may hold the people that the run learnt from.
             config = replace(config, group_column=asked_for)
-        access = replace(access, layout=replace(access.layout, group_column=asked_for))
-    if run and (whole := _splits_of_run(run, data, access, config, notes)):
+        loader = replace(loader, layout=replace(loader.layout, group_column=asked_for))
+    if run and (whole := _splits_of_run(run, data, loader, config, notes)):
         refuse_few_groups([part.source for part in whole.parts.values()], asked_for)
-        access = replace(access, limit=config.limit or run.config.limit)
-        splits = _own_images(run, whole, access, notes)
+        loader = replace(loader, limit=config.limit or run.config.limit)
+        splits = _own_images(run, whole, loader, notes)
     else:
-        access = DatasetLoader.of(config, processes)
-        parts = _parts(access, data)
+        loader = DatasetLoader.of(config, processes)
+        parts = _parts(loader, data)
         if not run and (unread := parts["val"].source.unread_splits):  # A run knows its training images.
             raise TstError(f"The model may have learnt from some of these images: {unread}")
         refuse_few_groups([part.source for part in parts.values()], config.group_column)
         refuse_twin_classes(() if config.as_is else classes_of(list(parts.values())))
-        splits = _new_images(run, access.load(data, parts, geometry), access, notes)
+        splits = _new_images(run, loader.load(data, parts, geometry), loader, notes)
     if len(classes := fitted_classes(splits.parts)) < 2:
         raise TstError(f"{config.data} has a single class, '{classes[0]}'. Calibration needs at least two.")
-    return splits, access
+    return splits, loader
 
 
-def _parts(access: DatasetLoader, data: str) -> dict[str, Part]:
+def _parts(loader: DatasetLoader, data: str) -> dict[str, Part]:
     """The splits: `val` for the fit and the choice, `test` for the report, and `train`, if given, for heads."""
-    parts = {split: Part.whole(source, by_groups=True) for split, source in access.sources(data).items()}
+    parts = {split: Part.whole(source, by_groups=True) for split, source in loader.sources(data).items()}
     if len(parts) == 1:
-        test, val = parts.popitem()[1].divide(TEST_FRACTION, access.split_seed, "test")
+        test, val = parts.popitem()[1].divide(TEST_FRACTION, loader.split_seed, "test")
         return {"val": val, "test": test}
     if "val" not in parts:
         parts["test"] = parts["test"].only(parts["train"].classes)  # Half of it will calibrate, but brings no class.
     if "val" not in parts or "test" not in parts:
         # The model may have learnt from `train`, so the missing split is cut from the other one.
         held_out = parts.pop("val", None) or parts.pop("test")
-        parts["val"], parts["test"] = held_out.divide(0.5, access.split_seed, "val")
+        parts["val"], parts["test"] = held_out.divide(0.5, loader.split_seed, "val")
     return {split: parts[split] for split in ("train", "val", "test") if split in parts}
 
 
-def _splits_of_run(run: Run, data: str, access: DatasetLoader, config: CalibrateConfig, notes: Notes) -> Splits | None:
+def _splits_of_run(run: Run, data: str, loader: DatasetLoader, config: CalibrateConfig, notes: Notes) -> Splits | None:
     """The run's splits, if `data` is what it was trained on, or a copy of that. The test split has no say."""
     geometry, fitted = run_geometry(run), ("train", "val")
     if same_dataset(data, run.config.dataset):
-        return load_splits(run, access, notes.warn, fitted)
-    access = replace(access, layout=DataSettings.of(config))
-    if "train" not in (sources := access.sources(data)):
+        return load_splits(run, loader, notes.warn, fitted)
+    loader = replace(loader, layout=DataSettings.of(config))
+    if "train" not in (sources := loader.sources(data)):
         return None
-    parts = stored_parts(run, access.divide(data, sources))
+    parts = stored_parts(run, loader.divide(data, sources))
     spare = [
-        len(parts[name].limited(access.limit, access.split_seed).rows) - run.split[name]["images"] for name in fitted
+        len(parts[name].limited(loader.limit, loader.split_seed).rows) - run.split[name]["images"] for name in fitted
     ]
-    if min(spare) < 0 or (max(spare) > 0 and not access.skip_damaged):
+    if min(spare) < 0 or (max(spare) > 0 and not loader.skip_damaged):
         return None
     if not all(set(part.source.classes) & set(run.classes) for part in parts.values()):
         return None
-    access = replace(access, skip_damaged=access.skip_damaged or config.skip_damaged)
-    splits = access.load(data, parts, geometry, run.classes)
-    return None if differing(run, splits, "rows", fitted) or differing(run, splits, "pixels", fitted) else splits
+    loader = replace(loader, skip_damaged=loader.skip_damaged or config.skip_damaged)
+    splits = loader.load(data, parts, geometry, run.classes)
+    return (
+        None if changed_splits(run, splits, "rows", fitted) or changed_splits(run, splits, "pixels", fitted) else splits
+    )
 
 
-def _with_half_of_test_in_val(splits: Splits, access: DatasetLoader) -> Splits:
+def _with_half_of_test_in_val(splits: Splits, loader: DatasetLoader) -> Splits:
     """A run's val images picked its epoch, so only images from its test split can prove a promise."""
     val, test = splits.sets["val"], splits.sets["test"]
-    rows, _ = stratified_split(test.labels, 0.5, access.split_seed, "val", groups=test.groups)
+    rows, _ = stratified_split(test.labels, 0.5, loader.split_seed, "val", groups=test.groups)
     both = val, test.subset(rows)
-    path = access.cache / "images" / f"{digest(*(images.digest for images in both))}.npy"
+    path = loader.cache / "images" / f"{digest(*(images.digest for images in both))}.npy"
     store = cached_array(path, len(val) + len(rows), lambda: (block for images in both for block in images.blocks()))
     labels = np.concatenate([images.labels for images in both])
     joined = ImageSet(store, np.arange(len(store)), labels, groups=np.concatenate([own.grouping for own in both]))
@@ -124,18 +126,18 @@ def _with_half_of_test_in_val(splits: Splits, access: DatasetLoader) -> Splits:
     return replace(splits, sets=splits.sets | {"val": joined}, parts=splits.parts | {"val": part})
 
 
-def _own_images(run: Run, whole: Splits, access: DatasetLoader, notes: Notes) -> Splits:
+def _own_images(run: Run, whole: Splits, loader: DatasetLoader, notes: Notes) -> Splits:
     """The run's own splits. Any other division would calibrate the model on images that it learnt from."""
     splits = with_groups(whole, run_signatures(run, whole))
     note_groups(splits, notes.warn)
     if not splits.may_prove.all():
-        splits = _with_half_of_test_in_val(splits, access)
-    return splits.limited(access.limit, access.split_seed)
+        splits = _with_half_of_test_in_val(splits, loader)
+    return splits.limited(loader.limit, loader.split_seed)
 
 
-def _new_images(run: Run | None, splits: Splits, access: DatasetLoader, notes: Notes) -> Splits:
-    splits = with_groups_of_run(run, splits, access, notes.warn) if run else with_groups(splits, {})
-    splits = cut_by_groups(splits, access.split_seed)
+def _new_images(run: Run | None, splits: Splits, loader: DatasetLoader, notes: Notes) -> Splits:
+    splits = with_groups_of_run(run, splits, loader, notes.warn) if run else with_groups(splits, {})
+    splits = cut_by_groups(splits, loader.split_seed)
     note_groups(splits, notes.warn)
     return splits
 

@@ -10,7 +10,7 @@ from tst_utils.commands.check_data import NewData, new_data
 from tst_utils.commands.opening import open_for_many_images
 from tst_utils.config.commands import CheckConfig, PromiseSettings, ServingOptions
 from tst_utils.config.names import locate_dataset, printable
-from tst_utils.console import Notes, progress, say, show, speaks
+from tst_utils.console import Notes, is_main_process, progress, say, show
 from tst_utils.data.groups import FEW_GROUPS
 from tst_utils.decisions.thresholds import CONFIDENCE, promise_sentences
 from tst_utils.errors import AnswersNothing, CheckFailed, TstError, some
@@ -37,7 +37,7 @@ PRINTED_ROWS = 21
 
 def main(config: CheckConfig) -> None:
     model = model_to_check(config)
-    if not speaks():  # Under a launcher, one process does it.
+    if not is_main_process():  # Under a launcher, one process does it.
         return
     findings = check_model(model, config)
     adjusted = write_reweighted(findings, config) if config.reweight else None

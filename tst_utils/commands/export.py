@@ -9,7 +9,7 @@ from tst_utils.commands.opening import files_behind, open_calibrator, open_model
 from tst_utils.commands.startup import start_runtime
 from tst_utils.config.commands import ExportConfig
 from tst_utils.config.names import holds_a_run
-from tst_utils.console import ignore, speaks, warn
+from tst_utils.console import ignore, is_main_process, warn
 from tst_utils.decisions.thresholds import OOD_SCORE, promise_sentences
 from tst_utils.errors import AnswersNothing, TstError
 from tst_utils.serving.folder import takes_predictions
@@ -24,14 +24,14 @@ def main(config: ExportConfig) -> None:
     of_predictions = takes_predictions(config.folder)
     if of_predictions and config.onnx:
         raise TstError(f"{config.folder} was calibrated from predictions, so it has no network for --onnx.")
-    if speaks():
+    if is_main_process():
         _check_outputs(config)
     model: AnyModel
     if of_predictions:
         model = open_calibrator(config.folder, config)
     else:
         model = open_model(config.folder, config, start_runtime, "cpu", ignore)
-    if not speaks():  # Under a launcher, all processes serve a run, and one writes.
+    if not is_main_process():  # Under a launcher, all processes serve a run, and one writes.
         return
     if config.out:
         save_model(model, config.out, config.overwrite)

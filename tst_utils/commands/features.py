@@ -36,12 +36,12 @@ def main(config: FeaturesConfig) -> None:
     check_output(config.out, "features", lambda path: comment_of(path) == SIGNATURE)
     runtime = start_runtime()
     model, classifier = _open(config, runtime)
-    access = DatasetLoader.of(config, runtime)
-    splits, split = _images(config, model, access)
+    loader = DatasetLoader.of(config, runtime)
+    splits, split = _images(config, model, loader)
     splits = with_groups(replace(splits, sets={split: splits.sets[split]}), {})
     rows = stratified_sample(splits.sets[split].labels, config.limit, 0)
     images, part = splits.sets[split].subset(rows), splits.parts[split]
-    cache = model.run.data_access(config).cache if model.run else access.cache
+    cache = model.run.dataset_loader(config).cache if model.run else loader.cache
     store = FeatureStore(model.backbone, cache, runtime.precision(config.precision), runtime)
     features = store.of_all({split: images})[split].values
     paths = np.array([part.source.describe(row) for row in part.rows[rows]])
@@ -86,16 +86,16 @@ def _open(config: FeaturesConfig, runtime: Runtime) -> tuple[LoadedModel, Classi
     return LoadedModel(backend.backbone, calibrated.classes, backend.architecture), backend.postprocessor.logits
 
 
-def _images(config: FeaturesConfig, model: LoadedModel, access: DatasetLoader) -> tuple[Splits, str]:
+def _images(config: FeaturesConfig, model: LoadedModel, loader: DatasetLoader) -> tuple[Splits, str]:
     """One split, and its name. Unlabelled images are the split `all`."""
     run, geometry = model.run, model.backbone.preprocessing.geometry
     data = locate_dataset(config.data) if config.data else None
     if run and (data is None or same_dataset(data, run.config.dataset)):
-        return load_splits(run, run.data_access(config, access.processes)), config.split or "test"
+        return load_splits(run, run.dataset_loader(config, loader.processes)), config.split or "test"
     if data is None:
         raise TstError(f"Say which images {config.model} should see, with --data.")
     if is_flat_folder(data):
-        return access.load(data, {"all": Part.whole(access.ood_source(data))}, geometry), "all"
-    sources = access.sources(data)
+        return loader.load(data, {"all": Part.whole(loader.ood_source(data))}, geometry), "all"
+    sources = loader.sources(data)
     split = chosen_split(str(config.data), sources, config.split)
-    return access.load(data, {split: Part.whole(sources[split])}, geometry), split
+    return loader.load(data, {split: Part.whole(sources[split])}, geometry), split

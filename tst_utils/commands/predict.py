@@ -15,7 +15,7 @@ from tst_utils.commands.startup import start_runtime
 from tst_utils.config.commands import PredictConfig
 from tst_utils.config.inputs import ScoreSettings
 from tst_utils.config.names import holds_a_run
-from tst_utils.console import counted, reader_left, say, show, speaks, tab_separated, warn
+from tst_utils.console import counted, is_main_process, reader_left, say, show, tab_separated, warn
 from tst_utils.data.pixels import FirstImageWarnings, each_image, report_damaged
 from tst_utils.data.tables import ARRAY_SUFFIXES, TABLE_SUFFIXES, format_suffix
 from tst_utils.data.user_data import is_archive
@@ -41,7 +41,7 @@ def main(config: PredictConfig, needs_reader: bool = True) -> None:
         check_output(config.csv, "predict", _is_our_table, config.overwrite, inputs)
     problems: list[str] = []
     answers = _answer_rows(config) if takes_predictions(config.folder) else _answer_images(config, problems)
-    if config.csv and speaks():
+    if config.csv and is_main_process():
         write_csv(config.csv, _csv_rows(answers))
         show_beside(config.csv, f"Wrote {config.csv}.")
     else:  # Under a launcher, the other processes print nothing.

@@ -10,7 +10,7 @@ from tst_utils.calibrators.base import given_logits
 from tst_utils.config.commands import ScoreConfig
 from tst_utils.config.inputs import PredictionSettings
 from tst_utils.config.names import printable
-from tst_utils.console import descriptions_in, say, show, speaks
+from tst_utils.console import descriptions_in, is_main_process, say, show
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.prediction_files import read_predictions
 from tst_utils.data.predictions import GivenPredictions, LabelledGuesses, labelled_logits
@@ -50,7 +50,7 @@ class Score:
 
 
 def main(config: ScoreConfig) -> None:
-    if not speaks():  # Under a launcher, one process does it.
+    if not is_main_process():  # Under a launcher, one process does it.
         return
     out = config.out or (None if config.json else default_score_folder(config.predictions))
     if out:

@@ -106,14 +106,14 @@ def _adopt(base: PlannedBase) -> None:
 def _check_data(base: PlannedBase, runtime: Runtime) -> None:
     """Fetch or miss every data set now, not after days of training."""
     config, evaluation = base.config, base.evaluation
-    access = _access(base, runtime)
-    access.sources(config.dataset)
+    loader = _loader(base, runtime)
+    loader.sources(config.dataset)
     for name in named_ood(evaluation.ood):
-        access.ood_source(locate_dataset(name, OOD_SETS))
+        loader.ood_source(locate_dataset(name, OOD_SETS))
     if evaluation.shift == "official":
-        official_sets(config.dataset, evaluation.corruptions, access, may_download=True)
+        official_sets(config.dataset, evaluation.corruptions, loader, may_download=True)
     if shift_kind(evaluation.shift, config.dataset) == "given":
-        shifted_outputs(access.shift_source(evaluation.shift), _classes(base, runtime), ignore)
+        shifted_outputs(loader.shift_source(evaluation.shift), _classes(base, runtime), ignore)
 
 
 def _check_methods(base: PlannedBase, runtime: Runtime) -> None:
@@ -138,13 +138,13 @@ def _check_methods(base: PlannedBase, runtime: Runtime) -> None:
 
 
 def _classes(base: PlannedBase, runtime: Runtime) -> tuple[str, ...]:
-    access, dataset = _access(base, runtime), base.config.dataset
-    return fitted_classes(access.divide(dataset, access.sources(dataset)))
+    loader, dataset = _loader(base, runtime), base.config.dataset
+    return fitted_classes(loader.divide(dataset, loader.sources(dataset)))
 
 
-def _access(base: PlannedBase, processes: Processes) -> DatasetLoader:
+def _loader(base: PlannedBase, processes: Processes) -> DatasetLoader:
     if base.adopted_run:
-        return Run.open(base.adopted_run).data_access(base.evaluation, processes)
+        return Run.open(base.adopted_run).dataset_loader(base.evaluation, processes)
     return DatasetLoader.of(base.config, processes)
 
 
@@ -181,21 +181,21 @@ def _check_same_files(run: Run, base: PlannedBase, processes: Processes) -> None
 
 def _evaluation_inputs(base: PlannedBase, processes: Processes) -> dict[str, str]:
     """Digests of the weights and of the images that are at hand. Nothing is decoded."""
-    access, dataset = replace(_access(base, processes), fetch_built_in=False, quiet=True), base.config.dataset
+    loader, dataset = replace(_loader(base, processes), fetch_built_in=False, quiet=True), base.config.dataset
     inputs = {"weights": run.weights_digest} if (run := _trained_run(base)) else {}
     with suppress(NotAvailable):
-        inputs["images"] = digest(access.digests(access.divide(dataset, access.sources(dataset))))
+        inputs["images"] = digest(loader.digests(loader.divide(dataset, loader.sources(dataset))))
     for name in ood_names(dataset, base.evaluation.ood):
         location = locate_dataset(name, OOD_SETS)
         with suppress(NotAvailable):
-            inputs[ood_label(location)] = access.digest_of(access.ood_source(location))
+            inputs[ood_label(location)] = loader.digest_of(loader.ood_source(location))
     kind = shift_kind(base.evaluation.shift, dataset)
     with suppress(NotAvailable):
         if kind == "given":
-            inputs["shift"] = access.digest_of(access.shift_source(base.evaluation.shift))
+            inputs["shift"] = loader.digest_of(loader.shift_source(base.evaluation.shift))
         if kind == "official" and dataset in PAPER:
-            folder = benchmark_folder(dataset, access, may_download=False)
-            inputs["shift"] = files_digest(sorted(folder.glob("*.npy")), access.cache)
+            folder = benchmark_folder(dataset, loader, may_download=False)
+            inputs["shift"] = files_digest(sorted(folder.glob("*.npy")), loader.cache)
     return inputs
 
 

@@ -62,17 +62,17 @@ def synthetic_sets(test: ImageSet, corruptions: Sequence[str]) -> ShiftSets:
     return {(name, severity): CorruptedSet.of(test, name, severity) for name in names for severity in SEVERITIES}
 
 
-def official_sets(dataset: str, corruptions: Sequence[str], access: DatasetLoader, may_download: bool) -> ShiftSets:
+def official_sets(dataset: str, corruptions: Sequence[str], loader: DatasetLoader, may_download: bool) -> ShiftSets:
     if dataset not in BENCHMARKS:
         raise NotAvailable(f"{dataset} has no official shifted test set. Pass --shift synthetic.")
     names = corruption_names(corruptions, dataset)
-    folder = benchmark_folder(dataset, access, may_download)
+    folder = benchmark_folder(dataset, loader, may_download)
     remedy = f"Unpack the archive again, or remove {folder} and pass --shift official."
     with reading(folder / "labels.npy", remedy):
         labels = np.load(folder / "labels.npy").astype(np.int64).reshape(len(SEVERITIES), -1)
         if labels.min() < 0 or labels.max() >= BENCHMARKS[dataset].classes:
             raise ValueError(f"its labels are not those of {dataset}")
-    rows = stratified_sample(labels[0], access.limit, access.split_seed)
+    rows = stratified_sample(labels[0], loader.limit, loader.split_seed)
     sets = {}
     for name in names:
         with reading(folder / f"{name}.npy", remedy):
@@ -84,16 +84,16 @@ def official_sets(dataset: str, corruptions: Sequence[str], access: DatasetLoade
     return sets
 
 
-def benchmark_folder(dataset: str, access: DatasetLoader, may_download: bool) -> Path:
+def benchmark_folder(dataset: str, loader: DatasetLoader, may_download: bool) -> Path:
     """The folder with a data set's corrupted test images. All processes must call this, and one fetches it."""
-    return access.processes.main_first(lambda: _find_or_fetch(BENCHMARKS[dataset], access, may_download))
+    return loader.processes.main_first(lambda: _find_or_fetch(BENCHMARKS[dataset], loader, may_download))
 
 
-def _find_or_fetch(benchmark: Benchmark, access: DatasetLoader, may_download: bool) -> Path:
-    ours = access.cache / "downloads" / benchmark.name
-    theirs = [access.data / benchmark.name] if access.data else []
-    if access.data and access.data.name == benchmark.name:
-        theirs.append(access.data)
+def _find_or_fetch(benchmark: Benchmark, loader: DatasetLoader, may_download: bool) -> Path:
+    ours = loader.cache / "downloads" / benchmark.name
+    theirs = [loader.data / benchmark.name] if loader.data else []
+    if loader.data and loader.data.name == benchmark.name:
+        theirs.append(loader.data)
     if found := next((folder for folder in (*theirs, ours) if folder.is_dir()), None):
         if found == ours:
             mark_used(ours)

@@ -21,7 +21,7 @@ from tst_utils.errors import NotAvailable, TstError, some
 
 
 def load_ood(
-    dataset: str, names: Sequence[str], access: DatasetLoader, geometry: Geometry, note: Note
+    dataset: str, names: Sequence[str], loader: DatasetLoader, geometry: Geometry, note: Note
 ) -> dict[str, ImageSet]:
     """The sets that --ood names, or that `dataset` has by default."""
     check_ood(dataset, names)
@@ -31,7 +31,7 @@ def load_ood(
         if ood_label(location) in sets:
             raise TstError(f"--ood {name} has the name of another OOD set. Rename one of them.")
         try:
-            sets[ood_label(location)] = access.load_ood(location, geometry)
+            sets[ood_label(location)] = loader.load_ood(location, geometry)
         except NotAvailable as error:
             if tuple(names) != ("auto",):
                 raise
@@ -54,16 +54,16 @@ def load_shift(
     requested: str,
     corruptions: Sequence[str],
     splits: Splits,
-    access: DatasetLoader,
+    loader: DatasetLoader,
     geometry: Geometry,
     note: Note,
 ) -> tuple[str | None, dict[str, ImageSet]]:
     """What --shift asks for: the words for `Evaluation.shift`, and the sets."""
     kind = shift_kind(requested, dataset)
     if kind == "given":
-        location, source = locate_shift(requested), access.shift_source(requested)
+        location, source = locate_shift(requested), loader.shift_source(requested)
         outputs = np.array(shifted_outputs(source, splits.classes, note))
-        images = access.load(location, {"shift": Part.whole(source)}, geometry).sets["shift"]
+        images = loader.load(location, {"shift": Part.whole(source)}, geometry).sets["shift"]
         name = printable(Path(location).name)
         return f"the shift to {name}", {f"shift/{name}": replace(images, labels=outputs[images.labels])}
     if kind == "synthetic":
@@ -71,7 +71,7 @@ def load_shift(
         return "synthetic", {f"shift/synthetic-{name}/{level}": images for (name, level), images in sets.items()}
     if kind == "official":
         try:
-            sets = official_sets(dataset, corruptions, access, may_download=requested == "official")
+            sets = official_sets(dataset, corruptions, loader, may_download=requested == "official")
             return BENCHMARKS[dataset].name, {f"shift/{name}/{level}": images for (name, level), images in sets.items()}
         except NotAvailable as error:
             if requested == "official":

@@ -195,7 +195,7 @@ class LoadedRun:
         """Load the backbone and the splits. Only work `for_testing` needs the test split to be the run's own."""
         self.run, self.runtime = run, runtime
         self.backbone = run.load_backbone(trust)
-        self.access = run.data_access(config, runtime)
+        self.loader = run.dataset_loader(config, runtime)
         self.precision = runtime.precision(config.precision or run.config.precision)
         self.geometry = self.backbone.preprocessing.geometry
         self.notes = Notes()
@@ -205,14 +205,14 @@ class LoadedRun:
                     f"The code of {flag(name)}, {code.reference}, has changed since {run.folder} was trained. "
                     "The base model is still that of the earlier code: train a new run to see the change."
                 )
-        self.splits = load_splits(run, self.access, self.notes.warn, SPLITS if for_testing else ("train", "val"))
+        self.splits = load_splits(run, self.loader, self.notes.warn, SPLITS if for_testing else ("train", "val"))
         if run.config.dataset not in DATASETS:
             self.notes.lines += data_warnings(self.splits)
         if run.sources:
             self.splits = self._grouped
         elif run.config.dataset not in DATASETS or run.config.init_weights:
             self.splits = without_copies(run, self.splits, self.notes.warn)
-        self._plain = FeatureStore(self.backbone, self.access.cache, self.precision, runtime)
+        self._plain = FeatureStore(self.backbone, self.loader.cache, self.precision, runtime)
 
     @cached_property
     def _grouped(self) -> Splits:

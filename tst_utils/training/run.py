@@ -144,7 +144,7 @@ class Run:
             cache_dir=given.cache_dir or (cache if cache and cache.parent.exists() else None),
         )
 
-    def data_access(self, given: Locations, processes: Processes = ALONE) -> "DatasetLoader":
+    def dataset_loader(self, given: Locations, processes: Processes = ALONE) -> "DatasetLoader":
         from tst_utils.data.splits import DatasetLoader
 
         return DatasetLoader.of(replace(self.config, **vars(self.locations(given))), processes)

@@ -42,16 +42,16 @@ from tst_utils.training.run import Run
 
 
 def training_splits(
-    config: BaseConfig, earlier: Run | None, access: DatasetLoader, parts: dict[str, Part], geometry: Geometry
+    config: BaseConfig, earlier: Run | None, loader: DatasetLoader, parts: dict[str, Part], geometry: Geometry
 ) -> tuple[Splits, dict[str, str]]:
     """The splits to train on, and the digests of their files. A new run on a user's data gets splits by groups."""
     parts, classes = (stored_parts(earlier, parts), earlier.classes) if earlier else (parts, fitted_classes(parts))
     if earlier or config.dataset in DATASETS:
-        files = access.digests(parts)
-        return access.load(config.dataset, parts, geometry, classes), files
+        files = loader.digests(parts)
+        return loader.load(config.dataset, parts, geometry, classes), files
     refuse_few_groups([part.source for part in parts.values()], config.group_column)
     refuse_twin_classes(() if config.as_is else classes_of(list(parts.values())))
-    splits = with_groups(access.load(config.dataset, parts, geometry, classes), _inherited_signatures(config))
+    splits = with_groups(loader.load(config.dataset, parts, geometry, classes), _inherited_signatures(config))
     splits = cut_by_groups(splits, config.split_seed)
     note_groups(splits, Notes().warn)
     left_out = shared_with_earlier(splits)
@@ -62,7 +62,7 @@ def training_splits(
             f"{config.dataset} leaves no {empty[0]} image that is independent of the other splits. Add other photos "
             "or groups. --split-column none cuts new splits, and --group-column none passes over a column of ids."
         )
-    return splits, access.digests(splits.parts)
+    return splits, loader.digests(splits.parts)
 
 
 def describe_split(splits: Splits) -> dict[str, dict[str, Any]]:
@@ -92,15 +92,15 @@ def save_split(run: Run, splits: Splits) -> None:
         write_atomically(run.folder / name, content.getvalue())
 
 
-def load_splits(run: Run, access: DatasetLoader, note: Note = warn, names: Collection[str] = SPLITS) -> Splits:
+def load_splits(run: Run, loader: DatasetLoader, note: Note = warn, names: Collection[str] = SPLITS) -> Splits:
     """The run's splits, for a later stage. Other rows are an error, and other pixels are noted."""
-    splits = _read_splits(run, access)
-    if changed := differing(run, splits, "rows", names):
+    splits = _read_splits(run, loader)
+    if changed := changed_splits(run, splits, "rows", names):
         raise TstError(
             f"The {changed[0]} split of {run.config.dataset} is not the one that {run.folder} was trained with: "
             "its images, order or labels differ. Give the same data with --data-dir, or train a new run."
         )
-    if changed := differing(run, splits, "pixels", names):
+    if changed := changed_splits(run, splits, "pixels", names):
         note(
             f"The {' and '.join(changed)} images have other pixels than when the run was trained: their files have "
             "changed, or Pillow's decoder has. The figures are for the images as they are now."
@@ -108,10 +108,10 @@ def load_splits(run: Run, access: DatasetLoader, note: Note = warn, names: Colle
     return splits
 
 
-def _read_splits(run: Run, access: DatasetLoader) -> Splits:
+def _read_splits(run: Run, loader: DatasetLoader) -> Splits:
     name = run.config.dataset
-    parts = stored_parts(run, access.divide(name, access.sources(name)))
-    return access.load(name, parts, run_geometry(run), run.classes)
+    parts = stored_parts(run, loader.divide(name, loader.sources(name)))
+    return loader.load(name, parts, run_geometry(run), run.classes)
 
 
 def stored_parts(run: Run, parts: dict[str, Part]) -> dict[str, Part]:
@@ -132,25 +132,28 @@ def run_geometry(run: Run) -> Geometry:
 
 def check_unchanged(run: Run, given: Locations, processes: Processes, names: Collection[str] = SPLITS) -> None:
     """Refuse a finished run whose images have changed. Nothing is decoded while their files are as they were."""
-    access, dataset = replace(run.data_access(given, processes), fetch_built_in=False, quiet=True), run.config.dataset
+    loader, dataset = (
+        replace(run.dataset_loader(given, processes), fetch_built_in=False, quiet=True),
+        run.config.dataset,
+    )
     try:
-        parts = stored_parts(run, access.divide(dataset, access.sources(dataset)))
+        parts = stored_parts(run, loader.divide(dataset, loader.sources(dataset)))
     except NotAvailable:
         warn(f"{dataset} is not at hand, so whether it has changed since {run.folder} was trained is not checked.")
         return
-    files = access.digests(parts)
+    files = loader.digests(parts)
     if _edited_splits(run, files, names):
-        check_same_images(run, access.load(dataset, parts, run_geometry(run), run.classes), files, names)
+        check_same_images(run, loader.load(dataset, parts, run_geometry(run), run.classes), files, names)
 
 
 def check_same_images(run: Run, splits: Splits, files: dict[str, str], names: Collection[str] = SPLITS) -> None:
     """Refuse splits that are not the ones that the run was trained on. `files` are their files' digests."""
     edited = _edited_splits(run, files, names)
-    changed = differing(run, splits, "rows", names)
+    changed = changed_splits(run, splits, "rows", names)
     # A run without digests of its files cannot tell changed files from a changed decoder.
     if run.files or run.environments[0]["versions"]["pillow"] == metadata.version("pillow"):
-        changed = changed or differing(run, splits, "pixels", edited)
-    elif differing(run, splits, "pixels", edited):
+        changed = changed or changed_splits(run, splits, "pixels", edited)
+    elif changed_splits(run, splits, "pixels", edited):
         warn(f"The images of {run.folder} have other pixels than in training: files changed, or Pillow's decoder did.")
     if changed:
         raise TstError(
@@ -164,7 +167,7 @@ def _edited_splits(run: Run, files: dict[str, str], names: Collection[str]) -> l
     return [name for name in names if files[name] != run.files.get(name)]
 
 
-def differing(run: Run, splits: Splits, aspect: str, names: Collection[str] = SPLITS) -> list[str]:
+def changed_splits(run: Run, splits: Splits, aspect: str, names: Collection[str] = SPLITS) -> list[str]:
     """The splits whose `rows` (with their labels) or `pixels` are not the run's."""
     found = describe_split(splits)
     return [name for name in names if found[name][aspect] != run.split[name][aspect]]
@@ -207,11 +210,11 @@ def _with_own_signatures(
     return signatures
 
 
-def with_groups_of_run(run: Run, splits: Splits, access: DatasetLoader, note: Note) -> Splits:
+def with_groups_of_run(run: Run, splits: Splits, loader: DatasetLoader, note: Note) -> Splits:
     """Splits of other data than the run's own, with their groups, and with the groups that the run has seen."""
     seen = recorded_signatures(run.folder)
     if not (run.folder / SEEN).exists():
-        if (found := _signatures_from_data(run, splits, access)) is None:
+        if (found := _signatures_from_data(run, splits, loader)) is None:
             unknown = "rescaled or recompressed copies of them" if seen else "them"
             note(
                 f"The images that {run.folder} was trained on are gone or have changed, so nothing checks these images "
@@ -224,17 +227,17 @@ def with_groups_of_run(run: Run, splits: Splits, access: DatasetLoader, note: No
         # Traces of built-in data have the data's size, and not the model's.
         if images.store.shape[1:3] != geometry.size and geometry != run_geometry(run):
             part = splits.parts[name]
-            images = part.source.load(part.rows, geometry, access.cache)[0]
+            images = part.source.load(part.rows, geometry, loader.cache)[0]
         own.append(signatures_of(splits, name, images.blocks(geometry)))
     return with_groups(splits, seen, own)
 
 
-def _signatures_from_data(run: Run, given: Splits, access: DatasetLoader) -> dict[str, ImageSignatures] | None:
+def _signatures_from_data(run: Run, given: Splits, loader: DatasetLoader) -> dict[str, ImageSignatures] | None:
     """The traces of a run that stored none, if its images are unchanged: in their old place, or among those given."""
     with suppress(TstError):
-        places = Locations(data_dir=access.data_dir, cache_dir=access.cache_dir)
-        splits = _read_splits(run, replace(run.data_access(places, access.processes), quiet=True))
-        if not differing(run, splits, "pixels", ["train"]):
+        places = Locations(data_dir=loader.data_dir, cache_dir=loader.cache_dir)
+        splits = _read_splits(run, replace(run.dataset_loader(places, loader.processes), quiet=True))
+        if not changed_splits(run, splits, "pixels", ["train"]):
             return run_signatures(run, splits)
     is_given = "train" in given.sets and given.sets["train"].digest == run.split["train"]["pixels"]
     return run_signatures(run, given) if is_given else None
