@@ -5,7 +5,8 @@ unbroken one. To try another loop, copy this file and edit `train_step` or `trai
 
 Three things differ from the usual Accelerate script. The images stay on the device, so there is no DataLoader.
 Gradients accumulate over the pieces of one batch, and not over batches. And a checkpoint is one atomic file without
-pickles, which `save_state` does not give. `runtime` is Accelerate's PartialState, with ways to share work.
+pickles, which `save_state` does not give. `runtime` wraps Accelerate's PartialState: it has `rank`, `world`,
+`is_main` and `on_main(f)`.
 """
 
 from tst_utils.cli import read_flags, run_script
@@ -30,7 +31,7 @@ from torch.optim import Optimizer
 from torch.utils.tensorboard import SummaryWriter
 
 from tst_utils.console import progress, say, show
-from tst_utils.data.augment import Batches, draw_augmentation
+from tst_utils.data.batches import Batches, draw_augmentation
 from tst_utils.data.splits import DatasetLoader, fitted_classes
 from tst_utils.errors import TstError
 from tst_utils.models.backbone import Backbone
@@ -41,10 +42,11 @@ from tst_utils.storage.files import derive_seed, require_disk, writing
 from tst_utils.storage.tensors import Tensors, load_tensors, load_weights, snapshot
 from tst_utils.training.base_run import begin_run, find_earlier_run, finish_run, is_already_trained
 from tst_utils.training.checkpoint import BestEpoch, CheckpointSchedule, restore_checkpoint, save_checkpoint
+from tst_utils.training.compiling import EAGER, CompileMode
 from tst_utils.training.recipe import learning_rate, make_optimizer, say_expected_time
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import training_splits
-from tst_utils.training.runtime import EAGER, CompileMode, Runtime, explaining_out_of_memory
+from tst_utils.training.runtime import Runtime, explaining_out_of_memory
 from tst_utils.training.tracking import Figures, Meter, log_epoch
 
 
@@ -77,8 +79,8 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
     compile_mode = CompileMode.choose(runtime, obstacle, wants_both=True) if config.compile else EAGER
 
     # Data: the files and their classes. The images are decoded below, at the size that the model takes.
-    loader = DatasetLoader.of(config, runtime)
-    parts = loader.divide(config.dataset, loader.sources(config.dataset), by_groups=not earlier)
+    datasets = DatasetLoader.of(config, runtime)
+    parts = datasets.divide(config.dataset, datasets.sources(config.dataset), by_groups=not earlier)
     classes = earlier.classes if earlier else fitted_classes(parts)
     if len(classes) < 2:
         raise TstError(f"{config.dataset} has a single class, '{classes[0]}'. A classifier needs at least two.")
@@ -94,7 +96,7 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
     require_disk(config.folder, weight_bytes * (5 if earlier else 9), "Training")
 
     # Images
-    splits, files = training_splits(config, earlier, loader, parts, backbone.preprocessing.geometry)
+    splits, files = training_splits(config, earlier, datasets, parts, backbone.preprocessing.geometry)
     run = begin_run(config, earlier, splits, files, precision, runtime)
     train_set, val_set = (
         Batches(images, backbone.preprocessing, runtime.home_for(images.store.nbytes), device)
@@ -154,10 +156,10 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
             for step in range(state.step, steps):
                 seed = derive_seed(config.seed, "dropout", epoch * steps + step, runtime.rank)
                 seed_generators(seed, runtime.on_gpu)
-                rows, weight = own_share(batches[step], runtime)
+                rows, loss_factor = own_share(batches[step], runtime)
                 pixels, labels = train_set.take(rows, augmentation)
-                logits, losses = run_step(pixels, labels, weight, device_rates[step])
-                if weight:
+                logits, losses = run_step(pixels, labels, loss_factor, device_rates[step])
+                if loss_factor:
                     state.meter.add(logits, labels, loss=losses)
                 state.step = step + 1
                 bar.advance()
@@ -189,10 +191,13 @@ def train_step(
     grad_accum: int,
     pixels: Tensor,
     labels: Tensor,
-    weight: float,
+    loss_factor: float,
     lr: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """One update, from this process's share of a batch. Returns each image's logits and loss.
+
+    `loss_factor` is the number of processes over the size of the whole batch. Accelerate applies autocast and the fp16
+    scaler.
 
     --compile may replay this as a CUDA graph, which skips the Python. So what changes between steps must be a tensor:
     a number that Python or NumPy draws here would be drawn once.
@@ -203,7 +208,7 @@ def train_step(
         with accelerator.no_sync(model) if piece < pieces - 1 else nullcontext():
             logits = model(inputs)
             losses = loss_function(logits, targets)
-            accelerator.backward(losses.sum() * weight)
+            accelerator.backward(losses.sum() * loss_factor)
         all_logits.append(logits.detach())
         all_losses.append(losses.detach())
     for group in optimizer.param_groups:
@@ -224,9 +229,9 @@ def draw_epoch(config: BaseConfig, train_set: Batches, epoch: int) -> tuple[tupl
 
 
 def own_share(batch: Tensor, runtime: Runtime) -> tuple[Tensor, float]:
-    """This process's rows of a batch, and the weight that makes their summed loss part of the batch's mean."""
+    """This process's rows of a batch, and the factor that makes their summed loss part of the batch's mean."""
     rows = batch.tensor_split(runtime.world)[runtime.rank]
-    if not len(rows):  # It must still join the exchange of gradients, so it runs other rows at no weight.
+    if not len(rows):  # It must still join the exchange of gradients, so it runs other rows with a factor of 0.
         return batch[:2], 0.0
     return rows, runtime.world / len(batch)  # `world` undoes the averaging over processes.
 

@@ -47,10 +47,11 @@ from tst_utils.training.checkpoint import (
     restore_checkpoint,
     save_checkpoint,
 )
+from tst_utils.training.compiling import EAGER, CompileMode
 from tst_utils.training.features import LoadedRun
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import check_unchanged
-from tst_utils.training.runtime import EAGER, CompileMode, Runtime, explaining_out_of_memory
+from tst_utils.training.runtime import Runtime, explaining_out_of_memory
 from tst_utils.training.stored_head import StoredHead, head_events, head_folder, head_to_continue
 from tst_utils.training.tracking import Figures, Meter, log_epoch
 

@@ -44,8 +44,9 @@ from tst_utils.report.tables import Cell, Table
 from tst_utils.scripts.train_head import HeadTrainer, train_group
 from tst_utils.serving.postprocess import Postprocessor
 from tst_utils.serving.torch_backend import TorchBackend
+from tst_utils.training.compiling import CompileMode, compiled, has_compiler
 from tst_utils.training.run import Run
-from tst_utils.training.runtime import CompileMode, Runtime, compiled, has_compiler, tune_process
+from tst_utils.training.runtime import Runtime, tune_process
 from tst_utils.training.stored_head import StoredHead
 from tst_utils.training.tracking import read_curves
 

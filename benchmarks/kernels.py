@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from tst_utils.config.stages import HeadConfig, Locations
-from tst_utils.data.augment import ToInput
+from tst_utils.data.batches import ToInput
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.models.backbone import Backbone
 from tst_utils.models.devices import default_device, uses_gpu

@@ -29,7 +29,7 @@ from helpers import (
 from PIL import Image
 
 import tst_utils
-from tst_utils.data.augment import Batches, ToInput
+from tst_utils.data.batches import Batches, ToInput
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.scripts import train_base, train_head
 from tst_utils.serving.postprocess import Postprocessor

@@ -41,8 +41,8 @@ def calibrate(
     """
     from torch import nn
 
-    from tst_utils.commands.calibrate import calibrate_images
-    from tst_utils.commands.opening import serving_device
+    from tst_utils.commands.calibrate import calibrate_model
+    from tst_utils.commands.served_model import serving_device
     from tst_utils.serving.model import CalibratedModel
 
     module = model if isinstance(model, nn.Module) else None
@@ -50,7 +50,7 @@ def calibrate(
     file, names = (classes, None) if isinstance(classes, str | Path) else (None, classes)
     config = CalibrateConfig.from_dict(settings | {"model": name, "data": str(data), "out": out, "classes": file})
     config.check_limits()
-    calibrate_images(config, new_runtime(), module=module, classes=names, preprocessing=preprocessing)
+    calibrate_model(config, new_runtime(), module=module, classes=names, preprocessing=preprocessing)
     return CalibratedModel.open(config.out, serving_device(), config.trust, say)
 
 
@@ -67,7 +67,7 @@ def load(
 
     The default device is a GPU if there is one. On a CPU, a calibrated model runs in onnxruntime, without torch.
     """
-    from tst_utils.commands.opening import open_model
+    from tst_utils.commands.served_model import open_model
 
     options = ServingOptions(head=head, error_rate=error_rate, trust_code=trust_code)
     return open_model(Path(folder), options, partial(new_runtime, device == "cpu"), device)

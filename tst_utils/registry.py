@@ -82,7 +82,7 @@ CALIBRATORS = Registry(
     retired={"feature-temperature": "calibrators.retired:FeatureTemperature"},
 )
 SCALINGS = (BASE_MODEL, TEMPERATURE, "vector-scaling", "matrix-scaling", "matrix-scaling-loose")
-"""The calibrators that `tst calibrate` always tries."""
+"""The default candidates. Append new ones: the first two are those that `cross_validate` makes the others beat."""
 HEADS = Registry(
     "method",
     {

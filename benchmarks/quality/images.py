@@ -13,7 +13,7 @@ from benchmarks.quality.reference import NAME, fit_probmetrics
 from tst_utils.calibrators.base import Classifier, outcomes_of, without_statistics
 from tst_utils.commands.calibrate_fit import fit_and_choose
 from tst_utils.commands.calibrate_images import ImageInput
-from tst_utils.commands.load import LoadedModel
+from tst_utils.commands.input_model import LoadedModel
 from tst_utils.config.commands import CalibrateConfig
 from tst_utils.config.names import SEVERITIES, SYNTHETIC
 from tst_utils.console import Notes
@@ -139,19 +139,19 @@ def image_tables(name: str, data_dir: Path, scratch: Path) -> Iterator[Table]:
     if job.features.classifier:
         candidates[NAME] = _with_probmetrics(job)
     candidates[f"auto: {choice.cv.winner}"] = choice.cv.fitted[choice.cv.winner]
-    candidates["--shift-aware"] = choice.classifier
+    candidates["--shift-aware"] = choice.calibrated
     sets, channels = case.tested(job, job.store), job.store.backbone.channels
     results = {row: [_resampled(fitted, images, channels) for images in sets] for row, fitted in candidates.items()}
 
     mirrored = case.job(mirror=True)
-    fitted, channels = mirrored.choice.classifier, mirrored.store.backbone.channels
+    fitted, channels = mirrored.choice.calibrated, mirrored.store.backbone.channels
     sets = case.tested(job, mirrored.store)  # The first job's images, so that differences are paired.
     results["--mirror"] = [_resampled(fitted, images, channels) for images in sets]
 
     plain = TEMPERATURE if job.features.classifier else "tst-l1+ensemble"
     rows = [_row(row, clean, shifted, results[plain][0]) for row, (clean, shifted) in results.items()]
     header = ["Method", "Accuracy", "ECE", "NLL", "NLL less a temperature's", "Shift ECE", "Shift NLL"]
-    capacity = choice.classifier.findings()["capacity"]
+    capacity = choice.calibrated.findings()["capacity"]
     yield Table(name, f"{name}, where the shift-aware temperature is {capacity}", header, rows)
     assert job.features.ood is not None
     yield _ood_table(case, job, candidates[plain], job.features.ood.score.name)

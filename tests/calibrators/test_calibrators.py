@@ -57,7 +57,7 @@ def test_vector_scalings_objective_and_gradient_equal_autograds():
     parameters = torch.linspace(-1, 1, 10, dtype=torch.float64, requires_grad=True)
     scaled = torch.tensor(logits) * (0.2 * parameters[:5]).exp() / 2.5 + 0.5 * parameters[5:]
     expected = F.cross_entropy(scaled, torch.tensor(labels), reduction="sum") + parameters.square().sum() / 2
-    value, gradient = scaling.objective(parameters.detach().numpy(), 2.5, logits, labels)
+    value, gradient = scaling.vector_objective(parameters.detach().numpy(), 2.5, logits, labels)
     assert value == pytest.approx(expected.item())
     np.testing.assert_allclose(gradient, torch.autograd.grad(expected, parameters)[0])
 

@@ -111,6 +111,8 @@ def test_a_folder_from_when_heads_were_the_default_is_found_finished(overconfide
     assert "--latent-dims is [32, 64, 128] there" in refusal("calibrate", *words)
     edit_record(out, lambda record: record["origin"].pop("head_dims"))
     assert "already calibrated" in run_tst("calibrate", *words).stderr
+    assert "already calibrated" in run_tst("calibrate", *words, "--latent-dims", 32, 64, 128).stderr
+    assert "--latent-dims is" in refusal("calibrate", *words, "--latent-dims", 32)
 
 
 @pytest.mark.usefixtures("brief_heads")

@@ -10,7 +10,7 @@ from torchvision.transforms import functional
 
 from tst_utils import Preprocessing
 from tst_utils.config.names import SYNTHETIC
-from tst_utils.data.augment import ToInput, draw_augmentation
+from tst_utils.data.batches import ToInput, draw_augmentation
 from tst_utils.data.corruptions import CORRUPTIONS, CorruptedSet, distorted_views
 from tst_utils.data.datasets import demo_source
 from tst_utils.data.preprocessing import Geometry

@@ -14,7 +14,7 @@ from torchvision import models
 from tst_utils import Preprocessing, TstError
 from tst_utils.commands.study import model_size
 from tst_utils.config.stages import BaseConfig
-from tst_utils.data.augment import ToInput
+from tst_utils.data.batches import ToInput
 from tst_utils.models import build, networks, pretrained
 from tst_utils.models.backbone import Backbone
 from tst_utils.registry import BACKBONES

@@ -198,3 +198,22 @@ def test_a_model_that_answers_nothing_says_so_once(folder, photos, flags):
     edit_record(folder, lambda record: record["thresholds"].update(abstain_below=2, guaranteed=False))
     output = run_tst("predict", folder, photos, *flags)
     assert (output.stderr.count("answers nothing"), output.stdout.count("\tabstain\t")) == (1, 180)
+
+
+def test_a_file_whose_threshold_an_optimiser_merged_gets_no_new_promise(calibrated, tmp_path):
+    model = onnx.load(calibrated / "model.onnx")
+    for node in model.graph.node:
+        node.input[:] = ["class_bias" if name == "shortlist_from" else name for name in node.input]
+    onnx.save(model, merged := tmp_path / "merged.onnx")
+    message = refusal("export", merged, "--coverage", 0.8, "--onnx", tmp_path / "new.onnx")
+    assert "no threshold `shortlist_from`" in message
+    assert not (tmp_path / "new.onnx").exists()
+
+
+def test_a_large_bias_in_the_graph_is_taken_off_only_by_an_export(calibrated, folder, files, tmp_path):
+    edit_record(folder, lambda record: record["thresholds"].update(class_bias=[-1000.0, 0.0, 0.0]))
+    run_tst("export", folder, "--out", barred := tmp_path / "barred")
+    edit_record(barred, lambda record: record["thresholds"].update(class_bias=0.0))
+    assert "large `class_bias`" in refusal("predict", barred, files[0])
+    run_tst("export", barred, "--out", tmp_path / "restored")
+    assert_same_answers(tst_utils.load(calibrated), tst_utils.load(tmp_path / "restored"), files)

@@ -22,7 +22,7 @@ from helpers import (
 from PIL import Image
 
 import tst_utils
-from tst_utils.data.augment import ToInput
+from tst_utils.data.batches import ToInput
 
 FOLDER = ROOT / "tests/stored/v5/model-both"
 PIXELS = random_images(21)

@@ -7,7 +7,7 @@ import torch
 from helpers import random_images
 
 from tst_utils import Preprocessing, TstError
-from tst_utils.data.augment import ToInput, draw_augmentation
+from tst_utils.data.batches import ToInput, draw_augmentation
 from tst_utils.data.images import ImageSet
 from tst_utils.models.backbone import Backbone
 from tst_utils.models.networks import wide_resnet

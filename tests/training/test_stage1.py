@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tst_utils.config.stages import BaseConfig, Locations
-from tst_utils.data.augment import ToInput, draw_augmentation
+from tst_utils.data.batches import ToInput, draw_augmentation
 from tst_utils.models.build import new_backbone
 from tst_utils.scripts import train_base
 from tst_utils.storage.files import derive_seed, sole_writer

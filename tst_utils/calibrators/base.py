@@ -25,6 +25,11 @@ if TYPE_CHECKING:
 
 NEEDS = ("logits", "features", "statistics", "reference", "distorted", "head")
 MADE_UP_IMAGES_A_CLASS = 20
+WHY_LACKING = {
+    "logits": "The model lacks these classes, so it has no logits for them. Drop --calibrators.",
+    "statistics": "`tst calibrate --shift-aware` serves the built-in one.",
+    "head": "`tst calibrate --latent-dims` tries heads and their ensembles.",
+}
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class Inputs:
     """A batch of images. What the calibrator does not need is None."""
 
     logits: Array
-    """(images, classes)"""
+    """(images, classes). From given predictions, these are log-probabilities."""
     features: Array
     """(images, D)"""
     statistics: Array = field(default=None, kw_only=True)
@@ -67,6 +72,8 @@ class Calibrator(ABC):
 
     needs: ClassVar[Collection[str]] = ("logits",)
     """What it reads: some of logits, features, statistics, reference, distorted and head."""
+    meaning: ClassVar[str] = ""
+    """A few plain words that a report puts after its name."""
 
     @classmethod
     @abstractmethod
@@ -316,7 +323,8 @@ def reads_layers(name: str) -> bool:
 
 def check_offered(name: str, offers: set[str]) -> None:
     if lacking := [need for need in calibrator_class(name).needs if need not in offers]:
-        raise TstError(f"The calibrator {name} needs `{lacking[0]}`, and here there is only: {some(sorted(offers))}.")
+        message = f"The calibrator {name} needs `{lacking[0]}`, and here there is only: {some(sorted(offers))}."
+        raise TstError(f"{message} {WHY_LACKING.get(lacking[0], '')}".rstrip())
 
 
 def fit_calibrator(name: str, fit_inputs: FitInputs, note: Note) -> CalibratedClassifier:
@@ -335,7 +343,7 @@ def fit_calibrator(name: str, fit_inputs: FitInputs, note: Note) -> CalibratedCl
         raise TstError(
             f"The calibrator {name} must give one column a class, {fit_inputs.classes} here, not {probe.shape[1]}."
         )
-    if CALIBRATORS.reference(name) and probe.min() >= 0 and np.allclose(probe.sum(1), 1):
+    if probe.min() >= 0 and np.allclose(probe.sum(1), 1):
         raise TstError(f"The calibrator {name} gives probabilities. Return their logarithms.")
     return fitted
 

@@ -82,6 +82,8 @@ def best_temperature(logits: np.ndarray, labels: np.ndarray, note: Note = ignore
 class Temperature(Calibrator):
     """Temperature scaling (Guo et al., 2017): p = softmax(logits / T), with the T that minimises the NLL."""
 
+    meaning = "one number that scales all outputs"
+
     temperature: Array
 
     @classmethod
@@ -104,6 +106,8 @@ class VectorScaling(Calibrator):
     keeps u = v = 0.
     """
 
+    meaning = "a scale and a bias for each class"
+
     scale: Array
     bias: Array
 
@@ -111,7 +115,7 @@ class VectorScaling(Calibrator):
     def fit(cls, data: FitData) -> Self:
         temperature = best_temperature(data.logits, data.labels)
         start = np.zeros(2 * data.logits.shape[1])
-        best = minimize(objective, start, (temperature, data.logits, data.labels), jac=True, method="L-BFGS-B")
+        best = minimize(vector_objective, start, (temperature, data.logits, data.labels), jac=True, method="L-BFGS-B")
         return cls(*_scale_and_bias(best.x, temperature))
 
     def log_probabilities(self, inputs: Inputs) -> Array:
@@ -123,7 +127,7 @@ def _scale_and_bias(parameters: np.ndarray, temperature: float) -> tuple[np.ndar
     return np.exp(SCALE_SPREAD * u) / temperature, BIAS_SPREAD * v
 
 
-def objective(
+def vector_objective(
     parameters: np.ndarray, temperature: float, logits: np.ndarray, labels: np.ndarray
 ) -> tuple[float, np.ndarray]:
     """The penalised NLL and its gradient."""
@@ -148,8 +152,9 @@ class MatrixScaling(Calibrator):
     A class without examples keeps its probability under T, and the map divides the rest.
     """
 
+    meaning = "a linear map of the outputs"
     strength: ClassVar[float] = 1.0
-    """Of the penalty."""
+    """The factor of the penalty."""
 
     temperature: Array
     floor: Array

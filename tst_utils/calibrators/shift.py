@@ -222,6 +222,7 @@ class ShiftTemperature(Calibrator):
     """
 
     needs = ("logits", "statistics", "distorted")
+    meaning = "a temperature that depends on the image"
 
     distances: LayerDistances
     scales: Scales

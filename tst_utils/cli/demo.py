@@ -8,7 +8,7 @@ from PIL import Image
 
 from tst_utils.cli.entry import parse
 from tst_utils.commands import predict
-from tst_utils.commands.calibrate import calibrate_images
+from tst_utils.commands.calibrate import calibrate_model
 from tst_utils.commands.calibrate_fit import FEWEST_IMAGES
 from tst_utils.commands.check import check_model, model_to_check
 from tst_utils.commands.startup import start_runtime
@@ -76,7 +76,7 @@ def _calibrate_and_serve(config: DemoConfig, runtime: Runtime) -> None:
     run, model = config.out, config.out / "calibrated"
     say("Step 4 of 6: calibrate the model for shipping, with a promised error rate.")
     calibration = _typed(config, CalibrateConfig, "calibrate", "--model", run, "--data", "demo", "--out", model)
-    show("\n".join(calibrate_images(calibration, runtime).sentences))
+    show("\n".join(calibrate_model(calibration, runtime).sentences))
 
     say("Step 5 of 6: predict. A folder's name is the true class.")
     clean, corrupted = runtime.on_main(lambda: _write_new_images(config))

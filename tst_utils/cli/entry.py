@@ -215,7 +215,7 @@ def _status_of(work: Callable[[], object]) -> int:
         with naming_missing_libraries():
             work()
     except KeyboardInterrupt as interrupt:
-        write_lines("Stopped. The same command goes on from the last finished step.", sys.stderr)
+        write_lines("Stopped. Training and calibrating go on from their last finished step.", sys.stderr)
         return 128 + (interrupt.args[0] if interrupt.args else signal.SIGINT)
     except TstError as error:
         write_lines(f"error: {error}", sys.stderr)

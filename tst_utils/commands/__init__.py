@@ -1,1 +1,1 @@
-"""One module for each `tst` command, with its `main`, and the modules that open and load a model for them."""
+"""The `tst` commands beyond the three scripts. `cli/commands.py` says where each one starts."""

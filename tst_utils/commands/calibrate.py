@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -54,7 +54,6 @@ from tst_utils.storage.ownership import CALIBRATING_MARKER
 from tst_utils.storage.provenance import Provenance, other_settings
 
 if TYPE_CHECKING:
-    from tst_utils.commands.calibrate_images import ImageInput
     from tst_utils.training.runtime import Runtime
 
 # Digests of the content stand for the model and the data.
@@ -75,9 +74,37 @@ class Calibration:
     """Whether an error rate was asked for, and has no proof."""
 
 
+class CalibrationInput(Protocol):
+    """What is calibrated, checked and divided: a `PredictionInput`, or an `ImageInput` for a model with images."""
+
+    title: str
+    classes: tuple[str, ...]
+    sizes: dict[str, int]
+    """The number of images in each set."""
+    shift_kind: str | None
+    environment: Mapping[str, Any]
+    digest: str
+    ood_digests: Mapping[str, str]
+    left_out: int
+    """The images that would leak, or that count only through their group."""
+
+    def extract(self) -> tuple[CalibrationFeatures, EvaluationSets]:
+        """Do the long work, and return what is fitted on and what is tested on."""
+
+    def test_image(self, row: int) -> tuple[str, np.ndarray | None]:
+        """A test image's name, and its pixels if there are any."""
+
+    def facts(self, test: EvaluationSets) -> ImageFacts: ...
+
+    def save(self, choice: Choice, postprocessor: Postprocessor, held_out: HeldOut, origin: Record) -> None: ...
+
+    def open_saved(self) -> None:
+        """Raise TstError if the saved model is not whole."""
+
+
 def main(config: CalibrateConfig) -> None:
     if config.predictions is None:
-        result = calibrate_images(config)
+        result = calibrate_model(config)
     elif is_main_process():  # Under a launcher, one process does it.
         result = calibrate(config, PredictionInput, ALONE)
     else:
@@ -89,29 +116,31 @@ def main(config: CalibrateConfig) -> None:
         raise AnswersNothing
 
 
-def calibrate_images(config: CalibrateConfig, runtime: "Runtime | None" = None, **from_python: Any) -> Calibration:
+def calibrate_model(config: CalibrateConfig, runtime: "Runtime | None" = None, **from_python: Any) -> Calibration:
     """`calibrate` for a model with images. `from_python` is what `LoadedModel.of` takes beside the flags."""
     if runtime is None:
         locate_dataset(str(config.data))  # A wrong name need not wait for torch to load.
         check_trained_model(str(config.model))
         runtime = start_runtime()
     from tst_utils.commands.calibrate_images import ImageInput
-    from tst_utils.commands.load import LoadedModel
+    from tst_utils.commands.input_model import LoadedModel
+    from tst_utils.training.runtime import explaining_out_of_memory
 
-    def load(config: CalibrateConfig, notes: Notes) -> ImageInput:
+    def load_input(config: CalibrateConfig, notes: Notes) -> ImageInput:
         return ImageInput(config, LoadedModel.of(config, runtime, **from_python), runtime, notes)
 
-    return calibrate(config, load, runtime)
+    with explaining_out_of_memory("Pass --limit, or fewer or smaller --latent-dims."):
+        return calibrate(config, load_input, runtime)
 
 
 def calibrate(
-    config: CalibrateConfig, load: Callable[[CalibrateConfig, Notes], "Input"], processes: Processes
+    config: CalibrateConfig, load_input: Callable[[CalibrateConfig, Notes], CalibrationInput], processes: Processes
 ) -> Calibration:
     """Load, split, extract, fit and choose, set thresholds, test, and write the model with its report."""
     config, notes = config.with_located_code(), Notes()
     with writing(config.out, processes):
         earlier = processes.on_main(lambda: _earlier_origin(config))
-        source = load(config, notes)
+        source = load_input(config, notes)
         if earlier and processes.on_main(lambda: _is_finished(config, earlier, source)):
             return _repeated(config.out, earlier, notes)
 
@@ -120,9 +149,9 @@ def calibrate(
         postprocessor, held_out = set_thresholds(features, choice, config.promise(), notes.warn)
 
         evaluation = _evaluate(config, source, choice, test, notes, processes)
-        served = test if choice.classifier.channels else test.without_statistics()
+        served = test if choice.calibrated.channels else test.without_statistics()
         decisions = DecisionMetrics.of(postprocessor, served, source.classes, source.test_image)
-        has_groups = features.split.groups < len(features.values)
+        has_groups = features.split.groups < len(features.stored)
         summary = Summary(
             config,
             source.classes,
@@ -155,9 +184,9 @@ def fit_arrays(given: GivenPredictions, config: FitConfig) -> FittedCalibrator:
 
 
 class PredictionInput:
-    """A file of labelled predictions, checked and divided. It offers what `ImageInput` does, and needs no torch."""
+    """A file of labelled predictions, checked and divided. It needs no torch."""
 
-    shift_kind = None
+    shift_kind: str | None = None
     ood_digests: Mapping[str, str] = {}
     environment: Mapping[str, Any] = {}
 
@@ -207,9 +236,6 @@ class PredictionInput:
         FittedCalibrator.open(self.config.out, self.config.trust)
 
 
-Input: TypeAlias = "ImageInput | PredictionInput"
-
-
 def _as_features(predictions: LabelledLogits) -> FeatureSet:
     return FeatureSet(calibrator_input(predictions.logits), predictions.labels, predictions.groups)
 
@@ -222,7 +248,12 @@ def _calibrator_of(
 
 
 def _evaluate(
-    config: CalibrateConfig, source: Input, choice: Choice, test: EvaluationSets, notes: Notes, processes: Processes
+    config: CalibrateConfig,
+    source: CalibrationInput,
+    choice: Choice,
+    test: EvaluationSets,
+    notes: Notes,
+    processes: Processes,
 ) -> Evaluation:
     """The figures of every candidate on the test split. Nothing is chosen from them."""
     candidates = dict(choice.cv.fitted)
@@ -244,7 +275,7 @@ def _evaluate(
     )
 
 
-def _write(config: CalibrateConfig, source: Input, summary: Summary) -> None:
+def _write(config: CalibrateConfig, source: CalibrationInput, summary: Summary) -> None:
     out, page = config.out, calibration_page(summary)
     (out / CALIBRATING_MARKER).touch()  # Tells a later attempt that the files here are ours.
     remove(out / MODEL_RECORD)  # An earlier one must not vouch for files that are half replaced.
@@ -278,7 +309,9 @@ def _earlier_origin(config: CalibrateConfig) -> Record | None:
     with checking(out / MODEL_RECORD):
         check_origin(origin)
         earlier = CalibrateConfig.from_dict(origin["settings"])
-    changes = Provenance.of(config).changes_since(Provenance(earlier, origin["code"]), FREE_SETTINGS)
+    has_these_heads = bool(config.head_dims) and list(config.head_dims) == origin.get("head_dims")
+    free = (*FREE_SETTINGS, "latent_dims") if has_these_heads else FREE_SETTINGS
+    changes = Provenance.of(config).changes_since(Provenance(earlier, origin["code"]), free)
     if not changes:
         return origin
     if config.model != earlier.model:
@@ -288,7 +321,7 @@ def _earlier_origin(config: CalibrateConfig) -> Record | None:
     raise other_settings(out, changes.settings or changes.code, advice=advice)
 
 
-def _is_finished(config: CalibrateConfig, origin: Record, source: Input) -> bool:
+def _is_finished(config: CalibrateConfig, origin: Record, source: CalibrationInput) -> bool:
     """Whether the earlier calibration stands. One of other input, or one that cannot be trusted, is an error."""
     out, is_old = config.out, MODEL_FORMAT.is_outdated(config.out / MODEL_RECORD)
     today = Provenance(inputs={"inputs": source.digest, "ood": source.ood_digests})
@@ -317,7 +350,7 @@ def _is_finished(config: CalibrateConfig, origin: Record, source: Input) -> bool
     return True
 
 
-def _damage(out: Path, source: Input) -> str | None:
+def _damage(out: Path, source: CalibrationInput) -> str | None:
     """What is lost or damaged in the folder."""
     for name in (*REPORT_FILES, *([FIGURE] if has_matplotlib() else [])):
         if not ((out / name).exists() and (out / name).stat().st_size):

@@ -42,11 +42,11 @@ NEARLY_PERFECT = 0.995
 
 @dataclass(frozen=True)
 class CalibrationSplit:
-    """The calibration images' rows, in two parts."""
+    """The rows of the calibration images, which are the split `val`, in two parts."""
 
     fit: np.ndarray
     """These fit and choose the calibrator, and set the OOD threshold."""
-    aside: np.ndarray
+    held_out: np.ndarray
     """These only set the thresholds of the promise: one image of each group. Empty where they could prove nothing."""
     groups: int
     """The number of independent images in both."""
@@ -67,8 +67,8 @@ class CalibrationSplit:
         is_shift_aware = isinstance(config, CalibrateConfig) and config.shift_aware
         always = is_shift_aware or (may_prove is not None and len(groups) > REFERENCE_IMAGES)
         eligible = np.ones(len(single), bool) if may_prove is None else may_prove[single]
-        fit, aside = divide_pool(config.promise(), eligible, config.split_seed, always)
-        return cls(rows_with(groups, single[fit]), single[aside], len(single))
+        fit, held_out = divide_pool(config.promise(), eligible, config.split_seed, always)
+        return cls(rows_with(groups, single[fit]), single[held_out], len(single))
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class CalibrationFeatures:
     """All that the fit is given. For predictions the features are their logits, and the optional parts are absent."""
 
     classes: tuple[str, ...]
-    values: FeatureSet
+    stored: FeatureSet
     """A row for each calibration image: its features, and then the statistics of any `channels`."""
     split: CalibrationSplit
     classifier: Classifier | None
@@ -90,7 +90,7 @@ class CalibrationFeatures:
 
     @property
     def features(self) -> FeatureSet:
-        return without_statistics(self.values, self.channels)
+        return without_statistics(self.stored, self.channels)
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,8 @@ class Choice:
     """It is outside the cross-validation, and is served only on request."""
 
     @property
-    def classifier(self) -> CalibratedClassifier:
+    def calibrated(self) -> CalibratedClassifier:
+        """The served calibrator, fitted and ready to run on features."""
         return self.shift_aware if self.shift_aware and self.name not in self.cv.fitted else self.cv.fitted[self.name]
 
 
@@ -138,8 +139,7 @@ def fit_and_choose(data: CalibrationFeatures, seed: int, notes: Notes, shift_awa
         _warn_of_training_images(data.classifier, data.features, notes.warn)
     if data.classifier and data.images:  # The reader of predictions has checked their order.
         _check_class_order(data.classifier, data.features, data.classes, notes.warn)
-    note = notes.add if data.images else notes.warn
-    cv = cross_validate(data.features.subset(data.split.fit), data.fit_candidates, seed, note)
+    cv = cross_validate(data.features.subset(data.split.fit), data.fit_candidates, seed, notes.warn)
     for_shift = data.fit_shift_aware(cv) if data.fit_shift_aware else None
     return Choice(SHIFT_TEMPERATURE if shift_aware else cv.winner, cv, for_shift)
 
@@ -148,17 +148,17 @@ def set_thresholds(
     data: CalibrationFeatures, choice: Choice, promise: Promise, note: Note
 ) -> tuple[Postprocessor, HeldOut]:
     """The chosen calibrator with thresholds that keep the promise, and the held-out figures that they rest on."""
-    chosen, split, ood = choice.classifier, data.split, data.ood
-    values = data.values if chosen.channels else data.features
-    if len(rows := split.aside):
-        held_out = HeldOut.of(in_chunks(chosen, values.values[rows]), values.labels[rows], "set-aside", split.groups)
+    chosen, split, ood = choice.calibrated, data.split, data.ood
+    inputs = data.stored if chosen.channels else data.features
+    if len(rows := split.held_out):
+        held_out = HeldOut.of(in_chunks(chosen, inputs.values[rows]), inputs.labels[rows], "set-aside", split.groups)
         ood_scores = in_chunks(ood.score, data.features.values[rows]) if ood else None
     else:  # Nothing can be proved, but the folds still give a check something to compare with.
-        rows = one_of_each(values.grouping)
-        held_out = HeldOut.of(choice.cv.out_of_fold_logits(values)[rows], values.labels[rows], "shared", split.groups)
+        rows = one_of_each(inputs.grouping)
+        held_out = HeldOut.of(choice.cv.out_of_fold_logits(inputs)[rows], inputs.labels[rows], "shared", split.groups)
         ood_scores = ood.usual_scores[rows] if ood else None
         if not data.images:  # Rounded predictions tie, and a fold's own fit would move each tie like a drift.
-            served = ModelOutputs(in_chunks(chosen, values.values[rows])).probabilities
+            served = ModelOutputs(in_chunks(chosen, inputs.values[rows])).probabilities
             held_out = held_out.with_signals(output_signals(served))
     if data.images and data.geometry:
         held_out = with_image_signals(held_out, chosen, ood_scores, data.images, rows, data.geometry)

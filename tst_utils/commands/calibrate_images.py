@@ -1,6 +1,6 @@
 """A model with its images as the input of `tst calibrate`: checked, divided, and passed through the backbone once."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -25,7 +25,7 @@ from tst_utils.commands.calibrate_fit import (
 from tst_utils.commands.calibrate_report import ImageFacts
 from tst_utils.commands.calibrate_splits import align_classes, divide_ood, load_images
 from tst_utils.commands.candidates import ImageCandidates, fit_shift_aware, shift_trial_size
-from tst_utils.commands.load import LoadedModel
+from tst_utils.commands.input_model import LoadedModel
 from tst_utils.config.commands import CalibrateConfig
 from tst_utils.config.names import DATASETS, locate_dataset
 from tst_utils.console import Notes, ignore
@@ -47,7 +47,7 @@ from tst_utils.serving.torch_backend import TorchBackend
 from tst_utils.storage.files import digest
 from tst_utils.storage.migrations import Record
 from tst_utils.training.features import FeatureStore
-from tst_utils.training.runtime import Runtime, explaining_out_of_memory
+from tst_utils.training.runtime import Runtime
 
 EXPORT_CHECK_IMAGES = 8
 LOGITS_ALONE = (
@@ -57,7 +57,7 @@ LOGITS_ALONE = (
 
 
 class ImageInput:
-    """Making one loads and checks all the input. The long work starts with `extract`."""
+    """A `CalibrationInput`. Making one loads and checks everything, and the long work starts with `extract`."""
 
     def __init__(self, config: CalibrateConfig, model: LoadedModel, runtime: Runtime, notes: Notes) -> None:
         self.config, self.model, self.runtime, self.notes = config, model, runtime, notes
@@ -82,26 +82,20 @@ class ImageInput:
         geometry = backbone.preprocessing.geometry
         self.ood = load_ood(data, config.ood, loader, geometry, notes.warn)
         self.shift_kind, self.shift = load_shift("", config.shift, ["all"], splits, loader, geometry, notes.warn)
-        self.ood_digests = {name: images.digest for name, images in self.ood.items()}
+        self.ood_digests: Mapping[str, str] = {name: images.digest for name, images in self.ood.items()}
         self.choosing_ood: dict[str, ImageSet] = {}
         if backbone.has_features and backbone.width <= MOST_FEATURES:  # Else there is one score at most.
             self.choosing_ood, self.ood = divide_ood(self.ood, config.split_seed)
+
+        self.sizes = {name: len(images) for name, images in (self.sets | self.ood | self.shift).items()}
+        self.environment: Mapping[str, Any] = {"precision": self.precision, **runtime.describe()}
 
         self.store = FeatureStore(backbone.with_mirror(config.mirror), loader.cache, self.precision, runtime)
         if config.shift_aware and not self.store.hooked.backbone.channels:
             raise TstError("--shift-aware reads convolutions or linear layers that run once, and this model has none.")
 
-    @property
-    def sizes(self) -> dict[str, int]:
-        return {name: len(images) for name, images in (self.sets | self.ood | self.shift).items()}
-
-    @property
-    def environment(self) -> dict[str, Any]:
-        return {"precision": self.precision, **self.runtime.describe()}
-
-    @explaining_out_of_memory("Pass --limit.")
     def extract(self) -> tuple[CalibrationFeatures, EvaluationSets]:
-        """Pass all images through the backbone. Returns what is fitted on, and what is tested on."""
+        """Pass all images through the backbone, fit the OOD score, and make the candidates ready to be fitted."""
         config, backbone, fit_rows = self.config, self.model.backbone, self.split.fit
         if self.model.name is None:  # It can only be stored as ONNX.
             from tst_utils.serving.onnx_export import check_exportable
@@ -126,7 +120,7 @@ class ImageInput:
         shift_aware = None
         if channels:
             images, inputs = self.sets["val"].subset(fit_rows), replace(fit_inputs, data=stored["val"].subset(fit_rows))
-            shift_aware = partial(fit_shift_aware, hooked_store, images, inputs, trial, self.notes.add)
+            shift_aware = partial(fit_shift_aware, hooked_store, images, inputs, trial, self.notes.warn)
         ood_scores, ood = [], None
         if backbone.has_features:
             ood_scores = fit_ood_scores(train or fit, bool(self.ood), weights_of(self.classifier))

@@ -24,7 +24,7 @@ from tst_utils.evaluation.decision_metrics import DecisionMetrics
 from tst_utils.evaluation.results import Evaluation, Row
 from tst_utils.metrics.intervals import Gain
 from tst_utils.metrics.scores import OOD_METRICS
-from tst_utils.registry import BASE_MODEL, SHIFT_TEMPERATURE, TEMPERATURE
+from tst_utils.registry import BASE_MODEL, TEMPERATURE
 from tst_utils.report.figures import before_and_after, error_chart
 from tst_utils.report.html import Page, Topic
 from tst_utils.report.pages import classes_topic, evaluation_page, mistakes_topic
@@ -35,22 +35,12 @@ from tst_utils.serving.postprocess import Postprocessor
 GROUPS = "Images of one group, such as a patient, count as one, so the promise is for a random image of a new group."
 MIRRORED = "Every row averages an image's logits with its mirror image's."
 TRY_HEADS = "To try TST and V-TST heads too, which take longer and seldom win, pass --full-heads."
-MEANINGS = {
-    TEMPERATURE: "one number that scales all outputs",
-    SHIFT_TEMPERATURE: "a temperature that depends on the image",
-    "vector-scaling": "a scale and a bias for each class",
-    "matrix-scaling*": "a linear map of the outputs",
+HEAD_MEANINGS = {
     "tst-l1": "a new linear classifier on the model's features",
     "tst-l1+ensemble": "the mean of several new linear classifiers",
     "*tst-z*+ensemble": "the mean of several small new networks on the model's features",
     "*tst-z*": "a small new network on the model's features",
 }
-
-
-def _explained(row: Row) -> str:
-    """A row's name with its meaning. A user's own calibrator keeps its bare name."""
-    meanings = [meaning for pattern, meaning in MEANINGS.items() if fnmatchcase(row.model, pattern)]
-    return f"{model_name(row)} ({meanings[0]})" if meanings else model_name(row)
 
 
 class ImageFacts(NamedTuple):
@@ -114,13 +104,20 @@ class Summary:
             sentence = "Keep the model's own logits" if dropped else "Change nothing"
             sentence += ": no candidate beat the base model by more than noise, on images that it was not fitted on."
         else:
-            sentence = f"The calibrated model uses {_explained(self.row)}{self._reason()}."
+            sentence = f"The calibrated model uses {self._explained(self.row)}{self._reason()}."
         if dropped:
             classes = "class" if dropped == 1 else f"{dropped} classes"
             sentence += f" The base model here is yours without its {classes} that the data lacks."
         if (first := self.evaluation.rows[0]).model != BASE_MODEL and first is not self.row:
-            sentence += f" Your model lacks these classes, so the comparison is with {_explained(first)}."
+            sentence += f" Your model lacks these classes, so the comparison is with {self._explained(first)}."
         return sentence
+
+    def _explained(self, row: Row) -> str:
+        """A row's name, with its meaning if it has one."""
+        fitted = self.choice.cv.fitted.get(row.model, self.choice.calibrated)
+        of_heads = (meaning for pattern, meaning in HEAD_MEANINGS.items() if fnmatchcase(row.model, pattern))
+        meaning = next(of_heads, fitted.calibrator.meaning)
+        return f"{model_name(row)} ({meaning})" if meaning else model_name(row)
 
     def _reason(self) -> str:
         name, cv = self.choice.name, self.choice.cv
@@ -262,9 +259,11 @@ def choice_table(choice: Choice) -> Table:
     """How each candidate did in the cross-validation."""
     cv = choice.cv
     notes = [
-        "To replace its rival, a candidate must gain more NLL than noise could (one-sided 95%). The best such wins.",
+        "To replace its rival, a candidate must gain more NLL than noise could (one-sided 95%). The best such wins."
+        if len(cv.scores) > 1
+        else f"{choice.name} was asked for, so it had no rival."
     ]
-    if TEMPERATURE in cv.scores:
+    if TEMPERATURE in cv.scores and len(cv.scores) > 1:
         notes.append("A temperature alone needs no such proof, unless its gain is a trifle.")
     if choice.name not in cv.scores:
         notes.append(f"None of these is served: {choice.name} was asked for.")

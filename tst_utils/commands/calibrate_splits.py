@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tst_utils.calibrators.base import Classifier, classifier_of
-from tst_utils.commands.load import LoadedModel
+from tst_utils.commands.input_model import LoadedModel
 from tst_utils.config.commands import CalibrateConfig
 from tst_utils.config.inputs import DataSettings
 from tst_utils.config.names import locate_dataset, same_dataset
@@ -84,8 +84,8 @@ def _parts(loader: DatasetLoader, data: str) -> dict[str, Part]:
         parts["test"] = parts["test"].only(parts["train"].classes)  # Half of it will calibrate, but brings no class.
     if "val" not in parts or "test" not in parts:
         # The model may have learnt from `train`, so the missing split is cut from the other one.
-        held_out = parts.pop("val", None) or parts.pop("test")
-        parts["val"], parts["test"] = held_out.divide(0.5, loader.split_seed, "val")
+        unseen = parts.pop("val", None) or parts.pop("test")
+        parts["val"], parts["test"] = unseen.divide(0.5, loader.split_seed, "val")
     return {split: parts[split] for split in ("train", "val", "test") if split in parts}
 
 

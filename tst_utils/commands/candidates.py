@@ -22,7 +22,7 @@ from tst_utils.models.heads import HeadShape, HeadStack, TstHead
 from tst_utils.registry import ENSEMBLE, FIRST_SEED, SCALINGS, SHIFT_TEMPERATURE
 from tst_utils.scripts.train_head import HeadTrainer, epochs
 from tst_utils.training.features import FeatureStore
-from tst_utils.training.runtime import Runtime, explaining_out_of_memory
+from tst_utils.training.runtime import Runtime
 
 STOPPING_SHARE = 0.2
 MOST_EPOCHS, PATIENCE = 100, 8
@@ -45,7 +45,6 @@ class ImageCandidates:
     """The Z of each TST and V-TST head to try."""
     runtime: Runtime
 
-    @explaining_out_of_memory("Pass fewer or smaller --latent-dims, or --limit.")
     def __call__(self, data: FeatureSet, note: Note) -> Candidates:
         """The scalings, or for new classes a linear head; then the user's calibrators; then any two-stage heads."""
         names = [*(SCALINGS if self.fit_inputs.classifier else ()), *self.config.calibrators]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tst_utils.commands.check_data import NewData, new_data
-from tst_utils.commands.opening import open_for_many_images
+from tst_utils.commands.served_model import open_for_many_images
 from tst_utils.config.commands import CheckConfig, PromiseSettings, ServingOptions
 from tst_utils.config.names import locate_dataset, printable
 from tst_utils.console import Notes, is_main_process, progress, say, show

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tst_utils.commands.opening import files_behind, open_calibrator, open_model, show_beside
+from tst_utils.commands.served_model import files_behind, open_calibrator, open_model, show_beside
 from tst_utils.commands.startup import start_runtime
 from tst_utils.config.commands import ExportConfig
 from tst_utils.config.names import holds_a_run

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from tst_utils.calibrators.base import Classifier, classifier_of, features_in
-from tst_utils.commands.load import LoadedModel, check_same_pixels
-from tst_utils.commands.opening import show_beside
+from tst_utils.commands.input_model import LoadedModel, check_same_pixels
+from tst_utils.commands.served_model import show_beside
 from tst_utils.commands.startup import start_runtime
 from tst_utils.config.commands import FeaturesConfig
 from tst_utils.config.inputs import ModelSettings

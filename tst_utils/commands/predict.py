@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from pathlib import Path
 
-from tst_utils.commands.opening import files_behind, open_calibrator, open_for_many_images, show_beside
+from tst_utils.commands.served_model import files_behind, open_calibrator, open_for_many_images, show_beside
 from tst_utils.commands.startup import start_runtime
 from tst_utils.config.commands import PredictConfig
 from tst_utils.config.inputs import ScoreSettings

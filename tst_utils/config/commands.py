@@ -185,7 +185,7 @@ class ServingOptions(PromiseSettings, FolderSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class PredictConfig(ScoreSettings, ServingOptions):
-    """Give each image's label and confidence, its shortlist, and the decision: answer, review or reject."""
+    """Give each image's label and confidence. --json and --csv add its shortlist and its decision."""
 
     POSITIONAL = ("folder", "images")
     FIRST = ("skip_damaged",)
@@ -196,7 +196,7 @@ class PredictConfig(ScoreSettings, ServingOptions):
     images: tuple[Path, ...]
     """Image files and folders of them; or files of predictions, if the folder was calibrated from predictions."""
     json: flags.Json = False
-    """Each image gets a line."""
+    """The JSON has a line for each image."""
     csv: Path | None = None
     """Write a table with a row for each image to this file."""
     overwrite: flags.Overwrite = False
@@ -222,7 +222,7 @@ class ExportConfig(ServingOptions):
     out: Path | None = None
     """Write a calibrated model's folder, which needs neither the run nor its data."""
     overwrite: flags.Overwrite = False
-    """Another model in --out counts as such a file."""
+    """It also replaces another model in --out."""
 
     def validate(self) -> None:
         if not (self.onnx or self.out):
@@ -315,9 +315,9 @@ class CalibrateConfig(ModelSettings, PixelSettings, PredictionSettings, DataSett
     out: Path
     """A new folder for the calibrated model and its report."""
     calibrators: tuple[str, ...] = ()
-    """More candidates, which come after the built-in scalings."""
+    """More candidates. One is served only if it wins the cross-validation."""
     error_rate: ErrorRate | None = DEFAULT_ERROR_RATE
-    """All that is not OOD is then answered."""
+    """With none, every image that is not OOD is answered."""
     per_class: flags.PerClass = False
     latent_dims: tuple[Count, ...] = ()
     """Also try TST and V-TST heads with these Z."""
@@ -336,11 +336,11 @@ class CalibrateConfig(ModelSettings, PixelSettings, PredictionSettings, DataSett
     keep_all_classes: bool = False
     """Keep all of the model's classes, even if the data has only a third of them or fewer."""
     limit: flags.Limit = None
-    """It spans as many groups as it can."""
+    """The sample spans as many groups as it can."""
     split_seed: flags.SplitSeed = 0
     skip_damaged: flags.SkipDamaged = False
     precision: flags.Precision = "fp32"
-    """The model is served in it too. A model in fp16 or bf16 has no ONNX copy."""
+    """The model is served in the same precision. A model in fp16 or bf16 has no ONNX copy."""
 
     @property
     def head_dims(self) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ Predictions:       `prediction_files` is the reader. It uses `score_columns`, `t
 Labelled images:   `user_data` is the reader. It uses `folders`, `folder_tables`, `image_tables`, `hub` or `as_is`,
                    and `labelled_data` holds what they find. `datasets` has the built-in sets, and `classes` matches
                    names to a model's.
-Pixels:            `pixels` decodes a file, `preprocessing` sizes it, `images` holds sets of them, and `augment` makes
-                   batches on a device. `feature_set` is what a backbone makes of them.
+Pixels:            `pixels` decodes a file, `preprocessing` sizes it, `images` holds sets of them, and `batches`
+                   augments them on a device. `feature_set` is what a backbone makes of them.
 Splits and shift:  `splits` divides by `groups`. `shift` loads corrupted test sets, or makes them with `corruptions`.
 """

@@ -90,7 +90,7 @@ class ImageResult(NamedTuple):
     prediction: Prediction | None = None
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class CalibratedModel:
     """A classifier of images with calibrated probabilities. Get one from `tst_utils.load` or `tst_utils.calibrate`."""
 
@@ -118,7 +118,7 @@ class CalibratedModel:
 
     @property
     def guaranteed(self) -> bool:
-        """Whether the error rate and any coverage are proved."""
+        """Whether it has a promise that holds. It may hold by reviewing a class, or by listing every class."""
         return self.thresholds.guaranteed
 
     def with_thresholds(self, thresholds: Thresholds, held_out: HeldOut) -> Self:
@@ -387,7 +387,7 @@ class Answers:
     """answer or review. Predictions cannot show that an image is OOD, so none is rejected."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class FittedCalibrator:
     """A calibrator of another framework's predictions. Get one from `tst_utils.fit` or `tst_utils.load_calibrator`."""
 
@@ -407,7 +407,7 @@ class FittedCalibrator:
 
     @property
     def guaranteed(self) -> bool:
-        """Whether all that was asked for is promised. False with too few images, and where nothing was asked."""
+        """Whether it has a promise that holds. It may hold by reviewing a class, or by listing every class."""
         return self.thresholds.guaranteed
 
     def with_thresholds(self, thresholds: Thresholds, held_out: HeldOut) -> Self:

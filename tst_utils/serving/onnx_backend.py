@@ -28,6 +28,7 @@ from tst_utils.storage.ownership import MODEL_ONNX, check_output, strip_onnx_pat
 
 LARGEST_FILE = 2**31 - 1  # Of protobuf.
 SMALLEST_PROBABILITY = np.finfo(np.float32).tiny
+WIDEST_BIAS = 30  # A graph with a wider one may round probabilities to 0, so that it cannot be taken off again.
 
 
 class OnnxGraph:
@@ -137,6 +138,8 @@ class OnnxBackend:
         wanted, own = self.thresholds.cutoffs(self.graph.classes), self.graph.cutoffs
         if all(map(np.array_equal, wanted, own)):
             return None
+        if np.ptp(own.class_bias) > WIDEST_BIAS and not np.array_equal(wanted.class_bias, own.class_bias):
+            raise TstError("The ONNX model holds a large `class_bias`. To change it, write a copy with `tst export`.")
         return wanted._replace(class_bias=wanted.class_bias - own.class_bias)
 
     def __call__(self, images: np.ndarray) -> BatchOutput:
@@ -171,9 +174,13 @@ def serialise(model: Any, cutoffs: Cutoffs, metadata: dict[str, Any]) -> bytes:
 
     _strip_paths(model)
     constants = {constant.name: constant for constant in model.graph.initializer}
+    used = {name for node in model.graph.node for name in node.input}
     for name, values in cutoffs._asdict().items():
-        constant = constants[name] if name in constants else model.graph.initializer.add()
-        constant.CopyFrom(onnx.numpy_helper.from_array(values, name))
+        is_unused = name == "ood_below" and np.isneginf(values).all()  # As in a model without an OOD score.
+        is_whole = name in constants and constants[name].data_type == onnx.TensorProto.FLOAT
+        if not (is_whole and (name in used or is_unused)):  # An optimiser may have merged or converted it.
+            raise TstError(f"The ONNX model has no threshold `{name}`. Export it again from its folder.")
+        constants[name].CopyFrom(onnx.numpy_helper.from_array(values, name))
     texts = {name: json.dumps(value) for name, value in metadata.items()}
     del model.metadata_props[:]
     check_fits_one_file(model.ByteSize() + sum(len(text) + 100 for text in texts.values()))

@@ -11,7 +11,6 @@ from tst_utils.config.options import validated
 from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.decisions.thresholds import ALL_CLASSES, NEVER, TOP_CLASS_ONLY
 from tst_utils.errors import TstError
-from tst_utils.registry import CALIBRATORS
 from tst_utils.storage.formats import checked_field
 
 T = TypeVar("T")
@@ -87,7 +86,7 @@ def check_model_record(record: dict[str, Any]) -> None:
     else:
         _check_network(record)
     if "predictions" in record or record["backbone"]["architecture"] != "onnx":
-        CALIBRATORS.check(checked_field(checked_field(record, "calibrator", dict), "kind", str))
+        checked_field(checked_field(record, "calibrator", dict), "kind", str)  # An ONNX model runs without its code.
 
 
 def check_origin(origin: Any) -> None:

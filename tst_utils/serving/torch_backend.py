@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 import torch
 
-from tst_utils.data.augment import ToInput
+from tst_utils.data.batches import ToInput
 from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.decisions.thresholds import Thresholds
 from tst_utils.errors import TstError

@@ -143,5 +143,5 @@ def complete_model(record: Record) -> Record:
     match origin:
         # These sizes were the default, and so asked for nothing, until `head_dims` recorded the heads that were tried.
         case {"settings": {"latent_dims": [32, 64, 128]} as settings} if "head_dims" not in origin:
-            origin = origin | {"settings": settings | {"latent_dims": []}}
+            origin = origin | {"settings": settings | {"latent_dims": []}, "head_dims": [32, 64, 128]}
     return record | {"origin": {"ood": {}, "left_out": 0, "code": {}} | origin}

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tst_utils.config.options import flag
 from tst_utils.config.stages import EvalConfig, HeadConfig
 from tst_utils.console import Notes, progress
-from tst_utils.data.augment import ToInput, draw_augmentation
+from tst_utils.data.batches import ToInput, draw_augmentation
 from tst_utils.data.corruptions import VIEWS, distorted_views
 from tst_utils.data.datasets import DATASETS
 from tst_utils.data.feature_set import FeatureSet
