@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import shutil
 import tempfile
@@ -16,6 +17,8 @@ if not os.environ.get("TST_TEST_GPU"):
 
 from helpers import QUICK_EVALUATION, QUICK_HEAD, TINY, loopback_server, run_tst, write_class_folders  # noqa: E402
 from loopback_hub import Hub  # noqa: E402
+
+gc.set_threshold(100_000)  # An ONNX export makes many objects, and collecting them often costs a fifth of its time.
 
 HUB, SESSION = Hub(), contextlib.ExitStack()
 if os.environ["HF_HUB_OFFLINE"] != "0":
