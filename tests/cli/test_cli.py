@@ -145,7 +145,7 @@ def test_help_starts_with_the_flags_that_most_people_need_and_groups_the_others(
     assert first.index("--model") < first.index("--out") < first.index("--error-rate")
     assert others.index("data options") < others.index("--limit") < others.index("machine options")
     assert "Use a seeded" in others
-    assert "It spans" in " ".join(re.findall(r"\w+", others))
+    assert "sample spans" in " ".join(re.findall(r"\w+", others))
 
 
 @pytest.mark.parametrize("script", ["train_base.py", "train_head.py", "evaluate.py"])
