@@ -1,5 +1,6 @@
 """`tst calibrate`: from a model with its images, or from its predictions, to a calibrated model and its report."""
 
+import gc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -104,6 +105,7 @@ class CalibrationInput(Protocol):
 
 def main(config: CalibrateConfig) -> None:
     if config.predictions is None:
+        gc.set_threshold(50_000)  # Imports and the export make many objects, and collecting often costs seconds.
         result = calibrate_model(config)
     elif is_main_process():  # Under a launcher, one process does it.
         result = calibrate(config, PredictionInput, ALONE)

@@ -146,6 +146,7 @@ def _program(
                 output_names=outputs,
                 dynamic_shapes=tuple(shapes),
                 dynamo=True,
+                optimize=cutoffs is not None,  # Without them it is only a trial.
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
