@@ -27,10 +27,10 @@ COMMANDS: dict[str, tuple[type[Settings], str]] = {
 
 def _run_script(name: str, config: Settings, run: Path | None = None) -> None:
     """Run one of the three scripts. A wrong name of code or of a run need not wait for torch to load."""
-    from tst_utils.training.run import Run
-
     config.with_located_code()
     if run:
+        from tst_utils.training.run import Run
+
         Run.open(run)
     runtime = start_runtime()
     pkgutil.resolve_name(f"tst_utils.scripts.{name}:main")(config, runtime)

@@ -165,10 +165,10 @@ def calibrate(
             decisions,
             source.facts(test),
         )
-        processes.on_main(lambda: _write(config, source, summary))
-        return Calibration(
-            evaluation, summary.sentences, choice_table(choice).text(), summary.thresholds.answers_nothing
-        )
+        table = choice_table(choice).text()
+        result = Calibration(evaluation, summary.sentences, table, summary.thresholds.answers_nothing)
+        processes.on_main(lambda: _write(config, source, summary, result))
+        return result
 
 
 def fit_arrays(given: GivenPredictions, config: FitConfig) -> FittedCalibrator:
@@ -277,7 +277,7 @@ def _evaluate(
     )
 
 
-def _write(config: CalibrateConfig, source: CalibrationInput, summary: Summary) -> None:
+def _write(config: CalibrateConfig, source: CalibrationInput, summary: Summary, result: Calibration) -> None:
     out, page = config.out, calibration_page(summary)
     (out / CALIBRATING_MARKER).touch()  # Tells a later attempt that the files here are ours.
     remove(out / MODEL_RECORD)  # An earlier one must not vouch for files that are half replaced.
@@ -291,8 +291,8 @@ def _write(config: CalibrateConfig, source: CalibrationInput, summary: Summary) 
         "inputs": source.digest,
         "ood": dict(source.ood_digests),
         "left_out": source.left_out,
-        "summary": summary.sentences,
-        "choice": choice_table(summary.choice).text(),
+        "summary": result.sentences,
+        "choice": result.choice,
     }
     source.save(summary.choice, summary.postprocessor, summary.held_out, origin)
     (out / CALIBRATING_MARKER).unlink()

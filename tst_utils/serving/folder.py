@@ -82,8 +82,12 @@ def _without_local_paths(folder: Path, backbone: Record) -> Record:
 
         strip_onnx_paths(model := onnx.load_from_string((file := folder / CLASSIFIER_ONNX).read_bytes()))
         write_atomically(file, model.SerializeToString())
-        backbone = backbone | {"digest": digest([file_digest(file)])}
+        backbone = backbone | {"digest": _classifier_digest(folder)}
     return without_paths(backbone)
+
+
+def _classifier_digest(folder: Path) -> str:
+    return digest([file_digest(folder / CLASSIFIER_ONNX)])
 
 
 def takes_predictions(folder: Path) -> bool:
@@ -193,7 +197,7 @@ def copy_weights(source: Path, record: Record, folder: Path) -> Record:
         with atomic_path(folder / file.relative_to(source)) as scratch:
             shutil.copyfile(file, scratch)  # Without its mode, which may be read-only.
     backbone = record["backbone"]
-    if backbone["architecture"] == USERS_ONNX and digest([file_digest(folder / CLASSIFIER_ONNX)]) != backbone["digest"]:
+    if backbone["architecture"] == USERS_ONNX and _classifier_digest(folder) != backbone["digest"]:
         raise TstError(f"{source / CLASSIFIER_ONNX} is damaged or was replaced. Restore it from a good copy.")
     return {"backbone": backbone, "calibrator": record["calibrator"]}
 

@@ -200,10 +200,10 @@ class CalibratedModel:
             if not on_cpu:
                 note(f"{folder} is stored as ONNX, so it runs on the CPU.")
         elif not on_cpu:
-            return cls.open_weights(folder, device, trust)
+            return cls._in_pytorch(folder, record, device, trust)
         elif obstacle := _obstacle_to_onnx(folder, record):
             note(f"{folder} runs in PyTorch, which is slower. {obstacle}")
-            return cls.open_weights(folder, device, trust)
+            return cls._in_pytorch(folder, record, device, trust)
         return cls._of_folder(OnnxBackend.load(folder, record, cores), folder, record)
 
     @classmethod
@@ -211,6 +211,10 @@ class CalibratedModel:
         """The model in a folder, in PyTorch on any device."""
         if is_onnx_alone(record := _record_of_images(folder)):
             raise TstError(f"{folder} is stored as ONNX, which does not give its features.")
+        return cls._in_pytorch(folder, record, device, trust)
+
+    @classmethod
+    def _in_pytorch(cls, folder: Path, record: Record, device: str, trust: Trust) -> Self:
         require(f"Running {folder} from its weights", "torch")
         from tst_utils.serving.torch_backend import TorchBackend
 
@@ -266,7 +270,8 @@ class CalibratedModel:
         folder = Path(folder)
         if isinstance(self.backend, OnnxBackend):
             require("Writing a model's folder", "onnx")
-        write_new_folder(folder, lambda scratch: self.write(scratch, {}, earlier=folder))
+        is_repeat = not isinstance(self.backend, OnnxBackend) and (folder / MODEL_RECORD).exists()
+        write_new_folder(folder, lambda scratch: self.write(scratch, {}, earlier=folder if is_repeat else None))
 
     def write(
         self, folder: Path, origin: Record, images: np.ndarray | None = None, earlier: Path | None = None
@@ -277,12 +282,11 @@ class CalibratedModel:
         folder's ONNX model stands.
         """
         parts = self._write_weights(folder)
-        is_repeat = earlier and (earlier / MODEL_RECORD).exists() and not isinstance(self.backend, OnnxBackend)
         if parts is None:
             self._write_onnx(folder / MODEL_ONNX, images)
             stored = {"digest": file_digest(folder / MODEL_ONNX), "preprocessing": self.preprocessing.to_dict()}
             parts = {"backbone": {"architecture": "onnx"} | stored}
-        elif earlier and is_repeat:
+        elif earlier:
             stored = read_record(earlier).get("onnx", {})
             parts["onnx"] = stored | ({"digest": file_digest(earlier / MODEL_ONNX)} if "digest" in stored else {})
         else:
