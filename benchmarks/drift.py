@@ -21,7 +21,8 @@ import tst_utils
 from benchmarks.cifar_resnet import PREPROCESSING, trained_resnet, write_unseen_splits
 from tst_utils import CalibratedModel
 from tst_utils.data.datasets import built_in_parquet
-from tst_utils.evaluation.monitor import UNLABELLED, Batch, Comparison, StreamingStats
+from tst_utils.evaluation.findings import Comparison
+from tst_utils.evaluation.monitor import UNLABELLED, Batch, StreamingStats
 from tst_utils.report.tables import Cell, Number, Table
 from tst_utils.serving.postprocess import BatchOutput
 

@@ -64,6 +64,8 @@ class Registry:
 
 BASE_MODEL, TEMPERATURE, SHIFT_TEMPERATURE = "base", "temperature", "shift-temperature"
 ENSEMBLE, FIRST_SEED = "ensemble", "first-seed"
+LINEAR_PROBE = "linear-probe"
+"""The row of a new classifier. It is a last layer, to which the calibrators apply as to the model's own."""
 
 # In the order of a report's rows.
 CALIBRATORS = Registry(
@@ -82,7 +84,7 @@ CALIBRATORS = Registry(
     retired={"feature-temperature": "calibrators.retired:FeatureTemperature"},
 )
 SCALINGS = (BASE_MODEL, TEMPERATURE, "vector-scaling", "matrix-scaling", "matrix-scaling-loose")
-"""The default candidates. Append new ones: the first two are those that `cross_validate` makes the others beat."""
+"""The default candidates."""
 HEADS = Registry(
     "method",
     {

@@ -25,7 +25,7 @@ from tst_utils.decisions.ood import TITLES
 from tst_utils.metrics.intervals import Resampled, resample
 from tst_utils.metrics.outcomes import ModelOutputs, Outcomes
 from tst_utils.metrics.scores import OOD_METRICS
-from tst_utils.registry import TEMPERATURE
+from tst_utils.registry import LINEAR_PROBE, TEMPERATURE
 from tst_utils.report.tables import Cell, Number, Table
 from tst_utils.training.features import FeatureStore
 from tst_utils.training.runtime import Runtime
@@ -33,7 +33,7 @@ from tst_utils.training.runtime import Runtime
 FLOWERS = {"flowers-resnet18": ("timm:resnet18.a1_in1k", 224), "flowers-dinov2": ("hf:facebook/dinov2-small", 112)}
 CASES = ("resnet20", "resnet56", *FLOWERS)
 LATENT_DIM = 128
-LEFT_OUT = ("vector-scaling", "matrix-scaling-loose", "tst-l1")
+LEFT_OUT = ("vector-scaling", "matrix-scaling-loose")
 
 
 class Job:
@@ -43,7 +43,7 @@ class Job:
         runtime, notes = Runtime(), Notes()
         self.input = ImageInput(config, LoadedModel.of(config, runtime, *from_python), runtime, notes)
         self.features, self.test = self.input.extract()
-        self.choice = fit_and_choose(self.features, config.split_seed, notes, config.shift_aware)
+        self.choice = fit_and_choose(self.features, notes, config.shift_aware)
         self.store = self.input.store.hooked
 
 
@@ -148,7 +148,7 @@ def image_tables(name: str, data_dir: Path, scratch: Path) -> Iterator[Table]:
     sets = case.tested(job, mirrored.store)  # The first job's images, so that differences are paired.
     results["--mirror"] = [_resampled(fitted, images, channels) for images in sets]
 
-    plain = TEMPERATURE if job.features.classifier else "tst-l1+ensemble"
+    plain = TEMPERATURE if job.features.classifier else LINEAR_PROBE
     rows = [_row(row, clean, shifted, results[plain][0]) for row, (clean, shifted) in results.items()]
     header = ["Method", "Accuracy", "ECE", "NLL", "NLL less a temperature's", "Shift ECE", "Shift NLL"]
     capacity = choice.calibrated.findings()["capacity"]

@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 NEEDS = ("logits", "features", "statistics", "reference", "distorted", "head")
 MADE_UP_IMAGES_A_CLASS = 20
 WHY_LACKING = {
-    "logits": "The model lacks these classes, so it has no logits for them. Drop --calibrators.",
     "statistics": "`tst calibrate --shift-aware` serves the built-in one.",
     "head": "`tst calibrate --latent-dims` tries heads and their ensembles.",
 }
@@ -282,9 +281,8 @@ class FitInputs:
 
 
 def inputs_offered(classifier: Classifier | None) -> set[str]:
-    if classifier is given_logits or isinstance(classifier, KeptLogits):
-        return {"logits"}
-    return {"features", "logits"} if classifier else {"features"}
+    """A model without a `classifier` for the classes gets a linear probe, and so has logits too."""
+    return {"logits"} if classifier is given_logits or isinstance(classifier, KeptLogits) else {"features", "logits"}
 
 
 @contextmanager

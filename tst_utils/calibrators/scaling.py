@@ -174,7 +174,7 @@ class MatrixScaling(Calibrator):
 
     def log_probabilities(self, inputs: Inputs) -> Array:
         smoothed = _smoothed(inputs.logits, self.temperature, self.floor)
-        mapped = _mapped(smoothed, self.weight, self.bias)
+        mapped = linear_map(smoothed, self.weight, self.bias)
         if not len(self.unseen):
             return mapped
         excess = log_sum_exp(mapped + self.unseen) - log_sum_exp(smoothed + self.unseen)
@@ -191,8 +191,9 @@ def _smoothed(logits: Array, temperature: Array, floor: Array) -> Array:
     return namespace(logits).log(softmax(logits / temperature) + floor)
 
 
-def _mapped(smoothed: Array, weight: Array, bias: Array) -> Array:
-    return smoothed + (smoothed @ weight if weight.ndim == 2 else smoothed * weight) + bias
+def linear_map(values: Array, weight: Array, bias: Array) -> Array:
+    """x + x W + b, where `weight` is W or its diagonal."""
+    return values + (values @ weight if weight.ndim == 2 else values * weight) + bias
 
 
 class MatrixFit:
@@ -216,7 +217,7 @@ class MatrixFit:
         bias = bias + self.unseen
         total, gradient = float(self.penalty @ parameters**2), 2 * self.penalty * parameters
         for block, truth in float64_blocks(self.smoothed, self.labels):
-            nll, residual = nll_and_residual(_mapped(block, weight, bias), truth)
+            nll, residual = nll_and_residual(linear_map(block, weight, bias), truth)
             total += nll
             gradient += self._by_parameter(block, residual)
         return total, gradient

@@ -1,17 +1,18 @@
 """The one way to choose among candidate calibrators: cross-validation that favours the simplest."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from tst_utils.calibrators.base import CalibratedClassifier, FitInputs, fit_calibrator, outcomes_of
+from tst_utils.calibrators.base import CalibratedClassifier, FitInputs, fit_calibrator, given_logits, outcomes_of
 from tst_utils.config.names import row_name
 from tst_utils.console import Note, ignore
 from tst_utils.data.feature_set import FeatureSet, in_chunks
 from tst_utils.data.groups import mean_of_each, one_of_each, random_order, rows_with
 from tst_utils.metrics.intervals import Gain
 from tst_utils.plugins import PROBE_IMAGES
+from tst_utils.registry import TEMPERATURE
 
 FOLDS, FOLDS_OF_MANY = 5, 2
 MANY_IMAGES, MANY_LOGITS = 10_000, 1_000_000
@@ -20,8 +21,6 @@ TRIFLE = 0.002  # As a share of the NLL.
 Candidates = dict[str, CalibratedClassifier]
 """Fitted calibrators, by the names of their rows in a report."""
 FitCandidates = Callable[[FeatureSet, Note], Candidates]
-Folds = list[tuple[np.ndarray, Candidates]]
-"""Each fold's rows, and the candidates that were fitted without them."""
 
 
 @dataclass(frozen=True)
@@ -43,28 +42,36 @@ class CVResult:
     baseline: str
     """The plain candidate that the others had to beat."""
     winner: str
-    folds: Folds
-
-    def out_of_fold_logits(self, data: FeatureSet) -> np.ndarray:
-        """The winner's logits for each image, from the fit that left that image out."""
-        return out_of_fold(self.folds, lambda fitted, rows: in_chunks(fitted[self.winner], data.values[rows]))
+    logits: np.ndarray
+    """The winner's for each image, from a fit that left that image out."""
 
 
 def cross_validate(data: FeatureSet, fit: FitCandidates, seed: int, note: Note) -> CVResult:
-    """Choose among the candidates that `fit` gives. The first two are a classifier as it is, and with a temperature.
+    """Choose among the candidates that `fit` gives.
 
-    One of those two is the baseline. It wins, unless others beat it beyond noise. Then the best of these does.
+    The baseline is the first, or the temperature. It wins, unless others beat it beyond noise. Then the best one does.
     """
-    everything = np.arange(len(data))
-    folds = [(rows, fit(data.subset(np.setdiff1d(everything, rows)), ignore)) for rows in _fold_rows(data, seed)]
-    fitted = fit(data, note)
-    nll = {name: mean_of_each(data.grouping, _out_of_fold_nll(folds, name, data)) for name in fitted}
-    unchanged, *others = nll
-    baseline = others[0] if others and _is_worth_a_temperature(nll[others[0]], nll[unchanged]) else unchanged
+    folds = [(rows, fit(others, ignore)) for rows, others in folds_of(data, seed)]
+
+    def logits_of(name: str) -> np.ndarray:
+        return in_order([(rows, in_chunks(fitted[name], data.values[rows])) for rows, fitted in folds])
+
+    return choose(data, fit(data, note), logits_of)
+
+
+def choose(data: FeatureSet, fitted: Candidates, left_out_logits: Callable[[str], np.ndarray]) -> CVResult:
+    """The choice by each candidate's logits for images that its fit left out."""
+    nll = {}
+    for name in fitted:
+        outcomes = outcomes_of(given_logits, FeatureSet(left_out_logits(name), data.labels))
+        nll[name] = mean_of_each(data.grouping, outcomes.nll)
+    baseline = next(iter(nll))
+    if TEMPERATURE in nll and _is_worth_a_temperature(nll[TEMPERATURE], nll[baseline]):
+        baseline = TEMPERATURE
     scores = {name: CVScore(float(losses.mean()), Gain.of(losses, over=nll[baseline])) for name, losses in nll.items()}
     ahead = [name for name, score in scores.items() if score.gain.is_beyond_noise]
     winner = min(ahead, key=lambda name: scores[name].nll, default=baseline)
-    return CVResult(fitted, scores, len(nll[baseline]), baseline, winner, folds)
+    return CVResult(fitted, scores, len(nll[baseline]), baseline, winner, left_out_logits(winner))
 
 
 def fit_each(names: Iterable[str], fit_inputs: FitInputs, note: Note, to_store: bool = False) -> Candidates:
@@ -76,22 +83,19 @@ def fit_each(names: Iterable[str], fit_inputs: FitInputs, note: Note, to_store: 
     return fitted
 
 
-def _fold_rows(data: FeatureSet, seed: int) -> list[np.ndarray]:
-    """The rows of each fold. A group stays in one."""
+def folds_of(data: FeatureSet, seed: int) -> Iterator[tuple[np.ndarray, FeatureSet]]:
+    """The rows of each fold, and all the other images. A group stays in one fold."""
     are_many = len(data) >= MANY_IMAGES or len(data) * (data.labels.max() + 1) >= MANY_LOGITS
     single = one_of_each(data.grouping, seed)
-    parts = np.array_split(single[random_order(len(single), seed, "folds")], FOLDS_OF_MANY if are_many else FOLDS)
-    return [rows_with(data.grouping, part) for part in parts]
+    for part in np.array_split(single[random_order(len(single), seed, "folds")], FOLDS_OF_MANY if are_many else FOLDS):
+        rows = rows_with(data.grouping, part)
+        yield rows, data.subset(np.setdiff1d(np.arange(len(data)), rows))
 
 
-def out_of_fold(folds: Folds, compute: Callable[[Candidates, np.ndarray], np.ndarray]) -> np.ndarray:
-    """What `compute` gives for each fold's rows, in the order of the images."""
-    order = np.concatenate([rows for rows, _ in folds]).argsort()
-    return np.concatenate([compute(fitted, rows) for rows, fitted in folds])[order]
-
-
-def _out_of_fold_nll(folds: Folds, name: str, data: FeatureSet) -> np.ndarray:
-    return out_of_fold(folds, lambda fitted, rows: outcomes_of(fitted[name], data.subset(rows)).nll)
+def in_order(of_folds: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    """Each fold's rows and values, as values in the order of the rows."""
+    rows, values = map(np.concatenate, zip(*of_folds, strict=True))
+    return values[rows.argsort()]
 
 
 def _is_worth_a_temperature(with_one: np.ndarray, without: np.ndarray) -> bool:

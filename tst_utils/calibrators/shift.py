@@ -4,7 +4,6 @@
 for each depth -> `Softening`, which gives log T.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, Self
 
@@ -14,66 +13,18 @@ from scipy.optimize import minimize
 from tst_utils.calibrators.base import Calibrator, FitData, Inputs
 from tst_utils.calibrators.scaling import best_temperature, float64_blocks
 from tst_utils.data.corruptions import kinds_in_view
-from tst_utils.decisions.ood import shrunk_covariance, whitening_of
+from tst_utils.decisions.unusual import LayerDistances, distances_out_of_fold
 from tst_utils.errors import unknown_name
 from tst_utils.metrics.intervals import Gain
 from tst_utils.metrics.outcomes import Array, largest, namespace
 from tst_utils.storage.formats import checked_field
 
-FLOOR_SHARE = 1e-4  # Of a depth's typical mean square, so that the logarithm of a silent channel is finite.
-SPREAD_SHARE = 0.1  # Of a depth's typical spread, so that a channel that hardly varies does not count for much.
-ODDNESS_SHARE = 0.3
 CAPACITIES = ("plain", "log-linear", "logit-aware")
 CLEAN_SHARE = 0.5  # Of the loss. The distorted views have the rest.
 ANCHOR, ANCHOR_BINS = 0.6, 10
 RIDGE = 0.3
 SCORE_FROM, SCORE_TO = 1.0, 4.0  # In standard deviations of the clean images' distances.
 FEWEST_IMAGES = 50
-
-
-def _means_and_logs(statistics: Array, floor: Array) -> Array:
-    """The means, and the logarithms of the mean squares, in which a change of contrast moves all channels alike."""
-    xp, channels = namespace(statistics), len(floor)
-    return xp.concatenate([statistics[:, :channels], xp.log(statistics[:, channels:] + floor)], axis=1)
-
-
-def _mean_of_group(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    return (np.bincount(groups, values) / np.bincount(groups))[groups]
-
-
-@dataclass(frozen=True)
-class LayerDistances:
-    """At each depth, the log of the squared Mahalanobis distance of its statistics, given those of earlier depths.
-
-    A clean image can be merely odd, as a drawing is, and is then far at every depth. So each log distance has a share
-    of the first one taken off.
-    """
-
-    floor: Array
-    centre: Array
-    whitening: Array
-    mean_by_depth: Array
-    """(statistics, depths)"""
-
-    @classmethod
-    def of(cls, statistics: np.ndarray, channels: Sequence[int]) -> Self:
-        """Fit on clean images' statistics, with so many `channels` at each depth."""
-        depth = np.repeat(np.arange(len(channels)), channels)
-        floor = FLOOR_SHARE * _mean_of_group(statistics[:, len(depth) :].mean(0), depth) + 1e-12
-        values = _means_and_logs(statistics, floor)
-        centre, spread = values.mean(0), values.std(0)
-        spread += SPREAD_SHARE * _mean_of_group(spread, np.concatenate([depth, depth + len(channels)])) + 1e-6
-        order = np.tile(depth, 2).argsort(kind="stable")
-        whitening = np.empty((len(order), len(order)))
-        whitening[order] = whitening_of(shrunk_covariance([((values - centre) / spread)[:, order]]))
-        is_of_depth = np.eye(len(channels))[depth.repeat(2)]
-        parts = floor, centre, whitening / spread[:, None], is_of_depth / is_of_depth.sum(0)
-        return cls(*(part.astype(np.float32) for part in parts))
-
-    def __call__(self, statistics: Array) -> Array:
-        whitened = (_means_and_logs(statistics, self.floor) - self.centre) @ self.whitening
-        logs = namespace(statistics).log((whitened * whitened) @ self.mean_by_depth + 1e-6)
-        return logs - ODDNESS_SHARE * logs[:, :1]
 
 
 @dataclass(frozen=True)
@@ -239,7 +190,7 @@ class ShiftTemperature(Calibrator):
         folds = np.tile(kinds[0], len(views))
         statistics, logits = (np.concatenate([vars(view)[name] for view in views]) for name in ("statistics", "logits"))
         is_clean = np.arange(len(logits)) < images
-        distances = _distances_out_of_fold(statistics, is_clean, folds, data.channels)
+        distances = distances_out_of_fold(statistics, is_clean, folds, data.channels)
         scales = Scales.of(distances[is_clean], data.logits)
         labels = np.tile(data.labels, len(views))
         examples = Examples(logits, labels, scales.shift_scores(distances), scales.logit_signals(logits), is_clean)
@@ -283,18 +234,6 @@ def knows_shift(calibrator: Calibrator) -> bool:
 
 def _part(kind: Any, state: dict[str, Array]) -> Any:
     return kind(*(state[field.name] for field in fields(kind)))
-
-
-def _distances_out_of_fold(
-    statistics: np.ndarray, is_clean: np.ndarray, folds: np.ndarray, channels: tuple[int, ...]
-) -> np.ndarray:
-    """Each row's distances from the other folds. An image lies too close to a reference that holds it."""
-    distances = np.empty((len(statistics), len(channels)), np.float32)
-    for fold in np.unique(folds):
-        reference = statistics[is_clean & (folds != fold)]
-        of_others = LayerDistances.of(reference if len(reference) else statistics[is_clean], channels)
-        distances[folds == fold] = of_others(statistics[folds == fold])
-    return distances
 
 
 def _choose_capacity(examples: Examples, folds: np.ndarray, kinds: np.ndarray) -> tuple[str, Evidence]:

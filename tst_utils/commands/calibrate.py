@@ -15,10 +15,9 @@ from tst_utils.commands.calibrate_fit import (
     check_enough_to_calibrate,
     features_of_logits,
     fit_and_choose,
-    reports_shift,
     set_thresholds,
 )
-from tst_utils.commands.calibrate_report import ImageFacts, Summary, calibration_page, choice_table
+from tst_utils.commands.calibrate_report import NOT_SHOWN, ImageFacts, Summary, calibration_page, choice_table
 from tst_utils.commands.startup import start_runtime
 from tst_utils.config.commands import CalibrateConfig, FitConfig
 from tst_utils.config.inputs import PredictionSettings
@@ -26,7 +25,7 @@ from tst_utils.config.names import check_trained_model, locate_dataset, printabl
 from tst_utils.config.stages import DEFAULT_BINS
 from tst_utils.console import Notes, descriptions_in, is_main_process, say, show, warn
 from tst_utils.data.feature_set import FeatureSet
-from tst_utils.data.groups import TEST_FRACTION, one_of_each, stratified_sample, stratified_split
+from tst_utils.data.groups import stratified_sample
 from tst_utils.data.prediction_files import read_predictions
 from tst_utils.data.predictions import (
     GivenPredictions,
@@ -38,10 +37,11 @@ from tst_utils.data.predictions import (
 from tst_utils.decisions.thresholds import HeldOut, Thresholds, unseen_sentences
 from tst_utils.errors import AnswersNothing, TstError, checking
 from tst_utils.evaluation.decision_metrics import DecisionMetrics
+from tst_utils.evaluation.learning_curve import Guesses, Point, fits_on_fewer, learning_curve
 from tst_utils.evaluation.results import Evaluation, write_results
 from tst_utils.evaluation.scoring import EvaluationSets, Predictor, score_models
 from tst_utils.parallel import ALONE, Processes
-from tst_utils.registry import SCALINGS, SHIFT_TEMPERATURE
+from tst_utils.registry import LINEAR_PROBE, SCALINGS, SHIFT_TEMPERATURE
 from tst_utils.report.html import check_replaceable, has_matplotlib, write_page
 from tst_utils.report.tables import headline_tables
 from tst_utils.serving.folder import read_record
@@ -58,7 +58,10 @@ if TYPE_CHECKING:
     from tst_utils.training.runtime import Runtime
 
 # Digests of the content stand for the model and the data.
-FREE_SETTINGS = ("out", "model", "weights", "classes", "data", "predictions", "data_dir", "cache_dir", "skip_damaged")
+FREE_SETTINGS = (
+    *("out", "model", "weights", "classes", "data", "train_data", "predictions"),
+    *("data_dir", "cache_dir", "skip_damaged"),
+)
 REPORT_FILES = ("report.html", "results.csv", "evaluation.json", "tables/choice.csv")
 FIGURE = "figures/reliability.png"
 
@@ -70,7 +73,7 @@ class Calibration:
     evaluation: Evaluation
     sentences: list[str]
     choice: str
-    """The table behind the choice, as text."""
+    """The table behind the choice, as text. Empty where there was none to make."""
     is_unproved: bool
     """Whether an error rate was asked for, and has no proof."""
 
@@ -111,7 +114,7 @@ def main(config: CalibrateConfig) -> None:
         result = calibrate(config, PredictionInput, ALONE)
     else:
         return
-    tables = (table.text() for table in headline_tables(result.evaluation))
+    tables = (table.text() for table in headline_tables(result.evaluation.without(NOT_SHOWN)))
     places = f"Model: {config.out}\nReport: {config.out / 'report.html'}"
     show("\n".join(result.sentences), result.choice, *tables, places)
     if result.is_unproved:
@@ -147,38 +150,30 @@ def calibrate(
             return _repeated(config.out, earlier, notes)
 
         features, test = source.extract()
-        choice = fit_and_choose(features, config.split_seed, notes, config.shift_aware)
+        choice = fit_and_choose(features, notes, config.shift_aware)
         postprocessor, held_out = set_thresholds(features, choice, config.promise(), notes.warn)
 
         evaluation = _evaluate(config, source, choice, test, notes, processes)
-        served = test if choice.calibrated.channels else test.without_statistics()
+        served = test if postprocessor.classifier.channels else test.without_statistics()
         decisions = DecisionMetrics.of(postprocessor, served, source.classes, source.test_image)
-        has_groups = features.split.groups < len(features.stored)
+        curve = _learning_curve(features, choice, postprocessor, held_out, served, decisions)
         summary = Summary(
-            config,
-            source.classes,
-            choice,
-            postprocessor,
-            held_out,
-            has_groups,
-            evaluation,
-            decisions,
-            source.facts(test),
+            config, features, choice, postprocessor, held_out, evaluation, decisions, curve, source.facts(test)
         )
-        table = choice_table(choice).text()
+        table = choice_table(choice).text() if len(choice.cv.scores) > 1 else ""
         result = Calibration(evaluation, summary.sentences, table, summary.thresholds.answers_nothing)
         processes.on_main(lambda: _write(config, source, summary, result))
         return result
 
 
 def fit_arrays(given: GivenPredictions, config: FitConfig) -> FittedCalibrator:
-    """`tst_utils.fit`: the middle of `calibrate`, with no test split and no folder."""
+    """`tst_utils.fit`: the middle of `calibrate`, with no report and no folder."""
     predictions, notes = labelled_logits(given), Notes()
     logits = _as_features(predictions)
     check_enough_to_calibrate("The input", len(logits))
     names = SCALINGS if config.method == "auto" else [config.with_located_code().method]
     features = features_of_logits(logits, predictions.classes, names, config)
-    choice = fit_and_choose(features, config.split_seed, notes)
+    choice = fit_and_choose(features, notes)
     postprocessor, held_out = set_thresholds(features, choice, config.promise(), notes.warn)
     for sentence in unseen_sentences(held_out, predictions.classes):
         warn(sentence)
@@ -211,22 +206,19 @@ class PredictionInput:
         whole, seed = _as_features(self.predictions), config.split_seed
         self.digest = digest(np.ascontiguousarray(whole.values).data, whole.labels.data, self.classes)
         self.left_out = len(whole) - len(np.unique(whole.grouping))
-        test, val = stratified_split(whole.labels, TEST_FRACTION, seed, "test", groups=whole.groups)
-        test = test[one_of_each(whole.grouping[test], seed)]
-        self._test_rows, val = (
-            rows[stratified_sample(whole.labels[rows], config.limit, seed, whole.grouping[rows])]
-            for rows in (test, val)
+        self._rows = stratified_sample(whole.labels, config.limit, seed, whole.grouping)
+        check_enough_to_calibrate(str(config.predictions), len(self._rows))
+        self._features = features_of_logits(
+            whole.subset(self._rows), self.classes, [*SCALINGS, *config.calibrators], config
         )
-        self._test, self._val = whole.subset(self._test_rows), whole.subset(val)
-        self.sizes = {"val": len(self._val), "test": len(self._test)}
-        check_enough_to_calibrate(str(config.predictions), len(self._val))
+        self._held_out = self._features.split.held_out
+        self.sizes = {"val": len(self._features.split.fit), "test": len(self._held_out)}
 
     def extract(self) -> tuple[CalibrationFeatures, EvaluationSets]:
-        names = [*SCALINGS, *self.config.calibrators]
-        return features_of_logits(self._val, self.classes, names, self.config), EvaluationSets(self._test)
+        return self._features, EvaluationSets(self._features.stored.subset(self._held_out))
 
     def test_image(self, row: int) -> tuple[str, None]:
-        return self.predictions.row(int(self._test_rows[row])), None
+        return self.predictions.row(int(self._rows[self._held_out[row]])), None
 
     def facts(self, test: EvaluationSets) -> ImageFacts:
         return ImageFacts()
@@ -259,7 +251,7 @@ def _evaluate(
 ) -> Evaluation:
     """The figures of every candidate on the test split. Nothing is chosen from them."""
     candidates = dict(choice.cv.fitted)
-    if choice.shift_aware and reports_shift(config):
+    if choice.shift_aware:
         candidates[SHIFT_TEMPERATURE] = choice.shift_aware
     models = [
         (Predictor.of(name, fitted, settings=fitted.findings(), reads_layers=bool(fitted.channels)), test)
@@ -275,6 +267,22 @@ def _evaluate(
         {"calibrate": config.to_dict(), **source.environment, "classes": list(source.classes)},
         descriptions=descriptions_in(notes.lines),
     )
+
+
+def _learning_curve(
+    data: CalibrationFeatures,
+    choice: Choice,
+    postprocessor: Postprocessor,
+    held_out: HeldOut,
+    test: EvaluationSets,
+    decisions: DecisionMetrics,
+) -> list[Point]:
+    fewer = {}
+    if data.fit_probe and (choice.name == LINEAR_PROBE or not data.classifier):
+        fewer = fits_on_fewer(data.fit_probe, data.features.subset(data.split.fit), test.without_statistics().test)
+    proving = len(held_out) if held_out.role == "set-aside" else held_out.pool // 2
+    served, promise = Guesses.of(postprocessor.classifier, test.test), postprocessor.thresholds.promise
+    return learning_curve(served, fewer, decisions.may_answer, promise, proving, len(data.classes))
 
 
 def _write(config: CalibrateConfig, source: CalibrationInput, summary: Summary, result: Calibration) -> None:

@@ -5,6 +5,7 @@ It works on arrays, whether those came from images, a file of predictions or a p
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -13,22 +14,24 @@ from tst_utils.calibrators.base import (
     CalibratedClassifier,
     Classifier,
     FitInputs,
+    features_in,
     given_logits,
     outcomes_of,
     without_statistics,
 )
-from tst_utils.calibrators.selection import Candidates, CVResult, FitCandidates, cross_validate, fit_each
+from tst_utils.calibrators.selection import Candidates, CVResult, cross_validate, fit_each
 from tst_utils.calibrators.shift import knows_shift
 from tst_utils.config.commands import CalibrateConfig, FitConfig, Promise
 from tst_utils.console import Note, Notes
 from tst_utils.data.class_columns import guesses_contradict_order
 from tst_utils.data.feature_set import REFERENCE_IMAGES, FeatureSet, in_chunks
-from tst_utils.data.groups import one_of_each, rows_with
+from tst_utils.data.groups import TEST_FRACTION, one_of_each, rows_with, stratified_sample
 from tst_utils.data.images import ImageSet, appearance_of
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.decisions.guarantee import ThresholdSetter, divide_pool
 from tst_utils.decisions.ood import OodDetector
-from tst_utils.decisions.thresholds import OOD_SCORE, HeldOut, Thresholds, output_signals
+from tst_utils.decisions.thresholds import OOD_ACCEPTANCE, OOD_SCORE, SHIFT_SCORE, HeldOut, Thresholds, output_signals
+from tst_utils.decisions.unusual import ShiftScore, with_unusual_rule
 from tst_utils.errors import TstError, some
 from tst_utils.metrics.outcomes import ModelOutputs, likeliest
 from tst_utils.registry import SHIFT_TEMPERATURE
@@ -47,12 +50,16 @@ class CalibrationSplit:
     fit: np.ndarray
     """These fit and choose the calibrator, and set the OOD threshold."""
     held_out: np.ndarray
-    """These only set the thresholds of the promise: one image of each group. Empty where they could prove nothing."""
+    """These set the thresholds of the promise, and fit nothing: one image of each group. They may be none."""
     groups: int
     """The number of independent images in both."""
+    is_test: bool
+    """Whether the held-out images also give the report's figures, since the data has no test split."""
 
     @classmethod
-    def of(cls, groups: np.ndarray, config: FitConfig | CalibrateConfig, may_prove: np.ndarray | None = None) -> Self:
+    def of(
+        cls, groups: np.ndarray, config: FitConfig | CalibrateConfig, is_test: bool, may_prove: np.ndarray | None = None
+    ) -> Self:
         """Divide the rows by their `groups`. Images come with a mask of those that `may_prove` a promise."""
         single = one_of_each(groups, config.split_seed)
         if len(single) < FEWEST_GROUPS:
@@ -63,12 +70,14 @@ class CalibrationSplit:
             )
         if may_prove is not None and not may_prove.any():
             raise TstError("These images picked the run's epoch, so they can prove nothing. Give new ones.")
-        # Folds cannot stand in for the shift-aware temperature, or for the OOD scores of a sampled reference.
-        is_shift_aware = isinstance(config, CalibrateConfig) and config.shift_aware
-        always = is_shift_aware or (may_prove is not None and len(groups) > REFERENCE_IMAGES)
+        least = 0.0
+        if is_test:
+            least = TEST_FRACTION if config.promise().is_empty else 0.5
+        elif isinstance(config, CalibrateConfig) and (config.shift_aware or len(groups) > REFERENCE_IMAGES):
+            least = 0.5  # Folds cannot stand in for that temperature, or for the OOD scores of a sampled reference.
         eligible = np.ones(len(single), bool) if may_prove is None else may_prove[single]
-        fit, held_out = divide_pool(config.promise(), eligible, config.split_seed, always)
-        return cls(rows_with(groups, single[fit]), single[held_out], len(single))
+        fit, held_out = divide_pool(config.promise(), eligible, config.split_seed, least)
+        return cls(rows_with(groups, single[fit]), single[held_out], len(single), is_test)
 
 
 @dataclass(frozen=True)
@@ -81,9 +90,13 @@ class CalibrationFeatures:
     split: CalibrationSplit
     classifier: Classifier | None
     """From features to the model's own logits. None where the model lacks these classes."""
-    fit_candidates: FitCandidates
+    choose: Callable[[Note], CVResult]
+    """Fits the candidates on the fitting rows."""
     channels: tuple[int, ...] = ()
-    fit_shift_aware: Callable[[CVResult], CalibratedClassifier] | None = None
+    fit_shift_aware: Callable[[Note], CalibratedClassifier] | None = None
+    fit_probe: Callable[[FeatureSet], Classifier] | None = None
+    """On some of the fitting rows, where more of those would make a better classifier."""
+    reviews_unusual: bool = False
     ood: OodDetector | None = None
     images: ImageSet | None = None
     geometry: Geometry | None = None
@@ -108,11 +121,6 @@ class Choice:
         return self.shift_aware if self.shift_aware and self.name not in self.cv.fitted else self.cv.fitted[self.name]
 
 
-def reports_shift(config: CalibrateConfig) -> bool:
-    """Whether the shift-aware temperature is fitted in full and gets a row. If not, it gets a trial at most."""
-    return config.shift_aware or config.shift == "synthetic"
-
-
 def check_enough_to_calibrate(data: str, images: int) -> None:
     if images < FEWEST_IMAGES:
         raise TstError(f"{data} leaves {images} images to calibrate on, and at least {FEWEST_IMAGES} are needed.")
@@ -122,25 +130,25 @@ def features_of_logits(
     logits: FeatureSet, classes: tuple[str, ...], names: Sequence[str], config: FitConfig | CalibrateConfig
 ) -> CalibrationFeatures:
     """Given predictions as the input of a fit of the calibrators with these `names`."""
+    has_report = isinstance(config, CalibrateConfig)
 
     def fit_candidates(data: FeatureSet, note: Note) -> Candidates:
-        fit_inputs = FitInputs(data, data.values.shape[1], given_logits)
-        return fit_each(names, fit_inputs, note, to_store=isinstance(config, CalibrateConfig))
+        return fit_each(names, FitInputs(data, data.values.shape[1], given_logits), note, to_store=has_report)
 
     if len(np.unique(logits.labels)) < 2:
         raise TstError("The labels are all of a single class. Calibration needs at least two.")
-    return CalibrationFeatures(
-        classes, logits, CalibrationSplit.of(logits.grouping, config), given_logits, fit_candidates
-    )
+    split = CalibrationSplit.of(logits.grouping, config, is_test=has_report)
+    choose = partial(cross_validate, logits.subset(split.fit), fit_candidates, config.split_seed)
+    return CalibrationFeatures(classes, logits, split, given_logits, choose)
 
 
-def fit_and_choose(data: CalibrationFeatures, seed: int, notes: Notes, shift_aware: bool = False) -> Choice:
+def fit_and_choose(data: CalibrationFeatures, notes: Notes, shift_aware: bool = False) -> Choice:
     if data.classifier:
         _warn_of_training_images(data.classifier, data.features, notes.warn)
     if data.classifier and data.images:  # The reader of predictions has checked their order.
         _check_class_order(data.classifier, data.features, data.classes, notes.warn)
-    cv = cross_validate(data.features.subset(data.split.fit), data.fit_candidates, seed, notes.warn)
-    for_shift = data.fit_shift_aware(cv) if data.fit_shift_aware else None
+    cv = data.choose(notes.warn)
+    for_shift = data.fit_shift_aware(notes.warn) if data.fit_shift_aware else None
     return Choice(SHIFT_TEMPERATURE if shift_aware else cv.winner, cv, for_shift)
 
 
@@ -148,37 +156,55 @@ def set_thresholds(
     data: CalibrationFeatures, choice: Choice, promise: Promise, note: Note
 ) -> tuple[Postprocessor, HeldOut]:
     """The chosen calibrator with thresholds that keep the promise, and the held-out figures that they rest on."""
-    chosen, split, ood = choice.calibrated, data.split, data.ood
-    inputs = data.stored if chosen.channels else data.features
+    split, ood, stored, width = data.split, data.ood, data.stored, data.features.values.shape[1]
+    thresholds, shift, shift_scores = ood.thresholds if ood else Thresholds(), None, np.empty(0)
+    if data.reviews_unusual:
+        thresholds, shift, shift_scores = _unusual_rule(data, choice.cv, thresholds)
+    chosen = replace(choice.calibrated, channels=data.channels if shift else choice.calibrated.channels)
+    inputs = stored if chosen.channels else data.features
+
     if len(rows := split.held_out):
         held_out = HeldOut.of(in_chunks(chosen, inputs.values[rows]), inputs.labels[rows], "set-aside", split.groups)
-        ood_scores = in_chunks(ood.score, data.features.values[rows]) if ood else None
+        scores = {OOD_SCORE: in_chunks(ood.score, data.features.values[rows])} if ood else {}
+        scores |= {SHIFT_SCORE: in_chunks(shift, stored.values[rows, width:])} if shift else {}
     else:  # Nothing can be proved, but the folds still give a check something to compare with.
         rows = one_of_each(inputs.grouping)
-        held_out = HeldOut.of(choice.cv.out_of_fold_logits(inputs)[rows], inputs.labels[rows], "shared", split.groups)
-        ood_scores = ood.usual_scores[rows] if ood else None
+        held_out = HeldOut.of(choice.cv.logits[rows], inputs.labels[rows], "shared", split.groups)
+        scores = {OOD_SCORE: ood.usual_scores[rows]} if ood else {}
+        scores |= {SHIFT_SCORE: shift_scores[rows]} if shift else {}
         if not data.images:  # Rounded predictions tie, and a fold's own fit would move each tie like a drift.
-            served = ModelOutputs(in_chunks(chosen, inputs.values[rows])).probabilities
-            held_out = held_out.with_signals(output_signals(served))
+            scores = output_signals(ModelOutputs(in_chunks(chosen, inputs.values[rows])).probabilities)
+    held_out = held_out.with_signals(scores)
     if data.images and data.geometry:
-        held_out = with_image_signals(held_out, chosen, ood_scores, data.images, rows, data.geometry)
-    setter = ThresholdSetter(promise, held_out, data.classes, note)
-    thresholds = setter.applied_to(ood.thresholds if ood else Thresholds())
-    return Postprocessor(chosen, thresholds, ood.score if ood else None), held_out
+        held_out = with_image_signals(held_out, chosen, data.images, rows, data.geometry)
+    thresholds = ThresholdSetter(promise, held_out, data.classes, note).applied_to(thresholds)
+    return Postprocessor(chosen, thresholds, ood.score if ood else None, shift), held_out
+
+
+def _unusual_rule(
+    data: CalibrationFeatures, cv: CVResult, thresholds: Thresholds
+) -> tuple[Thresholds, ShiftScore, np.ndarray]:
+    """The thresholds with the rule, its score, and that score's values on the images that fitted both.
+
+    No held-out image has a part in it, so the proof covers the rule.
+    """
+    assert data.ood is not None
+    rows = stratified_sample(data.stored.labels[data.split.fit], REFERENCE_IMAGES, 0)
+    images = data.stored.subset(data.split.fit[rows])
+    features = features_in(images.values, data.channels)
+    score, values = ShiftScore.fit(images.values[:, features.shape[1] :], data.channels, images.grouping)
+    familiarity = in_chunks(data.ood.score, features)  # Too high for an image of the reference, so only ranks count.
+    familiar = familiarity >= np.quantile(familiarity, 1 - OOD_ACCEPTANCE)
+    outputs, independent = ModelOutputs(cv.logits[rows]), len(np.unique(images.grouping))
+    return with_unusual_rule(thresholds, values, outputs, familiar, independent), score, values
 
 
 def with_image_signals(
-    held_out: HeldOut,
-    chosen: CalibratedClassifier,
-    ood_scores: np.ndarray | None,
-    images: ImageSet,
-    rows: np.ndarray,
-    geometry: Geometry,
+    held_out: HeldOut, chosen: CalibratedClassifier, images: ImageSet, rows: np.ndarray, geometry: Geometry
 ) -> HeldOut:
-    """The held-out figures of these `rows` of the `images`, with all else that a check compares new images with."""
-    signals = ({} if ood_scores is None else {OOD_SCORE: ood_scores}) | appearance_of(images.subset(rows), geometry)
+    """The held-out figures of these `rows` of the `images`, with what a check needs of their pixels."""
     return replace(
-        held_out.with_signals(signals),
+        held_out.with_signals(appearance_of(images.subset(rows), geometry)),
         fingerprints=np.unique(images.fingerprints),
         knows_shift=knows_shift(chosen.calibrator),
     )

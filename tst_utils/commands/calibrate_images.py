@@ -1,7 +1,6 @@
 """A model with its images as the input of `tst calibrate`: checked, divided, and passed through the backbone once."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,20 +19,21 @@ from tst_utils.commands.calibrate_fit import (
     CalibrationSplit,
     Choice,
     check_enough_to_calibrate,
-    reports_shift,
 )
 from tst_utils.commands.calibrate_report import ImageFacts
-from tst_utils.commands.calibrate_splits import align_classes, divide_ood, load_images
-from tst_utils.commands.candidates import ImageCandidates, fit_shift_aware, shift_trial_size
+from tst_utils.commands.calibrate_splits import align_classes, divide_ood, load_images, load_train_data
+from tst_utils.commands.candidates import ImageCandidates
 from tst_utils.commands.input_model import LoadedModel
 from tst_utils.config.commands import CalibrateConfig
 from tst_utils.config.names import DATASETS, locate_dataset
-from tst_utils.console import Notes, ignore
+from tst_utils.console import Description, Notes, ignore
 from tst_utils.data.feature_set import FeatureSet, in_chunks
+from tst_utils.data.groups import TEST_FRACTION, stratified_split
 from tst_utils.data.images import ImageSet
 from tst_utils.data.splits import Splits, data_warnings, ineligible_images
 from tst_utils.decisions.ood import MOST_FEATURES, OodDetector, OodScore, fit_ood_scores
 from tst_utils.decisions.thresholds import HeldOut
+from tst_utils.decisions.unusual import FEWEST_FOR_A_RULE
 from tst_utils.errors import TstError
 from tst_utils.evaluation.scoring import EvaluationSets
 from tst_utils.evaluation.shift_and_ood import load_ood, load_shift
@@ -52,7 +52,7 @@ from tst_utils.training.runtime import Runtime
 EXPORT_CHECK_IMAGES = 8
 LOGITS_ALONE = (
     "The model gives no features, so its logits alone are calibrated. "
-    "Left out are the TST and V-TST heads, the OOD verdict and --shift-aware."
+    "Left out are the TST and V-TST heads, the OOD verdict, the review of unusual images and --shift-aware."
 )
 
 
@@ -69,6 +69,8 @@ class ImageInput:
         self.classifier, splits = align_classes(model, splits, config.keep_all_classes, notes)
         if config.shift_aware and not backbone.has_features:
             raise TstError("--shift-aware reads the model's features, and this model gives none.")
+        if config.train_data and not backbone.has_features:
+            raise TstError("--train-data trains a new classifier on the model's features, and this model gives none.")
         for name in config.calibrators:
             check_offered(name, inputs_offered(self.classifier))
         self.digest = _digest_of(config, model, splits)
@@ -76,10 +78,18 @@ class ImageInput:
         splits, self.left_out = _eligible(splits, config, loader.split_seed)
         if data not in DATASETS:
             notes.lines += data_warnings(splits)
+        self.split = CalibrationSplit.of(
+            splits.sets["val"].grouping, config, "test" not in splits.sets, splits.may_prove
+        )
+        if self.split.is_test:
+            splits = splits.with_test_from_val(self.split.held_out)
         self.classes, self.sets, self._test_part = splits.classes, splits.sets, splits.parts["test"]
-        self.split = CalibrationSplit.of(self.sets["val"].grouping, config, splits.may_prove)
 
         geometry = backbone.preprocessing.geometry
+        self.train_data: dict[str, ImageSet] = {}
+        if config.train_data:
+            more = load_train_data(config, splits, self.split.held_out, loader, geometry, notes)
+            self.train_data, self.digest = {"train-data": more}, digest(self.digest, more.digest, more.labels.data)
         self.ood = load_ood(data, config.ood, loader, geometry, notes.warn)
         self.shift_kind, self.shift = load_shift("", config.shift, ["all"], splits, loader, geometry, notes.warn)
         self.ood_digests: Mapping[str, str] = {name: images.digest for name, images in self.ood.items()}
@@ -87,40 +97,54 @@ class ImageInput:
         if backbone.has_features and backbone.width <= MOST_FEATURES:  # Else there is one score at most.
             self.choosing_ood, self.ood = divide_ood(self.ood, config.split_seed)
 
-        self.sizes = {name: len(images) for name, images in (self.sets | self.ood | self.shift).items()}
+        every_set = self.sets | self.train_data | self.ood | self.shift
+        self.sizes = {name: len(images) for name, images in every_set.items()}
+        if self.split.is_test:
+            self.sizes["val"] = len(self.split.fit)
         self.environment: Mapping[str, Any] = {"precision": self.precision, **runtime.describe()}
 
         self.store = FeatureStore(backbone.with_mirror(config.mirror), loader.cache, self.precision, runtime)
         if config.shift_aware and not self.store.hooked.backbone.channels:
             raise TstError("--shift-aware reads convolutions or linear layers that run once, and this model has none.")
+        self.reviews_unusual = config.review_unusual and backbone.has_features and self._can_review_unusual()
+
+    def _can_review_unusual(self) -> bool:
+        hooked, fitting = self.store.hooked.backbone, len(np.unique(self.sets["val"].grouping[self.split.fit]))
+        if all(hook.layer in hooked.interface.layers for hook in hooked.hooks):
+            reason = "this model's early layers cannot be read"
+        elif fitting < FEWEST_FOR_A_RULE:
+            reason = f"{fitting} images cannot show what is usual"
+        else:
+            return True
+        self.notes.warn(Description(f"Unusual images are not sent to review, since {reason}."))
+        return False
 
     def extract(self) -> tuple[CalibrationFeatures, EvaluationSets]:
         """Pass all images through the backbone, fit the OOD score, and make the candidates ready to be fitted."""
-        config, backbone, fit_rows = self.config, self.model.backbone, self.split.fit
+        config, backbone, split = self.config, self.model.backbone, self.split
         if self.model.name is None:  # It can only be stored as ONNX.
             from tst_utils.serving.onnx_export import check_exportable
 
             check_exportable(backbone)
 
-        # The shift-aware temperature also reads statistics of the early layers: of every set that it is tested on, or
-        # for a mere trial, of the calibration images.
-        trial = None if reports_shift(config) else shift_trial_size(len(fit_rows), sum(map(len, self.sets.values())))
-        hooked_store = self.store.hooked if backbone.has_features and trial != 0 else self.store
-        channels = hooked_store.backbone.channels
-        hooked = {"val": self.sets["val"]}
-        if reports_shift(config):
-            hooked |= {"test": self.sets["test"]} | self.ood | self.shift
-        every_set = self.sets | self.ood | self.shift | self.choosing_ood
-        stored = hooked_store.of_all(hooked)
-        stored |= self.store.of_all({name: images for name, images in every_set.items() if name not in hooked})
+        # Where shift is measured, the shift-aware temperature gets a row, whether or not it is served.
+        tries_shift_aware = config.shift_aware or (config.shift == "synthetic" and backbone.has_features)
+        store = self.store.hooked if self.reviews_unusual or tries_shift_aware else self.store
+        channels, sets = store.backbone.channels, dict(self.sets)
+        only_features = ({"train": sets.pop("train")} if "train" in sets else {}) | self.train_data | self.choosing_ood
+        if split.is_test:
+            del sets["test"]
+        stored = store.of_all(sets | self.ood | self.shift, by_image=True)
+        stored |= self.store.of_all(only_features, by_image=True)
 
-        train, fit = stored.get("train") or None, without_statistics(stored["val"], channels).subset(fit_rows)
+        train, more = stored.get("train") or None, stored.get("train-data") or None
+        fit = without_statistics(stored["val"], channels).subset(split.fit)
         fit_inputs = FitInputs(fit, len(self.classes), self.classifier, str(self.runtime.device))
-        candidates = ImageCandidates(config, fit_inputs, train, self._latent_dims(train or fit), self.runtime)
+        candidates = ImageCandidates(config, fit_inputs, train, more, self._may_learn(train or fit, more), self.runtime)
         shift_aware = None
-        if channels:
-            images, inputs = self.sets["val"].subset(fit_rows), replace(fit_inputs, data=stored["val"].subset(fit_rows))
-            shift_aware = partial(fit_shift_aware, hooked_store, images, inputs, trial, self.notes.warn)
+        if tries_shift_aware and channels:
+            images, data = self.sets["val"].subset(split.fit), stored["val"].subset(split.fit)
+            shift_aware = partial(candidates.shift_aware, store, images, data)
         ood_scores, ood = [], None
         if backbone.has_features:
             ood_scores = fit_ood_scores(train or fit, bool(self.ood), weights_of(self.classifier))
@@ -129,27 +153,30 @@ class ImageInput:
         features = CalibrationFeatures(
             self.classes,
             stored["val"],
-            self.split,
+            split,
             self.classifier,
-            candidates,
+            candidates.choose,
             channels,
             shift_aware,
+            None if train else lambda data: candidates.probe_on(data).layer,
+            self.reviews_unusual,
             ood,
             self.sets["val"],
             backbone.preprocessing.geometry,
         )
+        test = stored["val"].subset(split.held_out) if split.is_test else stored["test"]
         shifted, outside = ({name: stored[name] for name in sets} for sets in (self.shift, self.ood))
-        test = EvaluationSets(stored["test"], shifted, outside, ood_scores, channels if reports_shift(config) else ())
-        return features, test
+        return features, EvaluationSets(test, shifted, outside, ood_scores, channels)
 
-    def _latent_dims(self, train: FeatureSet) -> Sequence[int]:
-        """The sizes of the two-stage heads that were asked for, if they can learn from these images."""
-        if not (self.config.head_dims and self.model.backbone.has_features):
-            return ()
-        if self.classifier and len(np.unique(train.labels)) < len(self.classes):
-            self.notes.warn("No head is tried, since it would learn never to name a class that has no example.")
-            return ()
-        return self.config.head_dims
+    def _may_learn(self, train: FeatureSet, more: FeatureSet | None) -> bool:
+        """Whether a new last layer that was asked for can learn from these images."""
+        if not (self.model.backbone.has_features and (self.config.head_dims or more)):
+            return False
+        if self.classifier and len(np.union1d(train.labels, (more or train).labels)) < len(self.classes):
+            what = "head" if self.config.head_dims else "linear probe"
+            self.notes.warn(f"No {what} is tried, since it would learn never to name a class that has no example.")
+            return False
+        return True
 
     def test_image(self, row: int) -> tuple[str, np.ndarray]:
         """A test image's name and pixels."""
@@ -170,7 +197,7 @@ class ImageInput:
         )
 
     def save(self, choice: Choice, postprocessor: Postprocessor, held_out: HeldOut, origin: Record) -> None:
-        backbone = (self.store.hooked if self.config.shift_aware else self.store).backbone
+        backbone = (self.store.hooked if postprocessor.classifier.channels else self.store).backbone
         backend = TorchBackend(backbone, postprocessor, self.model.name, self.precision)
         model = CalibratedModel(backend, self.classes, choice.name, held_out)
         model.write(self.config.out, origin, self.sets["val"].read(0, EXPORT_CHECK_IMAGES))
@@ -201,25 +228,31 @@ def _checked_precision(config: CalibrateConfig, model: LoadedModel, runtime: Run
 
 def _digest_of(config: CalibrateConfig, model: LoadedModel, splits: Splits) -> str:
     """A digest of the model and the images, by which a repeated command knows them."""
-    contents = [(images.digest, images.labels.tolist()) for images in splits.sets.values()]
+    sets = dict(splits.sets)
+    if "test" not in sets:  # Earlier releases cut a test split, and their folders hold a digest of both parts.
+        val, seed = sets["val"], config.split_seed
+        fraction, purpose, order = (0.5, "val", 1) if "train" in sets else (TEST_FRACTION, "test", -1)
+        parts = stratified_split(val.labels, fraction, seed, purpose, groups=splits.parts["val"].groups)
+        sets["val"], sets["test"] = map(val.subset, parts[::order])
+    contents = [(images.digest, images.labels.tolist()) for images in sets.values()]
     named: list[object] = [model.outputs] if config.classes else []
     if any(part.source.groups is not None for part in splits.parts.values()):
-        named += [images.grouping.data for images in splits.sets.values()]
+        named += [images.grouping.data for images in sets.values()]
     return digest(model.backbone.digest(), splits.classes, contents, *named)
 
 
 def _eligible(splits: Splits, config: CalibrateConfig, seed: int) -> tuple[Splits, int]:
     """The splits without images that would leak, and how many were left out or count only through their group."""
-    splits = splits.without({"test": splits.sets["test"].labels < 0})
+    splits = splits.without({name: images.labels < 0 for name, images in splits.sets.items()})
     ineligible = ineligible_images(splits, seed)
     kept = splits.without(ineligible)
     check_enough_to_calibrate(str(config.data), len(kept.sets["val"]))
-    if not len(kept.sets["test"]):
+    if "test" in kept.sets and not len(kept.sets["test"]):
         raise TstError(
             f"{config.data} leaves no image to test on. The test split needs other images of the same classes."
         )
     independent = len(np.unique(kept.sets["val"].grouping))
-    return kept, len(splits.sets["val"]) - independent + int(ineligible["test"].sum())
+    return kept, len(splits.sets["val"]) - independent + int(np.sum(ineligible.get("test", 0)))
 
 
 def _best_detector(

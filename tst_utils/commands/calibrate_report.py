@@ -1,13 +1,15 @@
-"""A calibration's report: the answers in plain sentences, and then the evidence in the order that a user needs it."""
+"""A calibration's report: its verdict, the answers in plain sentences, and the evidence in the order of need."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tst_utils.commands.calibrate_fit import Choice
+from tst_utils.commands.calibrate_fit import CalibrationFeatures, Choice
+from tst_utils.commands.calibrate_verdict import Verdict, curve_table, on_more_images
 from tst_utils.config.commands import CalibrateConfig
 from tst_utils.decisions.ood import TITLES
 from tst_utils.decisions.thresholds import (
@@ -21,10 +23,11 @@ from tst_utils.decisions.thresholds import (
     unseen_sentences,
 )
 from tst_utils.evaluation.decision_metrics import DecisionMetrics
+from tst_utils.evaluation.learning_curve import Point
 from tst_utils.evaluation.results import Evaluation, Row
-from tst_utils.metrics.intervals import Gain
+from tst_utils.metrics.intervals import Gain, Interval
 from tst_utils.metrics.scores import OOD_METRICS
-from tst_utils.registry import BASE_MODEL, TEMPERATURE
+from tst_utils.registry import BASE_MODEL, LINEAR_PROBE, TEMPERATURE
 from tst_utils.report.figures import before_and_after, error_chart
 from tst_utils.report.html import Page, Topic
 from tst_utils.report.pages import classes_topic, evaluation_page, mistakes_topic
@@ -35,9 +38,9 @@ from tst_utils.serving.postprocess import Postprocessor
 GROUPS = "Images of one group, such as a patient, count as one, so the promise is for a random image of a new group."
 MIRRORED = "Every row averages an image's logits with its mirror image's."
 TRY_HEADS = "To try TST and V-TST heads too, which take longer and seldom win, pass --full-heads."
-HEAD_MEANINGS = {
-    "tst-l1": "a new linear classifier on the model's features",
-    "tst-l1+ensemble": "the mean of several new linear classifiers",
+NOT_SHOWN = "mce"  # One thin bin sets it, so it would only alarm. results.csv has it.
+MEANINGS = {
+    LINEAR_PROBE: "a new linear classifier on the model's features",
     "*tst-z*+ensemble": "the mean of several small new networks on the model's features",
     "*tst-z*": "a small new network on the model's features",
 }
@@ -58,15 +61,33 @@ class Summary:
     """A calibration in plain sentences, for the console and the page alike."""
 
     config: CalibrateConfig
-    classes: Sequence[str]
+    data: CalibrationFeatures
     choice: Choice
     postprocessor: Postprocessor
     held_out: HeldOut
-    has_groups: bool
-    """Whether some calibration images were not independent."""
     evaluation: Evaluation
     decisions: DecisionMetrics
+    curve: list[Point]
     facts: ImageFacts
+
+    @property
+    def classes(self) -> Sequence[str]:
+        return self.data.classes
+
+    @property
+    def tested(self) -> str:
+        """The images behind the figures, as a sentence names them."""
+        return "held-out images" if self.data.split.is_test else "test images"
+
+    @property
+    def error(self) -> Interval | None:
+        """The error among the answers, unless these very images set the threshold, which flatters it."""
+        return None if self.data.split.is_test and self.thresholds.promise.error_rate else self.decisions.test.error
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        unseen = np.flatnonzero(self.held_out.counts == 0).tolist()
+        return Verdict(self.classes, self.thresholds, self.decisions, len(self.evaluation.warnings), unseen)
 
     @property
     def thresholds(self) -> Thresholds:
@@ -83,20 +104,21 @@ class Summary:
     def answers(self) -> dict[str, list[str]]:
         """What a reader wants first, under headings."""
         promise = promise_sentences(self.thresholds, self.held_out, self.classes)
-        if self.has_groups and self.thresholds.guaranteed:
+        if self.data.split.groups < len(self.data.stored) and self.thresholds.guaranteed:
             promise.append(GROUPS)
-        unseen = unseen_sentences(self.held_out, self.classes)
         return {
-            "What was chosen, and why": [self._decision(), self._effect()],
-            "What is promised": (promise or ["Nothing is promised."]) + unseen,
+            "Classes to watch": self.verdict.on_classes() + unseen_sentences(self.held_out, self.classes),
+            "What more photos would buy": [on_more_images(self.curve, self.held_out.pool)],
+            "What is promised": promise or ["Nothing is promised."],
             "How much gets answered": self._answered(),
+            "What was chosen, and why": [self._decision(), self._effect()],
         }
 
-    @property
+    @cached_property
     def sentences(self) -> list[str]:
-        """Everything that the console shows, the answers first."""
+        """Everything that the console shows, the verdict first."""
         answers = [sentence for sentences in self.answers.values() for sentence in sentences]
-        return [*answers, *self.on_ood(), *self.on_shift(), *self.on_the_choice()]
+        return [self.verdict.line, *answers, *self.on_ood(), *self.on_shift(), *self.on_the_choice()]
 
     def _decision(self) -> str:
         dropped = self.facts.dropped_classes
@@ -115,14 +137,16 @@ class Summary:
     def _explained(self, row: Row) -> str:
         """A row's name, with its meaning if it has one."""
         fitted = self.choice.cv.fitted.get(row.model, self.choice.calibrated)
-        of_heads = (meaning for pattern, meaning in HEAD_MEANINGS.items() if fnmatchcase(row.model, pattern))
-        meaning = next(of_heads, fitted.calibrator.meaning)
+        by_name = (meaning for pattern, meaning in MEANINGS.items() if fnmatchcase(row.model, pattern))
+        meaning = next(by_name, fitted.calibrator.meaning)
         return f"{model_name(row)} ({meaning})" if meaning else model_name(row)
 
     def _reason(self) -> str:
         name, cv = self.choice.name, self.choice.cv
         if name not in cv.scores:
             return ", as asked"
+        if len(cv.scores) == 1:
+            return ", since your model lacks these classes"
         if name != cv.baseline:
             rival = REFERENCES.get(cv.baseline, cv.baseline)
             return f": on images that it was not fitted on, it beat {rival} by more than noise"
@@ -134,7 +158,7 @@ class Summary:
         before, after = self.evaluation.rows[0], self.row
         ece, accuracy = (f"{after.mean('test', metric):.2f}%" for metric in ("ece", "accuracy"))
         old_ece, old_accuracy = (f"{before.mean('test', metric):.2f}%" for metric in ("ece", "accuracy"))
-        sentence = f"On the {self.evaluation.images['test']:,} test images, the calibration error (ECE) "
+        sentence = f"On the {self.evaluation.images['test']:,} {self.tested}, the calibration error (ECE) "
         sentence += f"is {ece}" if ece == old_ece else f"goes from {old_ece} to {ece}"
         if after.noise_floor:
             sentence += f", where a perfectly calibrated model would show about {after.noise_floor.value:.2f}%"
@@ -147,14 +171,22 @@ class Summary:
         return f"{sentence}. The accuracy {change}."
 
     def _answered(self) -> list[str]:
-        test, error, promise = self.decisions.test, self.decisions.test.error, self.thresholds.promise
-        sentence = f"Of the test images, it answers {test.answered / test.images:.1%}"
-        sentence += f" and errs on {error.value:.1f}% of those." if error else "."
-        sentence += f" It sends {test.reviewed / test.images:.1%} to review"
+        test, error, promise = self.decisions.test, self.error, self.thresholds.promise
+        sentence = f"Of the {self.tested}, it answers {test.answered / test.images:.1%}"
+        if error:
+            sentence += f" and errs on {error.value:.1f}% of those"
+        elif test.answered and promise.error_rate:
+            sentence += f", with a proved error of at most {percent(promise.error_rate)}"
+        sentence += f". It sends {test.reviewed / test.images:.1%} to review"
         sentence += (
             f", and rejects {test.rejected / test.images:.1%} as unfamiliar (OOD)." if self.postprocessor.ood else "."
         )
         sentences = [sentence]
+        if self.thresholds.reviews_unusual and self.thresholds.guaranteed:
+            sentences.append(
+                f"Unusual images, as noisy or blurred ones are, go to review unless it is very sure: "
+                f"{test.unusual / test.images:.1%} of these. That lessens the errors on such images, without a promise."
+            )
         if error and promise.error_rate and error.value > 100 * promise.error_rate:
             meaning = "by more than noise: the test images may differ from the calibration images"
             if error.low <= 100 * promise.error_rate:
@@ -187,11 +219,19 @@ class Summary:
             sentences += shift_advice(
                 fitted.findings(), cv.winner, cv.scores[cv.winner].gain.value, self.config.shift_aware
             )
+        if self.config.train_data:
+            sentences.append(self._on_train_data())
         if self.facts.can_try_heads:
             sentences.append(TRY_HEADS)
         if self.config.mirror:
             sentences.append(self._on_mirror())
         return sentences
+
+    def _on_train_data(self) -> str:
+        images = f"The {self.evaluation.images['train-data']:,} images of --train-data"
+        if self.choice.calibrated.base_logits is self.data.classifier is not None:
+            return f"{images} made no new classifier that beat the model's own, so they have no part in what is served."
+        return f"{images} trained the served classifier. They have no part in its temperature or its promise."
 
     def _on_mirror(self) -> str:
         if self.facts.correct_with_and_without_mirror is None:
@@ -261,7 +301,7 @@ def choice_table(choice: Choice) -> Table:
     notes = [
         "To replace its rival, a candidate must gain more NLL than noise could (one-sided 95%). The best such wins."
         if len(cv.scores) > 1
-        else f"{choice.name} was asked for, so it had no rival."
+        else f"{cv.winner} had no rival."
     ]
     if TEMPERATURE in cv.scores and len(cv.scores) > 1:
         notes.append("A temperature alone needs no such proof, unless its gain is a trifle.")
@@ -277,24 +317,31 @@ def choice_table(choice: Choice) -> Table:
 
 
 def calibration_page(summary: Summary) -> Page:
+    curve = curve_table(summary.curve, summary.held_out.pool)
+    by_class = classes_topic(summary.decisions.by_class, summary.classes, summary.thresholds)
+    if summary.decisions.test.answered and not summary.error:
+        by_class.sentences.append("These images set the threshold, so their wrong answers are somewhat too few.")
     topics = [
+        by_class,
+        Topic(curve.title, tables=[curve]),
         _error_topic(summary),
-        classes_topic(summary.decisions.by_class, summary.classes, summary.thresholds),
         mistakes_topic(summary.decisions.mistakes),
         _shift_and_ood_topic(summary),
     ]
     if sentences := summary.on_the_choice():
         topics.append(Topic("More on the choice", sentences))
-    chosen = summary.choice.name
-    return evaluation_page(
-        summary.evaluation,
+    chosen, shown = summary.choice.name, summary.evaluation.without(NOT_SHOWN)
+    page = evaluation_page(
+        shown,
         summary.answers,
         topics,
-        summary.row,
+        next(row for row in shown.rows if row.model == chosen),
         facts=_facts(summary),
         tables=[choice_table(summary.choice).marking(chosen, "")],  # A column says that it was chosen.
         chosen=chosen,
+        tested=summary.tested,
     )
+    return replace(page, verdict=summary.verdict.line)
 
 
 def _range(thresholds: ByClass) -> str:
@@ -322,20 +369,26 @@ def _facts(summary: Summary) -> dict[str, str]:
 def _error_topic(summary: Summary) -> Topic:
     thresholds, test = summary.thresholds, summary.decisions.test
     sentences = ["A lower threshold on the confidence answers more images, and lets more mistakes through."]
-    if error := test.error:
-        which = "thresholds" if thresholds.promise.per_class else "threshold"
+    which = "thresholds" if thresholds.promise.per_class else "threshold"
+    served = f"the served {which} ({_range(thresholds.abstain_below)})"
+    rate, error = thresholds.promise.error_rate, summary.error
+    if error:
         sentences.append(
-            f"The dot marks the served {which} ({_range(thresholds.abstain_below)}): {test.wrong:,} wrong of "
-            f"{test.answered:,} answered, or {error.value:.1f}% (95% interval: {error.low:.1f}% to {error.high:.1f}%)."
+            f"The dot marks {served}: {test.wrong:,} wrong of {test.answered:,} answered, or {error.value:.1f}% "
+            f"(95% interval: {error.low:.1f}% to {error.high:.1f}%). These images had no part in setting it."
+        )
+    elif test.answered:
+        sentences.append(
+            f"The dot marks {served} at its proved bound. These images set that threshold, so their own error there "
+            "is too low to quote."
         )
     else:
-        sentences.append("The model answers none of the test images, so no threshold is marked.")
-    if thresholds.promise.per_class:
+        sentences.append(f"The model answers none of the {summary.tested}, so no threshold is marked.")
+    if thresholds.promise.per_class and error:
         sentences.append("The curve is of one threshold for all classes, so the dot need not lie on it.")
-    if test.rejected:
-        sentences.append("The curve ends short of 100%, since a rejected image is never answered.")
-    sentences.append("The test images had no part in setting the threshold.")
-    chart = error_chart(summary.decisions, thresholds.promise.error_rate)
+    if not summary.decisions.may_answer.all():
+        sentences.append("The curve ends short of 100%, since an OOD or unusual image is never answered.")
+    chart = error_chart(summary.decisions, rate, is_bound=error is None)
     return Topic("Error against the share answered", sentences, [chart])
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -10,22 +11,23 @@ from tst_utils.commands.input_model import LoadedModel
 from tst_utils.config.commands import CalibrateConfig
 from tst_utils.config.inputs import DataSettings
 from tst_utils.config.names import locate_dataset, same_dataset
-from tst_utils.console import Notes, ignore
-from tst_utils.data.classes import match_classes, match_further, outputs_by_name
-from tst_utils.data.groups import NO_GROUPS, TEST_FRACTION, stratified_split
+from tst_utils.console import Description, Notes, ignore
+from tst_utils.data.classes import match_classes, match_further, outputs_by_name, outputs_of_classes
+from tst_utils.data.groups import NO_GROUPS, stratified_split
 from tst_utils.data.images import ArraySource, ImageSet
 from tst_utils.data.labelled_data import refuse_few_groups, refuse_twin_classes
+from tst_utils.data.preprocessing import Geometry
 from tst_utils.data.splits import (
     DatasetLoader,
     Part,
     Splits,
     classes_of,
-    cut_by_groups,
     fitted_classes,
+    groups_across,
     note_groups,
     with_groups,
 )
-from tst_utils.data.vocabulary import distinct_names
+from tst_utils.data.vocabulary import SPLITS, distinct_names, letters_and_digits
 from tst_utils.errors import TstError, some
 from tst_utils.parallel import Processes
 from tst_utils.storage.arrays import cached_array
@@ -48,7 +50,7 @@ OOD_CHOOSING_SHARE, FEWEST_OOD_TO_DIVIDE = 1 / 3, 30
 def load_images(
     model: LoadedModel, config: CalibrateConfig, notes: Notes, processes: Processes
 ) -> tuple[Splits, DatasetLoader]:
-    """The splits `val`, `test` and perhaps `train`, with their groups. Those that are cut here share no group."""
+    """The split `val`, and perhaps `train` and `test`, with their groups."""
     assert config.data is not None
     data, geometry, run = locate_dataset(config.data), model.backbone.preprocessing.geometry, model.run
     if run:
@@ -68,25 +70,22 @@ def load_images(
             raise TstError(f"The model may have learnt from some of these images: {unread}")
         refuse_few_groups([part.source for part in parts.values()], config.group_column)
         refuse_twin_classes(() if config.as_is else classes_of(list(parts.values())))
-        splits = _new_images(run, loader.load(data, parts, geometry), loader, notes)
+        splits = loader.load(data, parts, geometry)
+        splits = with_groups_of_run(run, splits, loader, notes.warn) if run else with_groups(splits, {})
+        note_groups(splits, notes.warn)
     if len(classes := fitted_classes(splits.parts)) < 2:
         raise TstError(f"{config.data} has a single class, '{classes[0]}'. Calibration needs at least two.")
     return splits, loader
 
 
 def _parts(loader: DatasetLoader, data: str) -> dict[str, Part]:
-    """The splits: `val` for the fit and the choice, `test` for the report, and `train`, if given, for heads."""
+    """The splits: `val` calibrates. Any `train` trains a new classifier, and any `test` gives the report's figures."""
     parts = {split: Part.whole(source, by_groups=True) for split, source in loader.sources(data).items()}
     if len(parts) == 1:
-        test, val = parts.popitem()[1].divide(TEST_FRACTION, loader.split_seed, "test")
-        return {"val": val, "test": test}
-    if "val" not in parts:
-        parts["test"] = parts["test"].only(parts["train"].classes)  # Half of it will calibrate, but brings no class.
-    if "val" not in parts or "test" not in parts:
-        # The model may have learnt from `train`, so the missing split is cut from the other one.
-        unseen = parts.pop("val", None) or parts.pop("test")
-        parts["val"], parts["test"] = unseen.divide(0.5, loader.split_seed, "val")
-    return {split: parts[split] for split in ("train", "val", "test") if split in parts}
+        return {"val": parts.popitem()[1]}
+    if "val" not in parts:  # The model may have learnt from `train`, so only the other split can calibrate.
+        parts["val"] = parts.pop("test").only(parts["train"].classes)
+    return {split: parts[split] for split in SPLITS if split in parts}
 
 
 def _splits_of_run(run: Run, data: str, loader: DatasetLoader, config: CalibrateConfig, notes: Notes) -> Splits | None:
@@ -122,6 +121,8 @@ def _with_half_of_test_in_val(splits: Splits, loader: DatasetLoader) -> Splits:
     labels = np.concatenate([images.labels for images in both])
     joined = ImageSet(store, np.arange(len(store)), labels, groups=np.concatenate([own.grouping for own in both]))
     part = Part.whole(ArraySource("the calibration images", store, labels, splits.classes))
+    source, taken = splits.parts["test"].source, splits.parts["test"].rows[rows]
+    part.source.group_ids = {name: np.pad(ids[taken], (len(val), 0)) for name, ids in source.group_ids.items()}
     splits = splits.without({"test": np.isin(range(len(test)), rows)})
     return replace(splits, sets=splits.sets | {"val": joined}, parts=splits.parts | {"val": part})
 
@@ -133,13 +134,6 @@ def _own_images(run: Run, whole: Splits, loader: DatasetLoader, notes: Notes) ->
     if not splits.may_prove.all():
         splits = _with_half_of_test_in_val(splits, loader)
     return splits.limited(loader.limit, loader.split_seed)
-
-
-def _new_images(run: Run | None, splits: Splits, loader: DatasetLoader, notes: Notes) -> Splits:
-    splits = with_groups_of_run(run, splits, loader, notes.warn) if run else with_groups(splits, {})
-    splits = cut_by_groups(splits, loader.split_seed)
-    note_groups(splits, notes.warn)
-    return splits
 
 
 def align_classes(model: LoadedModel, splits: Splits, keep_all: bool, notes: Notes) -> tuple[Classifier | None, Splits]:
@@ -196,9 +190,65 @@ def _check_matchable(model: LoadedModel, classes: tuple[str, ...]) -> None:
 def _relabelled(splits: Splits, classes: tuple[str, ...], label_of: dict[str, int]) -> Splits:
     labels = np.array([label_of.get(name, -1) for name in splits.classes])
     sets = {split: replace(images, labels=labels[images.labels]) for split, images in splits.sets.items()}
-    tested = [splits.classes[label] for label in np.unique(splits.sets["test"].labels)]
+    tested = [splits.classes[label] for label in np.unique(splits.sets.get("test", splits.sets["val"]).labels)]
     test_only = (*splits.test_only, *(name for name in tested if name not in label_of))
     return replace(splits, sets=sets, classes=classes, test_only=test_only)
+
+
+def load_train_data(
+    config: CalibrateConfig,
+    splits: Splits,
+    held_out: np.ndarray,
+    loader: DatasetLoader,
+    geometry: Geometry,
+    notes: Notes,
+) -> ImageSet:
+    """The images of --train-data, without the groups of test images and of the `held_out` rows of the val split.
+
+    Those in the group of another val image get its number. The splits themselves stay as they are without them.
+    """
+    data, flags = locate_dataset(str(config.train_data)), DataSettings.of(config)
+    is_of_same_kind = Path(data).suffix == Path(str(config.data)).suffix
+    loader = replace(loader, layout=flags if is_of_same_kind else DataSettings(group_column=flags.group_column))
+    sources = loader.sources(data)
+    if len(sources) > 1 and "train" not in sources:
+        raise TstError(f"--train-data takes a single split or the train split, and {data} has {some(list(sources))}.")
+    part = Part.whole(sources.get("train") or sources.popitem()[1], by_groups=True)
+    _check_same_ids(splits, part, config)
+    more = loader.load(data, {"train": part}, geometry)
+    notes.lines += more.notes
+
+    outputs = outputs_of_classes(more.classes, splits.classes, notes.warn)
+    labels = np.array([-1 if output is None else output for output in outputs])[more.sets["train"].labels]
+    if unknown := [more.classes[label] for label in np.unique(more.sets["train"].labels[labels < 0])]:
+        raise TstError(
+            f"--train-data has classes that the model will not serve: {some(unknown)}. "
+            f"Spell them like one of {some(splits.classes, 10)}, add them to --data, or leave them out."
+        )
+
+    sets = [(splits, "val"), (splits, "test"), (more, "train")]
+    of_val, of_test, groups = groups_across(sets, geometry)
+    leaks = np.isin(groups, np.concatenate([of_val[held_out], of_test]))
+    if leaks.any():
+        example = more.parts["train"].source.describe(more.parts["train"].rows[leaks.argmax()])
+        line = f"Leaving out {leaks.sum():,} of the {len(leaks):,} images of --train-data, such as {example}."
+        notes.warn(Description(f"{line} Each is a held-out or test image, a copy of one, or in its group."))
+    if leaks.all():
+        raise TstError("Every image of --train-data is a held-out or test image, or in its group. Give new ones.")
+    first_free = 1 + max(images.grouping.max() for images in splits.sets.values())
+    numbers = first_free + np.arange(len(of_val) + len(of_test) + len(groups))
+    numbers[of_val] = splits.sets["val"].grouping
+    return replace(more.sets["train"], labels=labels, groups=numbers[groups]).subset(np.flatnonzero(~leaks))
+
+
+def _check_same_ids(splits: Splits, part: Part, config: CalibrateConfig) -> None:
+    """Without the ids, a patient's other images could train the classifier that their held-out image is to test."""
+    theirs = set(map(letters_and_digits, part.source.group_ids))
+    if lacking := [name for name in splits.parts["val"].source.group_ids if letters_and_digits(name) not in theirs]:
+        raise TstError(
+            f"{config.data} is in groups by {some(lacking)}, and --train-data has no such column, so it may share "
+            "groups with the held-out images. Give it as a table with that column."
+        )
 
 
 def divide_ood(sets: Mapping[str, ImageSet], seed: int) -> tuple[dict[str, ImageSet], dict[str, ImageSet]]:

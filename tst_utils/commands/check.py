@@ -14,7 +14,8 @@ from tst_utils.console import Notes, is_main_process, progress, say, show
 from tst_utils.data.groups import FEW_GROUPS
 from tst_utils.decisions.thresholds import CONFIDENCE, promise_sentences
 from tst_utils.errors import AnswersNothing, CheckFailed, TstError, some
-from tst_utils.evaluation.monitor import Findings, StreamingStats
+from tst_utils.evaluation.findings import Findings
+from tst_utils.evaluation.monitor import StreamingStats
 from tst_utils.libraries import require
 from tst_utils.report.check_page import check_sentences, check_tables, write_check_page
 from tst_utils.serving.folder import takes_predictions

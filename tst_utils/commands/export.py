@@ -10,12 +10,11 @@ from tst_utils.commands.startup import start_runtime
 from tst_utils.config.commands import ExportConfig
 from tst_utils.config.names import holds_a_run
 from tst_utils.console import ignore, is_main_process, warn
-from tst_utils.decisions.thresholds import OOD_SCORE, promise_sentences
+from tst_utils.decisions.thresholds import promise_sentences
 from tst_utils.errors import AnswersNothing, TstError
 from tst_utils.serving.folder import takes_predictions
 from tst_utils.serving.model import RECALIBRATE, AnyModel, CalibratedModel, save_model
 from tst_utils.serving.onnx_backend import OnnxBackend, check_onnx_output
-from tst_utils.serving.postprocess import ANSWER, decision_of
 from tst_utils.storage.files import real_path
 from tst_utils.storage.ownership import MODEL_ONNX, check_new_model
 
@@ -68,8 +67,7 @@ def _new_promise(model: AnyModel) -> Iterator[str]:
     held_out, cutoffs = model.held_out, model.thresholds.cutoffs(len(model.classes))
     assert held_out is not None
     yield from promise_sentences(model.thresholds, held_out, model.classes)
-    ood = cutoffs.is_ood(held_out.signals[OOD_SCORE]) if OOD_SCORE in held_out.signals else None
-    answered = np.mean(decision_of(cutoffs.abstains(held_out.outputs), ood) == ANSWER)
+    answered = np.mean(held_out.may_answer(model.thresholds) & ~cutoffs.abstains(held_out.outputs))
     line = f"It answers {answered:.1%} of the {len(held_out):,} held-out images."
     if model.thresholds.promise.coverage:
         line += f" Their shortlists have {cutoffs.shortlists(held_out.outputs).sum(1).mean():.2f} classes on average."

@@ -142,7 +142,7 @@ def _csv_rows(answers: NamedPredictions) -> Iterator[list[object]]:
 def _is_our_table(path: Path) -> bool:
     """Whether its columns are ours and no others. One to which a user has added their labels is theirs."""
     with path.open(encoding="utf-8", errors="replace", newline="") as file:
-        if file.read(len(start := ",".join(["path", *COLUMNS]))) != start:
+        if file.read(len(start := ",".join(["path", *COLUMNS[:-1]]))) != start:  # Earlier releases lack the last.
             return False
         rest = next(csv.reader(file), [])
-        return not any(rest[:1]) and all(name.startswith("p_") for name in rest[1:])
+        return not any(rest[:1]) and all(name.startswith("p_") or name == COLUMNS[-1] for name in rest[1:])

@@ -14,7 +14,7 @@ from tst_utils.console import say, warn
 from tst_utils.data.feature_set import in_chunks
 from tst_utils.decisions.guarantee import ThresholdSetter
 from tst_utils.decisions.ood import OodDetector, fit_ood_scores
-from tst_utils.decisions.thresholds import HeldOut
+from tst_utils.decisions.thresholds import OOD_SCORE, HeldOut
 from tst_utils.errors import TstError, unknown_name
 from tst_utils.evaluation.run_models import fit_inputs_of_run, needs_head, reestimates_bn, usable_heads
 from tst_utils.models.devices import checked_device
@@ -63,7 +63,9 @@ def serve_run(folder: Path, options: ServingOptions, runtime: Runtime, device_na
     test = store.of(images, "test").subset(rows)
     held_out = HeldOut.of(in_chunks(fitted, test.values), test.labels, "set-aside", len(test))
     ood_scores = in_chunks(score, without_statistics(test, fit_inputs.channels).values)
-    held_out = with_image_signals(held_out, fitted, ood_scores, images, rows, loaded_run.geometry)
+    held_out = with_image_signals(
+        held_out.with_signals({OOD_SCORE: ood_scores}), fitted, images, rows, loaded_run.geometry
+    )
     held_out = replace(
         held_out, fingerprints=np.union1d(held_out.fingerprints, loaded_run.splits.sets["val"].fingerprints)
     )

@@ -12,7 +12,7 @@ from tst_utils.registry import TEMPERATURE
 from tst_utils.report.drawing import Figure
 from tst_utils.report.figures import RELIABILITY_KEY, before_and_after, reliability_figure, row_reliability
 from tst_utils.report.html import Page, Section, Topic, write_page
-from tst_utils.report.pages import METRICS_KEY, evaluation_section, run_topics
+from tst_utils.report.pages import WITH_MCE, evaluation_section, run_topics
 from tst_utils.report.tables import Cell, Number, Table, figure_cell, shift_name, thin_bin_note
 from tst_utils.report.verdict import clean_sentences, featured, finding, verdict
 from tst_utils.scripts.evaluate import log_evaluation, training_curves
@@ -50,7 +50,7 @@ def write_study_report(plan: Plan) -> list[str]:
         _overrides_warning(plan) + _warnings(evaluations),
         answers,
         [*paper, *sections.values()],
-        METRICS_KEY,
+        WITH_MCE,
         charts=before_and_after(first.rows[0], featured(first)),
         caption=f"On the {first.images['test']:,} test images of {name}. {RELIABILITY_KEY}",
     )

@@ -30,7 +30,7 @@ DEFAULT_HEAD_DIMS = (32, 64, 128)
 # The flags of `tst calibrate` that --predictions rules out, beside those for models, images and pixels.
 IMAGE_SETTINGS = (
     *("model", "data", "latent_dims", "members", "shift_aware", "shift", "ood", "keep_all_classes"),
-    *("skip_damaged", "precision", "full_heads", "mirror"),
+    *("skip_damaged", "precision", "full_heads", "mirror", "train_data"),
 )
 
 
@@ -314,6 +314,8 @@ class CalibrateConfig(ModelSettings, PixelSettings, PredictionSettings, DataSett
     """In place of --model and --data: labelled predictions, in a file that `tst score` reads. It needs no torch."""
     out: Path
     """A new folder for the calibrated model and its report."""
+    train_data: str | None = None
+    """More labelled images, which only train the linear probe or the heads. They need not be a random sample."""
     calibrators: tuple[str, ...] = ()
     """More candidates. One is served only if it wins the cross-validation."""
     error_rate: ErrorRate | None = DEFAULT_ERROR_RATE
@@ -325,6 +327,8 @@ class CalibrateConfig(ModelSettings, PixelSettings, PredictionSettings, DataSett
     """The seeds of a head that are averaged in its ensemble."""
     full_heads: bool = False
     """Also try TST and V-TST heads, with Z = 32, 64 and 128 unless --latent-dims names others."""
+    review_unusual: bool = True
+    """Send images that look unusual to the early layers, as noisy or blurred ones do, to review unless it is sure."""
     shift_aware: bool = False
     """Serve a temperature that rises for images that look unusual to the early layers, as noisy or blurred ones do."""
     mirror: bool = False

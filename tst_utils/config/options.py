@@ -171,7 +171,8 @@ def _as_python(value: Any, parts: tuple[Any, ...]) -> Any:
         return "on" if value else "off"
     if isinstance(value, bool) and not {int, float, Literal}.isdisjoint(parts):  # pydantic would take true for 1.
         return str(value)
-    return str(value) if type(value) is int and str in parts else value
+    is_text = str in parts and Path not in parts and (type(value) is int or isinstance(value, Path))
+    return str(value) if is_text else value
 
 
 def hint_parts(hint: Any) -> tuple[Any, ...]:

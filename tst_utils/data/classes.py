@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tst_utils.console import Note
+from tst_utils.console import Description, Note
 from tst_utils.errors import TstError, reading, some
 
 IMAGENET_CLASSES = 1000
@@ -103,17 +103,18 @@ def _name(entry: Any) -> str:
 def match_classes(classes: Sequence[str], outputs: Sequence[str] | None, note: Note) -> list[int] | None:
     """The model's output for each of the data's classes, or None if its classifier is for other classes."""
     if outputs is None:
-        note("The data's classes get a new classifier, which is trained on the model's features.")
+        note(Description("The data's classes get a new classifier, which is trained on the model's features."))
         return None
     matched, unmatched = outputs_by_name(classes, outputs, note)
     if unmatched:
         spare = [name.partition(",")[0] for output, name in enumerate(outputs) if output not in matched]
         _check_not_misspelt(unmatched, len(classes), spare)
-        remedy = " If they are the same, spell them alike in --classes." if len(spare) == len(unmatched) else ""
-        note(
+        line = (
             f"The data has other classes than the model ({some(unmatched)}, against {some(spare) or 'no more'}), "
-            f"so a new classifier is trained on its features.{remedy}"
+            "so a new classifier is trained on its features."
         )
+        may_be_the_same = len(spare) == len(unmatched)
+        note(f"{line} If they are the same, spell them alike in --classes." if may_be_the_same else Description(line))
         return None
     return matched
 

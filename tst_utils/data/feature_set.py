@@ -1,6 +1,6 @@
 """A backbone's features of some labelled images, and work on them in chunks of bounded memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,6 +34,14 @@ class FeatureSet(GroupedRows):
 
     def reference(self) -> np.ndarray:
         return self.values[self.reference_rows()]
+
+
+def joined_sets(sets: Sequence[FeatureSet]) -> FeatureSet:
+    """Several sets as one. A group's number must mean the same in each."""
+    if len(filled := [images for images in sets if len(images)]) == 1:
+        return filled[0]
+    columns = zip(*((images.values, images.labels, images.grouping) for images in sets), strict=True)
+    return FeatureSet(*map(np.concatenate, columns))
 
 
 def in_chunks(function: Callable[[np.ndarray], np.ndarray], values: np.ndarray) -> np.ndarray:

@@ -71,10 +71,10 @@ def merged(*groupings: np.ndarray) -> np.ndarray:
     for groups in groupings:
         _, first, position = np.unique(groups, return_index=True, return_inverse=True)
         firsts.append(first[position])
-    return _linked(count, np.tile(np.arange(count), len(groupings)), np.concatenate(firsts))
+    return linked(count, np.tile(np.arange(count), len(groupings)), np.concatenate(firsts))
 
 
-def _linked(count: int, rows: np.ndarray, partners: np.ndarray) -> np.ndarray:
+def linked(count: int, rows: np.ndarray, partners: np.ndarray) -> np.ndarray:
     """The grouping of `count` images in which each of the `rows` is with its partner."""
     links = scipy.sparse.coo_array((np.ones(len(rows), bool), (rows, partners)), (count, count))
     return scipy.sparse.csgraph.connected_components(links, directed=False)[1].astype(np.int64)
@@ -185,7 +185,7 @@ def copies_among(thumbnails: np.ndarray) -> np.ndarray:
     distinct = thumbnails[first].astype(np.float32)
     rows, partners = _before_a_gap(distinct)
     agree = _details_agree(distinct[rows], distinct[partners])
-    return _linked(len(distinct), rows[agree], partners[agree])[position]
+    return linked(len(distinct), rows[agree], partners[agree])[position]
 
 
 def _before_a_gap(thumbnails: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -18,6 +18,7 @@ from tst_utils.data.groups import (
     TEST_FRACTION,
     copies_among,
     cut_like,
+    linked,
     merged,
     one_of_each,
     stratified_order,
@@ -104,6 +105,13 @@ class Splits:
                 sets[split] = sets[split].subset(np.flatnonzero(~mask))
                 parts[split] = replace(parts[split], rows=parts[split].rows[~mask])
         return replace(self, sets=sets, parts=parts)
+
+    def with_test_from_val(self, rows: np.ndarray) -> "Splits":
+        """These splits with some rows of `val` for a test split too."""
+        part = replace(self.parts["val"], rows=self.parts["val"].rows[rows])
+        return replace(
+            self, sets=self.sets | {"test": self.sets["val"].subset(rows)}, parts=self.parts | {"test": part}
+        )
 
     def limited(self, limit: int | None, seed: int) -> "Splits":
         samples = {name: stratified_sample(own.labels, limit, seed, own.groups) for name, own in self.sets.items()}
@@ -194,7 +202,7 @@ class DatasetLoader:
         index = {name: label for names in (classes, with_crab_respelt(classes)) for label, name in enumerate(names)}
         if "test" in parts:
             parts["test"] = parts["test"].only(index)
-        test_only = parts["test"].dropped if "test" in parts else ()
+        test_only = tuple(name for part in parts.values() for name in part.dropped)
         if empty := [split for split, part in parts.items() if not len(part.rows)]:
             others = f" Its classes {some(test_only)} are in no other split." if test_only else ""
             raise TstError(f"{dataset} has too few images to fill its {empty[0]} split.{others}")
@@ -343,6 +351,20 @@ def with_groups(splits: Splits, seen: Mapping[str, ImageSignatures], own: Sequen
     return replace(splits, sets=sets, seen=seen_groups)
 
 
+def groups_across(sets: Sequence[tuple[Splits, str]], geometry: Geometry) -> list[np.ndarray]:
+    """One grouping for these splits of different data, by copies, ids and their own groups. It is cut as they are."""
+    images = [splits.sets[name] for splits, name in sets]
+    found = [signatures_of(splits, name, splits.sets[name].blocks(geometry)) for splits, name in sets]
+    thumbnails, fingerprints = (np.concatenate([own[key] for own in found]) for key in ("thumbnails", "fingerprints"))
+    rows = cut_like(np.arange(len(fingerprints)), images)
+    owners = np.concatenate([own.repeat(known["ids"].shape[1]) for own, known in zip(rows, found, strict=True)])
+    ids = np.concatenate([own["ids"].ravel() for own in found])
+    _, first, position = np.unique(ids, return_index=True, return_inverse=True)
+    by_id = linked(len(fingerprints), owners[ids > 0], owners[first[position]][ids > 0])
+    own_groups = np.concatenate([len(sets) * own.grouping + number for number, own in enumerate(images)])
+    return cut_like(merged(copies_among(thumbnails), fingerprints, by_id, own_groups), images)
+
+
 def cut_by_groups(splits: Splits, seed: int) -> Splits:
     """The splits, cut again where those from one source share a group. They keep their shares, of the groups."""
     sets, parts = dict(splits.sets), dict(splits.parts)
@@ -382,9 +404,10 @@ def repeated_in_val(splits: Splits) -> np.ndarray:
 
 def ineligible_images(splits: Splits, seed: int) -> dict[str, np.ndarray]:
     """Masks that leave each group in one split, each image once in val, and one image of each group in test."""
-    masks, test = shared_with_earlier(splits), splits.sets["test"]
+    masks = shared_with_earlier(splits)
     masks["val"] |= repeated_in_val(splits)
-    masks["test"] |= ~np.isin(range(len(test)), one_of_each(test.grouping, seed))
+    if (test := splits.sets.get("test")) is not None:
+        masks["test"] |= ~np.isin(range(len(test)), one_of_each(test.grouping, seed))
     return masks
 
 

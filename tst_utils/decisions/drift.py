@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from scipy.special import kolmogorov, rel_entr
+from scipy.special import kolmogorov, ndtri, rel_entr
 
 from tst_utils.decisions.thresholds import NEGATIVE_ENTROPY, OOD_SCORE, PROBABILITY_FLOOR, HeldOut, output_signals
+from tst_utils.metrics.intervals import HIGH, Interval
 from tst_utils.metrics.outcomes import softmax
 from tst_utils.storage.files import derive_seed
 
@@ -230,16 +231,45 @@ class ShareChange:
         return kept.with_bias(self.bias)
 
 
-def estimated_accuracy(probabilities: np.ndarray, ood_scores: np.ndarray | None, held_out: HeldOut) -> float:
+# The accuracy on new images without labels.
+
+FALL_DOUBT, SHARES_DOUBT = 0.4, 0.6  # Parts of the accuracy's fall, and of the change in the predicted classes.
+MOST_DOUBT = 0.16
+
+
+def estimated_accuracy(
+    probabilities: np.ndarray, ood_scores: np.ndarray | None, held_out: HeldOut, moved: float
+) -> Interval | None:
+    """The accuracy on these very images in percent, with an interval. None where they changed too much for one.
+
+    It is the mean of two estimates: the held-out accuracy less the fall in confidence (Guillory et al., 2021), which
+    tends to be too high, and a thresholded one, which tends to be too low. A calibrator that `knows_shift` has lowered
+    its confidence already, and needs only the first.
+
+    No interval can hold under every drift. This one adds to the noise an empirical allowance, which grows with the
+    fall, with the estimates' disagreement, and with the share of predictions that `moved` for no known reason.
+    """
+    confidence, usual = probabilities.max(1), float(held_out.correct.mean())
+    surprise = held_out.correct - held_out.outputs.confidence
+    first = float(confidence.mean() + surprise.mean())
+    second = first if held_out.knows_shift else _share_over_threshold(probabilities, ood_scores, held_out)
+    estimate = min((first + second) / 2, 1.0)
+    doubt = max(FALL_DOUBT * abs(usual - estimate), abs(first - second) / 2) + SHARES_DOUBT * moved
+    variance = surprise.var() + 1 / len(held_out)  # So that images without a mistake do not seem certain.
+    of_new = max(variance, float(np.mean(confidence * (1 - confidence)))) / len(confidence)
+    noise = ndtri(HIGH) * np.sqrt(of_new + variance / len(held_out))
+    if doubt > max(MOST_DOUBT, noise):
+        return None
+    reach = np.hypot(noise, doubt)
+    return Interval(*(100 * np.clip([estimate, estimate - reach, estimate + reach], 0, 1)).tolist())
+
+
+def _share_over_threshold(probabilities: np.ndarray, ood_scores: np.ndarray | None, held_out: HeldOut) -> float:
     """The share of new images that pass a test whose pass rate was the held-out accuracy (Garg et al., 2022).
 
     The test is a threshold on the negative entropy. A network can be sure of an image that is unlike its data, so the
     least familiar images fail too, and make up half of the held-out failures.
-
-    A calibrator that `knows_shift` has lowered its confidence already, and a threshold would count that twice.
     """
-    if held_out.knows_shift:
-        return float(probabilities.max(1).mean())
     old, new = held_out.signals[NEGATIVE_ENTROPY], output_signals(probabilities)[NEGATIVE_ENTROPY]
     if ood_scores is not None:
         least = np.quantile(held_out.signals[OOD_SCORE], (1 - held_out.correct.mean()) / 2, method="lower")

@@ -29,12 +29,13 @@ from tst_utils.errors import some
 from tst_utils.metrics.outcomes import ModelOutputs, as_float32
 from tst_utils.storage.files import derive_seed
 
-STARTS = (1 / 8, 1 / 4, 1 / 2, 3 / 4)  # Shares of the images. They must not depend on the labels.
+STARTS = (1 / 8, 1 / 2)  # Shares of the images. They must not depend on the labels.
+ROOM_FOR_STARTS = 4  # With fewer times the fewest answers, sharing the risk costs more than it gains.
 MOST_IMAGES = 10**15
 RATES = np.arange(1, 1000) / 1000
 LOG_ROUNDING = 1e-3
 ALWAYS_DIVIDED = 118  # From here on, half is set aside even if it cannot prove this rate. It may prove a later one.
-FAMILIAR_SHARE = 0.88  # 5% of the images are rejected on average, and among few it can well be more.
+ANSWERABLE_SHARE = 0.85  # About a tenth of the images are OOD or unusual, and among few it can well be more.
 NAMED_CLASSES = 20
 NO_OFFER = "100%"
 WHY_NO_PROOF = {
@@ -55,13 +56,18 @@ def images_to_prove(error_rate: float, risk: float) -> int:
 def _starts(images: int, error_rate: float, risk: float) -> list[int]:
     """The numbers of answers at which a run of tests begins.
 
-    One start is fragile where a few confident answers are wrong. With few images, several cost too much.
+    One start is fragile where a few confident answers are wrong. Each moves back to the fewest answers that allow as
+    many errors, where a test is likeliest to pass.
     """
     fewest = images_to_prove(error_rate, risk)
-    if images < len(STARTS) * fewest:
+    if images < ROOM_FOR_STARTS * fewest:
         return [fewest]
-    fewest = images_to_prove(error_rate, risk / len(STARTS))
-    return [max(math.ceil(share * images), fewest) for share in STARTS]
+    level, bdtr, starts, errors = risk / len(STARTS), scipy.special.bdtr, [], -1
+    for share in STARTS:
+        answers = math.ceil(share * images)
+        errors = max(errors + 1, int(np.sum(bdtr(np.arange(answers), answers, error_rate) <= level)) - 1)
+        starts.append(errors + 1 + int(np.sum(bdtr(errors, np.arange(errors + 1, images + 1), error_rate) > level)))
+    return starts
 
 
 @dataclass(frozen=True)
@@ -170,16 +176,16 @@ def too_few(promise: Promise, classes: int, pool: int, usable: float, of_a_run: 
     return f"To promise {goal} takes {images}, and there are {pool:,}. Give at least {times:,.1f} times as many."
 
 
-def divide_pool(promise: Promise, may_prove: np.ndarray, seed: int, always: bool = False) -> tuple[np.ndarray, ...]:
-    """The rows that fit and choose the calibrator, and those that are set aside: half, unless that proves nothing.
+def divide_pool(promise: Promise, may_prove: np.ndarray, seed: int, least: float = 0) -> tuple[np.ndarray, ...]:
+    """The rows that fit, and those that are set aside: half, or the `least` share where half proves nothing.
 
-    Only those that `may_prove` are set aside. The draw ignores the labels, so that the halves are independent.
+    Only those that `may_prove` are set aside. The draw ignores the labels, so that the parts are independent.
     """
     pool = len(may_prove)
     provable = promise.error_rate and pool // 2 >= images_to_prove(promise.error_rate, 1 - promise.confidence)
-    divided = always or promise.coverage or provable or (promise.error_rate and pool >= ALWAYS_DIVIDED)
+    halved = promise.coverage or provable or (promise.error_rate and pool >= ALWAYS_DIVIDED)
     order = np.random.PCG64(derive_seed("split", seed, "set aside")).random_raw(pool).argsort(kind="stable")
-    aside = np.sort(order[may_prove[order]][: pool // 2 if divided else 0])
+    aside = np.sort(order[may_prove[order]][: int(pool * (0.5 if halved else least))])
     return np.setdiff1d(order, aside), aside
 
 
@@ -196,11 +202,11 @@ class ThresholdSetter:
     note: Note
 
     def applied_to(self, earlier: Thresholds) -> Thresholds:
-        """The new thresholds. The `earlier` OOD threshold and class biases stay."""
+        """The new thresholds. The `earlier` OOD threshold, rule for unusual images and class biases stay."""
+        thresholds = replace(earlier, promise=self.promise)
         thresholds = replace(
-            earlier,
-            promise=self.promise,
-            abstain_below=self._abstention(earlier) if self.promise.error_rate else 0.0,
+            thresholds,
+            abstain_below=self._abstention(thresholds) if self.promise.error_rate else 0.0,
             shortlist_from=self._shortlists() if self.promise.coverage else TOP_CLASS_ONLY,
         )
         proved = self.held_out.role == "set-aside" and not thresholds.answers_nothing
@@ -224,13 +230,10 @@ class ThresholdSetter:
         masks = (mask & eligible for mask in self._masks(outputs.predicted))
         return [RiskCoverageCurve.of(confidence[mask], correct[mask]) for mask in masks]
 
-    def _abstention(self, earlier: Thresholds) -> ByClass:
-        rate, risk, held_out = self.promise.error_rate, risk_of(self.promise, len(self.classes)), self.held_out
+    def _abstention(self, others: Thresholds) -> ByClass:
+        rate, risk = self.promise.error_rate, risk_of(self.promise, len(self.classes))
         assert rate is not None
-        familiar = np.ones(len(held_out), bool)
-        if OOD_SCORE in held_out.signals:  # The promise is about answers, and a rejected image gets none.
-            familiar = ~earlier.cutoffs(held_out.classes).is_ood(held_out.signals[OOD_SCORE])
-        curves = self._curves(familiar)
+        curves = self._curves(self.held_out.may_answer(others))  # The promise is about answers.
         if reason := self._why_no_proof(curves, rate, risk):
             self.note(f"The model answers nothing. {reason} {WITHOUT_PROMISE}")
             return NEVER
@@ -244,7 +247,7 @@ class ThresholdSetter:
 
     def _why_no_proof(self, curves: list[RiskCoverageCurve], rate: float, risk: float) -> str | None:
         held_out, classes, fewest = self.held_out, len(self.classes), images_to_prove(rate, risk)
-        usable = FAMILIAR_SHARE if OOD_SCORE in held_out.signals else 1.0
+        usable = ANSWERABLE_SHARE if OOD_SCORE in held_out.signals else 1.0
         if held_out.role == "shared" and held_out.pool // 2 < fewest:
             return too_few(self.promise, classes, held_out.pool, usable / 2)
         if held_out.role != "set-aside":

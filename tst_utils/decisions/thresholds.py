@@ -21,6 +21,7 @@ ByClass = float | list[float]
 """One value for all classes, or one for each."""
 
 CONFIDENCE, OOD_SCORE, NEGATIVE_ENTROPY = "confidence", "familiarity", "negative entropy"
+SHIFT_SCORE = "shift score"
 PROBABILITY_FLOOR = 1e-30  # An ONNX model's float32 probabilities reach this far.
 CONDITION = "on new images that are drawn like the calibration images"
 
@@ -32,6 +33,8 @@ class Cutoffs(NamedTuple):
     abstain_below: Array
     shortlist_from: Array
     ood_below: Array
+    unusual_rule: Array
+    """`unusual_above`, `margin_offset` and `margin_slope`. The first is infinite where the rule does not apply."""
 
     def abstains(self, outputs: ModelOutputs) -> Array:
         return as_float32(outputs.confidence) < self.abstain_below[outputs.predicted]
@@ -42,6 +45,10 @@ class Cutoffs(NamedTuple):
 
     def is_ood(self, score: Array) -> Array:
         return score < self.ood_below
+
+    def is_unusual(self, outputs: ModelOutputs, shift_score: Array) -> Array:
+        above, offset, slope = (self.unusual_rule[position] for position in range(3))
+        return (shift_score > above) & (outputs.margin < offset + slope * shift_score)
 
 
 @dataclass(frozen=True)
@@ -61,17 +68,28 @@ class Thresholds:
     """Of the OOD score."""
     class_bias: ByClass = 0.0
     """Added to the calibrated logits, where the model was adjusted to other class shares."""
+    unusual_above: float | None = None
+    """Of the shift score. Above it, an answer needs a margin of `margin_offset` + `margin_slope` times the score."""
+    margin_offset: float = 0.0
+    margin_slope: float = 0.0
+
+    @property
+    def reviews_unusual(self) -> bool:
+        """Without an error rate, every image that is not rejected is answered."""
+        return self.unusual_above is not None and self.promise.error_rate is not None
 
     @property
     def answers_nothing(self) -> bool:
         return bool(np.min(self.abstain_below) >= NEVER)
 
     def cutoffs(self, classes: int) -> Cutoffs:
+        above = self.unusual_above if self.reviews_unusual else math.inf
         return Cutoffs(
             np.full(classes, self.class_bias, np.float32),
             np.full(classes, self.abstain_below, np.float32),
             np.full(classes, self.shortlist_from, np.float32),
             np.full(1, -math.inf if self.ood_below is None else self.ood_below, np.float32),
+            np.array([above, self.margin_offset, self.margin_slope], np.float32),
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -151,6 +169,15 @@ class HeldOut:
     @property
     def correct(self) -> np.ndarray:
         return self.outputs.predicted == self.labels
+
+    def may_answer(self, thresholds: Thresholds) -> np.ndarray:
+        """A mask of the images that are neither OOD nor unusual, so that their confidence decides."""
+        cutoffs, barred = thresholds.cutoffs(self.classes), np.zeros(len(self), bool)
+        if OOD_SCORE in self.signals:
+            barred |= cutoffs.is_ood(self.signals[OOD_SCORE])
+        if SHIFT_SCORE in self.signals:
+            barred |= cutoffs.is_unusual(self.outputs, self.signals[SHIFT_SCORE])
+        return ~barred
 
     def knows(self, fingerprints: np.ndarray) -> np.ndarray:
         left, right = (np.searchsorted(self.fingerprints, fingerprints, side) for side in ("left", "right"))

@@ -37,8 +37,10 @@ class DecisionMetrics:
 
     test: DecisionCounts
     by_class: LabelledSums
+    may_answer: np.ndarray
+    """A mask of the test images that are neither OOD nor unusual."""
     curve: RiskCoverageCurve
-    """Of the test images that are not rejected."""
+    """Of those."""
     mistakes: list[Example]
     shift: DecisionCounts | None
     ood: dict[str, DecisionCounts]
@@ -49,18 +51,20 @@ class DecisionMetrics:
         cls, postprocessor: Postprocessor, sets: EvaluationSets, classes: Sequence[str], find_image: FindImage
     ) -> Self:
         counts, by_class, mistakes = DecisionCounts(), LabelledSums(len(classes)), Extremes(MISTAKES, classes)
-        confidence, correct = [], []
+        may_answer, confidence, correct = [], [], []
         for batch in _batches(postprocessor, sets.test):
             counts.add(batch)
             by_class.add(batch)
             mistakes.add(batch, batch.confidence_of_mistakes)
-            familiar = batch.output.decision != REJECT
-            confidence.append(batch.output.probabilities.max(1)[familiar])
-            correct.append((batch.predicted == batch.labels)[familiar])
+            output = batch.output
+            may_answer.append((output.decision != REJECT) & (True if output.unusual is None else ~output.unusual))
+            confidence.append(output.probabilities.max(1)[may_answer[-1]])
+            correct.append((batch.predicted == batch.labels)[may_answer[-1]])
         images = [(example, *find_image(int(example.name))) for example in mistakes.examples]
         return cls(
             counts,
             by_class,
+            np.concatenate(may_answer),
             RiskCoverageCurve.of(np.concatenate(confidence), np.concatenate(correct).astype(np.float64)),
             [example._replace(name=name, pixels=pixels) for example, name, pixels in images],
             _decisions_on(postprocessor, sets.shift.values()) if sets.shift else None,

@@ -1,31 +1,24 @@
-"""What a check finds on new images, from one pass in memory that does not grow with their number."""
+"""What one pass over a model's outputs gathers, in memory that does not grow with the number of images."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import bdtrc
 
 from tst_utils.config.stages import DEFAULT_BINS
 from tst_utils.data.groups import one_of_each
 from tst_utils.data.images import appearance, fingerprints_of
-from tst_utils.decisions.drift import (
-    PREDICTED_CLASSES,
-    Change,
-    ShareChange,
-    change_in_classes,
-    change_in_values,
-    changes_in_signals,
-    drifted,
-    estimated_accuracy,
-    usual_shares,
+from tst_utils.decisions.thresholds import (
+    CONFIDENCE,
+    OOD_SCORE,
+    SHIFT_SCORE,
+    output_signals,
+    outputs_of,
 )
-from tst_utils.decisions.guarantee import conformal_rank
-from tst_utils.decisions.thresholds import CONFIDENCE, OOD_SCORE, HeldOut, output_signals, outputs_of, percent
-from tst_utils.metrics.intervals import LOW, Interval, beta_binomial_cdf, ece_interval, share_interval
+from tst_utils.metrics.intervals import Interval, ece_interval, share_interval
 from tst_utils.metrics.outcomes import bin_of, likeliest
 from tst_utils.metrics.scores import Tally
 from tst_utils.serving.model import AnyModel
@@ -37,7 +30,6 @@ UNUSUAL_IMAGES, MISTAKES = 24, 12
 UNLABELLED, OTHER_CLASS = -1, -2
 SEEN_BITS, PROBES = 27, 4  # 16 MB. Of a million different images, less than one passes for a copy.
 ALL = slice(None)
-STRICTER = 10  # Than a drift test, where the error of the estimated shares adds to the noise.
 
 
 @dataclass(frozen=True)
@@ -106,6 +98,8 @@ class DecisionCounts:
     answered: int = 0
     reviewed: int = 0
     rejected: int = 0
+    unusual: int = 0
+    """Those of the reviewed images that the rule for unusual ones applies to."""
     wrong: int = 0
     """The answers that differ from their label. It means nothing unless all images have labels of the model's."""
     listed: int = 0
@@ -117,6 +111,8 @@ class DecisionCounts:
         self.answered += int(np.sum(decision == ANSWER))
         self.reviewed += int(np.sum(decision == REVIEW))
         self.rejected += int(np.sum(decision == REJECT))
+        if batch.output.unusual is not None:
+            self.unusual += int(np.sum(batch.output.unusual & (decision == REVIEW)))
         self.wrong += int(np.sum((decision == ANSWER) & (batch.predicted != batch.labels)))
         self.listed += int(batch.output.shortlist.sum())
 
@@ -272,183 +268,10 @@ class StreamingStats:
         signals = {CONFIDENCE: output_signals(probabilities)[CONFIDENCE]}
         if batch.output.ood_score is not None:
             signals[OOD_SCORE] = batch.output.ood_score[rows]
+        if batch.output.shift_score is not None:
+            signals[SHIFT_SCORE] = batch.output.shift_score[rows]
         if batch.pixels is not None:
             signals |= appearance(batch.pixels[rows])
         self._sample.probabilities[slots], self._sample.labels[slots] = probabilities, batch.labels[rows]
         for name, values in signals.items():
             self._sample.signals[name][slots] = values
-
-
-def _chance_of_coverage(covered: int, images: int, held_out: int, coverage: float) -> float:
-    """The chance that so few are covered. One calibration's coverage has a beta distribution around the promise."""
-    rank = min(conformal_rank(held_out, coverage), held_out)
-    return beta_binomial_cdf(covered, images, rank, held_out + 1 - rank) if rank else 1.0
-
-
-def _contradictions(sums: LabelledSums, model: AnyModel) -> list[str]:
-    """The promises that fail a one-sided test at 2.5%. The classes' own tests share another 2.5%."""
-    promise, classes = model.thresholds.promise, len(model.classes)
-    held_out = np.bincount(model.held_out.labels if model.held_out else np.empty(0, int), minlength=classes)
-    groups: list[tuple[int | slice, str, float]] = [(ALL, "", LOW)]
-    if promise.per_class:
-        groups += [(label, f" of {name}", LOW / classes) for label, name in enumerate(model.classes)]
-    found = []
-    for label, of_class, level in groups:
-        wrong, answered = sums.wrong[label].sum(), sums.answered[label].sum()
-        if promise.error_rate and wrong and bdtrc(wrong - 1, answered, promise.error_rate) < level:
-            rate = percent(promise.error_rate)
-            found.append(f"{wrong / answered:.1%} of the answers{of_class} are wrong, against {rate}")
-        covered, images = sums.covered[label].sum(), sums.count(label)
-        if promise.coverage and _chance_of_coverage(covered, images, held_out[label].sum(), promise.coverage) < level:
-            rate = percent(promise.coverage)
-            found.append(f"the shortlists cover {covered / images:.1%} of the images{of_class}, against {rate}")
-    return found
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """The new images against the held-out ones. No label has a part in it."""
-
-    changes: dict[str, Change]
-    classes: dict[str, tuple[float, float, Change]]
-    """The predicted classes that drifted: each one's old share, its new one, and the change."""
-    estimated_accuracy: float
-
-    @classmethod
-    def of(cls, stats: StreamingStats, held_out: HeldOut) -> Self:
-        sample, new = stats.sample, stats.predicted
-        old = np.bincount(held_out.outputs.predicted, minlength=held_out.classes)
-        changes = changes_in_signals(held_out.signals, sample.signals)
-        changes[PREDICTED_CLASSES], by_label = change_in_classes(old, new)
-        classes = {
-            stats.model.classes[label]: (float(old[label] / old.sum()), float(new[label] / new.sum()), change)
-            for label, change in by_label.items()
-        }
-        return cls(changes, classes, estimated_accuracy(sample.probabilities, sample.signals.get(OOD_SCORE), held_out))
-
-    @property
-    def drifted(self) -> list[str]:
-        names = drifted(self.changes)
-        return [*names, PREDICTED_CLASSES] if self.classes and PREDICTED_CLASSES not in names else names
-
-    @property
-    def size(self) -> float:
-        """The largest change that is a drift, or without one the largest of all."""
-        return max(self.changes[name].size for name in self.drifted or self.changes)
-
-
-@dataclass(frozen=True)
-class Findings:
-    """All that a check finds."""
-
-    stats: StreamingStats
-    comparison: Comparison | None
-    """None for a model that was stored without held-out figures."""
-    overall: dict[str, Interval | None]
-    """The figures by the labels. Empty without labels, as are the next two."""
-    per_class: list[dict[str, Interval | None]]
-    contradictions: list[str]
-    notes: list[str]
-
-    @classmethod
-    def of(cls, stats: StreamingStats, notes: list[str]) -> Self:
-        model, sums = stats.model, stats.labelled
-        comparison = Comparison.of(stats, model.held_out) if model.held_out else None
-        if not sums.count(ALL):
-            return cls(stats, comparison, {}, [], [], notes)
-        per_class = [sums.figures(label) for label in range(sums.classes)]
-        return cls(stats, comparison, sums.figures(ALL), per_class, _contradictions(sums, model), notes)
-
-    @property
-    def shares_are_estimated(self) -> bool:
-        """Whether the new class shares are estimated, and not counted from labels."""
-        return self.comparison is not None and self.stats.labelled.count(ALL) < self.stats.independent
-
-    @cached_property
-    def share_change(self) -> ShareChange | None:
-        """The change of the class shares, if it is significant."""
-        stats, held_out = self.stats, self.stats.model.held_out
-        if held_out is None or self.comparison is None:
-            return None
-        counts = None if self.shares_are_estimated else stats.labelled.images
-        changed = PREDICTED_CLASSES in self.comparison.drifted
-        if counts is not None:
-            if not counts.any():
-                return None
-            overall, classes = change_in_classes(held_out.counts, counts)
-            changed = overall.is_drift(1) or bool(classes)
-        return ShareChange.of(held_out, stats.sample.probabilities, counts) if changed else None
-
-    @property
-    def class_shares(self) -> np.ndarray:
-        held_out, labelled = self.stats.model.held_out, self.stats.labelled
-        if held_out is None or not self.shares_are_estimated:
-            return labelled.images / labelled.count(ALL)
-        return self.share_change.shares if self.share_change else usual_shares(held_out)
-
-    def drifted_within_classes(self, held_out: HeldOut) -> list[str]:
-        """The signals whose drift the new class shares do not explain. With labels, the accuracy is one."""
-        sample, weights = self.stats.sample, self.share_change.growth[held_out.labels] if self.share_change else None
-        changes = changes_in_signals(held_out.signals, sample.signals, weights)
-        if (labelled := sample.labels != UNLABELLED).any():
-            correct = (likeliest(sample.probabilities) == sample.labels)[labelled]
-            changes["accuracy"] = change_in_values(1.0 * held_out.correct, 1.0 * correct, weights)
-        return [name for name, change in changes.items() if change.is_drift(STRICTER * len(changes))]
-
-    @property
-    def breaks_promise(self) -> bool:
-        return bool(self.contradictions)
-
-    @property
-    def fails(self) -> bool:
-        return self.breaks_promise or bool(self.comparison and self.comparison.drifted)
-
-    def to_dict(self) -> dict[str, Any]:
-        """What `tst check --json` prints. Rates are in percent."""
-        stats, counts, sums, model = self.stats, self.stats.decisions, self.stats.labelled, self.stats.model
-        promise = {
-            name: round(100 * value, 10) if isinstance(value, float) else value
-            for name, value in asdict(model.thresholds.promise).items()
-        }
-        figures = {
-            "n": stats.images,
-            "independent": stats.independent,
-            **_comparison_figures(self.comparison),
-            "class_shares": dict(zip(model.classes, (100 * self.class_shares).tolist(), strict=True)),
-            **{name: 100 * (vars(counts)[name] / stats.images) for name in ("answered", "reviewed", "rejected")},
-            "shortlist_size": counts.listed / stats.images,
-            "promise": promise | {"guaranteed": model.thresholds.guaranteed},
-        }
-        if self.overall:
-            figures |= _labelled_figures(self.overall) | {"answered": figures["answered"], "labelled": sums.count(ALL)}
-            figures |= {"promise_contradicted": self.breaks_promise, "contradictions": self.contradictions}
-            figures["per_class"] = {
-                name: {"n": sums.count(label), "predicted": int(sums.tally(label).count.sum())}
-                | _labelled_figures(self.per_class[label])
-                for label, name in enumerate(model.classes)
-            }
-        return figures | {"notes": self.notes}
-
-
-def _comparison_figures(comparison: Comparison | None) -> dict[str, Any]:
-    if comparison is None:
-        return dict.fromkeys(("drift", "drift_size", "signals", "drifted_classes", "estimated_accuracy"))
-    return {
-        "drift": bool(comparison.drifted),
-        "drift_size": 100 * comparison.size,
-        "signals": {
-            name: asdict(change) | {"size": 100 * change.size, "drift": name in comparison.drifted}
-            for name, change in comparison.changes.items()
-        },
-        "drifted_classes": {
-            name: asdict(change) | {"size": 100 * change.size, "held_out": 100 * old, "new": 100 * new}
-            for name, (old, new, change) in comparison.classes.items()
-        },
-        "estimated_accuracy": 100 * comparison.estimated_accuracy,
-    }
-
-
-def _labelled_figures(figures: dict[str, Interval | None]) -> dict[str, Any]:
-    values = {name: interval and interval.value for name, interval in figures.items()}
-    ends = {name: interval and [interval.low, interval.high] for name, interval in figures.items()}
-    return values | {"intervals": ends}

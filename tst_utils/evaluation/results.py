@@ -1,7 +1,7 @@
 """What an evaluation found, as plain values. Reports are drawn from this alone."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -98,6 +98,13 @@ class Evaluation:
 
     def row(self, model: str, mc_samples: int | None = None) -> Row | None:
         return next((row for row in self.rows if (row.model, row.mc_samples) == (model, mc_samples)), None)
+
+    def without(self, metric: str) -> "Evaluation":
+        rows = [
+            replace(row, figures={data: {m: own[m] for m in own if m != metric} for data, own in row.figures.items()})
+            for row in self.rows
+        ]
+        return replace(self, rows=rows)
 
     def results(self) -> Iterator[Result]:
         for row in self.rows:

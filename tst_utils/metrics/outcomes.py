@@ -50,6 +50,12 @@ class ModelOutputs:
     def confidence(self) -> Array:
         return _exp(namespace(self.logits).amax(self.log_probabilities, axis=-1))
 
+    @property
+    def margin(self) -> Array:
+        """The gap between the two largest logits. Unlike the confidence, it never saturates."""
+        top = largest(self.log_probabilities, 2)
+        return top[..., 0] - top[..., 1]
+
     def outcomes(self, labels: np.ndarray) -> Outcomes:
         correct = self.predicted == labels
         log_true = self.log_probabilities[..., np.arange(len(labels)), labels].astype(np.float64)

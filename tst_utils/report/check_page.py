@@ -13,7 +13,8 @@ from tst_utils.decisions.drift import (
 )
 from tst_utils.decisions.thresholds import HeldOut, promise_sentences
 from tst_utils.errors import some
-from tst_utils.evaluation.monitor import ALL, Comparison, Findings, StreamingStats
+from tst_utils.evaluation.findings import Comparison, Findings
+from tst_utils.evaluation.monitor import ALL, StreamingStats
 from tst_utils.report.figures import RELIABILITY_KEY, reliability_chart, signals_figure
 from tst_utils.report.html import Page, Section, Topic, write_page
 from tst_utils.report.pages import SHOWN_CLASSES, classes_topic, mistakes_topic, unusual_topic
@@ -22,13 +23,14 @@ from tst_utils.report.tables import Cell, Number, Table, rate_cell
 KEY = (
     "The held-out images are those calibration images that set the model's thresholds, and drift is a change from "
     "them. Familiarity is how near an image's features lie to the reference images'. Where it is low, the image is "
-    "out of distribution (OOD). ECE, the expected calibration error, is the mean gap between confidence and accuracy."
+    "out of distribution (OOD). The shift score is how unusual it looks to the network's early layers. "
+    "ECE, the expected calibration error, is the mean gap between confidence and accuracy."
 )
 
 
 def write_check_page(folder: Path, title: str, findings: Findings) -> None:
     stats, model, section = findings.stats, findings.stats.model, Section()
-    page = Page(title, findings.notes, _answers(findings), [section], KEY)
+    page = Page(title, findings.notes, _answers(findings), [section], KEY, verdict=findings.advice.line)
     if findings.comparison and model.held_out:
         signals = signals_figure(stats.sample.signals, model.held_out)
         section.topics.append(Topic("What has changed", tables=[_drift_table(findings.comparison)], figures=[signals]))
@@ -45,7 +47,7 @@ def write_check_page(folder: Path, title: str, findings: Findings) -> None:
 
 
 def check_sentences(findings: Findings) -> list[str]:
-    return [sentence for sentences in _answers(findings).values() for sentence in sentences]
+    return [findings.advice.line, *(sentence for sentences in _answers(findings).values() for sentence in sentences)]
 
 
 def _answers(findings: Findings) -> dict[str, list[str]]:
@@ -54,7 +56,7 @@ def _answers(findings: Findings) -> dict[str, list[str]]:
     if findings.comparison and model.held_out:
         drift = [_drift_sentence(findings.comparison, stats, model.held_out)]
         if not findings.overall:
-            drift.append(_estimate_sentence(findings.comparison, model.held_out))
+            drift.append(_estimate_sentence(findings, model.held_out))
     if findings.overall or not (findings.comparison and findings.comparison.drifted):
         promise = promise_sentences(model.thresholds, model.held_out, model.classes)
     opening = [
@@ -87,13 +89,15 @@ def _drift_sentence(comparison: Comparison, stats: StreamingStats, held_out: Hel
     return sentence
 
 
-def _estimate_sentence(comparison: Comparison, held_out: HeldOut) -> str:
+def _estimate_sentence(findings: Findings, held_out: HeldOut) -> str:
+    if (estimate := findings.estimated_accuracy) is None:
+        return "The images have changed so much that no estimate of the accuracy can be trusted. Labels measure it."
     sentence = (
-        f"The estimated accuracy is {comparison.estimated_accuracy:.1%}, against {held_out.correct.mean():.1%} on the "
-        "held-out images."
+        f"The estimated accuracy is {estimate.value:.0f}% ({estimate.low:.0f}% to {estimate.high:.0f}%), against "
+        f"{held_out.correct.mean():.0%} on the held-out images."
     )
-    if comparison.drifted:
-        sentence += " Under drift it can be far too low, or too high, as for images of unknown classes."
+    if findings.comparison and findings.comparison.drifted:
+        sentence += " That interval has held under most corruptions, but nothing proves it, as for unknown classes."
     return sentence
 
 
@@ -114,6 +118,8 @@ def _decisions_sentence(stats: StreamingStats) -> str:
     thresholds, counts = stats.model.thresholds, stats.decisions
     answered, reviewed, rejected = np.divide((counts.answered, counts.reviewed, counts.rejected), counts.images)
     sentence = f"The model answers {answered:.1%} of the images, and sends {reviewed:.1%} to review."
+    if counts.unusual and thresholds.guaranteed:
+        sentence = f"{sentence.removesuffix('.')}; {counts.unusual / counts.images:.1%} of all look unusual."
     if acceptance := thresholds.ood_acceptance:
         sentence += f" It rejects {rejected:.1%} as OOD, where about {1 - acceptance:.0%} is usual."
     if thresholds.promise.coverage:

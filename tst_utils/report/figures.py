@@ -129,8 +129,11 @@ def _training_chart(curves: TrainingCurves) -> Chart:
     return chart
 
 
-def error_chart(decision_metrics: DecisionMetrics, error_rate: float | None) -> Chart:
-    """The error against the share answered, as a curve for one threshold on all classes, and a dot as it is served."""
+def error_chart(decision_metrics: DecisionMetrics, error_rate: float | None, is_bound: bool) -> Chart:
+    """The error against the share answered, as a curve for one threshold on all classes, and a dot as it is served.
+
+    With `is_bound`, the dot has the promised rate for its error.
+    """
     curve, test = decision_metrics.curve, decision_metrics.test
     chart = Chart("", "Test images answered (%)", "Answers that are wrong (%)", is_broad=True)
     steps = np.flatnonzero(curve.answered >= min(FIRST_SHARE * test.images, test.answered or test.images))
@@ -142,9 +145,9 @@ def error_chart(decision_metrics: DecisionMetrics, error_rate: float | None) -> 
         chart.lines.append(Line([(0, 100 * error_rate), (100, 100 * error_rate)], GUIDE))
         chart.labels.append(Text((0, 100 * error_rate), f"limit {percent(error_rate)}"))
     if error := test.error:
-        x, y = 100 * test.answered / test.images, error.value
+        x, y = 100 * test.answered / test.images, 100 * error_rate if is_bound and error_rate else error.value
         chart.lines.append(Line([(x, 0), (x, y)], Style(VERMILION, 1)))
-        chart.dots.append(Dot((x, y), MARK, f"Answered {x:.1f}%, wrong {y:.1f}%"))
+        chart.dots.append(Dot((x, y), MARK, f"Answered {x:.1f}%, wrong {'at most ' * is_bound}{y:.1f}%"))
         chart.labels.append(Text((x, y), "threshold", colour="#A84A00"))
     chart.fit_y_axis(headroom=1.1)  # For the labels.
     return chart

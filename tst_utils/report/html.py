@@ -1,6 +1,6 @@
 """What a page holds, and how it is written as report.html with its tables and figures beside it.
 
-From the top down, a page has warnings, answers with their charts, facts, and sections of topics.
+From the top down, a page has a verdict, warnings, answers with their charts, facts, and sections of topics.
 """
 
 import base64
@@ -93,6 +93,8 @@ class Page:
     """The charts stand beside the answers, with this under them."""
     facts: dict[str, str] = field(default_factory=dict)
     """The served model's settings, by name."""
+    verdict: str = ""
+    """What to do, in one line."""
 
 
 def has_matplotlib() -> bool:

@@ -27,11 +27,12 @@ from tst_utils.report.verdict import clean_sentences, featured, finding, ranked,
 
 SHOWN_CLASSES = 10
 METRICS_KEY = (
-    "ECE, the expected calibration error, is the mean gap between confidence and accuracy, and MCE the largest bin's. "
+    "ECE, the expected calibration error, is the mean gap between confidence and accuracy. "
     "NLL and Brier score the whole probabilities. An OOD image is out of distribution: of none of the classes. AUROC "
     "runs from 0.5 by chance to 1, and FPR95 is the share of OOD images that pass where 95% of test images do. For "
-    'ECE, MCE, NLL, Brier and FPR95, lower is better. "Beyond noise" means that a paired 95% interval excludes 0.'
+    'ECE, NLL, Brier and FPR95, lower is better. "Beyond noise" means that a paired 95% interval excludes 0.'
 )
+WITH_MCE = f"{METRICS_KEY} MCE is the largest gap of any bin."
 
 
 def evaluation_page(
@@ -44,6 +45,7 @@ def evaluation_page(
     tables: Sequence[Table] = (),
     chosen: str | None = None,
     curves: Sequence[TrainingCurves] = (),
+    tested: str = "test images",
 ) -> Page:
     """A page that opens with the answers, beside the reliability of the first row and of `after`.
 
@@ -56,9 +58,9 @@ def evaluation_page(
         evaluation.warnings,
         answers,
         [section],
-        METRICS_KEY,
+        WITH_MCE if after.has("test", "mce") else METRICS_KEY,
         charts=before_and_after(evaluation.rows[0], after),
-        caption=f"On {evaluation.images['test']:,} test images. {RELIABILITY_KEY}",
+        caption=f"On {evaluation.images['test']:,} {tested}. {RELIABILITY_KEY}",
         facts=facts or {},
     )
 

@@ -22,6 +22,7 @@ from tst_utils.calibrators.base import (
 )
 from tst_utils.decisions.ood import arrays_of, score_from_arrays
 from tst_utils.decisions.thresholds import HeldOut, Role, Thresholds
+from tst_utils.decisions.unusual import ShiftScore
 from tst_utils.errors import TstError, checking, unknown_name
 from tst_utils.plugins import Trust, blaming
 from tst_utils.serving.postprocess import Postprocessor
@@ -120,6 +121,8 @@ def save_postprocessor(folder: Path, postprocessor: Postprocessor, classes: int)
         arrays |= prefixed("classifier", vars(fitted.base_logits))
     if postprocessor.ood is not None:
         arrays |= prefixed("ood", arrays_of(postprocessor.ood))
+    if postprocessor.shift is not None:
+        arrays |= prefixed("shift", postprocessor.shift.arrays())
     save_arrays(folder / ARRAYS, arrays, "numpy")
     calibrator = description(fitted.kind, fitted.calibrator)
     for key, reference in references_in(calibrator).items():
@@ -146,7 +149,8 @@ def load_postprocessor(folder: Path, record: Record, trust: Trust) -> Postproces
             base_logits = LastLayer(**stored_layer) if stored_layer else None
         channels = tuple(hook["channels"] for hook in record.get("backbone", {}).get("taps", []))
         fitted = CalibratedClassifier(kind, calibrator, base_logits, code_digests_of(kind, calibrator), channels)
-        postprocessor = Postprocessor(fitted, Thresholds.from_dict(record["thresholds"]), ood)
+        shift = ShiftScore.from_arrays(stored) if (stored := section("shift", arrays)) else None
+        postprocessor = Postprocessor(fitted, Thresholds.from_dict(record["thresholds"]), ood, shift)
         check_class_count(record["classes"], fitted(postprocessor.probe(len(record["classes"]))).shape[1])
     return postprocessor
 

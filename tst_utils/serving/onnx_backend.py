@@ -28,6 +28,7 @@ from tst_utils.storage.ownership import MODEL_ONNX, check_output, strip_onnx_pat
 
 LARGEST_FILE = 2**31 - 1  # Of protobuf.
 SMALLEST_PROBABILITY = np.finfo(np.float32).tiny
+PLAIN_OUTPUTS = BatchOutput._fields[:6]  # Of a model without a shift score.
 WIDEST_BIAS = 30  # A graph with a wider one may round probabilities to 0, so that it cannot be taken off again.
 
 
@@ -60,7 +61,7 @@ class OnnxGraph:
     @property
     def has_all_outputs(self) -> bool:
         """False before format version 3. Such a model has four outputs, and its thresholds cannot be changed."""
-        return self.outputs == BatchOutput._fields
+        return self.outputs in (PLAIN_OUTPUTS, BatchOutput._fields)
 
     def metadata(self, *names: str) -> dict[str, Any]:
         """The values of those names that it has."""
@@ -149,7 +150,8 @@ class OnnxBackend:
             output = output._replace(ood_score=None, ood=None)
         if (cutoffs := self.new_cutoffs) is None:
             return output
-        decided = decide(np.log(output.probabilities.clip(SMALLEST_PROBABILITY)), output.ood_score, cutoffs)
+        logits = np.log(output.probabilities.clip(SMALLEST_PROBABILITY))
+        decided = decide(logits, output.ood_score, output.shift_score, cutoffs)
         return decided if cutoffs.class_bias.any() else decided._replace(probabilities=output.probabilities)
 
     def export(self, metadata: dict[str, Any]) -> bytes:
@@ -176,6 +178,8 @@ def serialise(model: Any, cutoffs: Cutoffs, metadata: dict[str, Any]) -> bytes:
     constants = {constant.name: constant for constant in model.graph.initializer}
     used = {name for node in model.graph.node for name in node.input}
     for name, values in cutoffs._asdict().items():
+        if name == "unusual_rule" and len(model.graph.output) == len(PLAIN_OUTPUTS):
+            continue
         is_unused = name == "ood_below" and np.isneginf(values).all()  # As in a model without an OOD score.
         is_whole = name in constants and constants[name].data_type == onnx.TensorProto.FLOAT
         if not (is_whole and (name in used or is_unused)):  # An optimiser may have merged or converted it.
@@ -215,13 +219,15 @@ def check_onnx_output(path: Path, overwrite: bool, inputs: Iterable[Path]) -> No
 # Files from before format version 4 have no `tst` metadata, and can only be served.
 
 UNKNOWN_METHOD = "unknown"
+CUTOFFS_OF_VERSION_3 = Cutoffs._fields[:4]
 
 
 def record_of_earlier_file(graph: OnnxGraph, metadata: dict[str, Any]) -> Record:
     """The `method` and `thresholds` that a later file has in its metadata."""
     thresholds = Thresholds().to_dict()
     if graph.has_all_outputs:
-        thresholds |= {name: values.tolist() for name, values in graph.cutoffs._asdict().items()} | metadata["promise"]
+        thresholds |= {name: getattr(graph.cutoffs, name).tolist() for name in CUTOFFS_OF_VERSION_3}
+        thresholds |= metadata["promise"]
         [ood_below] = thresholds["ood_below"]
         rejects = ood_below > -math.inf
         thresholds |= {"ood_acceptance": OOD_ACCEPTANCE, "ood_below": ood_below} if rejects else {"ood_below": None}
@@ -230,13 +236,10 @@ def record_of_earlier_file(graph: OnnxGraph, metadata: dict[str, Any]) -> Record
 
 def _cutoffs_of_version_3(content: bytes, classes: int) -> Cutoffs:
     """The graph's constants, read without the onnx library. In a TensorProto, the bytes follow the name."""
-    constants = []
-    for name, blank in Thresholds().cutoffs(classes)._asdict().items():
-        if not (
-            found := re.findall(
-                b"\x42.%b\x4a[\x80-\xff]*[\0-\x7f](.{%d})" % (name.encode(), blank.nbytes), content, re.S
-            )
-        ):
+    cutoffs = Thresholds().cutoffs(classes)
+    for name in CUTOFFS_OF_VERSION_3:
+        pattern = b"\x42.%b\x4a[\x80-\xff]*[\0-\x7f](.{%d})" % (name.encode(), getattr(cutoffs, name).nbytes)
+        if not (found := re.findall(pattern, content, re.S)):
             raise TstError(f"The ONNX model has no threshold `{name}`. Export it again from its folder.")
-        constants.append(np.frombuffer(found[-1], "<f4"))
-    return Cutoffs(*constants)
+        cutoffs = cutoffs._replace(**{name: np.frombuffer(found[-1], "<f4")})
+    return cutoffs

@@ -15,16 +15,17 @@ from torch import Tensor, nn
 from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.decisions.ood import arrays_of, score_from_arrays
 from tst_utils.decisions.thresholds import Cutoffs
+from tst_utils.decisions.unusual import ShiftScore
 from tst_utils.errors import TstError, first_line
 from tst_utils.models.backbone import Backbone
 from tst_utils.models.onnx_classifier import PLACEHOLDER, OnnxClassifier
 from tst_utils.plugins import is_reference
-from tst_utils.serving.onnx_backend import OnnxBackend, OnnxGraph, check_fits_one_file, serialise
+from tst_utils.serving.onnx_backend import PLAIN_OUTPUTS, OnnxBackend, OnnxGraph, check_fits_one_file, serialise
 from tst_utils.serving.postprocess import BatchOutput, Postprocessor
 from tst_utils.serving.torch_backend import TorchBackend
 
 LARGEST_WEIGHTS = 2 * 10**9  # Leaves room for the graph and the metadata.
-TOLERANCES = {"probabilities": 1e-4, "ood_score": 1e-3}
+TOLERANCES = {"probabilities": 1e-4, "ood_score": 1e-3, "shift_score": 1e-2}
 # onnxruntime rounds at other places in a larger graph. One step of a logit near 30 moves a probability by up to 0.004
 # in fp16, and by 0.05 in 8 bits.
 FP16_TOLERANCE, INT8_TOLERANCE = 0.02, 0.1
@@ -97,8 +98,9 @@ class _Traceable(nn.Module):
         super().__init__()
         served = backend.postprocessor
         ood = served.ood and score_from_arrays(arrays_of(served.ood), _as_tensor)
+        shift = served.shift and ShiftScore.from_arrays(served.shift.arrays(), _as_tensor)
         self.backbone = backend.backbone
-        self.postprocessor = Postprocessor(served.classifier.rebuilt(_as_tensor), served.thresholds, ood)
+        self.postprocessor = Postprocessor(served.classifier.rebuilt(_as_tensor), served.thresholds, ood, shift)
         # The exporter must know every module that runs.
         fields = vars(self.postprocessor.classifier.calibrator).values()
         self.parts = nn.ModuleList(part for part in fields if isinstance(part, nn.Module))
@@ -106,15 +108,16 @@ class _Traceable(nn.Module):
 
     def forward(self, pixels: Tensor, cutoffs: list[Tensor]) -> tuple[Tensor, ...]:
         output = self.postprocessor(self.backbone.features(pixels), Cutoffs(*cutoffs))
-        if output.ood is None:  # Every exported model has the same outputs.
+        if output.ood is None:  # Every exported model has these outputs.
             unknown = torch.full_like(output.probabilities[:, 0], torch.nan)
             output = output._replace(ood_score=unknown, ood=torch.zeros_like(output.abstain))
-        return tuple(output)
+        return tuple(values for values in output if values is not None)
 
 
 def _trace(backend: TorchBackend, cutoffs: Cutoffs) -> Any:
+    outputs = BatchOutput._fields if backend.postprocessor.shift else PLAIN_OUTPUTS
     try:
-        program = _program(_Traceable(backend), backend.preprocessing, BatchOutput._fields, cutoffs)
+        program = _program(_Traceable(backend), backend.preprocessing, outputs, cutoffs)
     except TstError as error:
         if is_reference(backend.postprocessor.classifier.kind):
             raise TstError(f"{error}\nA calibrator exports only if it uses what arrays and tensors share.") from error

@@ -10,6 +10,7 @@ from tst_utils.calibrators.base import CalibratedClassifier, KeptLogits, feature
 from tst_utils.data.predictions import calibrator_input
 from tst_utils.decisions.ood import OodScore
 from tst_utils.decisions.thresholds import Cutoffs, Thresholds
+from tst_utils.decisions.unusual import ShiftScore
 from tst_utils.metrics.outcomes import Array, ModelOutputs, likeliest, namespace
 from tst_utils.plugins import PROBE_IMAGES
 
@@ -22,7 +23,7 @@ class Prediction:
     label: str
     confidence: float
     abstain: bool
-    """The confidence is too low for the chosen error rate."""
+    """The confidence is too low for the chosen error rate, or for so unusual an image."""
     ood: bool | None
     """The image is less like the reference images than 95% of in-distribution ones are. None from logits alone."""
     ood_score: float | None
@@ -32,6 +33,8 @@ class Prediction:
     """The likeliest first. Without a coverage, the label alone."""
     decision: str = DECISIONS[REVIEW]
     """reject if it is OOD, else review if the model abstains, else answer."""
+    unusual: bool | None = None
+    """It looks too unusual to the early layers for its confidence, so the model abstains. None without that rule."""
 
 
 class BatchOutput(NamedTuple):
@@ -45,6 +48,9 @@ class BatchOutput(NamedTuple):
     """A position in DECISIONS."""
     shortlist: Array
     """A mask of (images, classes)."""
+    shift_score: Array = None
+    unusual: Array = None
+    """Only a model that reads its early layers has these two."""
 
     def prediction(self, row: int, classes: Sequence[str]) -> Prediction:
         probabilities = self.probabilities[row]
@@ -54,7 +60,8 @@ class BatchOutput(NamedTuple):
         listed = [classes[position] for position in np.flatnonzero(self.shortlist[row]).tolist()]
         shortlist = sorted(listed, key=lambda name: -by_class[name])
         abstain, decision = bool(self.abstain[row]), DECISIONS[self.decision[row]]
-        return Prediction(label, by_class[label], abstain, ood, ood_score, by_class, shortlist, decision)
+        unusual = None if self.unusual is None else bool(self.unusual[row])
+        return Prediction(label, by_class[label], abstain, ood, ood_score, by_class, shortlist, decision, unusual)
 
     def first(self, count: int) -> "BatchOutput":
         return BatchOutput(*(None if field is None else field[:count] for field in self))
@@ -75,23 +82,26 @@ def decision_of(abstain: Array, ood: Array) -> Array:
     return decision if ood is None else xp.where(ood, REJECT, decision)
 
 
-def decide(logits: Array, ood_score: Array, cutoffs: Cutoffs) -> BatchOutput:
-    """Apply the thresholds to calibrated logits. `ood_score` is None where the model has none."""
+def decide(logits: Array, ood_score: Array, shift_score: Array, cutoffs: Cutoffs) -> BatchOutput:
+    """Apply the thresholds to calibrated logits. A score is None where the model has none."""
     outputs = ModelOutputs(logits + cutoffs.class_bias)
-    abstain = cutoffs.abstains(outputs)
     ood = None if ood_score is None else cutoffs.is_ood(ood_score)
+    unusual = None if shift_score is None else cutoffs.is_unusual(outputs, shift_score)
+    abstain = cutoffs.abstains(outputs) if unusual is None else cutoffs.abstains(outputs) | unusual
     decision, shortlist = decision_of(abstain, ood), cutoffs.shortlists(outputs)
-    return BatchOutput(outputs.probabilities, abstain, ood_score, ood, decision, shortlist)
+    return BatchOutput(outputs.probabilities, abstain, ood_score, ood, decision, shortlist, shift_score, unusual)
 
 
 @dataclass(frozen=True)
 class Postprocessor:
-    """A calibrator, an OOD score and thresholds. Reports and PyTorch run it on arrays, and an export traces it."""
+    """A calibrator, two scores and thresholds. Reports and PyTorch run it on arrays, and an export traces it."""
 
     classifier: CalibratedClassifier
     thresholds: Thresholds
     ood: OodScore | None = None
     """None where only logits are given."""
+    shift: ShiftScore | None = None
+    """It reads the statistics of the classifier's `channels`."""
 
     def probe(self, classes: int) -> np.ndarray:
         """Made-up input of the right shape: features, or else log-probabilities."""
@@ -108,6 +118,7 @@ class Postprocessor:
 
     def __call__(self, values: Array, cutoffs: Cutoffs | None = None) -> BatchOutput:
         """The outputs for a batch. An export passes the thresholds as `cutoffs` of tensors."""
-        logits = self.classifier(values)
-        ood_score = None if self.ood is None else self.ood(features_in(values, self.classifier.channels))
-        return decide(logits, ood_score, cutoffs or self.thresholds.cutoffs(logits.shape[1]))
+        logits, features = self.classifier(values), features_in(values, self.classifier.channels)
+        ood_score = None if self.ood is None else self.ood(features)
+        shift_score = None if self.shift is None else self.shift(values[:, features.shape[1] :])
+        return decide(logits, ood_score, shift_score, cutoffs or self.thresholds.cutoffs(logits.shape[1]))

@@ -16,6 +16,7 @@ from tst_utils.storage.formats import checked_field
 T = TypeVar("T")
 ByClass = Annotated[list[T], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
 """One value for all classes, or a list of one for each."""
+Moderate = Annotated[float, Field(ge=-1e6, le=1e6)]
 
 
 class _Part(BaseModel, allow_inf_nan=False, defer_build=True):
@@ -30,10 +31,13 @@ class _Thresholds(_Part, extra="forbid"):
     guaranteed: bool
     abstain_below: ByClass[Annotated[float, Field(ge=0, le=NEVER)]]
     shortlist_from: ByClass[Annotated[float, Field(ge=ALL_CLASSES, le=TOP_CLASS_ONLY, allow_inf_nan=True)]]
-    class_bias: ByClass[Annotated[float, Field(ge=-1e6, le=1e6)]]
+    class_bias: ByClass[Moderate]
     ood_acceptance: Annotated[float, Field(ge=0, le=1)] | None
     # A cosine can pass 1 by rounding, and a bound of -2 or 2 is a fair way to turn the verdict off or on.
     ood_below: Annotated[float, Field(ge=-2, le=2)] | None
+    unusual_above: Moderate | None
+    margin_offset: Moderate
+    margin_slope: Moderate
 
 
 class _Hook(_Part):

@@ -13,7 +13,9 @@ from pathlib import Path
 from tst_utils.storage.files import digest, file_digest, remove, remove_partial_files, write_atomically
 
 KINDS = ("images", "features", "downloads", "archives", "digests")
-ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.(npy|json|txt|unpacked|\d+-\d+\.shard)|CIFAR-100?-C(\.tar(\.part)?)?")
+ENTRY_NAME = re.compile(
+    r"[0-9a-f]{32}\.(npy|json|txt|unpacked|[0-9a-f]{32}\.known|\d+-\d+\.shard)|CIFAR-100?-C(\.tar(\.part)?)?"
+)
 SETTLED_SECONDS = 2  # The coarsest clocks of file systems tick this often.
 
 

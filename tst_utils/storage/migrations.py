@@ -109,6 +109,14 @@ def model_5_to_6(record: Record) -> Record:
     return record
 
 
+def model_6_to_7(record: Record) -> Record:
+    """Until version 7 no image went to review for being unusual."""
+    if not isinstance(record.get("thresholds"), dict):
+        return record
+    no_rule = {"unusual_above": None, "margin_offset": 0.0, "margin_slope": 0.0}
+    return record | {"thresholds": record["thresholds"] | no_rule}
+
+
 CHECKPOINT = (Migration(checkpoint_1_to_2),)
 RUN = (Migration(run_1_to_2), Migration(run_2_to_3), Migration(run_3_to_4))
 MODEL = (
@@ -117,6 +125,7 @@ MODEL = (
     Migration(model_3_to_4),
     Migration(model_4_to_5),
     Migration(model_5_to_6),
+    Migration(model_6_to_7),
 )
 
 # Entries that were added without a new version, and so may be missing from a record of any version.

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -14,9 +15,9 @@ from tst_utils.config.options import flag
 from tst_utils.config.stages import EvalConfig, HeadConfig
 from tst_utils.console import Notes, progress
 from tst_utils.data.batches import ToInput, draw_augmentation
-from tst_utils.data.corruptions import VIEWS, distorted_views
+from tst_utils.data.corruptions import VIEWS, CorruptedSet, distorted_views
 from tst_utils.data.datasets import DATASETS
-from tst_utils.data.feature_set import FeatureSet
+from tst_utils.data.feature_set import FeatureSet, chunk_rows
 from tst_utils.data.groups import one_of_each
 from tst_utils.data.images import ImageSet
 from tst_utils.data.splits import Splits, data_warnings, shared_with_earlier, with_groups
@@ -58,15 +59,45 @@ class FeatureStore:
         assert values is not None
         return FeatureSet(values, images.labels, images.groups)
 
-    def of_all(self, sets: Mapping[str, ImageSet]) -> dict[str, FeatureSet]:
-        """The features of several sets, by name."""
+    def of_all(self, sets: Mapping[str, ImageSet], by_image: bool = False) -> dict[str, FeatureSet]:
+        """The features of several sets, by name. `by_image` reuses those of any image that such a call has seen."""
         self.require_room([(images, None) for images in sets.values()])
         stored = {}
         with progress("all features", sum(map(len, sets.values()))) as bar:
             for name, images in sets.items():
-                stored[name] = self.of(images, name)
+                is_stored = not isinstance(images, CorruptedSet)  # Its fingerprints are those of the clean images.
+                stored[name] = self._by_image(images, name) if by_image and is_stored else self.of(images, name)
                 bar.advance(len(images))
         return stored
+
+    def _by_image(self, images: ImageSet, label: str) -> FeatureSet:
+        """As `of`, but only the images that are new to the cache pass the backbone."""
+        path, suffix = self._path(images, None), f".{digest(FEATURES_VERSION, self._model_key)}.known"
+        parts = [] if path.exists() else list(self._earlier_parts(images.fingerprints, suffix))
+        known = np.zeros(len(images), bool)
+        for _, rows in parts:
+            known |= rows >= 0
+        if (known := np.all(self.runtime.gather(known), 0)).any():
+            if len(new := np.flatnonzero(~known)):
+                parts.append((self.of(images.subset(new), label).values, np.where(known, -1, np.cumsum(~known) - 1)))
+            cached_array(path, len(images), lambda: (_gathered(parts, rows) for rows in chunk_rows(len(images))))
+        features = self.of(images, label)
+        with suppress(OSError):  # The list only saves time, and a shared cache may be read-only.
+            cached_array(path.with_suffix(suffix), len(images), lambda: [images.fingerprints])
+        return features
+
+    def _earlier_parts(self, fingerprints: np.ndarray, suffix: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Stored features that hold some of these images, each with every image's row there, or -1."""
+        wanted = np.ones(len(fingerprints), bool)
+        for file in sorted(self._folder.glob(f"*{suffix}")):
+            if (theirs := read_array(file)) is None:
+                continue
+            order = theirs.argsort()
+            rows = order[theirs.searchsorted(fingerprints, sorter=order) % len(theirs)]
+            found = wanted & (theirs[rows] == fingerprints)
+            if found.any() and (values := read_array(file.with_suffix("").with_suffix(".npy"))) is not None:
+                wanted &= ~found
+                yield values, np.where(found, rows, -1)
 
     def of_distorted(self, images: ImageSet, views: int = VIEWS) -> list[np.ndarray]:
         """The features of a few views of the images, each under random distortions."""
@@ -184,6 +215,14 @@ class FeatureStore:
             yield features
             advance(stop - start)
             start = stop
+
+
+def _gathered(parts: list[tuple[np.ndarray, np.ndarray]], chunk: slice) -> np.ndarray:
+    """A chunk of the features that these parts hold between them."""
+    block = np.empty((len(parts[0][1][chunk]), parts[0][0].shape[1]), np.float32)
+    for values, rows in parts:
+        block[rows[chunk] >= 0] = values[rows[chunk][rows[chunk] >= 0]]
+    return block
 
 
 class LoadedRun:
