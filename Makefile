@@ -8,7 +8,7 @@ GPU_PYTHON := $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
 PRETEND_GPU := PYTHONPATH=$(CURDIR)/tests/pretend_gpu GLOO_SOCKET_IFNAME=lo $(BIN)/python
 
 .PHONY: install demo test test-download test-gpu test-install test-notebook test-oldest gpu-check gpu-check-pretend
-.PHONY: lint format bench bench-gpu bench-gpu-pretend bench-serving bench-busy bench-promises bench-copies bench-tables bench-calibrate quality growth fuzz
+.PHONY: lint format bench bench-gpu bench-gpu-pretend bench-serving bench-busy bench-promises bench-decisions bench-copies bench-tables bench-calibrate quality growth fuzz
 
 install: $(VENV)/.installed
 
@@ -85,8 +85,10 @@ bench-busy: install
 
 bench-promises: install
 	$(BIN)/python -m benchmarks.promises $(ARGS)
-	$(BIN)/python -m benchmarks.drift $(ARGS)
-	$(BIN)/python -m benchmarks.drift --shares $(ARGS)
+	$(BIN)/python -m benchmarks.shares $(ARGS)
+
+bench-decisions: install
+	$(BIN)/python -m benchmarks.decisions $(ARGS)
 
 bench-copies: install
 	$(BIN)/python -m benchmarks.copies $(ARGS)

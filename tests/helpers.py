@@ -264,13 +264,14 @@ def assert_onnx_agrees(model, path, files):
 
     session = onnxruntime.InferenceSession(path)
     outputs = session.run(None, {"pixels": np.stack([model.preprocess(file) for file in files])})
-    probabilities, abstain, _, ood, decision, shortlist = outputs
+    probabilities, abstain, _, ood, decision, shortlist, *of_the_rule = outputs
     facts = {name: json.loads(text) for name, text in session.get_modelmeta().custom_metadata_map.items()}
     answers = [model.predict(file) for file in files]
     np.testing.assert_allclose(probabilities, [list(answer.probabilities.values()) for answer in answers], atol=1e-4)
     assert list(zip(abstain, ood, strict=True)) == [(answer.abstain, answer.ood) for answer in answers]
     assert [facts["decisions"][code] for code in decision] == [answer.decision for answer in answers]
     assert shortlist.tolist() == [[name in answer.shortlist for name in model.classes] for answer in answers]
+    assert [answer.unusual for answer in answers] == (of_the_rule[1].tolist() if of_the_rule else [None] * len(files))
     assert (tuple(facts["classes"]), facts["promise"]["guaranteed"]) == (model.classes, model.guaranteed)
 
 
@@ -280,6 +281,14 @@ def assert_onnx_agrees(model, path, files):
 def serve_in_batches(monkeypatch, size):
     """Make PyTorch on a CPU run full batches of this size, as it does on a GPU."""
     monkeypatch.setattr("tst_utils.serving.torch_backend.TorchBackend.batch", size)
+
+
+def held_out_rows(count):
+    """The rows of so many different predictions that `tst calibrate` holds out, and reports on."""
+    from tst_utils.config.commands import Promise
+    from tst_utils.decisions.guarantee import divide_pool
+
+    return divide_pool(Promise(0.05), np.ones(count, bool), 0, least=0.5)[1]
 
 
 def streamed(calibrator, batches):

@@ -3,22 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow.parquet as pq
 
 from benchmarks.cifar_resnet import PREPROCESSING, trained_resnet, write_unseen_splits
+from benchmarks.jobs import Job, cifar_images
 from benchmarks.quality.reference import NAME, fit_probmetrics
 from tst_utils.calibrators.base import Classifier, outcomes_of, without_statistics
-from tst_utils.commands.calibrate_fit import fit_and_choose
-from tst_utils.commands.calibrate_images import ImageInput
-from tst_utils.commands.input_model import LoadedModel
 from tst_utils.config.commands import CalibrateConfig
 from tst_utils.config.names import SEVERITIES, SYNTHETIC
-from tst_utils.console import Notes
 from tst_utils.data.corruptions import CorruptedSet
-from tst_utils.data.datasets import built_in_parquet
 from tst_utils.data.feature_set import FeatureSet
 from tst_utils.data.images import ImageSet
 from tst_utils.decisions.ood import TITLES
@@ -28,23 +23,11 @@ from tst_utils.metrics.scores import OOD_METRICS
 from tst_utils.registry import LINEAR_PROBE, TEMPERATURE
 from tst_utils.report.tables import Cell, Number, Table
 from tst_utils.training.features import FeatureStore
-from tst_utils.training.runtime import Runtime
 
 FLOWERS = {"flowers-resnet18": ("timm:resnet18.a1_in1k", 224), "flowers-dinov2": ("hf:facebook/dinov2-small", 112)}
 CASES = ("resnet20", "resnet56", *FLOWERS)
 LATENT_DIM = 128
 LEFT_OUT = ("vector-scaling", "matrix-scaling-loose")
-
-
-class Job:
-    """The steps of `tst calibrate` up to its thresholds."""
-
-    def __init__(self, config: CalibrateConfig, *from_python: Any) -> None:
-        runtime, notes = Runtime(), Notes()
-        self.input = ImageInput(config, LoadedModel.of(config, runtime, *from_python), runtime, notes)
-        self.features, self.test = self.input.extract()
-        self.choice = fit_and_choose(self.features, notes, config.shift_aware)
-        self.store = self.input.store.hooked
 
 
 @dataclass(frozen=True)
@@ -75,9 +58,7 @@ class Case:
             fifths = {level: test.subset(np.arange(level - 1, len(test), len(SEVERITIES))) for level in SEVERITIES}
             return {kind: [CorruptedSet.of(part, kind, level) for level, part in fifths.items()] for kind in SYNTHETIC}
         file = self.data_dir / "cifar10-corrupted.parquet"
-        source, kinds = built_in_parquet([file]), pq.read_table(file, columns=["corruption"])["corruption"].to_numpy()
-        pixels = np.concatenate([block.pixels for block in source.stream(PREPROCESSING.geometry)])
-        whole = ImageSet.whole(pixels, source.labels)
+        whole, kinds = cifar_images(file), pq.read_table(file, columns=["corruption"])["corruption"].to_numpy()
         return {kind: [whole.subset(np.flatnonzero(kinds == kind))] for kind in np.unique(kinds)}
 
     def tested(self, job: Job, store: FeatureStore) -> tuple[FeatureSet, FeatureSet]:

@@ -55,4 +55,4 @@ def test_a_candidate_is_never_judged_on_images_of_its_fit(images, sizes):
 
     cv = cross_validate(pool, fit, 0, print)
     assert (cv.images, fits) == (images, sizes)
-    assert np.array_equal(cv.out_of_fold_logits(pool), pool.values)
+    assert np.array_equal(cv.logits, pool.values)

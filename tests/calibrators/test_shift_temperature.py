@@ -6,7 +6,7 @@ from scipy.special import softmax
 
 from tst_utils.calibrators.base import FitInputs, LastLayer, fit_calibrator, outcomes_of
 from tst_utils.calibrators.scaling import best_temperature
-from tst_utils.calibrators.shift import Examples, LayerDistances, Objective
+from tst_utils.calibrators.shift import Examples, Objective
 from tst_utils.data.corruptions import kinds_in_view
 from tst_utils.data.feature_set import FeatureSet
 
@@ -63,20 +63,3 @@ def test_the_objectives_gradient_equals_finite_differences(monkeypatch):
     parameters = random.uniform(0.1, 0.4, 6)
     expected = approx_fprime(parameters, lambda values: objective(values)[0], 1e-7)
     np.testing.assert_allclose(objective(parameters)[1], expected, atol=1e-5)
-
-
-def test_each_depths_distance_is_what_it_adds_to_the_mahalanobis_distance_of_the_earlier_ones(monkeypatch):
-    monkeypatch.setattr("tst_utils.calibrators.shift.shrunk_covariance", lambda rows: np.cov(rows[0].T))
-    monkeypatch.setattr("tst_utils.calibrators.shift.FLOOR_SHARE", 0)
-    random = np.random.default_rng(0)
-    values = random.standard_normal((200, 10)) @ (np.eye(10) + random.random((10, 10)) / 4)
-    statistics = np.hstack([values[:, :5], np.exp(values[:, 5:])])
-
-    def squared_distance(columns):
-        centred = values[:, columns] - values[:, columns].mean(0)
-        return (centred @ np.linalg.inv(np.cov(centred.T)) * centred).sum(1)
-
-    first = squared_distance([0, 1, 2, 5, 6, 7])
-    expected = np.log([first / 6, (squared_distance(list(range(10))) - first) / 4]).T
-    expected -= 0.3 * expected[:, :1]
-    np.testing.assert_allclose(LayerDistances.of(statistics, CHANNELS)(statistics), expected, atol=1e-3)

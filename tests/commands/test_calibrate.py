@@ -157,6 +157,7 @@ def test_other_classes_get_a_new_classifier_and_say_so(stored_run, tmp_path):
     assert "new classifier" in output.stderr
     page = (tmp_path / "model/report.html").read_text()
     assert "new classifier" in page
+    assert "new classifier" not in re.search('<div class="warnings">.*?</div>', page)[0]
     assert "(a new linear classifier on the model" in page
     assert "<b>" not in page
     answers = run_tst("predict", tmp_path / "model", images / "<b>legs", "--json").stdout.splitlines()
@@ -200,6 +201,6 @@ def test_very_unequal_classes_stand_in_the_report(stored_run, tmp_path):
     write_class_folders(write_class_folders(tmp_path / "images", 100, ["Coat"]), 5, ["Shirt"])
     run_tst("calibrate", "--model", stored_run, "--data", tmp_path / "images", "--out", tmp_path / "model", *NO_ONNX)
     assert (
-        "very unequal: the val split has 80 images of Coat and 4 of Shirt"
+        "very unequal: the val split has 100 images of Coat and 5 of Shirt"
         in (tmp_path / "model/report.html").read_text()
     )

@@ -1,4 +1,4 @@
-"""--shift-aware, --mirror and --ood, from images to a served model."""
+"""The review of unusual images, --shift-aware, --mirror and --ood, from images to a served model."""
 
 import re
 import shutil
@@ -13,6 +13,7 @@ from helpers import (
     encode,
     fingerprint,
     image_counts,
+    in_pytorch,
     mean_result,
     random_images,
     record_of,
@@ -25,7 +26,6 @@ from torch import nn
 
 import tst_utils
 from tst_utils.commands.calibrate_report import shift_advice
-from tst_utils.data.datasets import demo_source
 from tst_utils.decisions.ood import TITLES, Mahalanobis, Neighbours
 from tst_utils.evaluation.results import Evaluation
 from tst_utils.storage.files import derive_seed
@@ -49,6 +49,33 @@ def served_nll(model, files):
     return -np.mean([np.log(model.predict(file).probabilities[file.parent.name]) for file in files])
 
 
+def test_noisy_images_go_to_review_by_default_in_every_form_and_at_any_later_rate(stored_run, photos, tmp_path):
+    files, out = sorted(photos.glob("test/*/*")), tmp_path / "model"
+    noise = np.random.default_rng(0).normal(0, 25, (32, 32, 3))
+    noisy = [encode((np.asarray(Image.open(file)) + noise).clip(0, 255).astype(np.uint8)) for file in files]
+    model = tst_utils.calibrate(stored_run, photos, out, error_rate=0.6)
+    plain = tst_utils.calibrate(stored_run, photos, tmp_path / "plain", error_rate=0.6, review_unusual=False)
+    on_clean, on_noisy = model.predict_many(files), model.predict_many(noisy)
+    assert (
+        np.mean([answer.unusual for answer in on_clean]) < 0.2 < 0.8 < np.mean([answer.unusual for answer in on_noisy])
+    )
+    for ours, theirs in zip(on_noisy, plain.predict_many(noisy), strict=True):
+        assert (ours.probabilities, theirs.unusual) == (pytest.approx(theirs.probabilities, abs=1e-4), None)
+        assert not (ours.unusual and ours.decision == "answer")
+    assert "answer" in {answer.decision for answer in plain.predict_many(noisy)}
+    assert "taps" not in record_of(tmp_path / "plain")["backbone"]
+    assert_onnx_agrees(in_pytorch(out), out / "model.onnx", [*files, *noisy])
+    checked = tst_utils.check(model, noisy)
+    assert checked["unusual"] == pytest.approx(100 * np.mean([own.unusual and not own.ood for own in on_noisy]))
+    assert (checked["signals"]["shift score"]["drift"], checked["advice"] != "carry on") == (True, True)
+
+    run_tst("export", out, "--error-rate", 0.5, "--out", tmp_path / "later", "--onnx", tmp_path / "later.onnx")
+    direct = tst_utils.calibrate(stored_run, photos, tmp_path / "direct", error_rate=0.5)
+    assert tst_utils.load(tmp_path / "later").thresholds == direct.thresholds != model.thresholds
+    assert_onnx_agrees(direct, tmp_path / "later.onnx", [*files, *noisy])
+    assert not any(answer.abstain for answer in tst_utils.load(out, error_rate="none").predict_many(noisy))
+
+
 def test_all_options_at_once_are_served_exported_and_checked_as_reported(photos, tmp_path):
     """Of a user's network with other classes, so the temperature sits on a new classifier."""
     torch.manual_seed(0)
@@ -60,7 +87,7 @@ def test_all_options_at_once_are_served_exported_and_checked_as_reported(photos,
     )
     files = sorted(photos.glob("test/*/*"))
     assert served_nll(model, files) == pytest.approx(mean_result(out, "shift-temperature", "test", "nll"), rel=1e-4)
-    accuracies = {mean_result(out, row, "test", "accuracy") for row in ("tst-l1", "tst-l1+ensemble", model.method)}
+    accuracies = {mean_result(out, row, "test", "accuracy") for row in ("linear-probe", model.method)}
     assert len(accuracies) == 1
     assert Evaluation.load(out / "evaluation.json").row(model.method).settings["capacity"] != "plain"
 
@@ -69,7 +96,8 @@ def test_all_options_at_once_are_served_exported_and_checked_as_reported(photos,
         model.predict(image).probabilities, abs=1e-5
     )
     confidence = np.mean([model.predict(file).confidence for file in files])
-    assert tst_utils.check(model, files)["estimated_accuracy"] == pytest.approx(100 * confidence, abs=0.01)
+    surprise = np.mean(model.held_out.correct - model.held_out.outputs.confidence)
+    assert tst_utils.check(model, files)["estimated_accuracy"] == pytest.approx(100 * (confidence + surprise), abs=0.01)
 
 
 def test_a_stored_transformer_keeps_its_taps_and_its_mirror(tiny_vit, images, tmp_path):
@@ -92,18 +120,6 @@ def test_a_stored_transformer_keeps_its_taps_and_its_mirror(tiny_vit, images, tm
             yaml.safe_dump(record | {"backbone": record["backbone"] | {name: value}}, sort_keys=False)
         )
         assert str(out) in refusal("predict", out, files[0])
-
-
-def test_a_trial_says_what_shift_aware_would_give_and_serves_nothing(stored_run, tmp_path, backbone_passes):
-    """1,600 images are the fewest that get one."""
-    source, rows, out = demo_source("test"), np.arange(1600), tmp_path / "model"
-    images = source.load(rows, None, None)[0].read(0, 1600)
-    np.savez(tmp_path / "data.npz", images=images, labels=np.array(source.classes)[source.labels[rows]])
-    flags = "--cache-dir", tmp_path / "cache", *NO_ONNX
-    run_tst("calibrate", "--model", stored_run, "--data", tmp_path / "data.npz", "--out", out, *flags)
-    assert sum(backbone_passes) == 1600 + 1600 // 8
-    assert "--shift-aware" in summary_of(out)
-    assert "taps" not in record_of(out)["backbone"]
 
 
 @pytest.mark.parametrize(

@@ -141,6 +141,28 @@ def drawn(generator, shares, images, skill=2.0):
     return skills * (np.diag(skills)[labels] + generator.standard_normal((images, len(shares))) - skills / 2), labels
 
 
+def test_the_advice_follows_the_evidence_and_the_labels_that_it_asks_for_settle_it():
+    generator = np.random.default_rng(0)
+    fitted = tst_utils.fit(*drawn(generator, [1, 1, 1], 4000, 3), method="temperature", error_rate=0.05)
+    same, (other_shares, labels) = drawn(generator, [1, 1, 1], 1000, 3)[0], drawn(generator, [1, 3, 3], 1000, 3)
+    assert tst_utils.check(fitted, same)["advice"] == "carry on"
+    found = tst_utils.check(fitted, other_shares)
+    count, (low, high) = found["images_to_label"], found["estimated_accuracy_interval"]
+    assert (found["advice"], low < 100 * np.mean(other_shares.argmax(1) == labels) < high) == ("label", True)
+    assert tst_utils.check(fitted, other_shares[:count], labels[:count])["advice"] == "carry on"
+    twice_the_rate = (
+        tst_utils.check(fitted, logits, (fitted.decide(logits).label + (generator.random(count) < 0.1)) % 3)["advice"]
+        for logits in (drawn(generator, [1, 3, 3], count, 3)[0] for _ in range(60))
+    )
+    assert np.mean([advice == "calibrate again" for advice in twice_the_rate]) > 0.7
+    found = tst_utils.check(fitted, generator.standard_normal((1000, 3)))
+    assert [found[key] for key in ("advice", "estimated_accuracy", "images_to_label")] == [
+        "calibrate again",
+        None,
+        None,
+    ]
+
+
 def test_a_rare_class_that_grows_is_drift_and_is_named(tmp_path):
     generator, old, new, names = np.random.default_rng(0), [49, 50, 1], [47, 47, 6], ["cat", "dog", "gnu"]
     caught = alarms = 0
@@ -155,7 +177,7 @@ def test_a_rare_class_that_grows_is_drift_and_is_named(tmp_path):
     fitted.save(tmp_path / "model")
     np.savez(tmp_path / "new.npz", logits=grown)
     output = call_tst("check", tmp_path / "model", tmp_path / "new.npz", "--fail-on-drift", "--out", tmp_path / "page")
-    assert (output.returncode, "'gnu' went from" in output.stdout.splitlines()[0]) == (3, True)
+    assert (output.returncode, "'gnu' went from" in output.stdout.splitlines()[1]) == (3, True)
     assert "predicted as gnu" in (tmp_path / "page/report.html").read_text()
 
 
@@ -171,7 +193,7 @@ def test_a_broken_promise_comes_first_and_fails_the_check(promise, tmp_path):
     np.savez(tmp_path / "broken.npz", logits=NEW, labels=labels)
     run_tst("check", tmp_path / "model", tmp_path / "kept.npz", "--fail-on-drift")
     output = call_tst("check", tmp_path / "model", tmp_path / "broken.npz", "--fail-on-drift")
-    assert (output.returncode, output.stdout.startswith("The promise is broken")) == (3, True)
+    assert (output.returncode, output.stdout.startswith("Calibrate again: the promise is broken")) == (3, True)
     assert f"the accuracy is {np.mean(NEW.argmax(1) == labels):.1%}" in output.stdout
     assert ("No drift" in output.stdout, "estimated accuracy" in output.stdout) == (True, False)
     assert "Calibrate on new" in refusal(
@@ -298,7 +320,10 @@ def test_new_images_are_checked_as_they_are_predicted(shipped):
     assert tst_utils.check(model, shipped / "new") == found
     assert tst_utils.check(model, map(Image.open, files), [file.parent.name for file in files]) == found
     old = tst_utils.check(model, shipped / "old")
-    assert (old["n"], old["labelled"], "240 of the images also calibrated" in old["notes"][0]) == (300, 60, True)
+    assert (old["n"], "accuracy" in old, old["advice"]) == (300, False, "label")
+    mixed = [*files, *sorted((shipped / "old").rglob("*.png"))[::5]]
+    mixed = tst_utils.check(model, mixed, [file.parent.name for file in mixed])
+    assert (mixed["labelled"], "60 of the images also calibrated" in mixed["notes"][0]) == (120, True)
     copied = tst_utils.check(model, files + files[:3] * 40, [file.parent.name for file in files + files[:3] * 40])
     assert (copied["n"], copied["independent"], copied["drift"]) == (240, 120, False)
     assert copied["intervals"]["accuracy"] == found["intervals"]["accuracy"]

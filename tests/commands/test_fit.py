@@ -9,7 +9,18 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import ROOT, contents, finish, mean_result, overconfident_logits, record_of, refusal, run_tst, start
+from helpers import (
+    ROOT,
+    contents,
+    finish,
+    held_out_rows,
+    mean_result,
+    overconfident_logits,
+    record_of,
+    refusal,
+    run_tst,
+    start,
+)
 from scipy.special import expit, softmax
 from sklearn.metrics import log_loss
 
@@ -17,7 +28,6 @@ import tst_utils
 from tst_utils import TstError
 from tst_utils.calibrators.scaling import best_temperature
 from tst_utils.config.commands import CalibrateConfig
-from tst_utils.data.groups import stratified_split
 
 LOGITS, LABELS = overconfident_logits(600, 3)
 SKEWED = LOGITS + np.array([6.0, 0, 0])
@@ -181,7 +191,7 @@ def test_a_table_is_calibrated_reported_and_answered(tmp_path):
     assert f"uses {method}" in printed
     assert f"uses {method}" in (out / "report.html").read_text()
 
-    test, _ = stratified_split(LABELS, 0.2, 0, "test")
+    test = held_out_rows(len(LABELS))
     new = table.iloc[test, ::-1].assign(path=[f"{row}.png" for row in test])
     new.to_csv(tmp_path / "new.csv", sep=";", decimal=",", index=False)
     answers = [json.loads(line) for line in run_tst("predict", out, tmp_path / "new.csv", "--json").stdout.splitlines()]
@@ -205,8 +215,8 @@ def test_a_table_is_calibrated_reported_and_answered(tmp_path):
     assert contents(out) == before
 
 
-def test_the_test_rows_take_no_part_in_the_fit_the_choice_or_the_threshold(tmp_path):
-    test, _ = stratified_split(LABELS, 0.2, 0, "test")
+def test_the_reported_rows_take_no_part_in_the_fit_or_the_choice(tmp_path):
+    test = held_out_rows(len(LABELS))
     others = SKEWED.copy()
     others[test] *= -1
     records = []
@@ -214,10 +224,7 @@ def test_the_test_rows_take_no_part_in_the_fit_the_choice_or_the_threshold(tmp_p
         np.savez(tmp_path / f"{name}.npz", logits=logits, labels=LABELS)
         run_tst("calibrate", "--predictions", tmp_path / f"{name}.npz", "--out", tmp_path / name)
         records.append(
-            (
-                record_of(tmp_path / name) | {"origin": None},
-                (tmp_path / name / "calibrator.safetensors").read_bytes(),
-            )
+            [(tmp_path / name / file).read_bytes() for file in ("calibrator.safetensors", "tables/choice.csv")]
         )
     assert records[0] == records[1]
 

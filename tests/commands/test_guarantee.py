@@ -80,7 +80,7 @@ def test_the_rows_that_set_the_thresholds_are_in_no_fit(monkeypatch, tmp_path):
 @pytest.mark.usefixtures("brief_heads")
 @pytest.mark.parametrize("flags", [(), ("--shift-aware",)], ids=["plain", "shift-aware"])
 def test_the_images_that_set_the_thresholds_shape_nothing_else(stored_run, tmp_path, flags):
-    """They are replaced, and the calibrator, its choice and the OOD reference stay as they were."""
+    """They are replaced, and the calibrator, its choice, the OOD reference and the rule for unusual images stay."""
     images, spare = write_class_folders(tmp_path / "images", 30), write_class_folders(tmp_path / "spare", 30, skip=30)
     words = "calibrate", "--model", stored_run, "--data", images, "--error-rate", 0.3, *NO_ONNX, *flags
     words += "--latent-dims", 2, "--members", 1, "--out"
@@ -92,7 +92,8 @@ def test_the_images_that_set_the_thresholds_shape_nothing_else(stored_run, tmp_p
     same = {str(name) for name in one if one[name] == two[name]}
     assert {"calibrator.safetensors", "tables/choice.csv"} <= same
     assert "held-out.safetensors" not in same
-    assert len({record_of(tmp_path / name)["thresholds"]["ood_below"] for name in ("one", "two")}) == 1
+    for key in ("ood_below", "unusual_above", "margin_offset", "margin_slope"):
+        assert record_of(tmp_path / "one")["thresholds"][key] == record_of(tmp_path / "two")["thresholds"][key] != 0
 
 
 @pytest.mark.parametrize("confidence", [None, 0.95])
@@ -140,7 +141,7 @@ def test_repeated_rows_and_rows_of_one_patient_count_once(tmp_path):
     for name, arrays in files.items():
         np.savez(tmp_path / f"{name}.npz", labels=labels, **arrays)
         words = "calibrate", "--predictions", tmp_path / f"{name}.npz", "--out"
-        assert "and there are 40." in run_tst(*words, tmp_path / name, status=4).stderr
+        assert "and there are 50." in run_tst(*words, tmp_path / name, status=4).stderr
     run_tst(*words, tmp_path / "apart", "--group-column", "none", status=0)
     assert not tst_utils.fit(jittered, labels, groups=patients, error_rate=0.05).guaranteed
     calibrator = tst_utils.fit(logits, labels, groups=range(250), error_rate=0.05)
@@ -158,7 +159,7 @@ def test_a_group_is_on_one_side_of_every_fold(tmp_path):
     assert "a random image of a new group" in printed
     with (tmp_path / "out/tables/choice.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
-    assert (rows[-1]["Images"], rows[-1]["NLL"]) == ("60", rows[0]["NLL"])
+    assert (rows[-1]["Images"], rows[-1]["NLL"]) == ("75", rows[0]["NLL"])
     assert mean_result(tmp_path / "out", "Memory", "test", "nll") == mean_result(
         tmp_path / "out", "base", "test", "nll"
     )
@@ -294,7 +295,7 @@ def test_the_csv_holds_what_the_json_does_and_outlives_a_damaged_image(stored_ru
     for row, answer in zip(rows, answers, strict=True):
         assert json.loads(row.pop("shortlist")) == answer.pop("shortlist")
         answer |= {f"p_{name}": value for name, value in answer.pop("probabilities").items()}
-        assert row == {name: str(value) for name, value in answer.items()}
+        assert row == {name: "" if value is None else str(value) for name, value in answer.items()}
     assert "part of a calibrated model" in refusal(*words, "--csv", tmp_path / "model/calibrated.yaml")
     assert "the model's own" in refusal("check", tmp_path / "model", tmp_path / "answers.csv")
     assert "an input" in refusal(*words, tmp_path / "answers.csv", "--csv", tmp_path / "answers.csv")
@@ -372,7 +373,7 @@ def test_a_table_about_the_images_gives_their_groups(stored_run, images, tmp_pat
     names = [file.name for file in sorted(images.rglob("*.png"))]
     pd.DataFrame({"filename": names, "case_id": np.arange(120) // 2}).to_csv(images / "patient_info.csv", index=False)
     words = "calibrate", "--model", stored_run, "--data", images, *NO_ONNX, "--out", tmp_path / "model"
-    assert "and there are 48." in run_tst(*words, status=4).stderr
+    assert "and there are 60." in run_tst(*words, status=4).stderr
 
 
 def test_a_folder_of_the_release_is_not_vouched_for_where_it_is_wrong(tmp_path):

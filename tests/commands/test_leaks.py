@@ -89,8 +89,7 @@ def test_a_folder_that_holds_each_image_twice_flags_no_more_as_ood(stored_run, t
     images = double(write_class_folders(tmp_path / "images", 100))
     model = tst_utils.calibrate(stored_run, images, tmp_path / "model")
     sizes = image_counts(tmp_path / "model")
-    assert sizes["val"] + sizes["test"] == 300
-    assert sizes["test"] == pytest.approx(60, abs=15)
+    assert (sizes["val"], sizes["test"]) == (150, 150)
     assert "600 images count as 300 independent ones" in (tmp_path / "model/report.html").read_text()
     fresh = write_class_folders(tmp_path / "fresh", 100, skip=100)
     assert np.mean([model.predict(file).ood for file in fresh.rglob("*.png")]) < 0.1
@@ -123,7 +122,7 @@ def test_five_images_of_a_group_stay_together_and_count_as_one(stored_run, tmp_p
     table, groups = write_table(tmp_path / "labels.csv", "path label PatientID", rows), 30 if known_by == "both" else 60
     sizes, log = calibrated_sizes(stored_run, table, tmp_path / "model", "--error-rate", 0.05, status=4)
     assert f"300 images count as {groups} independent ones" in log
-    assert (sizes["val"], sizes["test"]) == (240, groups / 5)
+    assert (sizes["val"], sizes["test"]) == (150, groups / 2)
     assert record_of(tmp_path / "model")["thresholds"]["guaranteed"] is False
 
 

@@ -82,13 +82,13 @@ def test_a_checkpoint_and_an_onnx_file_get_the_same_temperature_and_stand_alone(
 
     shutil.rmtree(source)
     files = sorted((given / "images").rglob("*.png"))[::15]
-    probabilities = {}
+    probabilities, new = {}, write_class_folders(tmp_path / "unseen", 15, CLASSES, skip=200)
     for name, has_ood in {"code": True, "onnx": False}.items():
         answer = json.loads(run_tst("predict", tmp_path / name, files[0], "--json").stdout)
         probabilities[name] = answer["probabilities"]
         assert (answer["ood"] is not None) == has_ood
         assert record_of(tmp_path / name)["backbone"]["preprocessing"]["background"] == "black"
-        assert json.loads(run_tst("check", tmp_path / name, given / "images", "--json").stdout)["accuracy"] > 80
+        assert json.loads(run_tst("check", tmp_path / name, new, "--json").stdout)["accuracy"] > 80
     assert probabilities["code"] == pytest.approx(probabilities["onnx"], abs=1e-4)
 
     run_tst(
@@ -137,12 +137,15 @@ def test_imagenet_folders_meet_a_model_with_a_background_class(given, weight, tm
     outputs[[1, 135, 518]] = weight
     for name, position in zip(CLASSES, (0, 134, 517), strict=True):
         shutil.copytree(given / "images" / name, tmp_path / "images" / folders[position])
+        (write_class_folders(tmp_path / "new", 15, [name], skip=200) / name).rename(
+            tmp_path / "new" / folders[position]
+        )
     (tmp_path / "names.txt").write_text("\n".join(imagenet_names().values()))
     options = {"classes": tmp_path / "names.txt", "mean": 0.5, "std": 0.5}
     file = write_onnx(tmp_path / "m.onnx", outputs)
     model = tst_utils.calibrate(file, tmp_path / "images", tmp_path / "model", **options, output_name="scores")
     assert model.classes == (folders[0], folders[134], folders[517])
-    assert tst_utils.check(model, tmp_path / "images")["accuracy"] > 80
+    assert tst_utils.check(model, tmp_path / "new")["accuracy"] > 80
 
 
 def test_what_is_missing_or_does_not_apply_is_named_before_any_pass(

@@ -86,24 +86,40 @@ def test_class_shares_are_recovered_and_the_adjusted_model_is_bayes_rule(bias):
 
 def test_the_accuracy_is_estimated_better_than_by_the_confidence():
     logits, labels = gaussian_classes(EQUAL, 4000, 1, spread=1.5)
-    accuracy, probabilities = np.mean(logits.argmax(1) == labels), softmax(logits, 1)
-    thresholded, confidence = (
-        estimated_accuracy(probabilities, None, replace(HELD_OUT, knows_shift=knows)) for knows in (False, True)
+    accuracy, probabilities = 100 * np.mean(logits.argmax(1) == labels), softmax(logits, 1)
+    both, by_confidence = (
+        estimated_accuracy(probabilities, None, replace(HELD_OUT, knows_shift=knows), 0).value
+        for knows in (False, True)
     )
-    assert confidence == probabilities.max(1).mean()
-    assert abs(thresholded - accuracy) < abs(confidence - accuracy)
+    assert by_confidence == pytest.approx(100 * probabilities.max(1).mean(), abs=1)
+    assert abs(both - accuracy) < abs(by_confidence - accuracy)
+
+
+@pytest.mark.parametrize(("held_out", "new"), [(60, 1000), (1000, 30), (400, 400)])
+def test_without_drift_the_accuracy_always_gets_an_interval_which_holds_it(held_out, new):
+    holds, widths = [], []
+    for seed in range(300):
+        old, (logits, labels) = (
+            gaussian_classes(EQUAL, count, [seed, own]) for own, count in enumerate([held_out, new])
+        )
+        interval = estimated_accuracy(softmax(logits, 1), None, HeldOut.of(*old, "set-aside", held_out), 0)
+        holds.append(interval.low <= 100 * np.mean(logits.argmax(1) == labels) <= interval.high)
+        widths.append(interval.high - interval.low)
+    assert np.mean(holds) >= 0.93
+    assert np.median(widths) < 160 * np.sqrt(1 / held_out + 1 / new)
 
 
 @pytest.mark.parametrize("coarse", [False, True])
-def test_on_the_held_out_images_the_estimate_is_their_accuracy_even_with_ties(coarse):
+def test_on_the_held_out_images_the_estimate_is_their_accuracy_even_with_ties_and_far_from_them_there_is_none(coarse):
     logits, labels = overconfident_logits(500)
     logits = 5.0 * (logits == logits.max(1, keepdims=True)) if coarse else logits
     held_out = HeldOut.of(logits, labels, "set-aside", 1000)
     probabilities, familiarity = held_out.outputs.probabilities, np.linspace(0, 1, 500)
-    with_images = held_out.with_signals({OOD_SCORE: familiarity})
-    assert estimated_accuracy(probabilities, None, held_out) == pytest.approx(held_out.correct.mean())
-    assert estimated_accuracy(probabilities, familiarity, with_images) == pytest.approx(held_out.correct.mean())
-    assert estimated_accuracy(probabilities, familiarity - 1, with_images) == 0
+    with_images, accuracy = held_out.with_signals({OOD_SCORE: familiarity}), 100 * held_out.correct.mean()
+    assert estimated_accuracy(probabilities, None, held_out, 0).value == pytest.approx(accuracy)
+    assert estimated_accuracy(probabilities, familiarity, with_images, 0).value == pytest.approx(accuracy)
+    assert estimated_accuracy(probabilities, familiarity - 1, with_images, 0) is None
+    assert estimated_accuracy(probabilities, familiarity, with_images, moved=0.5) is None
 
 
 def test_each_measure_of_appearance_follows_its_own_change():

@@ -10,16 +10,15 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import ROOT, overconfident_logits, run_tst, write_class_folders
+from helpers import ROOT, held_out_rows, mean_result, overconfident_logits, run_tst, write_class_folders
 from PIL import Image
 
 import tst_utils
-from tst_utils.data.groups import stratified_split
 from tst_utils.decisions.thresholds import threshold_text
 
 NAMES = ["cat", "<i>dog", "base"]
 LOGITS, LABELS = overconfident_logits(3000, 3)
-TEST, _ = stratified_split(LABELS, 0.2, 0, "test")
+TEST = held_out_rows(3000)
 DOT = r'<circle transform="translate\((.*?)\)'
 
 
@@ -51,14 +50,17 @@ def promised(tmp_path_factory):
 
 
 def test_the_answers_come_first_and_the_full_tables_are_folded(promised):
-    _, page, printed, _ = promised
-    opening = ["The calibrated model uses temperature", "Promised with 95%", "Of the test images, it answers"]
-    rest = ["<svg", "Error against the share", "Classes, worst", "confident mistakes", "Shift and OOD", "<details>"]
-    places = [page.index(words) for words in (*opening, *rest, "Test set, 600 images", "were read as logits")]
-    assert places == sorted(places)
-    places = [printed.index(words) for words in (*opening, "The fitted temperature", "The choice, on", "Test set")]
-    assert places == sorted(places)
-    assert set(re.findall('<tr class="marked"><td>([^< ]*)', page)) == {"temperature"}
+    out, page, printed, _ = promised
+    opening = ["Ship", "does badly", "More photos would", "Promised with 95%", "it answers ", "uses temperature"]
+    rest = ["<svg", "Classes, worst", "Error against the share", "confident mistakes", "Shift and OOD", "<details>"]
+    for text, words in (
+        (page.partition("<body>")[2], [*opening, *rest, "Test set, 1,500 images", "were read as logits"]),
+        (printed, [*opening, "The fitted temperature", "The choice, on", "Test set"]),
+    ):
+        assert re.search(".*".join(map(re.escape, words)), text, re.DOTALL)
+        assert "MCE" not in text
+    assert mean_result(out, "temperature", "test", "mce") > 0
+    assert set(re.findall('<tr class="marked"><td>([^< ]*)', page)) == {"temperature", "3,000"}
     assert ('class="warnings"' in page, "<i>" in page) == (False, False)
 
 
@@ -72,10 +74,12 @@ def test_the_charts_show_the_served_probabilities_and_decisions(promised):
 
     answered = answers.decision == "answer"
     x, y = drawn(page, 2, DOT)
-    assert (*x, *y) == pytest.approx((100 * answered.mean(), 100 * (~right)[answered].mean()), abs=0.1)
+    assert (*x, *y) == pytest.approx((100 * answered.mean(), 15), abs=0.1)  # These images' own error is flattered.
+    assert f"{100 * (~right)[answered].mean():.1f}% of those" not in page
+    assert "with a proved error of at most 15%" in page
     x, y = drawn(page, 2, 'points="([^"]*)" stroke="#0072B2"')
     wrong = ~right[np.argsort(-confidence)]
-    assert y == pytest.approx([100 * wrong[: round(6 * share)].mean() for share in x], abs=0.1)
+    assert y == pytest.approx([100 * wrong[: round(15 * share)].mean() for share in x], abs=0.1)
     threshold = float(re.search(r"Answers from a confidence of +([\d.]+)%", text_of(page))[1]) / 100
     assert confidence[~answered].max() - 5e-4 < threshold < confidence[answered].min() + 5e-4
 
@@ -107,6 +111,49 @@ def test_the_pictures_are_the_mistaken_images(stored_run, tmp_path):
     warnings = re.search('<div class="warnings">.*?</div>', page)[0]
     assert ("answers nothing" in warnings, "labelled by" in warnings) == (True, False)
     assert page.index(warnings) < page.index("What was chosen")
+
+
+def sure_logits(images, spoilt=lambda labels: 0 * labels):
+    """Right on 97%, but for the labels that are `spoilt` by adding to them."""
+    logits, labels = overconfident_logits(images, 3, temperature=1)
+    labels = (7 * logits + np.random.default_rng(1).gumbel(size=logits.shape)).argmax(1)
+    return {"logits": 7 * logits, "labels": (labels + spoilt(labels)) % 3}
+
+
+@pytest.mark.parametrize(
+    ("given", "flags", "verdict", "more"),
+    [
+        (sure_logits(6000), ("--error-rate", 0.1), "Ship: it answers 100%", "More photos would buy little"),
+        (sure_logits(6000), ("--error-rate", "none"), "Ship with these limits: no error rate", "No class does badly"),
+        ({}, ("--error-rate", 0.1), "Ship with these limits: it answers only", "No class does badly"),
+        (sure_logits(100), (), "Not yet: an error rate of 5% is not proved", "More photos would help"),
+        ({"labels": LABELS[::-1]}, ("--error-rate", 0.9), "Not yet: its accuracy", "cannot be told from chance"),
+        (
+            sure_logits(6000, lambda labels: (labels == 0) & (np.arange(6000) % 3 == 0)),
+            ("--error-rate", 0.2),
+            "Ship with these limits: it does badly on",
+            "The class '<i>dog' does badly",
+        ),
+        (
+            sure_logits(6000, lambda labels: (labels == 0) & (np.arange(6000) % 3 == 0)),
+            ("--error-rate", 0.1, "--per-class"),
+            "Ship with these limits",
+            "It never answers 'cat'",
+        ),
+    ],
+)
+def test_the_first_line_says_what_to_do(tmp_path, given, flags, verdict, more):
+    page, printed = calibrated(tmp_path, *flags, **given)
+    assert (printed[: len(verdict)], more in printed) == (verdict, True), printed
+    assert html.unescape(re.search('</h1>\\s*<p class="verdict">(.*?)</p>', page)[1]) == printed.splitlines()[0]
+
+
+def test_the_learning_curve_foresees_what_four_times_the_rows_answer(tmp_path):
+    calibrated(tmp_path, "--error-rate", 0.1, "--limit", 800)
+    foreseen = pd.read_csv(tmp_path / "out/tables/learning-curve.csv")["Answered"].tolist()
+    draws = (overconfident_logits(3200, 3, seed=seed) for seed in range(1, 11))
+    answers = (tst_utils.fit(*draw, method="temperature", error_rate=0.1).decide(LOGITS) for draw in draws)
+    assert foreseen[0] + 10 < foreseen[-1] == pytest.approx(100 * np.mean([~own.abstain for own in answers]), abs=12)
 
 
 def test_the_page_says_when_nothing_changes_and_nothing_is_answered(tmp_path):

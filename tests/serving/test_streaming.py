@@ -42,8 +42,8 @@ def test_an_image_gets_the_same_answer_alone_or_among_others(model):
     assert len({answer.ood_score for answer in alone}) > 10
     assert model.predict_many(FILES) == alone
     assert model.predict_many(FILES[::-2]) == alone[::-2]
-    checked = tst_utils.check(model, FILES)  # This model's estimate is its mean confidence.
-    assert checked["estimated_accuracy"] == pytest.approx(100 * np.mean([answer.confidence for answer in alone]))
+    checked = tst_utils.check(model, FILES, [model.classes[0]] * len(FILES))
+    assert checked["accuracy"] == pytest.approx(100 * np.mean([answer.label == model.classes[0] for answer in alone]))
     assert checked["rejected"] == pytest.approx(100 * np.mean([answer.ood for answer in alone]))
 
 

@@ -62,6 +62,7 @@ def test_a_stored_model_gives_its_answer_again(model):
     answer = dict(vars(tst_utils.load(model).predict(V1 / "image.png")))
     assert answer.pop("probabilities") == pytest.approx(expected.pop("probabilities"), abs=1e-4)
     assert answer.pop("shortlist") == expected.pop("shortlist", [expected["label"]])
+    expected.setdefault("unusual", None)
     expected.setdefault("decision", "reject" if expected["ood"] else "review" if expected["abstain"] else "answer")
     assert answer == pytest.approx(expected, abs=1e-4)
 
@@ -72,7 +73,7 @@ def test_a_stored_onnx_model_answers_and_is_checked_alone_as_its_weights_are():
     for model in (alone, weights):
         assert model.predict(V1 / "image.png").probabilities == pytest.approx(expected, abs=1e-4)
     ours, theirs = (tst_utils.check(model, [V1 / "image.png"])["estimated_accuracy"] for model in (alone, weights))
-    assert ours == pytest.approx(theirs, abs=1e-4)
+    assert ours == pytest.approx(float(theirs), abs=1e-4)
 
 
 @pytest.mark.parametrize("version", [V2, V5], ids=lambda path: path.name)
@@ -88,8 +89,8 @@ def test_version_3_folders_give_their_decisions_their_checks_and_their_new_thres
     answers = tst_utils.load_calibrator(V3 / "calibrator").decide(expected["logits"])
     np.testing.assert_allclose(answers.probabilities, expected["probabilities"], atol=1e-6)
     assert [answers.decision.tolist(), answers.shortlist.tolist()] == [expected["decision"], expected["shortlist"]]
-    estimate = tst_utils.check(V3 / "calibrator", expected["logits"])["estimated_accuracy"]
-    assert estimate == pytest.approx(expected["estimated_accuracy"])
+    low, high = tst_utils.check(V3 / "calibrator", expected["logits"])["estimated_accuracy_interval"]
+    assert low < expected["estimated_accuracy"] < high
     assert len(tst_utils.check(V3 / "model-onnx", [V1 / "image.png"])["signals"]) == 7
     assert not tst_utils.load(V3 / "model-onnx").predict(V1 / "image.png").abstain
     assert tst_utils.load(V3 / "model-onnx", error_rate=0.001).predict(V1 / "image.png").abstain
@@ -130,9 +131,7 @@ def test_the_earlier_shift_aware_temperature_is_saved_anew_with_its_answers_and_
 def test_a_model_from_before_version_5_estimates_accuracy_as_its_method_did(tmp_path, method):
     record = shutil.copytree(V4 / "model-two-heads", tmp_path / "model") / "calibrated.yaml"
     record.write_text(re.sub("(?m)^method: .*", f"method: {method}", record.read_text()))
-    model = tst_utils.load(record.parent)
-    estimate, answer = tst_utils.check(model, [V1 / "image.png"])["estimated_accuracy"], model.predict(V1 / "image.png")
-    assert (estimate == pytest.approx(100 * answer.confidence)) == (method == "shift-temperature")
+    assert tst_utils.load(record.parent).held_out.knows_shift == (method == "shift-temperature")
 
 
 @pytest.mark.parametrize("record", ["run/config.yaml", "run/heads/vtst-z2/config.yaml", "model-linear/calibrated.yaml"])

@@ -60,10 +60,8 @@ class LinearProbe:
 def _blocks(data: FeatureSet) -> list[np.ndarray]:
     """The rows in random blocks of whole groups, of a size that fits in memory."""
     single = one_of_each(data.grouping)
-    count = min(math.ceil(len(data) / BLOCK_IMAGES), len(single))
-    return [
-        rows_with(data.grouping, part) for part in np.array_split(single[random_order(len(single), "probe")], count)
-    ]
+    order, count = single[random_order(len(single), "probe")], min(math.ceil(len(data) / BLOCK_IMAGES), len(single))
+    return [rows_with(data.grouping, part) for part in np.array_split(order, count)]
 
 
 def _nll_and_scale(outputs: np.ndarray, labels: np.ndarray) -> tuple[float, float]:

@@ -208,9 +208,8 @@ class PredictionInput:
         self.left_out = len(whole) - len(np.unique(whole.grouping))
         self._rows = stratified_sample(whole.labels, config.limit, seed, whole.grouping)
         check_enough_to_calibrate(str(config.predictions), len(self._rows))
-        self._features = features_of_logits(
-            whole.subset(self._rows), self.classes, [*SCALINGS, *config.calibrators], config
-        )
+        names = [*SCALINGS, *config.calibrators]
+        self._features = features_of_logits(whole.subset(self._rows), self.classes, names, config)
         self._held_out = self._features.split.held_out
         self.sizes = {"val": len(self._features.split.fit), "test": len(self._held_out)}
 

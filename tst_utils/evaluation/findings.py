@@ -20,11 +20,7 @@ from tst_utils.decisions.drift import (
     usual_shares,
 )
 from tst_utils.decisions.guarantee import conformal_rank
-from tst_utils.decisions.thresholds import (
-    OOD_SCORE,
-    HeldOut,
-    percent,
-)
+from tst_utils.decisions.thresholds import OOD_SCORE, HeldOut, percent
 from tst_utils.evaluation.monitor import ALL, UNLABELLED, LabelledSums, StreamingStats
 from tst_utils.metrics.intervals import LOW, Interval, beta_binomial_cdf
 from tst_utils.metrics.outcomes import likeliest
@@ -230,10 +226,10 @@ class Findings:
         }
         advice, estimate = self.advice, self.estimated_accuracy
         figures = {
+            "n": stats.images,  # A later check knows its own file by this first key.
+            "independent": stats.independent,
             "advice": advice.action,
             "images_to_label": advice.images,
-            "n": stats.images,
-            "independent": stats.independent,
             **_comparison_figures(self.comparison),
             "estimated_accuracy": estimate and estimate.value,
             "estimated_accuracy_interval": estimate and [estimate.low, estimate.high],

@@ -11,13 +11,7 @@ import numpy as np
 from tst_utils.config.stages import DEFAULT_BINS
 from tst_utils.data.groups import one_of_each
 from tst_utils.data.images import appearance, fingerprints_of
-from tst_utils.decisions.thresholds import (
-    CONFIDENCE,
-    OOD_SCORE,
-    SHIFT_SCORE,
-    output_signals,
-    outputs_of,
-)
+from tst_utils.decisions.thresholds import CONFIDENCE, OOD_SCORE, SHIFT_SCORE, output_signals, outputs_of
 from tst_utils.metrics.intervals import Interval, ece_interval, share_interval
 from tst_utils.metrics.outcomes import bin_of, likeliest
 from tst_utils.metrics.scores import Tally
