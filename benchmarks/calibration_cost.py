@@ -1,8 +1,11 @@
-"""`make bench-calibrate ARGS="--data-dir DIR"`: what `tst calibrate` costs, and what --shift-aware adds to serving."""
+"""`make bench-calibrate ARGS="--data-dir DIR"`: what `tst calibrate` costs, and what it adds to serving."""
 
 import argparse
+import itertools
+import shutil
 import tempfile
 import time
+import zipfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,6 +19,7 @@ from torch import nn
 import tst_utils
 from benchmarks import cifar_resnet
 from benchmarks.cifar_resnet import PREPROCESSING, trained_resnet, write_unseen_splits
+from benchmarks.jobs import link_into
 from benchmarks.processes import run_tst
 from tst_utils.console import size_on_disk
 from tst_utils.parallel import open_session
@@ -62,6 +66,32 @@ def default_calibrations(data_dir: Path, scratch: Path, rounds: int) -> Table:
     return Table("default", f"CPU seconds from an empty cache, medians of {rounds}", header, rows)
 
 
+def more_photos(data_dir: Path, scratch: Path, rounds: int) -> Table:
+    """A calibration of 800 flowers, and then of 100 more, which join them or come as --train-data."""
+    with zipfile.ZipFile(data_dir / "flowers.zip") as archive:
+        archive.extractall(scratch / "flowers")
+    files = np.random.default_rng(0).permutation(np.array(sorted(scratch.glob("flowers/**/*.jpg"))))
+    for name, drawn in {"first": files[:800], "grown": files[:900], "more": files[800:900]}.items():
+        link_into(scratch / name, drawn)
+    cases = {
+        "800 photos, from an empty cache": ("--data", scratch / "first"),
+        "100 more in --data": ("--data", scratch / "grown"),
+        "100 more as --train-data": ("--data", scratch / "first", "--train-data", scratch / "more"),
+    }
+    seconds: dict[str, list[float]] = {name: [] for name in cases}
+    for _ in range(rounds):
+        with tempfile.TemporaryDirectory() as folder:
+            for number, (name, words) in enumerate(cases.items()):
+                if number:  # Each starts from the cache of the first.
+                    shutil.copytree(f"{folder}/cache0", f"{folder}/cache{number}")
+                places = "--out", f"{folder}/out{number}", "--cache-dir", f"{folder}/cache{number}"
+                seconds[name].append(run_tst("calibrate", "--model", f"timm:{FLOWERS_MODEL}", *words, *places).seconds)
+    rows: list[list[Cell]] = [[name, Number(float(np.median(own)), 1)] for name, own in seconds.items()]
+    bare = bare_pass_seconds(timm.create_model(FLOWERS_MODEL), 224, 1000) / 10 / torch.get_num_threads()
+    title = f"Seconds on the clock, medians of {rounds}. A bare pass over 100 takes {bare:.1f}"
+    return Table("more", title, ["Case", "Seconds"], rows)
+
+
 def wide_network() -> nn.Module:
     """With as many features and classes as an ImageNet model, and next to no cost."""
     torch.manual_seed(0)
@@ -81,19 +111,21 @@ def many_classes(scratch: Path) -> Table:
             Image.fromarray(pixels[row]).save(scratch / f"many/{label}/{start + row}.png")
     (scratch / "numbers.txt").write_text("\n".join(map(str, range(MANY_CLASSES))))
     model = "--model", f"py:{__file__}:wide_network", "--image-size", 8, "--mean", 0.5, "--std", 0.25
-    places = "--data", scratch / "many", "--out", scratch / "many.out", "--cache-dir", scratch / "cache"
-    run = run_tst("calibrate", *model, "--classes", scratch / "numbers.txt", *places, "--error-rate", 0.9)
-    cells: list[Cell] = [Number(run.seconds, 0), Number(run.cpu_seconds, 0), size_on_disk(run.peak_bytes)]
+    rows: list[list[Cell]] = []
+    for name, classes in {"its own": ("--classes", scratch / "numbers.txt"), "new": ("--new-classifier",)}.items():
+        places = "--data", scratch / "many", "--out", scratch / f"{name}.out", "--cache-dir", scratch / f"{name}.cache"
+        run = run_tst("calibrate", *model, *classes, *places, "--error-rate", 0.9)
+        rows.append([name, Number(run.seconds, 0), Number(run.cpu_seconds, 0), size_on_disk(run.peak_bytes)])
     title = f"{MANY_CLASSES:,} classes, and {MANY_IMAGES:,} images of {MANY_FEATURES:,} features"
-    return Table("many", title, ["Seconds", "CPU seconds", "Peak memory"], [cells])
+    return Table("many", title, ["Classes", "Seconds", "CPU seconds", "Peak memory"], rows)
 
 
-def _extra_share(plain: Callable[[], object], aware: Callable[[], object], pause: float) -> Number:
+def _extra_share(plain: Callable[[], object], richer: Callable[[], object], pause: float) -> Number:
     """In turns. The pause lets one session's threads stop spinning before the other starts."""
     ratios = []
     for _ in range(15):
         seconds = []
-        for serve in (plain, aware):
+        for serve in (plain, richer):
             time.sleep(pause)
             serve()
             count, started = 0, time.perf_counter()
@@ -115,33 +147,32 @@ def serving_costs(data_dir: Path, scratch: Path) -> Table:
     rows: list[list[Cell]] = []
     for name, settings in cases.items():
         sessions = []
-        for aware in (False, True):
-            out = scratch / f"{name}-{aware}"
-            model = tst_utils.calibrate(out=out, shift_aware=aware, cache_dir=scratch / "cache", **settings)
-            model.export_onnx(out.with_suffix(".onnx"))
-            sessions.append(open_session(out.with_suffix(".onnx").read_bytes()))
+        for number, options in enumerate(({"review_unusual": False}, {}, {"shift_aware": True})):
+            out = scratch / f"{name}-{number}"
+            model = tst_utils.calibrate(out=out, cache_dir=scratch / "cache", **settings | options)
+            sessions.append(open_session((out / "model.onnx").read_bytes()))
         image = model.preprocess(Image.new("RGB", (256, 256), "teal"))
         rows.append([name])
-        for count in (1, 32):
+        for session, count in itertools.product(sessions[1:], (1, 32)):
             feed = {"pixels": np.stack([image] * count)}
-            plain, shift_aware = (partial(session.run, None, feed) for session in sessions)
-            rows[-1].append(_extra_share(plain, shift_aware, pause=0.1))
-    return Table(
-        "serving", "Time that --shift-aware adds in onnxruntime, in percent", ["Model", "1 image", "32 images"], rows
-    )
+            plain, richer = (partial(own.run, None, feed) for own in (sessions[0], session))
+            rows[-1].append(_extra_share(plain, richer, pause=0.1))
+    header = ["Model", "Default, 1 image", "32 images", "--shift-aware, 1 image", "32 images"]
+    return Table("serving", "Time in onnxruntime beyond that with --no-review-unusual, in percent", header, rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", type=Path, required=True)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=["default", "many", "serving"])
+    parser.add_argument("--only", choices=["default", "more", "many", "serving"])
     options = parser.parse_args()
     tune_process()
     with tempfile.TemporaryDirectory() as folder:
         scratch, data_dir = Path(folder), options.data_dir.absolute()
         parts = {
             "default": partial(default_calibrations, data_dir, scratch, options.rounds),
+            "more": partial(more_photos, data_dir, scratch, options.rounds),
             "many": partial(many_classes, scratch),
             "serving": partial(serving_costs, data_dir, scratch),
         }

@@ -22,7 +22,7 @@ from PIL import Image
 
 import tst_utils
 from benchmarks.cifar_resnet import PREPROCESSING, trained_resnet, write_unseen_splits
-from benchmarks.jobs import Job, cifar_images
+from benchmarks.jobs import Job, cifar_images, link_into
 from tst_utils import CalibratedModel
 from tst_utils.calibrators.base import without_statistics
 from tst_utils.config.commands import DEFAULT_ERROR_RATE, CalibrateConfig
@@ -43,7 +43,7 @@ CASES = (
     *(("DINOv2-small", photos) for photos in (800, 300)),
     *((f"ResNet-{depth}{flag}", 5000) for depth in (20, 56) for flag in ("", ", --shift-aware")),
 )
-CLEAN_SIZES, CLEAN_SETS = (120, 500), 50
+CLEAN_SIZES = 120, 500
 CHECKED_DRAWS = 4
 
 Figures = dict[str, list[float]]
@@ -97,6 +97,8 @@ class Draw:
     corrupted: tuple[ImageSet, np.ndarray]
     sets: np.ndarray
     """The corruption and severity of each such corrupted image, as one number."""
+    clean_sets: int
+    """How many of each size are checked."""
 
     @cached_property
     def judged(self) -> list[tuple[Judged, Judged]]:
@@ -137,8 +139,9 @@ class Draw:
         drift: Figures = {"Drift caught": [findings.fails for findings, _ in shifted]}
         unshifted = []
         for size in CLEAN_SIZES:
-            unshifted += [clean.check(generator.choice(len(clean.images), size, False)) for _ in range(CLEAN_SETS)]
-            drift[f"False alarms, {size:,}"] = [findings.fails for findings, _ in unshifted[-CLEAN_SETS:]]
+            samples = (generator.choice(len(clean.images), size, replace=False) for _ in range(self.clean_sets))
+            unshifted += (checks := list(map(clean.check, samples)))
+            drift[f"False alarms, {size:,}"] = [findings.fails for findings, _ in checks]
         return drift, _on_intervals("Clean", unshifted) | _on_intervals("Corrupted", shifted)
 
 
@@ -161,7 +164,7 @@ def cifar_draws(name: str, data_dir: Path, scratch: Path, draws: int) -> Iterato
         settings = {"data": scratch / "data", "split_seed": seed, "shift_aware": "--shift-aware" in name}
         config = CalibrateConfig.from_dict({"model": name[:9], "out": scratch / "out"} | settings)
         job = Job(config, trained_resnet(int(name[7:9]), data_dir), classes, PREPROCESSING)
-        yield Draw(job, (clean, np.arange(len(clean))), (corrupted, np.arange(len(corrupted))), sets)
+        yield Draw(job, (clean, np.arange(len(clean))), (corrupted, np.arange(len(corrupted))), sets, 100)
 
 
 def flower_draws(name: str, photos: int, data_dir: Path, scratch: Path, draws: int) -> Iterator[Draw]:
@@ -170,14 +173,12 @@ def flower_draws(name: str, photos: int, data_dir: Path, scratch: Path, draws: i
     files, (model, side), images = sorted(scratch.glob("flowers/**/*.jpg")), PRETRAINED[name], None
     for seed in range(draws):
         drawn, left_out = np.split(np.random.default_rng([photos, seed]).permutation(len(files)), [photos])
-        for file in (files[row] for row in drawn):
-            (folder := scratch / str(seed) / file.parent.name).mkdir(parents=True, exist_ok=True)
-            (folder / file.name).hardlink_to(file)
+        link_into(scratch / str(seed), (files[row] for row in drawn))
         settings = {"model": model, "image_size": side, "data": scratch / str(seed), "out": scratch / "out"}
         job = Job(CalibrateConfig.from_dict(settings))
         clean, corrupted, sets = images = images or _flowers_and_corruptions(job.model(), files)
         rows = np.flatnonzero(np.isin(corrupted.groups, left_out))
-        yield Draw(job, (clean, left_out), (corrupted, rows), sets[rows])
+        yield Draw(job, (clean, left_out), (corrupted, rows), sets[rows], 10)
 
 
 def _flowers_and_corruptions(model: CalibratedModel, files: list[Path]) -> tuple[ImageSet, ImageSet, np.ndarray]:

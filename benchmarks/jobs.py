@@ -1,5 +1,6 @@
 """`tst calibrate` up to its thresholds, without the report and the export, so that many draws are affordable."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -40,3 +41,10 @@ def cifar_images(file: Path) -> ImageSet:
     source = built_in_parquet([file])
     pixels = np.concatenate([block.pixels for block in source.stream(PREPROCESSING.geometry)])
     return ImageSet.whole(pixels, source.labels)
+
+
+def link_into(folder: Path, files: Iterable[Path]) -> None:
+    """A folder of classes, with some of another's files."""
+    for file in files:
+        (folder / file.parent.name).mkdir(parents=True, exist_ok=True)
+        (folder / file.parent.name / file.name).hardlink_to(file)

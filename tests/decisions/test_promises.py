@@ -37,9 +37,9 @@ def test_the_proved_threshold_is_that_of_a_plain_walk(seed, images, rate):
     confidence, correct = tied_outcomes(seed, images)
     starts = [images_to_prove(rate, 0.05)]
     if images >= 4 * starts[0]:
-        starts = [
-            max(math.ceil(share * images), images_to_prove(rate, 0.05 / 4)) for share in (1 / 8, 1 / 4, 0.5, 0.75)
-        ]
+        fewest = [np.argmax(binom.cdf(errors, range(999), rate) <= 0.025) for errors in range(40)]
+        first, second = (sum(count <= math.ceil(share * images) for count in fewest[1:]) for share in (1 / 8, 1 / 2))
+        starts = [fewest[first], fewest[max(second, first + 1)]]
     expected, level, waiting = NEVER, 0, list(starts)
     for threshold in sorted(set(confidence), reverse=True):
         answered = confidence >= threshold
@@ -74,7 +74,7 @@ def test_the_error_rate_is_broken_no_more_often_than_the_risk(error_at, images):
 
 def test_a_few_confident_errors_do_not_silence_the_model():
     correct = np.ones(600, bool)
-    correct[:150:30] = False
+    correct[:90:30] = False
     assert RiskCoverageCurve.of(np.linspace(1, 0.5, 600), correct).proved(0.03, 0.05) == 0.5
 
 

@@ -169,7 +169,7 @@ def too_few(promise: Promise, classes: int, pool: int, usable: float, of_a_run: 
     assert promise.error_rate is not None
     needed = math.ceil(round(images_to_prove(promise.error_rate, risk_of(promise, classes)) / usable, 6))
     goal = f"an error rate of {percent(promise.error_rate)} at {percent(promise.confidence)} confidence"
-    images = f"{needed:,} independent {'test images' if of_a_run else 'calibration images beside any test images'}"
+    images = f"{needed:,} independent {'test images' if of_a_run else 'calibration images'}"
     if promise.per_class:
         return f"To promise {goal}, each class needs {images}, and none has so many."
     times = math.ceil(10 * needed / pool) / 10
