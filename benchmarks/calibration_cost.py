@@ -144,10 +144,11 @@ def serving_costs(data_dir: Path, scratch: Path) -> Table:
         f"ResNet-{depth}": cifar | {"model": trained_resnet(depth, data_dir)} for depth in (20, 56)
     }
     cases["ResNet-18"] = {"model": f"timm:{FLOWERS_MODEL}", "data": data_dir / "flowers.zip", "limit": 200}
+    variants: list[dict] = [{"review_unusual": False}, {}, {"shift_aware": True}]
     rows: list[list[Cell]] = []
     for name, settings in cases.items():
         sessions = []
-        for number, options in enumerate(({"review_unusual": False}, {}, {"shift_aware": True})):
+        for number, options in enumerate(variants):
             out = scratch / f"{name}-{number}"
             model = tst_utils.calibrate(out=out, cache_dir=scratch / "cache", **settings | options)
             sessions.append(open_session((out / "model.onnx").read_bytes()))

@@ -177,7 +177,7 @@ def flower_draws(name: str, photos: int, data_dir: Path, scratch: Path, draws: i
         settings = {"model": model, "image_size": side, "data": scratch / str(seed), "out": scratch / "out"}
         job = Job(CalibrateConfig.from_dict(settings))
         clean, corrupted, sets = images = images or _flowers_and_corruptions(job.model(), files)
-        rows = np.flatnonzero(np.isin(corrupted.groups, left_out))
+        rows = np.flatnonzero(np.isin(corrupted.grouping, left_out))
         yield Draw(job, (clean, left_out), (corrupted, rows), sets[rows], 10)
 
 

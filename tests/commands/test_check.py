@@ -163,6 +163,19 @@ def test_the_advice_follows_the_evidence_and_the_labels_that_it_asks_for_settle_
     ]
 
 
+def test_a_check_never_says_carry_on_for_want_of_evidence_or_against_it():
+    unpromised = tst_utils.fit(LOGITS, LABELS, method="temperature")
+    assert tst_utils.check(unpromised, NEW, NEW_LABELS)["advice"] == "carry on"
+    assert tst_utils.check(unpromised, NEW, (NEW_LABELS + 1) % 3)["advice"] == "calibrate again"
+    assert tst_utils.check(unpromised, NEW[:3])["advice"] == "label"
+
+
+def test_predictions_that_collapse_onto_a_rare_class_get_no_estimate():
+    generator = np.random.default_rng(0)
+    fitted = tst_utils.fit(*drawn(generator, [50, 50, 1], 400, 4), method="temperature", error_rate=0.1)
+    assert tst_utils.check(fitted, drawn(generator, [1, 1, 50], 200, 4)[0])["estimated_accuracy"] is None
+
+
 def test_a_rare_class_that_grows_is_drift_and_is_named(tmp_path):
     generator, old, new, names = np.random.default_rng(0), [49, 50, 1], [47, 47, 6], ["cat", "dog", "gnu"]
     caught = alarms = 0
@@ -320,7 +333,7 @@ def test_new_images_are_checked_as_they_are_predicted(shipped):
     assert tst_utils.check(model, shipped / "new") == found
     assert tst_utils.check(model, map(Image.open, files), [file.parent.name for file in files]) == found
     old = tst_utils.check(model, shipped / "old")
-    assert (old["n"], "accuracy" in old, old["advice"]) == (300, False, "label")
+    assert (old["n"], "accuracy" in old, old["advice"], old["drift"]) == (300, False, "label", False)
     mixed = [*files, *sorted((shipped / "old").rglob("*.png"))[::5]]
     mixed = tst_utils.check(model, mixed, [file.parent.name for file in mixed])
     assert (mixed["labelled"], "60 of the images also calibrated" in mixed["notes"][0]) == (120, True)

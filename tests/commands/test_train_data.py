@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from helpers import (
     NO_ONNX,
+    ROOT,
     image_counts,
     mean_result,
     record_of,
@@ -16,6 +17,8 @@ from helpers import (
     write_class_folders,
 )
 from PIL import Image
+
+import tst_utils
 
 CLASSES = "Shirt", "Pullover", "Coat"
 
@@ -115,3 +118,41 @@ def test_unusable_images_are_refused_before_any_pass(calibrating, tmp_path, back
         "calibrate", "--predictions", "a.npz", "--train-data", data, "--out", tmp_path / "model"
     )
     assert backbone_passes == []
+
+
+def test_a_corrected_table_of_answers_trains_the_probe_and_then_tests_nothing(stored_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data, queue = new_classes(tmp_path / "data", 10), new_classes(tmp_path / "queue", 20, skip=10)
+    run_tst("predict", ROOT / "tests/stored/v5/model-both", "queue", "--csv", "reviewed.csv")
+    table = pd.read_csv("reviewed.csv")
+    table.assign(label=table["path"].str.split("/").str[-2]).to_csv("reviewed.csv", index=False)
+    words = (
+        "calibrate",
+        "--model",
+        stored_run,
+        "--data",
+        data,
+        "--train-data",
+        "reviewed.csv",
+        "--out",
+        "model",
+        *NO_ONNX,
+    )
+    assert "pass --train-label-column label" in refusal(*words)
+    run_tst(*words, "--train-label-column", "label")
+    assert image_counts(tmp_path / "model")["train-data"] == 60
+    assert "accuracy" not in tst_utils.check(tmp_path / "model", queue)
+
+
+def test_the_shift_aware_temperature_keeps_a_probe_that_won(calibrating, tmp_path):
+    """The model knows these classes, but has never seen such images of them."""
+    for name, count, skip in (("data", 20, 0), ("more", 30, 20)):
+        write_class_folders(tmp_path / name, count, ["Trouser", "Sandal"], skip=skip)
+        for own in list((tmp_path / name).iterdir()):
+            own.rename(own.with_name({"Trouser": "Shirt", "Sandal": "Pullover"}[own.name]))
+    run_tst(*calibrating(tmp_path / "data", "model"), "--train-data", tmp_path / "more", "--shift-aware")
+    base, probe, served = (
+        mean_result(tmp_path / "model", row, "test", "accuracy")
+        for row in ("base", "linear-probe", "shift-temperature")
+    )
+    assert base < probe == served

@@ -41,9 +41,20 @@ def test_new_clean_images_score_as_the_fitting_ones_did_also_where_those_come_in
     assert score(2 * statistics[100:]).mean() > 3
 
 
-def population(random, images, shift=0.0, unusual_are_easy=False):
+@pytest.mark.parametrize("fixed", [slice(3, 5), slice(0, 5)], ids=["one depth", "all"])
+def test_statistics_that_a_layer_norm_fixes_add_no_rounding_to_the_score(fixed):
+    random = np.random.default_rng(0)
+    values = random.standard_normal((100, 2, 5))
+    values[..., fixed] = 0
+    exact = np.hstack([values[:, 0], np.exp(values[:, 1])])
+    one, other = ((exact + random.normal(0, 1e-6, exact.shape)).astype(np.float32) for _ in range(2))
+    score, _ = ShiftScore.fit(one, CHANNELS, np.arange(100))
+    np.testing.assert_allclose(score(one), score(other), atol=1e-3)
+
+
+def population(random, images, shift=0.0, scale=4, unusual_are_easy=False):
     """Logits, shift scores, and the chance that each top class is right. A shift makes the logits overconfident."""
-    logits, scores = 4 * random.standard_normal((images, 4)), random.standard_normal(images) + shift
+    logits, scores = scale * random.standard_normal((images, 4)), random.standard_normal(images) + shift
     chance = softmax(logits / (1 + shift / 2), 1).max(1)
     return logits, scores, np.where(scores > 0.5, 1, chance - 0.06) if unusual_are_easy else chance
 
@@ -63,8 +74,8 @@ def share_and_error(thresholds, logits, scores, chance):
 
 
 def test_the_rule_costs_clean_images_few_answers_and_spares_shifted_ones_many_errors():
-    clean, shifted = (population(np.random.default_rng(1), 20_000, shift) for shift in (0, 3))
-    without, with_it = (proved(np.random.default_rng(0), 0.05, 5000, has_rule) for has_rule in (False, True))
+    clean, shifted = (population(np.random.default_rng(1), 20_000, shift, scale=10) for shift in (0, 3))
+    without, with_it = (proved(np.random.default_rng(0), 0.05, 5000, has_rule, scale=10) for has_rule in (False, True))
     assert share_and_error(without, *clean)[0] - share_and_error(with_it, *clean)[0] < 0.04
     assert share_and_error(with_it, *shifted)[1] < 0.7 * share_and_error(without, *shifted)[1]
 

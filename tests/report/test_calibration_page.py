@@ -6,15 +6,20 @@ import io
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 from helpers import ROOT, held_out_rows, mean_result, overconfident_logits, run_tst, write_class_folders
 from PIL import Image
+from scipy.stats import fisher_exact
 
 import tst_utils
-from tst_utils.decisions.thresholds import threshold_text
+from tst_utils.commands.calibrate_verdict import Verdict
+from tst_utils.decisions.thresholds import Thresholds, threshold_text
+from tst_utils.evaluation.monitor import LabelledSums
+from tst_utils.metrics.intervals import beta_binomial_cdf
 
 NAMES = ["cat", "<i>dog", "base"]
 LOGITS, LABELS = overconfident_logits(3000, 3)
@@ -146,6 +151,19 @@ def test_the_first_line_says_what_to_do(tmp_path, given, flags, verdict, more):
     page, printed = calibrated(tmp_path, *flags, **given)
     assert (printed[: len(verdict)], more in printed) == (verdict, True), printed
     assert html.unescape(re.search('</h1>\\s*<p class="verdict">(.*?)</p>', page)[1]) == printed.splitlines()[0]
+
+
+@pytest.mark.parametrize("shares", [[0.5, 0.5], [0.95, 0.05], [0.2] * 5], ids=str)
+def test_equally_good_classes_are_seldom_said_to_do_badly_and_the_test_is_fishers(shares):
+    random, alarms = np.random.default_rng(0), 0
+    for _ in range(500):
+        sums = LabelledSums(len(shares))
+        sums.images[:] = random.multinomial(200, shares)
+        sums.right[:] = random.binomial(sums.images, 0.8)
+        verdict = Verdict("abcde"[: len(shares)], Thresholds(), SimpleNamespace(by_class=sums), 0, [])
+        alarms += verdict.on_classes() != ["No class does badly beyond noise."]
+    assert alarms <= 25
+    assert beta_binomial_cdf(31, 39, 149, 13) == pytest.approx(fisher_exact([[31, 8], [149, 12]], "less").pvalue)
 
 
 def test_the_learning_curve_foresees_what_four_times_the_rows_answer(tmp_path):

@@ -93,7 +93,8 @@ class CalibrationFeatures:
     choose: Callable[[Note], CVResult]
     """Fits the candidates on the fitting rows."""
     channels: tuple[int, ...] = ()
-    fit_shift_aware: Callable[[Note], CalibratedClassifier] | None = None
+    fit_shift_aware: Callable[[str, Note], CalibratedClassifier] | None = None
+    """It takes the name of the candidate that won."""
     fit_probe: Callable[[FeatureSet], Classifier] | None = None
     """On some of the fitting rows, where more of those would make a better classifier."""
     reviews_unusual: bool = False
@@ -148,7 +149,7 @@ def fit_and_choose(data: CalibrationFeatures, notes: Notes, shift_aware: bool = 
     if data.classifier and data.images:  # The reader of predictions has checked their order.
         _check_class_order(data.classifier, data.features, data.classes, notes.warn)
     cv = data.choose(notes.warn)
-    for_shift = data.fit_shift_aware(notes.warn) if data.fit_shift_aware else None
+    for_shift = data.fit_shift_aware(cv.winner, notes.warn) if data.fit_shift_aware else None
     return Choice(SHIFT_TEMPERATURE if shift_aware else cv.winner, cv, for_shift)
 
 

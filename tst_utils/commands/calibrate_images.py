@@ -1,6 +1,7 @@
 """A model with its images as the input of `tst calibrate`: checked, divided, and passed through the backbone once."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -131,13 +132,14 @@ class ImageInput:
         tries_shift_aware = config.shift_aware or (config.shift == "synthetic" and backbone.has_features)
         store = self.store.hooked if self.reviews_unusual or tries_shift_aware else self.store
         channels, sets = store.backbone.channels, dict(self.sets)
-        only_features = ({"train": sets.pop("train")} if "train" in sets else {}) | self.train_data | self.choosing_ood
+        only_features = ({"train": sets.pop("train")} if "train" in sets else {}) | self.choosing_ood
         if split.is_test:
             del sets["test"]
-        stored = store.of_all(sets | self.ood | self.shift, by_image=True)
+        stored = store.of_all(sets | self.train_data | self.ood | self.shift, by_image=True)
         stored |= self.store.of_all(only_features, by_image=True)
 
-        train, more = stored.get("train") or None, stored.get("train-data") or None
+        train = stored.get("train") or None
+        more = without_statistics(stored["train-data"], channels) if self.train_data else None
         fit = without_statistics(stored["val"], channels).subset(split.fit)
         fit_inputs = FitInputs(fit, len(self.classes), self.classifier, str(self.runtime.device))
         candidates = ImageCandidates(config, fit_inputs, train, more, self._may_learn(train or fit, more), self.runtime)
@@ -199,6 +201,8 @@ class ImageInput:
     def save(self, choice: Choice, postprocessor: Postprocessor, held_out: HeldOut, origin: Record) -> None:
         backbone = (self.store.hooked if postprocessor.classifier.channels else self.store).backbone
         backend = TorchBackend(backbone, postprocessor, self.model.name, self.precision)
+        for images in self.train_data.values():  # They would flatter a check too.
+            held_out = replace(held_out, fingerprints=np.union1d(held_out.fingerprints, images.fingerprints))
         model = CalibratedModel(backend, self.classes, choice.name, held_out)
         model.write(self.config.out, origin, self.sets["val"].read(0, EXPORT_CHECK_IMAGES))
 

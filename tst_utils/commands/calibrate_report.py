@@ -184,8 +184,9 @@ class Summary:
         sentences = [sentence]
         if self.thresholds.reviews_unusual and self.thresholds.guaranteed:
             sentences.append(
-                f"Unusual images, as noisy or blurred ones are, go to review unless it is very sure: "
-                f"{test.unusual / test.images:.1%} of these. That lessens the errors on such images, without a promise."
+                "An unusual image, such as a noisy or blurred one, goes to review unless the model is very sure. That "
+                f"lessens the errors on such images, without a promise, and takes {test.unusual / test.images:.1%} of "
+                f"the {self.tested}."
             )
         if error and promise.error_rate and error.value > 100 * promise.error_rate:
             meaning = "by more than noise: the test images may differ from the calibration images"
@@ -230,7 +231,7 @@ class Summary:
     def _on_train_data(self) -> str:
         images = f"The {self.evaluation.images['train-data']:,} images of --train-data"
         if self.choice.calibrated.base_logits is self.data.classifier is not None:
-            return f"{images} made no new classifier that beat the model's own, so they have no part in what is served."
+            return f"{images} have no part in what is served, which keeps the model's own classifier."
         return f"{images} trained the served classifier. They have no part in its temperature or its promise."
 
     def _on_mirror(self) -> str:

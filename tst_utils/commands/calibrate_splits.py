@@ -209,8 +209,12 @@ def load_train_data(
     """
     data, flags = locate_dataset(str(config.train_data)), DataSettings.of(config)
     is_of_same_kind = Path(data).suffix == Path(str(config.data)).suffix
-    loader = replace(loader, layout=flags if is_of_same_kind else DataSettings(group_column=flags.group_column))
-    sources = loader.sources(data)
+    layout = flags if is_of_same_kind else DataSettings(group_column=flags.group_column)
+    loader = replace(loader, layout=replace(layout, label_column=config.train_label_column or layout.label_column))
+    try:
+        sources = loader.sources(data)
+    except TstError as error:
+        raise TstError(str(error).replace("--label-column", "--train-label-column")) from error
     if len(sources) > 1 and "train" not in sources:
         raise TstError(f"--train-data takes a single split or the train split, and {data} has {some(list(sources))}.")
     part = Part.whole(sources.get("train") or sources.popitem()[1], by_groups=True)

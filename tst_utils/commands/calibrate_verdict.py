@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.special import bdtr, bdtrc
+from scipy.special import bdtrc
 
 from tst_utils.decisions.thresholds import Thresholds, percent
 from tst_utils.errors import some
 from tst_utils.evaluation.decision_metrics import DecisionMetrics
 from tst_utils.evaluation.findings import TOO_FEW_ANSWERS
 from tst_utils.evaluation.learning_curve import Point
-from tst_utils.metrics.intervals import share_interval
+from tst_utils.metrics.intervals import beta_binomial_cdf, share_interval
 from tst_utils.report.tables import Cell, Number, Table
 
 FEW_ANSWERS = 0.75  # A share of the images.
@@ -76,14 +76,14 @@ class Verdict:
     @cached_property
     def _weak(self) -> dict[int, str]:
         """The classes that do worse than the rest or than the promise beyond noise, the worst first, and how."""
-        sums, rate, level = (
-            self.decisions.by_class,
-            self.thresholds.promise.error_rate,
-            FALSE_ALARMS / len(self.classes),
-        )
+        sums, rate = self.decisions.by_class, self.thresholds.promise.error_rate
+        level = FALSE_ALARMS / (2 * len(self.classes))
         recall, overall = sums.right / sums.images.clip(1), sums.right.sum() / sums.images.sum()
-        of_others = (sums.right.sum() - sums.right) / (sums.images.sum() - sums.images).clip(1)
-        is_missed = (recall <= of_others - ACCURACY_GAP) & (bdtr(sums.right, sums.images, of_others) < level)
+        right_others, others = sums.right.sum() - sums.right, sums.images.sum() - sums.images
+        is_missed = recall <= right_others / others.clip(1) - ACCURACY_GAP
+        for label in np.flatnonzero(is_missed):  # Fisher's exact test.
+            beta = right_others[label], others[label] - right_others[label] + 1
+            is_missed[label] = beta_binomial_cdf(sums.right[label], sums.images[label], *beta) < level
         errs = bdtrc(sums.wrong - 1, sums.answered, rate or 1) < level
         weak = {}
         for label in sorted(np.flatnonzero(is_missed | errs).tolist(), key=recall.__getitem__):
@@ -106,7 +106,7 @@ class Verdict:
             sentences.append(f"So do {len(weak) - NAMED_CLASSES:,} more.")
         if never := self._never_answered:
             images = self.decisions.by_class.images[never].sum()
-            sentences.append(f"It never answers {self._named(never)}, which {images:,} of the test images are.")
+            sentences.append(f"It never answers {self._named(never)}, the label of {images:,} of the images.")
         return sentences or ["No class does badly beyond noise."]
 
 
@@ -116,13 +116,13 @@ def on_more_images(curve: Sequence[Point], images: int) -> str:
     for point in later:
         gains = []
         if point.answered is not None and now.answered is not None and point.answered - now.answered >= WORTHWHILE:
-            gains.append(f"answer about {point.answered:.0%} of the images, against {now.answered:.0%}")
+            gains.append(f"answer about {100 * (point.answered - now.answered):.0f} points more of the images")
         if point.accuracy - now.accuracy >= WORTHWHILE / 2:
-            gains.append(f"have an accuracy of about {point.accuracy:.0%}, against {now.accuracy:.0%}")
+            gains.append(f"raise its accuracy from {now.accuracy:.0%} to about {point.accuracy:.0%}")
         if gains:
             return (
-                f"More photos would help: calibrated on {point.factor * images:,.0f}, it would {', and '.join(gains)}. "
-                f"That compares average samples with those of {images:,}, by a rough learning curve."
+                f"More photos would help: with {point.factor * images:,.0f} in place of {images:,}, it would on "
+                f"average {', and '.join(gains)}. That is a rough projection."
             )
     most = later[-1].factor * images
     return f"More photos would buy little: by the learning curve, even {most:,.0f} would gain under 2 points."
@@ -133,13 +133,13 @@ def curve_table(curve: Sequence[Point], images: int) -> Table:
         [
             f"{point.factor * images:,.0f}",
             *(Number(100 * share, 0, unit="percent") for share in point[1:] if share is not None),
-            "projected" if point.factor > 1 else "measured",
+            "projected" if point.factor > 1 else "estimated",
         ]
         for point in curve
     ]
     header = ["Calibration images", "Accuracy", *(["Answered"] if curve[0].answered is not None else []), "Basis"]
     note = (
-        "The share answered is the mean of simulated proofs on the test images, so it differs from this model's own. "
+        "The share answered is the mean of simulated proofs, so it differs from this model's own, which had its luck. "
         "With a few hundred images, a projection of it can be 20 points off."
     )
     table = Table("learning-curve", "What more photos would buy", header, rows, [note] if "Answered" in header else [])

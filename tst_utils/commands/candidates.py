@@ -113,13 +113,15 @@ class ImageCandidates:
             candidates[row_name(head.label, ENSEMBLE)] = fit_calibrator(ENSEMBLE, fit_inputs, note)
         return candidates
 
-    def shift_aware(self, store: FeatureStore, images: ImageSet, data: FeatureSet, note: Note) -> CalibratedClassifier:
+    def shift_aware(
+        self, store: FeatureStore, images: ImageSet, data: FeatureSet, winner: str, note: Note
+    ) -> CalibratedClassifier:
         """Fit the shift-aware temperature. The `store` and the `data` of these `images` have the layers' statistics."""
         single = one_of_each(data.grouping)  # Its own folds know nothing of groups.
         rows = single[stratified_sample(data.labels[single], MOST_SHIFT_IMAGES, 0)]
         distorted, channels = partial(store.of_distorted, images.subset(rows)), store.backbone.channels
         inputs = replace(self.fit_inputs, data=data.subset(rows), channels=channels, distorted=distorted)
-        if inputs.classifier is None:
+        if inputs.classifier is None or winner == LINEAR_PROBE:
             inputs = replace(inputs, classifier=self.probe.layer, out_of_fold=self._probes_without(rows))
         return fit_calibrator(SHIFT_TEMPERATURE, inputs, note)
 

@@ -14,7 +14,7 @@ from tst_utils.console import Notes, is_main_process, progress, say, show
 from tst_utils.data.groups import FEW_GROUPS
 from tst_utils.decisions.thresholds import CONFIDENCE, promise_sentences
 from tst_utils.errors import AnswersNothing, CheckFailed, TstError, some
-from tst_utils.evaluation.findings import Findings
+from tst_utils.evaluation.findings import FEW_IMAGES, Findings
 from tst_utils.evaluation.monitor import StreamingStats
 from tst_utils.libraries import require
 from tst_utils.report.check_page import check_sentences, check_tables, write_check_page
@@ -32,7 +32,6 @@ from tst_utils.serving.model import (
 from tst_utils.storage.files import is_free, sole_writer, write_atomically
 from tst_utils.storage.ownership import CHECK, CHECK_FIGURES, check_new_model, check_owner
 
-FEW_IMAGES = 50
 PRINTED_ROWS = 21
 
 

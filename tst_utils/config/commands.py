@@ -316,6 +316,8 @@ class CalibrateConfig(ModelSettings, PixelSettings, PredictionSettings, DataSett
     """A new folder for the calibrated model and its report."""
     train_data: str | None = None
     """More labelled images, which only train the linear probe or the heads. They need not be a random sample."""
+    train_label_column: str | None = None
+    """The column with the true classes in a table of --train-data, such as one from `tst predict --csv`."""
     calibrators: tuple[str, ...] = ()
     """More candidates. One is served only if it wins the cross-validation."""
     error_rate: ErrorRate | None = DEFAULT_ERROR_RATE
@@ -354,6 +356,8 @@ class CalibrateConfig(ModelSettings, PixelSettings, PredictionSettings, DataSett
     def validate(self) -> None:
         super().validate()
         self._check_inputs()
+        if self.train_label_column and not self.train_data:
+            raise TstError("--train-label-column needs --train-data.")
         names.check_calibrators(self.calibrators)
 
     def _check_inputs(self) -> None:

@@ -186,7 +186,7 @@ class ShareChange:
     """A change from the held-out images' class shares to new ones.
 
     The images that may prove a promise fit no class bias. Their confusion matrix does help to estimate the shares, so
-    the proof is approximate: `benchmarks/drift.py` simulates it.
+    the proof is approximate: `benchmarks/shares.py` simulates it.
     """
 
     shares: np.ndarray

@@ -18,6 +18,7 @@ from tst_utils.metrics.outcomes import Array, ModelOutputs, namespace
 
 FLOOR_SHARE = 1e-4  # Of a depth's typical mean square, so that the logarithm of a silent channel is finite.
 SPREAD_SHARE = 0.1  # Of a depth's typical spread, so that a channel that hardly varies does not count for much.
+ROUNDING = 1e-4
 ODDNESS_SHARE = 0.3
 FOLDS = 10
 FEWEST_FOR_A_RULE = 30
@@ -54,10 +55,14 @@ class LayerDistances:
     def of(cls, statistics: np.ndarray, channels: Sequence[int]) -> Self:
         """Fit on clean images' statistics, with so many `channels` at each depth."""
         depth = np.repeat(np.arange(len(channels)), channels)
-        floor = FLOOR_SHARE * _mean_of_group(statistics[:, len(depth) :].mean(0), depth) + 1e-12
+        mean_square = _mean_of_group(statistics[:, len(depth) :].mean(0), depth)
+        floor = FLOOR_SHARE * mean_square + 1e-12
         values = _means_and_logs(statistics, floor)
         centre, spread = values.mean(0), values.std(0)
-        spread += SPREAD_SHARE * _mean_of_group(spread, np.concatenate([depth, depth + len(channels)])) + 1e-6
+        typical = _mean_of_group(spread, np.concatenate([depth, depth + len(channels)]))
+        # A layer norm can fix a whole depth's statistics. Their rounding, which differs by runtime, must not count.
+        is_fixed = typical < ROUNDING * np.concatenate([np.sqrt(mean_square), np.ones(len(floor))])
+        spread = np.where(is_fixed, np.inf, spread + SPREAD_SHARE * typical + 1e-6)
         order = np.tile(depth, 2).argsort(kind="stable")
         whitening = np.empty((len(order), len(order)))
         whitening[order] = whitening_of(shrunk_covariance([((values - centre) / spread)[:, order]]))
@@ -96,8 +101,8 @@ class ShiftScore:
         """The score, and its value for each of these clean images as if that image's group were new."""
         folds = np.unique(groups, return_inverse=True)[1] % FOLDS
         distances = distances_out_of_fold(statistics, np.ones(len(folds), bool), folds, channels)
-        weight = 1 / (distances.std(0) + 1e-6)
-        weight /= (distances @ weight).std() + 1e-6
+        weight = 1 / distances.std(0).clip(0.03)
+        weight /= (distances @ weight).std().clip(0.5)
         bias = -(distances @ weight).mean(keepdims=True)
         return cls(LayerDistances.of(statistics, channels), weight, bias), distances @ weight + bias
 

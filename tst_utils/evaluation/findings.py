@@ -20,14 +20,16 @@ from tst_utils.decisions.drift import (
     usual_shares,
 )
 from tst_utils.decisions.guarantee import conformal_rank
-from tst_utils.decisions.thresholds import OOD_SCORE, HeldOut, percent
+from tst_utils.decisions.thresholds import OOD_SCORE, SHIFT_SCORE, HeldOut, percent
 from tst_utils.evaluation.monitor import ALL, UNLABELLED, LabelledSums, StreamingStats
-from tst_utils.metrics.intervals import LOW, Interval, beta_binomial_cdf
+from tst_utils.metrics.intervals import LOW, Interval, beta_binomial_cdf, share_interval
 from tst_utils.metrics.outcomes import likeliest
 from tst_utils.serving.model import AnyModel
 
 STRICTER = 10  # Than a drift test, where the error of the estimated shares adds to the noise.
 TOO_FEW_ANSWERS = 0.1  # A share of the images.
+FEW_IMAGES = 50  # Among fewer, only a large drift shows.
+FEWEST_TO_EXPLAIN = 30
 POWER = 0.8  # The labels that are asked for show twice the promised error so often.
 FOR_AN_ACCURACY = 200  # Without an error rate. So many labels measure an accuracy of 85% to 5 points.
 
@@ -71,6 +73,8 @@ class Comparison:
         sample, new = stats.sample, stats.predicted
         old = np.bincount(held_out.outputs.predicted, minlength=held_out.classes)
         changes = changes_in_signals(held_out.signals, sample.signals)
+        if stats.from_calibration == stats.images:  # Half of them are that score's own reference.
+            changes.pop(SHIFT_SCORE, None)
         changes[PREDICTED_CLASSES], by_label = change_in_classes(old, new)
         classes = {
             stats.model.classes[label]: (float(old[label] / old.sum()), float(new[label] / new.sum()), change)
@@ -172,8 +176,11 @@ class Findings:
         sample, held_out = self.stats.sample, self.stats.model.held_out
         if held_out is None or self.comparison is None:
             return None
-        is_explained = self.share_change and not self.drifted_within_classes(held_out)
-        moved = 0 if is_explained else self.comparison.changes[PREDICTED_CLASSES].size
+        moved = self.comparison.changes[PREDICTED_CLASSES].size
+        if self.share_change and not self.drifted_within_classes(held_out):
+            weights = self.share_change.growth[held_out.labels]
+            # That test has no power where a class with few held-out images has grown.
+            moved = 0 if weights.sum() ** 2 >= FEWEST_TO_EXPLAIN * (weights @ weights) else moved
         return estimated_accuracy(sample.probabilities, sample.signals.get(OOD_SCORE), held_out, moved)
 
     @property
@@ -188,22 +195,27 @@ class Findings:
         to_label = 10 * math.ceil(max(needed - stats.labelled.count(ALL), needed / 4) / 10)
         if stats.from_calibration == stats.images:
             return Advice("label", "these ones calibrated the model, so only new ones can test it", to_label)
+        accuracy = self.overall.get("accuracy", self.estimated_accuracy)
+        usual = held_out and share_interval(held_out.correct.sum(), len(held_out))
+        has_fallen, error = accuracy and usual and accuracy.high < usual.low, self.overall.get("error_among_answered")
         if self.comparison and not self.comparison.drifted:
+            if self.overall and has_fallen:
+                return Advice("calibrate again", "no drift was found, but the labels show that the accuracy has fallen")
+            if stats.independent < FEW_IMAGES:
+                return Advice("label", "these are too few to show a drift", to_label)
             return Advice("carry on", f"no drift was found{', and the labels show no fault' if self.overall else ''}")
 
         change = "the images have drifted" if self.comparison else "drift cannot be tested"
-        accuracy, error = (
-            self.overall.get("accuracy", self.estimated_accuracy),
-            self.overall.get("error_among_answered"),
-        )
         if answered < TOO_FEW_ANSWERS:
             return Advice("calibrate again", f"{change}, and the model answers only {answered:.0%} of them")
         if rate and error and error.high <= 2 * 100 * rate:
             return Advice("carry on", f"{change}, but the labels show at most {error.high:.1f}% of the answers wrong")
         if accuracy is None:
             return Advice("calibrate again", f"{change} too far for an estimate of the accuracy")
-        if held_out and accuracy.high < 100 * held_out.correct.mean():
-            return Advice("calibrate again", f"{change}, and the accuracy has fallen")
+        if has_fallen:
+            return Advice(
+                "calibrate again", f"{change}, and the {'' if self.overall else 'estimated '}accuracy has fallen"
+            )
         if not rate and stats.labelled.count(ALL) >= needed:
             return Advice("carry on", f"{change}, but the labels show no fall in the accuracy")
         doubt = "whether the promise still holds" if rate else "the accuracy"

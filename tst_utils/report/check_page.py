@@ -97,7 +97,7 @@ def _estimate_sentence(findings: Findings, held_out: HeldOut) -> str:
         f"{held_out.correct.mean():.0%} on the held-out images."
     )
     if findings.comparison and findings.comparison.drifted:
-        sentence += " That interval has held under most corruptions, but nothing proves it, as for unknown classes."
+        sentence += " Such intervals have held under most corruptions, but are too high for unknown classes."
     return sentence
 
 
