@@ -29,7 +29,7 @@ from tst_utils.config.commands import StudyConfig
 from tst_utils.evaluation.results import Evaluation
 from tst_utils.training.run import Run
 
-V1, V2, V3, V4, V5, V6 = (ROOT / f"tests/stored/v{version}" for version in range(1, 7))
+V1, V2, V3, V4, V5, V6, V7 = (ROOT / f"tests/stored/v{version}" for version in range(1, 8))
 
 
 def test_a_version_1_run_gives_its_results_again_and_can_be_extended(tmp_path):
@@ -244,3 +244,11 @@ def test_a_version_6_model_keeps_its_channel_order_and_its_rare_class_in_its_wei
     assert (answer.confidence, answer.ood_score) == pytest.approx(
         (expected["confidence"], expected["ood_score"]), abs=1e-3
     )
+
+
+def test_a_version_7_model_keeps_its_rule_for_unusual_images_in_every_form():
+    folder, expected = V7 / "model-unusual", json.loads((V7 / "answers.json").read_text())["tinted"]
+    for model in (in_pytorch(folder), tst_utils.load(folder / "model.onnx"), tst_utils.load(folder, error_rate=0.6)):
+        answer = model.predict(V7 / "tinted.png")
+        assert (answer.unusual, answer.decision, model.predict(V1 / "image.png").unusual) == (True, "review", False)
+        assert answer.probabilities == pytest.approx(expected["probabilities"], abs=1e-4)

@@ -81,7 +81,7 @@ class Verdict:
         recall, overall = sums.right / sums.images.clip(1), sums.right.sum() / sums.images.sum()
         right_others, others = sums.right.sum() - sums.right, sums.images.sum() - sums.images
         is_missed = recall <= right_others / others.clip(1) - ACCURACY_GAP
-        for label in np.flatnonzero(is_missed):  # Fisher's exact test.
+        for label in np.flatnonzero(is_missed).tolist():  # Fisher's exact test.
             beta = right_others[label], others[label] - right_others[label] + 1
             is_missed[label] = beta_binomial_cdf(sums.right[label], sums.images[label], *beta) < level
         errs = bdtrc(sums.wrong - 1, sums.answered, rate or 1) < level
