@@ -1,12 +1,10 @@
 """`make bench-calibrate ARGS="--data-dir DIR"`: what `tst calibrate` costs, and what it adds to serving."""
 
 import argparse
-import itertools
 import shutil
 import tempfile
 import time
 import zipfile
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +20,7 @@ from benchmarks.cifar_resnet import PREPROCESSING, trained_resnet, write_unseen_
 from benchmarks.jobs import link_into
 from benchmarks.processes import run_tst
 from tst_utils.console import size_on_disk
+from tst_utils.machine import own_cores
 from tst_utils.parallel import open_session
 from tst_utils.report.tables import Cell, Number, Table
 from tst_utils.training.runtime import tune_process
@@ -120,21 +119,18 @@ def many_classes(scratch: Path) -> Table:
     return Table("many", title, ["Classes", "Seconds", "CPU seconds", "Peak memory"], rows)
 
 
-def _extra_share(plain: Callable[[], object], richer: Callable[[], object], pause: float) -> Number:
-    """In turns. The pause lets one session's threads stop spinning before the other starts."""
-    ratios = []
-    for _ in range(15):
-        seconds = []
-        for serve in (plain, richer):
-            time.sleep(pause)
-            serve()
-            count, started = 0, time.perf_counter()
-            while time.perf_counter() - started < 0.1:
-                serve()
-                count += 1
-            seconds.append((time.perf_counter() - started) / count)
-        ratios.append(seconds[1] / seconds[0])
-    return Number(100 * (float(np.median(ratios)) - 1), 1)
+def _extra_shares(models: list[bytes], image: np.ndarray, images: int, cores: int) -> list[Cell]:
+    """The time that each model takes beyond the first one's: medians over a minute of runs in a random order."""
+    sessions, feed = [open_session(model, cores) for model in models], {"pixels": np.stack([image] * images)}
+    random, ratios, end = np.random.default_rng(0), [], time.perf_counter() + 60
+    while time.perf_counter() < end:
+        seconds = np.zeros(len(sessions))
+        for number in random.permutation(len(sessions)):
+            started = time.perf_counter()
+            sessions[number].run(None, feed)
+            seconds[number] = time.perf_counter() - started
+        ratios.append(seconds[1:] / seconds[0])
+    return [Number(100 * (float(ratio) - 1), 1) for ratio in np.median(ratios, 0)]
 
 
 def serving_costs(data_dir: Path, scratch: Path) -> Table:
@@ -147,18 +143,15 @@ def serving_costs(data_dir: Path, scratch: Path) -> Table:
     variants: list[dict] = [{"review_unusual": False}, {}, {"shift_aware": True}]
     rows: list[list[Cell]] = []
     for name, settings in cases.items():
-        sessions = []
+        models = []
         for number, options in enumerate(variants):
             out = scratch / f"{name}-{number}"
             model = tst_utils.calibrate(out=out, cache_dir=scratch / "cache", **settings | options)
-            sessions.append(open_session((out / "model.onnx").read_bytes()))
+            models.append((out / "model.onnx").read_bytes())
         image = model.preprocess(Image.new("RGB", (256, 256), "teal"))
-        rows.append([name])
-        for session, count in itertools.product(sessions[1:], (1, 32)):
-            feed = {"pixels": np.stack([image] * count)}
-            plain, richer = (partial(own.run, None, feed) for own in (sessions[0], session))
-            rows[-1].append(_extra_share(plain, richer, pause=0.1))
-    header = ["Model", "Default, 1 image", "32 images", "--shift-aware, 1 image", "32 images"]
+        for images, cores in ((1, 1), (1, own_cores()), (32, own_cores())):
+            rows.append([name, str(images), str(cores), *_extra_shares(models, image, images, cores)])
+    header = ["Model", "Images", "Cores", "Default", "--shift-aware"]
     return Table("serving", "Time in onnxruntime beyond that with --no-review-unusual, in percent", header, rows)
 
 

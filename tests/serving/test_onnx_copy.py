@@ -72,6 +72,7 @@ def test_new_thresholds_change_those_constants_of_the_onnx_model_and_no_others(c
         for folder in (calibrated, tmp_path / "new")
     )
     assert not np.array_equal(old["abstain_below"], new["abstain_below"])
+    del old["unusual_rule"], new["unusual_rule"]  # This network has no such rule.
     np.testing.assert_equal(before, before | old)
     np.testing.assert_equal(after, before | new)
 

@@ -6,7 +6,6 @@ from functools import partial
 from typing import ClassVar, Self
 
 import numpy as np
-import scipy  # Its parts load on first use, which serving never makes.
 
 from tst_utils.data.feature_set import REFERENCE_IMAGES, FeatureSet, chunk_rows, in_chunks
 from tst_utils.data.groups import one_of_each, rows_with, stratified_order, stratified_sample
@@ -83,7 +82,7 @@ def shrunk_covariance(centred: Iterable[np.ndarray]) -> np.ndarray:
 
 def whitening_of(covariance: np.ndarray) -> np.ndarray:
     """W, so that x W has unit covariance. Its entry i is the part of x's entry i that earlier ones leave open."""
-    return scipy.linalg.solve_triangular(scipy.linalg.cholesky(covariance), np.eye(len(covariance)))
+    return np.linalg.inv(np.linalg.cholesky(covariance).T)  # SciPy's threads would compete with NumPy's.
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ ByClass = float | list[float]
 CONFIDENCE, OOD_SCORE, NEGATIVE_ENTROPY = "confidence", "familiarity", "negative entropy"
 SHIFT_SCORE = "shift score"
 PROBABILITY_FLOOR = 1e-30  # An ONNX model's float32 probabilities reach this far.
+CHUNK_LOGITS = 1 << 20  # Working out the signals takes ten times the logits' memory.
 CONDITION = "on new images that are drawn like the calibration images"
 
 
@@ -147,7 +148,9 @@ class HeldOut:
 
     @classmethod
     def of(cls, logits: np.ndarray, labels: np.ndarray, role: Role, pool: int) -> Self:
-        signals = output_signals(ModelOutputs(logits).probabilities)
+        chunks = np.array_split(logits, 1 + logits.size // CHUNK_LOGITS)
+        parts = [output_signals(ModelOutputs(chunk).probabilities) for chunk in chunks]
+        signals = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         return cls(logits.astype(np.float32), labels, signals, role, pool)
 
     def __len__(self) -> int:

@@ -177,12 +177,15 @@ def serialise(model: Any, cutoffs: Cutoffs, metadata: dict[str, Any]) -> bytes:
     _strip_paths(model)
     constants = {constant.name: constant for constant in model.graph.initializer}
     used = {name for node in model.graph.node for name in node.input}
+    is_needless = {
+        "ood_below": np.isneginf(cutoffs.ood_below).all(),
+        "unusual_rule": len(model.graph.output) == len(PLAIN_OUTPUTS),
+    }
     for name, values in cutoffs._asdict().items():
-        if name == "unusual_rule" and len(model.graph.output) == len(PLAIN_OUTPUTS):
+        if is_needless.get(name) and name not in used:
             continue
-        is_unused = name == "ood_below" and np.isneginf(values).all()  # As in a model without an OOD score.
         is_whole = name in constants and constants[name].data_type == onnx.TensorProto.FLOAT
-        if not (is_whole and (name in used or is_unused)):  # An optimiser may have merged or converted it.
+        if not (is_whole and name in used):  # An optimiser may have merged or converted it.
             raise TstError(f"The ONNX model has no threshold `{name}`. Export it again from its folder.")
         constants[name].CopyFrom(onnx.numpy_helper.from_array(values, name))
     texts = {name: json.dumps(value) for name, value in metadata.items()}

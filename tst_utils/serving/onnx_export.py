@@ -51,7 +51,9 @@ def export(backend: TorchBackend, metadata: dict[str, Any], images: np.ndarray |
             users = onnx.load_from_string(classifier.content)
             model, tolerances = _with_users_graph(model, users, classifier), _tolerances_for(users.graph)
         del model.graph.input[1:]  # The thresholds were traced as inputs, so that nothing is folded into them.
-        model.graph.initializer.extend(map(onnx.numpy_helper.from_array, cutoffs, cutoffs._fields))
+        used = {name for node in model.graph.node for name in node.input}  # onnxruntime warns of any other constant.
+        constants = map(onnx.numpy_helper.from_array, cutoffs, cutoffs._fields)
+        model.graph.initializer.extend(constant for constant in constants if constant.name in used)
         graph = OnnxGraph(serialise(model, cutoffs, metadata))
         exported = OnnxBackend(graph, backend.preprocessing, backend.thresholds)
         differences = [_differences(exported, backend, batch[: graph.fixed_batch]) for batch in batches]
