@@ -76,6 +76,16 @@ def stored_run(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def wrn_run(tmp_path_factory):
+    """Unlike the CNN's, its early layers can be read. Only read it."""
+    folder = tmp_path_factory.mktemp("wrn") / "run"
+    run_tst(
+        "train-base", *TINY, "--model", "wrn-10-1", "--limit", 300, "--epochs", 4, "--recipe", "quick", "--out", folder
+    )
+    return folder
+
+
+@pytest.fixture(scope="session")
 def evaluated_run(stored_run, tmp_path_factory):
     """The stored run with the head vtst-z8, and a row for every calibrator. Only read it."""
     from tst_utils.registry import CALIBRATORS

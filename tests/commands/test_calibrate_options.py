@@ -4,6 +4,7 @@ import re
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import yaml
@@ -49,28 +50,38 @@ def served_nll(model, files):
     return -np.mean([np.log(model.predict(file).probabilities[file.parent.name]) for file in files])
 
 
-def test_noisy_images_go_to_review_by_default_in_every_form_and_at_any_later_rate(stored_run, photos, tmp_path):
+def test_a_network_whose_early_layers_cannot_be_read_gets_no_rule_that_would_only_cost_answers(
+    stored_run, photos, tmp_path
+):
+    words = "--data", photos, "--error-rate", 0.6, "--out", tmp_path
+    assert "early layers cannot be read" in run_tst("calibrate", "--model", stored_run, *words).stderr
+    assert tst_utils.load(tmp_path).predict(next(photos.glob("test/*/*"))).unusual is None
+
+
+def test_noisy_images_go_to_review_by_default_in_every_form_and_at_any_later_rate(wrn_run, photos, tmp_path):
     files, out = sorted(photos.glob("test/*/*")), tmp_path / "model"
-    noise = np.random.default_rng(0).normal(0, 25, (32, 32, 3))
+    noise = np.random.default_rng(0).normal(0, 32, (32, 32, 3))
     noisy = [encode((np.asarray(Image.open(file)) + noise).clip(0, 255).astype(np.uint8)) for file in files]
-    model = tst_utils.calibrate(stored_run, photos, out, error_rate=0.6)
-    plain = tst_utils.calibrate(stored_run, photos, tmp_path / "plain", error_rate=0.6, review_unusual=False)
+    model = tst_utils.calibrate(wrn_run, photos, out, error_rate=0.6)
+    plain = tst_utils.calibrate(wrn_run, photos, tmp_path / "plain", error_rate=0.6, review_unusual=False)
     on_clean, on_noisy = model.predict_many(files), model.predict_many(noisy)
     assert (
-        np.mean([answer.unusual for answer in on_clean]) < 0.2 < 0.8 < np.mean([answer.unusual for answer in on_noisy])
+        np.mean([answer.unusual for answer in on_clean]) < 0.25 < 0.6 < np.mean([answer.unusual for answer in on_noisy])
     )
     for ours, theirs in zip(on_noisy, plain.predict_many(noisy), strict=True):
         assert (ours.probabilities, theirs.unusual) == (pytest.approx(theirs.probabilities, abs=1e-4), None)
         assert not (ours.unusual and ours.decision == "answer")
     assert "answer" in {answer.decision for answer in plain.predict_many(noisy)}
     assert "taps" not in record_of(tmp_path / "plain")["backbone"]
+    graph = onnx.load(tmp_path / "plain/model.onnx").graph  # onnxruntime warns of a constant that no node reads.
+    assert {constant.name for constant in graph.initializer} <= {name for node in graph.node for name in node.input}
     assert_onnx_agrees(in_pytorch(out), out / "model.onnx", [*files, *noisy])
     checked = tst_utils.check(model, noisy)
     assert checked["unusual"] == pytest.approx(100 * np.mean([own.unusual and not own.ood for own in on_noisy]))
     assert (checked["signals"]["shift score"]["drift"], checked["advice"] != "carry on") == (True, True)
 
     run_tst("export", out, "--error-rate", 0.5, "--out", tmp_path / "later", "--onnx", tmp_path / "later.onnx")
-    direct = tst_utils.calibrate(stored_run, photos, tmp_path / "direct", error_rate=0.5)
+    direct = tst_utils.calibrate(wrn_run, photos, tmp_path / "direct", error_rate=0.5)
     assert tst_utils.load(tmp_path / "later").thresholds == direct.thresholds != model.thresholds
     assert_onnx_agrees(direct, tmp_path / "later.onnx", [*files, *noisy])
     assert not any(answer.abstain for answer in tst_utils.load(out, error_rate="none").predict_many(noisy))

@@ -79,10 +79,10 @@ def test_the_rows_that_set_the_thresholds_are_in_no_fit(monkeypatch, tmp_path):
 
 @pytest.mark.usefixtures("brief_heads")
 @pytest.mark.parametrize("flags", [(), ("--shift-aware",)], ids=["plain", "shift-aware"])
-def test_the_images_that_set_the_thresholds_shape_nothing_else(stored_run, tmp_path, flags):
+def test_the_images_that_set_the_thresholds_shape_nothing_else(wrn_run, tmp_path, flags):
     """They are replaced, and the calibrator, its choice, the OOD reference and the rule for unusual images stay."""
     images, spare = write_class_folders(tmp_path / "images", 30), write_class_folders(tmp_path / "spare", 30, skip=30)
-    words = "calibrate", "--model", stored_run, "--data", images, "--error-rate", 0.3, *NO_ONNX, *flags
+    words = "calibrate", "--model", wrn_run, "--data", images, "--error-rate", 0.6, *NO_ONNX, *flags
     words += "--latent-dims", 2, "--members", 1, "--out"
     run_tst(*words, tmp_path / "one", status=0)
     for file in set_aside(tmp_path / "one", sorted(images.rglob("*.png"))):
@@ -93,14 +93,15 @@ def test_the_images_that_set_the_thresholds_shape_nothing_else(stored_run, tmp_p
     assert {"calibrator.safetensors", "tables/choice.csv"} <= same
     assert "held-out.safetensors" not in same
     for key in ("ood_below", "unusual_above", "margin_offset", "margin_slope"):
-        assert record_of(tmp_path / "one")["thresholds"][key] == record_of(tmp_path / "two")["thresholds"][key] != 0
+        first, second = (record_of(tmp_path / name)["thresholds"][key] for name in ("one", "two"))
+        assert first == second not in (0, None)
 
 
 @pytest.mark.parametrize("confidence", [None, 0.95])
 def test_too_few_rows_answer_nothing_and_say_how_many_would_do(capsys, confidence):
     sure = 20 * np.eye(3)[LABELS] + LOGITS / 9
     few = tst_utils.fit(sure[:117], LABELS[:117], error_rate=0.05, confidence=confidence)
-    assert re.search("takes 118 independent calibration images .* there are 117", capsys.readouterr().err)
+    assert re.search("takes 118 independent calibration images, and there are 117", capsys.readouterr().err)
     assert (few.guaranteed, set(few.decide(sure).decision)) == (False, {"review"})
     enough = tst_utils.fit(sure[:118], LABELS[:118], error_rate=0.05, confidence=confidence)
     assert enough.guaranteed

@@ -110,8 +110,8 @@ class ImageInput:
         self.reviews_unusual = config.review_unusual and backbone.has_features and self._can_review_unusual()
 
     def _can_review_unusual(self) -> bool:
-        hooked, fitting = self.store.hooked.backbone, len(np.unique(self.sets["val"].grouping[self.split.fit]))
-        if all(hook.layer in hooked.interface.layers for hook in hooked.hooks):
+        fitting = len(np.unique(self.sets["val"].grouping[self.split.fit]))
+        if not any(hook.is_early for hook in self.store.hooked.backbone.hooks):
             reason = "this model's early layers cannot be read"
         elif fitting < FEWEST_FOR_A_RULE:
             reason = f"{fitting} images cannot show what is usual"

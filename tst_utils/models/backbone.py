@@ -203,11 +203,21 @@ class Hook(NamedTuple):
     """The name of the convolution or linear layer."""
     image_axis: int
     channels: int
+    is_early: bool
+    """False for the pixels or the vectors that stand in where a network has no maps or tokens to read."""
 
     def moments(self, layer: nn.Module, values: Tensor) -> tuple[Tensor, Tensor]:
         """Each channel's mean and mean square over the image."""
         maps = _by_channel(layer, values, self.image_axis).float()
-        return maps.mean((2, 3)), (maps * maps).mean((2, 3))
+        return _mean_over_pixels(maps), _mean_over_pixels(maps * maps)
+
+
+def _mean_over_pixels(maps: Tensor) -> Tensor:
+    if not torch.compiler.is_exporting():
+        return maps.mean((2, 3))
+    # onnxruntime pools in its convolutions' own layout. For a mean it reorders the maps first, at twice the cost.
+    shape = (*maps.shape[:2], 1, 1)
+    return torch.onnx.ops.symbolic("GlobalAveragePool", (maps,), dtype=maps.dtype, shape=shape).flatten(1)
 
 
 @torch.no_grad()
@@ -224,8 +234,8 @@ def _possible_hooks(backbone: Backbone, probe: Tensor) -> list[Hook]:
             read.setdefault(id(given), (names[layer], axis, _by_channel(layer, given, axis)))
     spatial = [(name, axis, maps) for name, axis, maps in read.values() if maps[0, 0].numel() > 1]
     # The first layer reads the pixels themselves. Those, or mere vectors, serve only where there is nothing else.
-    usable = spatial[1:] or read.values()
-    return [Hook(position, name, axis, maps.shape[1]) for position, (name, axis, maps) in enumerate(usable)]
+    usable = enumerate(spatial[1:] or read.values())
+    return [Hook(position, name, axis, maps.shape[1], len(spatial) > 1) for position, (name, axis, maps) in usable]
 
 
 def _image_axis(layer: nn.Module, values: Tensor, images: int) -> int | None:
