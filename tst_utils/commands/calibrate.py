@@ -108,7 +108,7 @@ class CalibrationInput(Protocol):
 
 def main(config: CalibrateConfig) -> None:
     if config.predictions is None:
-        gc.set_threshold(50_000)  # Imports and the export make many objects, and collecting often costs seconds.
+        gc.set_threshold(500_000)  # Imports and the export make many objects, and collecting often costs seconds.
         result = calibrate_model(config)
     elif is_main_process():  # Under a launcher, one process does it.
         result = calibrate(config, PredictionInput, ALONE)
