@@ -50,7 +50,8 @@ $(OLDEST)/.installed: pyproject.toml requirements.txt
 
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/pytest -n 2 --dist loadfile tests/data tests/test_machine.py tests/commands/test_paper.py \
-		tests/training/test_distributed.py tests/training/test_checkpoints.py tests/cli/test_shutdown.py tests/test_notebook.py
+		tests/training/test_distributed.py tests/training/test_checkpoints.py tests/cli/test_shutdown.py tests/test_notebook.py \
+		tests/commands/test_calibrate_options.py
 
 gpu-check:
 	$(GPU_PYTHON) -m benchmarks.gpu_check
