@@ -206,7 +206,8 @@ def test_a_model_is_calibrated_and_served(stored_run, tmp_path, flags):
     on_cpu = tst_utils.load(model, device="cpu").predict(answers[0]["path"])
     assert answers[0]["probabilities"] == pytest.approx(on_cpu.probabilities, abs=1e-4)
     assert answers[-1]["probabilities"] == tst_utils.load(model).predict(answers[-1]["path"]).probabilities
-    assert json.loads(run_tst("check", model, images, "--json").stdout)["accuracy"] > 60
+    new = write_class_folders(tmp_path / "new", 40, skip=40)
+    assert json.loads(run_tst("check", model, new, "--json").stdout)["accuracy"] > 60
 
 
 def test_predict_fills_the_gpu_and_decides_once_a_batch(tmp_path, monkeypatch, backbone_passes):
@@ -234,8 +235,9 @@ def test_a_model_is_served_in_the_half_precision_that_it_was_calibrated_in(store
         "calibrate", "--model", stored_run, "--data", images, "--latent-dims", "--precision", "fp16", "--out", model
     )
     backbone_passes.clear()
+    new = write_class_folders(tmp_path / "new", 100, skip=100)
     with torch.nn.modules.module.register_module_forward_hook(lambda _, __, output: seen.add(output.dtype)):
-        assert json.loads(run_tst("check", model, images, "--json").stdout)["accuracy"] > 60
+        assert json.loads(run_tst("check", model, new, "--json").stdout)["accuracy"] > 60
     assert torch.float16 in seen
     assert len(backbone_passes) == math.ceil(300 / backbone_passes[0])
 
