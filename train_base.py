@@ -22,6 +22,7 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
@@ -31,10 +32,10 @@ from torch.optim import Optimizer
 from torch.utils.tensorboard import SummaryWriter
 
 from tst_utils.console import progress, say, show
-from tst_utils.data.batches import Batches, draw_augmentation
+from tst_utils.data.batches import Batches
 from tst_utils.data.splits import DatasetLoader, fitted_classes
 from tst_utils.errors import TstError
-from tst_utils.models.backbone import Backbone
+from tst_utils.models.backbone import Backbone, ForLoss
 from tst_utils.models.build import new_backbone
 from tst_utils.models.devices import autocast, seed_generators
 from tst_utils.models.losses import Loss, load_loss
@@ -43,6 +44,7 @@ from tst_utils.storage.tensors import Tensors, load_tensors, load_weights, snaps
 from tst_utils.training.base_run import begin_run, find_earlier_run, finish_run, is_already_trained
 from tst_utils.training.checkpoint import BestEpoch, CheckpointSchedule, restore_checkpoint, save_checkpoint
 from tst_utils.training.compiling import EAGER, CompileMode
+from tst_utils.training.epoch import Epochs, even_parts
 from tst_utils.training.recipe import learning_rate, make_optimizer, say_expected_time
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import training_splits
@@ -86,9 +88,9 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
         raise TstError(f"{config.dataset} has a single class, '{classes[0]}'. A classifier needs at least two.")
 
     # Model
-    loss_function = load_loss(config.loss, len(classes), device, config.label_smoothing)
     torch.manual_seed(derive_seed(config.seed, "initial weights"))
     backbone = new_backbone(config, classes, runtime).place(device)
+    loss_function = load_loss(config.loss, backbone.width, len(classes), device, config.label_smoothing)
     if config.init_weights and not earlier:
         load_weights(backbone.network, load_tensors(config.init_weights), config.init_weights)
     weight_bytes = sum(tensor.nbytes for tensor in backbone.state_dict().values())
@@ -102,11 +104,14 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
         Batches(images, backbone.preprocessing, runtime.home_for(images.store.nbytes), device)
         for images in (splits.sets["train"], splits.sets["val"])
     )
-    steps = math.ceil(len(train_set) / recipe.batch_size)  # Of an epoch.
+    epochs = Epochs(config, train_set, loss_function, runtime)
+    steps = epochs.steps  # Of an epoch.
     say(
         f"{config.model} on {config.dataset}: {len(train_set):,} training and {len(val_set):,} validation images, "
         f"{precision} on {runtime.world} x {runtime.device_name}."
     )
+    if loss_function.reads_batch and (parts_of_batch := runtime.world * config.grad_accum) > 1:
+        say(f"Your loss sees each batch of {recipe.batch_size} images in {parts_of_batch} parts, one at a time.")
 
     # Accelerate, the optimizer, and the checkpoint to go on from
     AcceleratorState._reset_state()  # It keeps one precision for a process's life, and a study trains many bases.
@@ -117,15 +122,15 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
         kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=has_spare_parameters)],
     )
     optimizer = make_optimizer(backbone, recipe, precision)
-    state = TrainingState(run, backbone, optimizer, accelerator.scaler, runtime, Meter(len(train_set)))
+    state = TrainingState(run, backbone, optimizer, accelerator.scaler, runtime, Meter(epochs.images))
     if run.checkpoint.exists():
         state.resume()
         within = f" and {state.step} of the next one's {steps} steps" if state.step else ""
         say(f"Going on from epoch {state.epoch}{within}.")
     say_expected_time(config, backbone, splits, state.epoch, precision, runtime)
 
-    # The step. The container takes Accelerate's wrappers, which leaves the backbone itself plain.
-    model, optimizer = accelerator.prepare(nn.Sequential(backbone), optimizer)
+    # The step
+    model, optimizer = accelerator.prepare(ForLoss(backbone, loss_function.reads_features), optimizer)
     model = compile_mode.for_model(model)
     update = partial(train_step, accelerator, model, optimizer, loss_function, config.grad_accum)
     run_step = compile_mode.for_step(update, optimizer)
@@ -147,8 +152,8 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
         CheckpointSchedule(state.save, config.checkpoint_minutes, runtime) as checkpoints,
     ):
         for epoch in range(state.epoch, recipe.epochs):
-            started, images_left = time.perf_counter(), len(train_set) - state.step * recipe.batch_size
-            batches, augmentation = draw_epoch(config, train_set, epoch)
+            started, images_left = time.perf_counter(), epochs.images - state.step * epochs.batch_size
+            epochs.draw(epoch)
             rates = [learning_rate(recipe, (epoch * steps + step) / (recipe.epochs * steps)) for step in range(steps)]
             device_rates = torch.tensor(rates, device=device)
 
@@ -156,11 +161,10 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
             for step in range(state.step, steps):
                 seed = derive_seed(config.seed, "dropout", epoch * steps + step, runtime.rank)
                 seed_generators(seed, runtime.on_gpu)
-                rows, loss_factor = own_share(batches[step], runtime)
-                pixels, labels = train_set.take(rows, augmentation)
-                logits, losses = run_step(pixels, labels, loss_factor, device_rates[step])
+                batch, loss_factor = epochs.own_share(step)
+                logits, losses = run_step(*batch, loss_factor, device_rates[step])
                 if loss_factor:
-                    state.meter.add(logits, labels, loss=losses)
+                    state.meter.add(logits, batch.labels, loss=losses)
                 state.step = step + 1
                 bar.advance()
                 if state.step < steps:
@@ -191,10 +195,12 @@ def train_step(
     grad_accum: int,
     pixels: Tensor,
     labels: Tensor,
+    blended_labels: Tensor | None,
+    blended_share: Tensor | None,
     loss_factor: float,
     lr: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """One update, from this process's share of a batch. Returns each image's logits and loss.
+    """One update, from this process's share of a `Batch`. Returns each image's logits and loss.
 
     `loss_factor` is the number of processes over the size of the whole batch. Accelerate applies autocast and the fp16
     scaler.
@@ -202,12 +208,13 @@ def train_step(
     --compile may replay this as a CUDA graph, which skips the Python. So what changes between steps must be a tensor:
     a number that Python or NumPy draws here would be drawn once.
     """
-    pieces, all_logits, all_losses = min(grad_accum, len(labels)), [], []
-    batch = zip(pixels.tensor_split(pieces), labels.tensor_split(pieces), strict=True)
-    for piece, (inputs, targets) in enumerate(batch):
-        with accelerator.no_sync(model) if piece < pieces - 1 else nullcontext():
-            logits = model(inputs)
-            losses = loss_function(logits, targets)
+    pieces, all_logits, all_losses = even_parts(len(labels), grad_accum, loss_function.set_size), [], []
+    for rows in pieces:
+        with nullcontext() if rows is pieces[-1] else accelerator.no_sync(model):
+            logits, features = model(pixels[rows])
+            losses = loss_function(logits, labels[rows], features)
+            if blended_labels is not None and blended_share is not None:
+                losses = losses.lerp(loss_function(logits, blended_labels[rows], features), blended_share)
             accelerator.backward(losses.sum() * loss_factor)
         all_logits.append(logits.detach())
         all_losses.append(losses.detach())
@@ -216,24 +223,6 @@ def train_step(
     optimizer.step()
     optimizer.zero_grad()
     return torch.cat(all_logits), torch.cat(all_losses)
-
-
-def draw_epoch(config: BaseConfig, train_set: Batches, epoch: int) -> tuple[tuple[Tensor, ...], Tensor | None]:
-    """The rows of each batch, and each image's random crop and flip. Both follow from the seed and the epoch."""
-    shuffler = torch.Generator().manual_seed(derive_seed(config.seed, "order", epoch))
-    order = torch.randperm(len(train_set), generator=shuffler).to(train_set.home)
-    augmentation = None
-    if config.augmented:
-        augmentation = draw_augmentation(len(train_set), config.seed, epoch).to(train_set.home)
-    return order.split(config.full_recipe.batch_size), augmentation
-
-
-def own_share(batch: Tensor, runtime: Runtime) -> tuple[Tensor, float]:
-    """This process's rows of a batch, and the factor that makes their summed loss part of the batch's mean."""
-    rows = batch.tensor_split(runtime.world)[runtime.rank]
-    if not len(rows):  # It must still join the exchange of gradients, so it runs other rows with a factor of 0.
-        return batch[:2], 0.0
-    return rows, runtime.world / len(batch)  # `world` undoes the averaging over processes.
 
 
 @torch.no_grad()
@@ -246,11 +235,13 @@ def validate(
         broadcast(buffer)  # Each process has its own BatchNorm statistics, and the first one's are stored.
     meter = Meter(len(val_set))
     size = math.ceil(config.full_recipe.batch_size / (runtime.world * config.grad_accum))
-    for batch in runtime.share(torch.arange(len(val_set), device=val_set.home).split(size)):
+    model, loss_function = ForLoss(backbone, loss_function.reads_features), loss_function.for_validation()
+    order = loss_function.validation_order(len(val_set))
+    for batch in runtime.share(np.split(order, range(size, len(order), size))):
         pixels, labels = val_set.take(batch)
         with autocast(runtime.device, precision):
-            logits = backbone(pixels)
-        meter.add(logits, labels, loss=loss_function(logits, labels))
+            logits, features = model(pixels)
+        meter.add(logits, labels, loss=loss_function(logits, labels, features))
     return meter.figures(runtime)[0]
 
 

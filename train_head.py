@@ -32,13 +32,12 @@ from torch.utils.tensorboard import SummaryWriter
 
 from tst_utils.config.names import format_seeds
 from tst_utils.console import progress, say, show, warn
-from tst_utils.data.feature_set import FeatureSet, chunk_rows
+from tst_utils.data.feature_set import CHUNK_IMAGES, FeatureSet
 from tst_utils.errors import TstError, some
-from tst_utils.models.devices import CPU, to_device
+from tst_utils.models.devices import to_device
 from tst_utils.models.heads import HeadShape, HeadStack, Objective, head_class, seeded_generators
-from tst_utils.models.losses import load_loss
 from tst_utils.plugins import Trust
-from tst_utils.storage.files import remove_partial_files, require_disk, writing
+from tst_utils.storage.files import derive_seed, remove_partial_files, require_disk, writing
 from tst_utils.storage.tensors import save_tensors, send
 from tst_utils.training.checkpoint import (
     STORED_BYTES_A_PARAMETER,
@@ -92,8 +91,7 @@ def train_head(config: HeadConfig, runtime: Runtime, trust: Trust) -> StoredHead
 
 def try_head(config: HeadConfig, features: int, classes: int, runtime: Runtime) -> None:
     """Run a user's head and loss on made-up input, so that a mistake in them shows before anything is changed."""
-    load_loss(config.loss, classes, runtime.device)
-    HeadShape.of(config, features, classes).build([0])
+    HeadShape.of(config, features, classes).load_loss(config.loss, runtime.device)
 
 
 def train(config: HeadConfig, run: Run, runtime: Runtime, trust: Trust) -> StoredHead:
@@ -177,17 +175,18 @@ def epochs(trainer: HeadTrainer, compile_mode: CompileMode = EAGER) -> Iterator[
 def train_epoch(trainer: HeadTrainer, step: Callable[..., Objective]) -> list[Figures]:
     """One pass over the epoch's view, in which each seed has its own order and noise."""
     started, config, device = time.perf_counter(), trainer.config, trainer.device
-    features, labels = trainer.tensors(trainer.views[trainer.epoch % len(trainer.views)])
-    shufflers = seeded_generators(trainer.seeds, CPU, "order", trainer.epoch)
-    orders = torch.stack([torch.randperm(len(labels), generator=shuffler) for shuffler in shufflers])
-    generators, meter = seeded_generators(trainer.seeds, device, "noise", trainer.epoch), Meter(len(labels))
-    for batch in orders.to(labels.device).split(config.batch, dim=1):  # Of (seeds, images)
+    view, loss = trainer.views[trainer.epoch % len(trainer.views)], trainer.loss
+    features, labels = trainer.tensors(view)
+    seeds = [derive_seed(seed, "order", trainer.epoch) for seed in trainer.seeds]
+    orders = torch.stack([loss.draw_order(view.labels, seed) for seed in seeds])
+    generators, meter = seeded_generators(trainer.seeds, device, "noise", trainer.epoch), Meter(orders.shape[1])
+    for batch in orders.to(labels.device).split(loss.in_whole_sets(config.batch), dim=1):  # Of (seeds, images)
         inputs = send(features.index_select(0, batch.flatten()).unflatten(0, batch.shape), device)
         targets = send(labels.take(batch), device)
         result = step(inputs, targets, trainer.stack.draw_noise(generators, config.train_samples, batch.shape[1]))
         meter.add(result.logits, targets, loss=result.loss, **result.logged)
     figures = meter.figures()
-    return [own | {"images_per_second": len(labels) / (time.perf_counter() - started)} for own in figures]
+    return [own | {"images_per_second": meter.images / (time.perf_counter() - started)} for own in figures]
 
 
 def train_step(
@@ -208,14 +207,15 @@ def train_step(
 @torch.no_grad()
 def validate(trainer: HeadTrainer) -> list[Figures]:
     """Each seed's figures on the validation set."""
-    config, device = trainer.config, trainer.device
+    config, device, loss = trainer.config, trainer.device, trainer.loss.for_validation()
     features, labels = trainer.tensors(trainer.val)
+    order = send(torch.from_numpy(loss.validation_order(len(labels))), labels.device)
     # The same noise in every epoch, so that luck does not choose between epochs.
     generators, meter = seeded_generators(trainer.seeds, device, "validation noise"), Meter(len(labels))
-    for rows in chunk_rows(len(labels)):
+    for rows in order.split(config.batch if loss.reads_batch else CHUNK_IMAGES):
         inputs, targets = send(features[rows], device), send(labels[None, rows], device)
         noise = trainer.stack.draw_noise(generators, config.train_samples, len(inputs))
-        result = trainer.stack.objective(inputs, targets, trainer.loss, config, noise)
+        result = trainer.stack.objective(inputs, targets, loss, config, noise)
         meter.add(result.logits, targets, loss=result.loss, **result.logged)
     return meter.figures()
 
@@ -234,7 +234,7 @@ class HeadTrainer:
     ) -> None:
         self.config, self.seeds, self.views, self.val = config, tuple(seeds), views, val
         self.runtime, self.device = runtime, runtime.device
-        self.loss = load_loss(config.loss, shape.classes, self.device)
+        self.loss = shape.load_loss(config.loss, self.device)
         self.stack = shape.build(seeds).to(self.device)
         self.optimizer = torch.optim.Adam(self.stack.parameters(), config.lr, fused=True)
         self.best_weights = {name: tensor.clone() for name, tensor in self.stack.stacked_weights().items()}

@@ -263,7 +263,7 @@ FIT = "    @classmethod\n    def fit(cls, data): return cls()\n"
         ("--loss", "def it(logits labels): ...", "SyntaxError"),
         ("--loss", "\nimport absent", "in line 2 of idea.py: ModuleNotFoundError"),
         ("--loss", "def it(logits): ...", "function of (logits, labels)"),
-        ("--loss", "def it(logits, labels): return logits.mean()", "one value an example"),
+        ("--loss", "def it(logits, labels): return logits.mean(0)", "one number for the batch"),
         ("--loss", "def it(logits, labels): return labels.float()", "have a gradient"),
         ("--method", "def it(features): ...", "takes (features, classes)"),
         ("--method", "def it(features, classes): return 3", "must return an nn.Module"),

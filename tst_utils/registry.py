@@ -92,12 +92,14 @@ HEADS = Registry(
         "vtst": "models.heads:VariationalHead",
     },
 )
+OKO = "oko"
 LOSSES = Registry(
     "loss",
     {
         "ce": "models.losses:cross_entropy",
         "fl": "models.losses:focal_loss",
         "fla": "models.losses:adaptive_focal_loss",
+        OKO: "models.losses:odd_one_out",
     },
 )
 BACKBONES = Registry(

@@ -10,7 +10,8 @@ from torchvision.transforms import functional
 
 from tst_utils import Preprocessing
 from tst_utils.config.names import SYNTHETIC
-from tst_utils.data.batches import ToInput, draw_augmentation
+from tst_utils.data.augment import Augmentation
+from tst_utils.data.batches import ToInput
 from tst_utils.data.corruptions import CORRUPTIONS, CorruptedSet, distorted_views
 from tst_utils.data.datasets import demo_source
 from tst_utils.data.preprocessing import Geometry
@@ -19,9 +20,9 @@ MEAN, STD, CPU = (0.5, 0.4, 0.3), (0.2, 0.25, 0.3), torch.device("cpu")
 
 
 def test_batched_augmentation_equals_torchvision_image_by_image():
-    images, draws = random_images(40)[:, :, :24].copy(), draw_augmentation(40, "test")
+    images, draws = random_images(40)[:, :, :24].copy(), Augmentation.draw("on", 40, "test")
     expected = []
-    for pixels, (top, left, flip) in zip(images, draws.tolist(), strict=True):
+    for pixels, (top, left, flip) in zip(images, draws.crops.tolist(), strict=True):
         image = functional.crop(functional.pad(Image.fromarray(pixels), 4), top, left, 32, 24)
         expected.append(
             functional.normalize(functional.to_tensor(functional.hflip(image) if flip else image), MEAN, STD)
@@ -32,10 +33,10 @@ def test_batched_augmentation_equals_torchvision_image_by_image():
 
 
 def test_draws_cover_every_crop_and_flip_and_differ_by_purpose():
-    draws = draw_augmentation(5000, "one")
-    assert len(draws.unique(dim=0)) == 9 * 9 * 2
-    assert torch.equal(draws, draw_augmentation(5000, "one"))
-    assert not torch.equal(draws, draw_augmentation(5000, "two"))
+    crops, again, others = (Augmentation.draw("on", 5000, purpose).crops for purpose in ("one", "one", "two"))
+    assert len(np.unique(crops, axis=0)) == 9 * 9 * 2
+    assert np.array_equal(crops, again)
+    assert not np.array_equal(crops, others)
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])

@@ -67,9 +67,10 @@ def test_checkpoints_go_by_elapsed_time(tmp_path, saved, monkeypatch):
     assert saved == [(1, 0), (2, 1), (3, 2), (4, 3), (5, 0)]
 
 
-def test_a_run_with_dropout_and_batch_norm_goes_on_exactly_from_any_step(tmp_path, monkeypatch):
+@pytest.mark.parametrize("method", ["--mixup 0.4 --augment augmix", "--loss oko --augment trivial"])
+def test_a_run_with_dropout_and_batch_norm_goes_on_exactly_from_any_step(tmp_path, monkeypatch, method):
     (tmp_path / "noisy.py").write_text(NOISY_NETWORK)
-    words = *BASE, "--model", f"py:{tmp_path}/noisy.py:network"
+    words = *BASE, *method.split(), "--model", f"py:{tmp_path}/noisy.py:network"
     run_tst(*words, "--out", tmp_path / "unbroken")
     after_calls(monkeypatch, train_base, "train_step", (2, 3, 8, 13), terminate)
     for place in ((0, 2), (0, 3), (2, 0), (3, 1)):
@@ -93,7 +94,11 @@ def test_a_stop_within_the_first_epoch_leaves_the_folder_open_to_other_settings(
 
 def test_weights_that_are_not_finite_never_replace_a_checkpoint(tmp_path, monkeypatch):
     after_calls(
-        monkeypatch, train_base, "train_step", (6,), lambda given: given[1][0].classifier.bias.data.fill_(torch.nan)
+        monkeypatch,
+        train_base,
+        "train_step",
+        (6,),
+        lambda given: given[1].backbone.classifier.bias.data.fill_(torch.nan),
     )
     monkeypatch.setattr(CheckpointSchedule, "is_due", True)
     assert "no longer finite in epoch 2" in refusal(*BASE, "--out", tmp_path)

@@ -7,7 +7,8 @@ import torch
 from helpers import random_images
 
 from tst_utils import Preprocessing, TstError
-from tst_utils.data.batches import ToInput, draw_augmentation
+from tst_utils.data.augment import Augmentation
+from tst_utils.data.batches import ToInput
 from tst_utils.data.images import ImageSet
 from tst_utils.models.backbone import Backbone
 from tst_utils.models.networks import wide_resnet
@@ -34,7 +35,7 @@ def small_shards(monkeypatch):
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.05)])
 def test_stored_features_equal_a_plain_forward_pass(tmp_path, view, precision, tolerance):
     stored = FeatureStore(backbone(), tmp_path, precision, Runtime()).of(IMAGES, "", view).values
-    draws = None if view is None else draw_augmentation(50, "view", view)
+    draws = None if view is None else Augmentation.draw("on", 50, "view", view)
     plain = backbone().network[:-1](ToInput(PREPROCESSING, torch.device("cpu"))(torch.from_numpy(IMAGES.store), draws))
     np.testing.assert_allclose(stored, plain.detach(), atol=tolerance)
     assert stored.dtype == np.float32

@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tst_utils.config.stages import BaseConfig, Locations
-from tst_utils.data.batches import ToInput, draw_augmentation
+from tst_utils.data.augment import Augmentation
+from tst_utils.data.batches import ToInput
 from tst_utils.models.build import new_backbone
 from tst_utils.scripts import train_base
 from tst_utils.storage.files import derive_seed, sole_writer
@@ -55,7 +56,7 @@ def test_training_equals_a_plain_loop(tmp_path, modern):
     for epoch in range(2):
         order = torch.randperm(70, generator=torch.Generator().manual_seed(derive_seed(1, "order", epoch)))
         for batch in order.split(32):
-            logits = model(to_input(pixels[batch], draw_augmentation(70, 1, epoch)[batch]).contiguous())
+            logits = model(to_input(pixels[batch], Augmentation.draw("on", 70, 1, epoch)[batch.numpy()]).contiguous())
             optimizer.zero_grad()
             F.cross_entropy(logits, labels[batch], label_smoothing=0.1 * modern).backward()
             optimizer.step()
@@ -199,7 +200,9 @@ def test_a_damaged_checkpoint_is_named(tmp_path):
 
 def test_bf16_really_autocasts_and_keeps_float32_weights(tmp_path):
     seen = set()
-    with torch.nn.modules.module.register_module_forward_hook(lambda _, __, output: seen.add(output.dtype)):
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda _, __, output: seen.add(getattr(output, "dtype", None))
+    ):
         train(tmp_path / "bf16", "--precision", "bf16")
     train(tmp_path / "fp32", "--precision", "fp32")
     assert torch.bfloat16 in seen

@@ -129,7 +129,7 @@ def _check_methods(base: PlannedBase, runtime: Runtime) -> None:
         backbone = Run.open(base.adopted_run).load_backbone(base.trust)
     else:
         backbone = new_backbone(base.config, classes, runtime)
-        load_loss(base.config.loss, len(classes), runtime.device)
+        load_loss(base.config.loss, backbone.width, len(classes), runtime.device)
     features = backbone.classifier.in_features
     for head in base.heads:
         try_head(head, features, len(classes), runtime)

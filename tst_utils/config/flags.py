@@ -42,7 +42,7 @@ Limit = Annotated[
 SplitSeed = Annotated[Seed, Flag("Seeds the splits that the data lacks, any folds, and --limit.", DATA)]
 SkipDamaged = Annotated[bool, Flag("Leave out image files that cannot be read, instead of ending in an error.", DATA)]
 
-Loss = Annotated[str, Flag("Cross-entropy, focal or adaptive focal loss, or your function NAME(logits, labels).")]
+Loss = Annotated[str, Flag("Cross-entropy, focal, adaptive focal or OKO, or your function NAME(logits, labels).")]
 Select = Annotated[names.Criterion, Flag("Keep the epoch that is best by this figure on the validation set.")]
 Run = Annotated[Path, Flag("The run that train_base.py wrote.")]
 

@@ -14,13 +14,14 @@ from tst_utils.config.inputs import DataSettings, PixelSettings
 from tst_utils.config.options import Settings, coerce
 from tst_utils.errors import TstError
 from tst_utils.plugins import Trust
-from tst_utils.registry import BACKBONES, CALIBRATORS, HEADS, LOSSES, Registry
+from tst_utils.registry import BACKBONES, CALIBRATORS, HEADS, LOSSES, OKO, Registry
 
 DEFAULT_VIEWS = 8
 DEFAULT_BINS = 10
 DEFAULT_RESAMPLES = 1000
 
 Optimizer = Literal["adam", "sgd", "muon"]
+Augment = Literal["on", "off", "trivial", "augmix"]
 Schedule = Literal["constant", "cosine", "one-cycle", "linear"]
 
 
@@ -88,7 +89,7 @@ class BaseConfig(PixelSettings, DataSettings, FolderSettings):
     recipe: Literal["paper", "quick"] = "paper"
     """paper: 600 epochs of Adam. quick: 20 epochs of Muon on a schedule. Any other flag wins over it."""
     out: Path | None = None
-    """The run's folder. Default: runs/DATASET-MODEL-LOSS, with -quick for that recipe."""
+    """The run's folder. Default: runs/DATASET-MODEL-LOSS, and any of -trivial, -augmix, -mixup and -quick."""
     loss: flags.Loss = "ce"
     epochs: Annotated[int, Ge(0)] | None = None
     """Default: 600; quick: 20; a pretrained model: 5. With --init-weights, 0 adopts the weights as they are."""
@@ -114,8 +115,10 @@ class BaseConfig(PixelSettings, DataSettings, FolderSettings):
     """one-cycle and linear warm up, then fall to 0 along a cosine or a line. Default: constant; quick: linear."""
     label_smoothing: Annotated[float, Ge(0), Lt(1)] = 0.0
     """The share of each target that is spread over all classes."""
-    augment: Literal["auto", "on", "off"] = "auto"
-    """Pad, crop and flip. auto: on for CIFAR, off for other data."""
+    augment: Literal["auto", Augment] = "auto"
+    """on: pad, crop and flip. trivial and augmix: those, then TrivialAugment or AugMix. auto: on only for CIFAR."""
+    mixup: NonNegative = 0.0
+    """Blend pairs of images and their losses, by a share from Beta(this, this). 0.2 is usual."""
     bn_momentum: Rate | None = None
     """BatchNorm momentum of a WRN. Default: 0.01, which lags in a short run; quick: 0.1."""
     image_size: Annotated[int, Ge(8)] | None = None
@@ -133,6 +136,8 @@ class BaseConfig(PixelSettings, DataSettings, FolderSettings):
         LOSSES.check(self.loss)
         if self.label_smoothing and LOSSES.reference(self.loss):
             raise TstError("--label-smoothing applies to the built-in losses. Smooth the labels inside your own.")
+        if self.mixup and self.loss == OKO:
+            raise TstError("--loss oko needs sets of images of one class, and --mixup blends classes. Choose one.")
         if self.recipe == "quick" and self.pretrained:
             raise TstError(f"--recipe quick trains from scratch, and would wreck the weights of {self.model}. Drop it.")
         changes_muon = self.optimizer is not None and (self.optimizer == "muon") != (self.recipe == "quick")
@@ -164,22 +169,29 @@ class BaseConfig(PixelSettings, DataSettings, FolderSettings):
         return self.full_recipe.epochs
 
     @property
+    def augmentation(self) -> Augment:
+        if self.augment != "auto":
+            return self.augment
+        return "on" if self.dataset in ("cifar10", "cifar100") else "off"
+
+    @property
     def augmented(self) -> bool:
-        return self.dataset in ("cifar10", "cifar100") if self.augment == "auto" else self.augment == "on"
+        return self.augmentation != "off"
 
     @property
     def folder(self) -> Path:
         model = Path(BACKBONES.label(self.model).replace(":", "/")).name
-        recipe = "" if self.recipe == "paper" else f"-{self.recipe}"
-        return self.out or Path("runs") / f"{Path(self.dataset).name}-{model}-{LOSSES.label(self.loss)}{recipe}"
+        extras = [self.augment, "mixup" if self.mixup else "", self.recipe]
+        shown = [extra for extra in extras if extra in ("trivial", "augmix", "mixup", "quick")]
+        return self.out or Path("runs") / "-".join([Path(self.dataset).name, model, LOSSES.label(self.loss), *shown])
 
     def resolved(self) -> "BaseConfig":
         """These settings, with every default that depends on another one written out."""
-        augment: Literal["on", "off"] = "on" if self.augmented else "off"
         images = self.images and names.locate_images(self.images, Path(self.dataset))
         init_matters = self.init_weights is None and (self.model == "resnet50" or names.wrn_shape(self.model))
         init = (self.init or "paper") if init_matters else None
-        return replace(self, **vars(self.full_recipe), init=init, augment=augment, out=self.folder, images=images)
+        recipe = vars(self.full_recipe)
+        return replace(self, **recipe, init=init, augment=self.augmentation, out=self.folder, images=images)
 
 
 @dataclass(frozen=True, kw_only=True)

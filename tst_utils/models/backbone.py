@@ -60,6 +60,10 @@ class Backbone(nn.Module):
         return self.interface.logits(self.interface.scores(self.network, pixels))
 
     def _features(self, pixels: Tensor) -> Tensor:
+        return self.logits_and_features(pixels)[1]
+
+    def logits_and_features(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """Both from one pass, without the mirror image."""
         seen: list[Tensor] = []
         moments: list[tuple[Tensor, Tensor]] = []
         layers, hook_of = self.layers, {self.network.get_submodule(hook.layer): hook for hook in self.hooks}
@@ -69,9 +73,9 @@ class Backbone(nn.Module):
         ):
             logits = self._logits(pixels.contiguous() if self._needs_contiguous else pixels)
         if not layers:
-            return logits
+            return logits, logits
         statistics = [means for means, _ in moments] + [squares for _, squares in moments]
-        return torch.cat(seen[-len(layers) :] + statistics, 1)
+        return logits, torch.cat(seen[-len(layers) :] + statistics, 1)
 
     @property
     def has_features(self) -> bool:
@@ -189,6 +193,17 @@ class Backbone(nn.Module):
         except Exception:
             return False
         return torch.allclose(logits, self(self._probe()), 1e-3, 1e-4)
+
+
+class ForLoss(nn.Module):
+    """A backbone that gives what a loss reads. It also takes Accelerate's wrappers, which leaves the backbone plain."""
+
+    def __init__(self, backbone: Backbone, with_features: bool) -> None:
+        super().__init__()
+        self.backbone, self._with_features = backbone, with_features
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
+        return self.backbone.logits_and_features(pixels) if self._with_features else (self.backbone(pixels), None)
 
 
 class Hook(NamedTuple):

@@ -20,7 +20,8 @@ from tst_utils.console import warn
 from tst_utils.errors import TstError
 from tst_utils.machine import processor_name
 from tst_utils.models.devices import CPU, seeded_randomness
-from tst_utils.models.losses import Loss
+from tst_utils.models.losses import Loss, load_loss
+from tst_utils.models.probing import watching
 from tst_utils.plugins import PROBE_IMAGES, blaming, takes
 from tst_utils.registry import HEADS
 from tst_utils.storage.files import derive_seed
@@ -73,6 +74,13 @@ class HeadShape:
         with torch.device("cpu" if HEADS.reference(self.method) else "meta"):
             return sum(parameter.numel() for parameter in self.build([0]).parameters())
 
+    def load_loss(self, name: str, device: torch.device) -> Loss:
+        """The loss for this head. One that reads features gets what the head's last layer reads."""
+        width = _encoder_widths(self)[-1]
+        if HEADS.reference(self.method):
+            width = self.build([0]).logits_and_latent(torch.zeros(PROBE_IMAGES, self.features))[1].shape[-1]
+        return load_loss(name, width, self.classes, device)
+
     @property
     def group_size(self) -> int:
         """How many seeds run as one model."""
@@ -121,8 +129,16 @@ class HeadStack(nn.Module, ABC):
     def objective(
         self, features: Tensor, labels: Tensor, loss: Loss, config: HeadConfig, noise: Tensor | None
     ) -> Objective:
-        logits = self(features)
-        return Objective(loss(logits, labels), logits)
+        logits, z = self.logits_and_latent(features) if loss.reads_features else (self(features), None)
+        return Objective(loss(logits, labels, z), logits)
+
+    def logits_and_latent(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits, and what the last linear layer made them of. A head without one has only its own input."""
+        inputs = [features.expand(len(self.seeds), -1, -1)]
+        layers = [layer for layer in self.modules() if isinstance(layer, nn.Linear | StackedLinear)]
+        with watching(layers, lambda _, given, __: inputs.append(given[0])):
+            logits = self(features)
+        return logits, inputs[-1].reshape(*logits.shape[:-1], -1)  # A user's head trains one seed at a time.
 
     def training_epoch(self, epoch: int) -> AbstractContextManager[None]:
         """The context in which an epoch trains."""
@@ -227,7 +243,7 @@ class VariationalHead(HeadStack):
         mean, log_variance = self._encode(features)
         log_total, samples = None, 0
         for block in noise:
-            log_sum = _log_summed_softmax(self._classify(mean, log_variance, block), 1)
+            log_sum = _log_summed_softmax(self._sample(mean, log_variance, block)[0], 1)
             log_total = log_sum if log_total is None else torch.logaddexp(log_total, log_sum)
             samples += block.shape[1]
         assert log_total is not None, "V-TST needs noise"
@@ -239,8 +255,8 @@ class VariationalHead(HeadStack):
     ) -> Objective:
         assert noise is not None, "V-TST needs noise"
         mean, log_variance = self._encode(features)
-        logits = self._classify(mean, log_variance, noise)
-        data_loss = loss(logits, labels.unsqueeze(1)).mean(1)
+        logits, z = self._sample(mean, log_variance, noise)
+        data_loss = loss(logits, labels.unsqueeze(1), z).mean(1)
         kl = kl_per_dimension(mean, log_variance)
         prediction = logits[:, 0] if config.train_samples == 1 else average_softmax(logits.detach(), 1)
         logged = {"kl": kl, "variance": log_variance.detach().exp().mean(-1)}
@@ -252,10 +268,10 @@ class VariationalHead(HeadStack):
         log_variance = F.logsigmoid(self.variance(features))
         return self.mean(features), log_variance
 
-    def _classify(self, mean: Tensor, log_variance: Tensor, noise: Tensor) -> Tensor:
-        """Logits of (seeds, samples, images, classes)."""
+    def _sample(self, mean: Tensor, log_variance: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits of (seeds, samples, images, classes), and the samples of z behind them."""
         z = torch.addcmul(mean.unsqueeze(1), (0.5 * log_variance).exp().unsqueeze(1), noise)
-        return self.classifier(z.flatten(1, 2)).unflatten(1, (z.shape[1], -1))
+        return self.classifier(z.flatten(1, 2)).unflatten(1, (z.shape[1], -1)), z
 
 
 def kl_per_dimension(mean: Tensor, log_variance: Tensor) -> Tensor:

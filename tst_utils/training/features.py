@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from tst_utils.config.options import flag
 from tst_utils.config.stages import EvalConfig, HeadConfig
 from tst_utils.console import Notes, progress
-from tst_utils.data.batches import ToInput, draw_augmentation
+from tst_utils.data.augment import Augmentation
+from tst_utils.data.batches import ToInput
 from tst_utils.data.corruptions import VIEWS, CorruptedSet, distorted_views
 from tst_utils.data.datasets import DATASETS
 from tst_utils.data.feature_set import FeatureSet, chunk_rows
@@ -44,8 +45,9 @@ BN_BATCH_IMAGES = (256, 32)
 class FeatureStore:
     """A backbone's features of sets of images, cached under a digest of all that they depend on."""
 
-    def __init__(self, backbone: Backbone, cache: Path, precision: str, runtime: Runtime) -> None:
-        self.runtime = runtime
+    def __init__(self, backbone: Backbone, cache: Path, precision: str, runtime: Runtime, augment: str = "on") -> None:
+        """`augment` is the kind of augmentation that its views have."""
+        self.runtime, self._augment = runtime, augment
         self.backbone = backbone.place(runtime.device).eval()
         self._folder, self._precision = cache / "features", precision
         self._to_input = ToInput(backbone.preprocessing, runtime.device)
@@ -111,14 +113,14 @@ class FeatureStore:
         require_disk(self._folder, 4 * rows * columns, "Storing features")
 
     def with_backbone(self, backbone: Backbone) -> "FeatureStore":
-        return FeatureStore(backbone, self._folder.parent, self._precision, self.runtime)
+        return FeatureStore(backbone, self._folder.parent, self._precision, self.runtime, self._augment)
 
     @cached_property
     def hooked(self) -> "FeatureStore":
         """The store whose features also hold the statistics of the backbone's early layers."""
         return self.with_backbone(self.backbone.with_hooks())
 
-    def with_fresh_batch_norm(self, train: ImageSet, augmented: bool, file: Path) -> "FeatureStore":
+    def with_fresh_batch_norm(self, train: ImageSet, file: Path) -> "FeatureStore":
         """A store for this backbone with BatchNorm statistics re-estimated on `train`, which `file` keeps."""
         if not any(isinstance(layer, nn.BatchNorm2d) for layer in self.backbone.modules()):
             raise TstError("--reestimate-bn needs a backbone with BatchNorm layers, and this one has none.")
@@ -136,7 +138,7 @@ class FeatureStore:
                 layer.train()
             order = np.random.default_rng(derive_seed("batch norm")).permutation(len(train))
             for batch in np.array_split(order, math.ceil(len(train) / self._scaled(BN_BATCH_IMAGES))):
-                draws = draw_augmentation(len(batch), "batch norm", int(batch[0])) if augmented else None
+                draws = self._draw(len(batch), "batch norm", int(batch[0]))
                 pixels = self._input(train.subset(batch).read(0, len(batch)), draws)
                 with autocast(self.runtime.device, self._precision):
                     backbone(pixels)
@@ -161,12 +163,16 @@ class FeatureStore:
         return min(max(CPU_BATCH_BYTES // self.backbone.largest_activation_bytes(), 8), most)
 
     def _path(self, images: ImageSet, view: int | None) -> Path:
-        return self._folder / f"{digest(FEATURES_VERSION, self._model_key, images.digest, view)}.npy"
+        policy = [] if view is None or self._augment == "on" else [self._augment]
+        return self._folder / f"{digest(FEATURES_VERSION, self._model_key, images.digest, view, *policy)}.npy"
+
+    def _draw(self, images: int, *purpose: str | int) -> Augmentation | None:
+        return None if self._augment == "off" else Augmentation.draw(self._augment, images, *purpose)
 
     def _extract_and_store(self, images: ImageSet, label: str, view: int | None) -> np.ndarray:
         """Extract in shards, which the processes share out and which outlive a kill, and then join them."""
         runtime, path = self.runtime, self._path(images, view)
-        draws = None if view is None else draw_augmentation(len(images), "view", view)
+        draws = None if view is None else self._draw(len(images), "view", view)
         size = min(self._scaled(SHARD_IMAGES), math.ceil(len(images) / runtime.world))
         spans = [range(start, min(start + size, len(images))) for start in range(0, len(images), size)]
         shards = {span: path.with_suffix(f".{span.start}-{span.stop}.shard") for span in spans}
@@ -190,12 +196,11 @@ class FeatureStore:
             file.unlink(missing_ok=True)
         return values
 
-    def _input(self, pixels: np.ndarray, draws: Tensor | None) -> Tensor:
-        device = self.runtime.device
-        return self._to_input(to_device(pixels, device), None if draws is None else draws.to(device))
+    def _input(self, pixels: np.ndarray, draws: Augmentation | None) -> Tensor:
+        return self._to_input(to_device(pixels, self.runtime.device), draws)
 
     def _extract(
-        self, images: ImageSet, span: range, draws: Tensor | None, advance: Callable[[int], None] = lambda _: None
+        self, images: ImageSet, span: range, draws: Augmentation | None, advance: Callable[[int], None] = lambda _: None
     ) -> Iterator[np.ndarray]:
         """The features of a span of the images, a batch at a time. The batch is halved while memory is short."""
         start = span.start
@@ -251,7 +256,7 @@ class LoadedRun:
             self.splits = self._grouped
         elif run.config.dataset not in DATASETS or run.config.init_weights:
             self.splits = without_copies(run, self.splits, self.notes.warn)
-        self._plain = FeatureStore(self.backbone, self.loader.cache, self.precision, runtime)
+        self._plain = FeatureStore(self.backbone, self.loader.cache, self.precision, runtime, run.config.augmentation)
 
     @cached_property
     def _grouped(self) -> Splits:
@@ -274,5 +279,4 @@ class LoadedRun:
 
     @cached_property
     def _reestimated(self) -> FeatureStore:
-        train, file = self.splits.sets["train"], self.run.batch_norm_statistics
-        return self._plain.with_fresh_batch_norm(train, self.run.config.augmented, file)
+        return self._plain.with_fresh_batch_norm(self.splits.sets["train"], self.run.batch_norm_statistics)
