@@ -12,16 +12,10 @@ if __name__ == "__main__":
 elif __name__ == "evaluate":
     import_evaluate()  # `import evaluate` found this script, but it means Hugging Face's library.
 
-from pathlib import Path
-
-import numpy as np
-from PIL import Image
-from torch.utils.tensorboard import SummaryWriter
-from torch.utils.tensorboard.summary import hparams
 
 from tst_utils.calibrators.base import LastLayer, calibrator_class, weights_of
-from tst_utils.config.names import printable
 from tst_utils.console import Notes, descriptions_in, show, warn
+from tst_utils.dashboard import log_evaluation
 from tst_utils.data.images import ImageSet
 from tst_utils.decisions.ood import fit_ood_scores
 from tst_utils.errors import TstError
@@ -31,12 +25,11 @@ from tst_utils.evaluation.scoring import EvaluationSets, save_predictions, score
 from tst_utils.evaluation.shift_and_ood import load_ood, load_shift
 from tst_utils.plugins import Trust
 from tst_utils.registry import BASE_MODEL, CALIBRATORS
-from tst_utils.report.figures import SHIFT_FIGURES
 from tst_utils.report.html import check_replaceable, write_page
 from tst_utils.report.pages import run_page
 from tst_utils.report.tables import headline_tables
 from tst_utils.report.verdict import verdict
-from tst_utils.storage.files import remove, remove_partial_files, writing
+from tst_utils.storage.files import remove_partial_files, writing
 from tst_utils.storage.ownership import REPORT_MARKER, check_made_by_report
 from tst_utils.training.features import LoadedRun
 from tst_utils.training.run import Run
@@ -147,7 +140,7 @@ def write_report(run: Run, evaluation: Evaluation) -> None:
     page = run_page(evaluation, training_curves(run, evaluation))
     write_results(run.folder, evaluation)
     write_page(run.folder, page)
-    log_evaluation(run.events / "evaluation", evaluation, page.sections[0].pngs_in(run.folder))
+    log_evaluation(run, "evaluation", evaluation, page.sections[0].pngs_in(run.folder))
 
 
 def training_curves(run: Run, evaluation: Evaluation) -> list[TrainingCurves]:
@@ -161,35 +154,6 @@ def training_curves(run: Run, evaluation: Evaluation) -> list[TrainingCurves]:
         if any(of_seeds := [read_curves(folder) for folder in folders]):
             found.append(TrainingCurves(model, of_seeds, row.settings["selected_epochs"]))
     return found
-
-
-def log_evaluation(folder: Path, evaluation: Evaluation, figures: list[Path]) -> None:
-    """Replace the folder's events with this evaluation's figures, metrics and hyperparameters."""
-    remove(folder)
-    is_synthetic = evaluation.shift == "synthetic"
-    with SummaryWriter(str(folder), purge_step=0) as writer:
-        for png in figures:
-            suffix = "-synthetic" if is_synthetic and png.stem in SHIFT_FIGURES else ""
-            pixels = np.asarray(Image.open(png).convert("RGB"))
-            writer.add_image(f"diagrams/{png.stem}{suffix}", pixels, 0, dataformats="HWC")
-    names = {"shift": "shift-synthetic"} if is_synthetic else {}
-    for row in evaluation.rows:
-        metrics = {
-            f"results/{names.get(data, data)}/{metric}": row.mean(data, metric)
-            for data, by_metric in row.figures.items()
-            for metric in by_metric
-            if "/" not in data and metric != "synthetic"
-        }
-        given = row.settings | {"row": row.model, "mc_samples": row.mc_samples or 0}
-        plain = {
-            name: value if isinstance(value, int | float) else printable(str(value)) for name, value in given.items()
-        }
-        with SummaryWriter(str(folder / row.label), purge_step=0) as writer:
-            # Not add_hparams: with the first of these three parts, TensorBoard lists one run's columns for all.
-            for part in hparams(plain, metrics)[1:]:
-                writer.file_writer.add_summary(part)
-            for tag, value in metrics.items():
-                writer.add_scalar(tag, value, 0)
 
 
 if __name__ == "__main__":

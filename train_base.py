@@ -32,6 +32,7 @@ from torch.optim import Optimizer
 from torch.utils.tensorboard import SummaryWriter
 
 from tst_utils.console import progress, say, show
+from tst_utils.dashboard import is_diagram_due, log_epoch, log_result
 from tst_utils.data.batches import Batches
 from tst_utils.data.splits import DatasetLoader, fitted_classes
 from tst_utils.errors import TstError
@@ -49,7 +50,7 @@ from tst_utils.training.recipe import learning_rate, make_optimizer, say_expecte
 from tst_utils.training.run import Run
 from tst_utils.training.run_images import training_splits
 from tst_utils.training.runtime import Runtime, explaining_out_of_memory
-from tst_utils.training.tracking import Figures, Meter, log_epoch
+from tst_utils.training.tracking import Figures, Meter
 
 
 def main(config: BaseConfig, runtime: Runtime) -> None:
@@ -136,7 +137,9 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
     run_step = compile_mode.for_step(update, optimizer)
 
     if recipe.epochs == 0:  # The given weights are adopted as they are.
-        state.best_epoch = BestEpoch(validation=validate(backbone, val_set, loss_function, config, precision, runtime))
+        state.best_epoch = BestEpoch(
+            validation=dict(validate(backbone, val_set, loss_function, config, precision, runtime))
+        )
         state.best_weights = snapshot(backbone.state_dict())
         state.save()
 
@@ -176,7 +179,8 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
             # Evaluate, log and save
             validation = validate(backbone, val_set, loss_function, config, precision, runtime)
             state.end_epoch(training, validation)
-            runtime.on_main(partial(log_epoch, writer, state.epoch, training, validation))
+            with_diagram = is_diagram_due(state.epoch, recipe.epochs, most=100)
+            runtime.on_main(partial(log_epoch, writer, state.epoch, training, validation, with_diagram))
             checkpoints.after_epoch(state.epoch, is_last=state.epoch == recipe.epochs)
             bar.report(
                 f"epoch {state.epoch}/{recipe.epochs}, loss {training['loss']:.4f}, val loss {validation['loss']:.4f}, "
@@ -184,7 +188,9 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
             )
 
     backbone.load_state_dict(state.best_weights)
-    return runtime.on_main(lambda: finish_run(run, backbone, state.best_epoch))
+    finished = runtime.on_main(lambda: finish_run(run, backbone, state.best_epoch))
+    runtime.on_main(lambda: log_result(finished))
+    return finished
 
 
 def train_step(

@@ -32,6 +32,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from tst_utils.config.names import format_seeds
 from tst_utils.console import progress, say, show, warn
+from tst_utils.dashboard import is_diagram_due, log_epoch
 from tst_utils.data.feature_set import CHUNK_IMAGES, FeatureSet
 from tst_utils.errors import TstError, some
 from tst_utils.models.devices import to_device
@@ -52,7 +53,7 @@ from tst_utils.training.run import Run
 from tst_utils.training.run_images import check_unchanged
 from tst_utils.training.runtime import Runtime, explaining_out_of_memory
 from tst_utils.training.stored_head import StoredHead, head_events, head_folder, head_to_continue
-from tst_utils.training.tracking import Figures, Meter, log_epoch
+from tst_utils.training.tracking import Figures, Meter
 
 
 def main(config: HeadConfig, runtime: Runtime) -> None:
@@ -149,8 +150,10 @@ def train_group(trainer: HeadTrainer, compile_mode: CompileMode, head: StoredHea
         checkpoints = stack.enter_context(CheckpointSchedule(partial(trainer.save, path), config.checkpoint_minutes))
         learning = trainer.learning  # As it was when the epoch began, so that a seed's last epoch is logged too.
         for training, validation in epochs(trainer, compile_mode):
-            for writer, *figures in itertools.compress(zip(writers, training, validation, strict=True), learning):
-                log_epoch(writer, trainer.epoch, *figures)
+            is_due = is_diagram_due(trainer.epoch, config.epoch_count, most=10)
+            for at in itertools.compress(range(len(writers)), learning):
+                # Drawing takes as long as a seed's epoch, so the first seed stands for its group.
+                log_epoch(writers[at], trainer.epoch, training[at], validation[at], with_diagram=is_due and at == 0)
             learning = trainer.learning
             checkpoints.after_epoch(trainer.epoch, is_last=trainer.finished)
             loss, accuracy, ece = (fmean(own[name] for own in validation) for name in ("loss", "accuracy", "ece"))
@@ -185,8 +188,9 @@ def train_epoch(trainer: HeadTrainer, step: Callable[..., Objective]) -> list[Fi
         targets = send(labels.take(batch), device)
         result = step(inputs, targets, trainer.stack.draw_noise(generators, config.train_samples, batch.shape[1]))
         meter.add(result.logits, targets, loss=result.loss, **result.logged)
-    figures = meter.figures()
-    return [own | {"images_per_second": meter.images / (time.perf_counter() - started)} for own in figures]
+    for own in (figures := meter.figures()):
+        own["images_per_second"] = meter.images / (time.perf_counter() - started)
+    return figures
 
 
 def train_step(

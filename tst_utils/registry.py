@@ -64,6 +64,8 @@ class Registry:
 
 BASE_MODEL, TEMPERATURE, SHIFT_TEMPERATURE = "base", "temperature", "shift-temperature"
 ENSEMBLE, FIRST_SEED = "ensemble", "first-seed"
+DEEP_ENSEMBLE = "deep-ensemble"
+"""The row of the average over a base's seeds. It spans several runs, so it is no calibrator."""
 LINEAR_PROBE = "linear-probe"
 """The row of a new classifier. It is a last layer, to which the calibrators apply as to the model's own."""
 
@@ -78,8 +80,10 @@ CALIBRATORS = Registry(
         "matrix-scaling": "calibrators.scaling:MatrixScaling",
         "matrix-scaling-loose": "calibrators.scaling:LooseMatrixScaling",
         SHIFT_TEMPERATURE: "calibrators.shift:ShiftTemperature",
+        "laplace": "calibrators.laplace:Laplace",
         FIRST_SEED: "calibrators.networks:FirstSeed",
         ENSEMBLE: "calibrators.networks:Ensemble",
+        "head-laplace": "calibrators.networks:HeadLaplace",
     },
     retired={"feature-temperature": "calibrators.retired:FeatureTemperature"},
 )

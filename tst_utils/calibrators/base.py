@@ -5,7 +5,7 @@ import inspect
 import random
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -23,10 +23,11 @@ if TYPE_CHECKING:
     from tst_utils.models.heads import HeadStack
 
 
-NEEDS = ("logits", "features", "statistics", "reference", "distorted", "head")
+NEEDS = ("logits", "features", "statistics", "reference", "training", "distorted", "head")
 MADE_UP_IMAGES_A_CLASS = 20
 WHY_LACKING = {
     "statistics": "`tst calibrate --shift-aware` serves the built-in one.",
+    "training": "It reads a run's training images, so try it with evaluate.py, and serve it with `tst export RUN`.",
     "head": "`tst calibrate --latent-dims` tries heads and their ensembles.",
 }
 
@@ -60,6 +61,8 @@ class FitData(Inputs):
     """A trained head, with all its seeds."""
     channels: tuple[int, ...] = ()
     """How many of the C channels each layer has, from the earliest on."""
+    training: Iterable[Inputs] = ()
+    """The images that the model was trained on, in batches, for one pass."""
 
 
 class Calibrator(ABC):
@@ -70,7 +73,7 @@ class Calibrator(ABC):
     """
 
     needs: ClassVar[Collection[str]] = ("logits",)
-    """What it reads: some of logits, features, statistics, reference, distorted and head."""
+    """What it reads: some of logits, features, statistics, reference, training, distorted and head."""
     meaning: ClassVar[str] = ""
     """A few plain words that a report puts after its name."""
 
@@ -272,11 +275,12 @@ class FitInputs:
     """Of the backbone's hooks, if the data and its distorted views have their statistics."""
     out_of_fold: Classifier | None = None
     """Stands in for a classifier that has learnt from these very images. It takes all their rows at once."""
+    training: Callable[[], FeatureSet] | None = None
 
     @property
     def offers(self) -> set[str]:
         further: dict[str, object] = {"reference": self.reference, "distorted": self.distorted, "head": self.head}
-        further["statistics"] = self.channels or None
+        further |= {"statistics": self.channels or None, "training": self.training}
         return inputs_offered(self.classifier) | {need for need, given in further.items() if given is not None}
 
 
@@ -350,6 +354,7 @@ def _fit_data(needs: set[str], fit_inputs: FitInputs, note: Note) -> FitData:
     classifier, channels = fit_inputs.out_of_fold or fit_inputs.classifier, fit_inputs.channels
     clean = inputs_for(needs, fit_inputs.data.values, classifier, channels)
     views = fit_inputs.distorted() if fit_inputs.distorted and "distorted" in needs else []
+    chunks = fit_inputs.training().chunks() if fit_inputs.training and "training" in needs else ()
     return FitData(
         clean.logits,
         clean.features,
@@ -361,6 +366,7 @@ def _fit_data(needs: set[str], fit_inputs: FitInputs, note: Note) -> FitData:
         head=fit_inputs.head if "head" in needs else None,
         channels=channels,
         statistics=clean.statistics,
+        training=(inputs_for(needs, chunk.values, classifier, channels) for chunk in chunks),
     )
 
 
@@ -371,6 +377,9 @@ def try_calibrator(name: str, features: int, classes: int) -> None:
     labels = np.arange(MADE_UP_IMAGES_A_CLASS * classes) % classes
     values = generator.standard_normal((len(labels), features), np.float32) + 2 * weight[labels]
     classifier = LastLayer(weight, np.zeros(classes, np.float32))
-    fit_inputs = FitInputs(FeatureSet(values, labels), classes, classifier, "cpu", lambda: values, lambda: [values])
+    made_up = FeatureSet(values, labels)
+    fit_inputs = FitInputs(
+        made_up, classes, classifier, "cpu", lambda: values, lambda: [values], training=lambda: made_up
+    )
     if {"head", "statistics"}.isdisjoint(calibrator_class(name).needs):
         fit_calibrator(name, fit_inputs, ignore)

@@ -1,7 +1,7 @@
 """Calibrators that need torch: trained heads, and the published fit of a temperature."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
@@ -10,13 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tst_utils.calibrators.base import Calibrator, FitData, Inputs
+from tst_utils.calibrators.laplace import Laplace
 from tst_utils.calibrators.scaling import Temperature, best_temperature
 from tst_utils.config.names import format_seeds
-from tst_utils.data.feature_set import in_chunks
+from tst_utils.data.feature_set import chunk_rows, in_chunks
 from tst_utils.errors import TstError
 from tst_utils.metrics.outcomes import Array
 from tst_utils.models.devices import to_device
 from tst_utils.models.heads import HeadShape, HeadStack, average_softmax
+from tst_utils.storage.arrays import prefixed, section
 from tst_utils.storage.formats import checked_field
 from tst_utils.storage.tensors import load_weights, snapshot
 
@@ -111,6 +113,53 @@ class FirstSeed(Ensemble):
     def fit(cls, data: FitData) -> Self:
         assert data.head is not None
         return cls(AveragedSeeds(data.head.first_seed()).to(data.device))
+
+
+@dataclass(frozen=True)
+class HeadLaplace(Calibrator):
+    """Laplace on the last layer of a head's first seed. For V-TST, that layer's input is the mean of z."""
+
+    needs = ("features", "training", "head")
+
+    head: FirstSeed
+    laplace: Laplace
+
+    @classmethod
+    def fit(cls, data: FitData) -> Self:
+        head = FirstSeed.fit(data)
+        val = [_last_layer(head, data.features[rows]) for rows in chunk_rows(len(data.labels))]
+        training = (_last_layer(head, chunk.features) for chunk in data.training)
+        logits, latent = (
+            np.concatenate([chunk.logits for chunk in val]),
+            np.concatenate([chunk.features for chunk in val]),
+        )
+        return cls(head, Laplace.fit(replace(data, logits=logits, features=latent, training=training)))
+
+    def log_probabilities(self, inputs: Inputs) -> Array:
+        return self.laplace.log_probabilities(_last_layer(self.head, inputs.features))
+
+    def state(self) -> dict[str, np.ndarray]:
+        return prefixed("head", self.head.state()) | prefixed("laplace", self.laplace.state())
+
+    def layout(self) -> dict[str, Any]:
+        return self.head.layout()
+
+    @classmethod
+    def from_state(cls, state: dict[str, Array], layout: dict[str, Any]) -> Self:
+        return cls(FirstSeed.from_state(section("head", state), layout), Laplace(**section("laplace", state)))
+
+    def findings(self) -> dict[str, Any]:
+        return self.laplace.findings()
+
+
+@torch.no_grad()
+def _last_layer(head: FirstSeed, features: Array) -> Inputs:
+    """The logits of a head's one seed, and what its last layer reads, as arrays or tensors like `features`."""
+    stack, noise = head.network.head, head.network.noise
+    is_array = isinstance(features, np.ndarray)
+    given = to_device(features, stack.device) if is_array else features
+    logits, latent = (of_seeds[0] for of_seeds in stack.logits_and_latent(given, [] if noise is None else [noise]))
+    return Inputs(logits.cpu().numpy(), latent.cpu().numpy()) if is_array else Inputs(logits, latent)
 
 
 class TruncatedTemperature(Temperature):

@@ -14,6 +14,7 @@ COMMANDS: dict[str, tuple[type[Settings], str]] = {
     "train-base": (stages.BaseConfig, "tst_utils.cli.commands:train_base"),
     "train-head": (stages.HeadConfig, "tst_utils.cli.commands:train_head"),
     "evaluate": (stages.EvalConfig, "tst_utils.cli.commands:evaluate"),
+    "compare": (stages.CompareConfig, "tst_utils.commands.compare:main"),
     "study": (commands.StudyConfig, "tst_utils.cli.commands:study"),
     "calibrate": (commands.CalibrateConfig, "tst_utils.commands.calibrate:main"),
     "predict": (commands.PredictConfig, "tst_utils.commands.predict:main"),

@@ -26,6 +26,7 @@ from tst_utils.data.datasets import DATASETS, dataset_spec
 from tst_utils.data.shift import benchmark_folder, official_sets
 from tst_utils.data.splits import DatasetLoader, fitted_classes
 from tst_utils.errors import NotAvailable, TstError
+from tst_utils.evaluation.deep_ensemble import evaluate_ensemble
 from tst_utils.evaluation.results import Evaluation
 from tst_utils.evaluation.shift_and_ood import ood_label, ood_names, shifted_outputs
 from tst_utils.models.build import new_backbone
@@ -39,7 +40,7 @@ from tst_utils.scripts.evaluate import evaluate_run
 from tst_utils.scripts.train_base import train_base
 from tst_utils.scripts.train_head import train_head, try_head
 from tst_utils.storage.cache import files_digest
-from tst_utils.storage.files import atomic_path, digest, writing
+from tst_utils.storage.files import atomic_path, digest, file_digest, writing
 from tst_utils.storage.ownership import IMAGE_RECORDS, STUDY, check_made_by_report, check_owner
 from tst_utils.storage.provenance import Provenance
 from tst_utils.training.base_run import started_from_other_files
@@ -72,6 +73,9 @@ def run_study(plan: Plan, runtime: Runtime) -> list[str]:
     for position, base in enumerate(left, 1):
         say(f"Base {position} of {len(left)}: {base.name}, in {base.config.folder}")
         _run_base(plan, base, runtime)
+    for seeds in plan.groups.values():
+        if len(seeds) > 1:
+            _run_ensemble(plan, seeds, runtime)
     return runtime.on_main(lambda: write_study_report(plan))
 
 
@@ -87,6 +91,18 @@ def _run_base(plan: Plan, base: PlannedBase, runtime: Runtime) -> None:
         evaluation = evaluate_run(Run.open(base.config.folder), base.evaluation, runtime, base.trust)
         evaluation.inputs = _evaluation_inputs(base, runtime)
         runtime.on_main(lambda: evaluation.save(plan.evaluation_file(base)))
+
+
+def _run_ensemble(plan: Plan, seeds: list[PlannedBase], runtime: Runtime) -> None:
+    """Evaluate the deep ensemble of a base's seeds, unless that was done since their own evaluations."""
+    file, first = plan.ensemble_file(seeds), seeds[0]
+    inputs = runtime.on_main(lambda: {base.key: file_digest(plan.evaluation_file(base)) for base in seeds})
+    if runtime.on_main(lambda: file.exists() and Evaluation.load(file).inputs == inputs):
+        return
+    say(f"The deep ensemble of {first.group}")
+    runs = [Run.open(base.config.folder) for base in seeds]
+    ensemble = replace(evaluate_ensemble(runs, first.evaluation, runtime, first.trust), inputs=inputs)
+    runtime.on_main(lambda: ensemble.save(file))
 
 
 def _adopt(base: PlannedBase) -> None:
@@ -232,11 +248,15 @@ class _Step(NamedTuple):
 
 def work_table(plan: Plan) -> Table:
     """Each step of the study, with its state and what it will still cost."""
-    work = [(base, step) for base in plan.bases for step in _steps(plan, base)]
+    work = []
+    for name, seeds in plan.groups.items():
+        work += [(base.name, step) for base in seeds for step in _steps(plan, base)]
+        if len(seeds) > 1:
+            work.append((name, _Step("deep ensemble", "done" if plan.ensemble_file(seeds).exists() else "to do")))
     total = _Step("", "", sum(step.images for _, step in work), sum(step.disk for _, step in work))
     rows: list[list[Cell]] = [
         [name, step.name, step.state, f"{step.images:,}", size_on_disk(step.disk)]
-        for name, step in [*((base.name, step) for base, step in work), ("total", total)]
+        for name, step in [*work, ("total", total)]
     ]
     notes = ["Backbone passes count images, and are upper bounds: features already in the cache cost none."]
     notes.append("Images are not read here. The study itself checks that those behind its finished work are unchanged.")

@@ -4,23 +4,31 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from tst_utils import limits
 from tst_utils.config.commands import StudyConfig
-from tst_utils.config.names import check_folder_name, check_ood, locate_dataset, shift_corruptions
-from tst_utils.config.options import Settings, flag
+from tst_utils.config.names import (
+    check_folder_name,
+    check_ood,
+    locate_dataset,
+    parse_seeds,
+    setting_label,
+    shift_corruptions,
+)
+from tst_utils.config.options import Settings, flag, hint_parts
 from tst_utils.config.stages import BaseConfig, EvalConfig, HeadConfig
 from tst_utils.console import warn
 from tst_utils.errors import TstError, unknown_name
+from tst_utils.evaluation.comparison import Reference, model_names
 from tst_utils.plugins import Trust
 from tst_utils.storage.files import digest, file_digest
 from tst_utils.storage.formats import parse_yaml, read_yaml
 from tst_utils.storage.provenance import Provenance
-from tst_utils.training.run import FREE_SETTINGS, Run
+from tst_utils.training.run import FREE_SETTINGS, INCIDENTAL, Run
 
 SHIPPED = Path(__file__).with_name("studies")
 PUBLISHED = Path(__file__).with_name("published.yaml")
@@ -34,6 +42,7 @@ SECTIONS: dict[str, type | tuple[type, ...]] = {
     "tables": list,
     "figures": list,
     "choose": str,
+    "reference": str,
 }
 # The study decides where things go, and flags say where the data is.
 NOT_FOR_A_STUDY = {"out", "base", "run", "heads", "data_dir", "cache_dir", "trust_code"}
@@ -44,12 +53,18 @@ Values = dict[str, Any]
 
 @dataclass
 class BaseSpec:
-    """A base as the study's file has it, with its grid of heads written out."""
+    """One seed of a base as the study's file has it, with its grid of heads written out."""
 
     name: str
     settings: Values
     heads: list[Values]
     evaluation: Values
+    changes: Values = field(default_factory=dict)
+    """What --set puts in the place of its settings."""
+
+    @property
+    def seed(self) -> int:
+        return (self.settings | self.changes).get("seed", BaseConfig.seed)
 
 
 @dataclass
@@ -62,25 +77,36 @@ class StudySpec:
     tables: list[int] = field(default_factory=list)
     figures: list[int] = field(default_factory=list)
     choose: str | None = None
+    reference: str | None = None
+
+    def run_name(self, base: BaseSpec) -> str:
+        """The base's name, with this seed if it has several."""
+        return f"{base.name}-seed{base.seed}" if sum(own.name == base.name for own in self.bases) > 1 else base.name
 
     def add(self, base: BaseSpec) -> None:
         """Add a base. Included studies that name the same base share it."""
-        known = next((other for other in self.bases if other.name == base.name), None)
-        if known is None:
-            self.bases.append(base)
-        elif (known.settings, known.evaluation) == (base.settings, base.evaluation):
-            known.heads += [head for head in base.heads if head not in known.heads]
-        else:
+        alike = [other for other in self.bases if other.name == base.name]
+        if alike and _apart_from_seed(alike[0]) != _apart_from_seed(base):
             raise TstError(f"Two bases named '{base.name}' differ in their settings or evaluation. Rename one.")
+        if all(other.seed != base.seed for other in alike):
+            self.bases.append(replace(base, heads=alike[0].heads if alike else []))  # Its seeds share one list.
+        heads = (alike or self.bases[-1:])[0].heads
+        heads += [head for head in base.heads if head not in heads]
         limits.STUDY_BASES.check("'bases'", len(self.bases))
         limits.STUDY_HEADS.check("'heads'", sum(len(known.heads) for known in self.bases))
 
 
+def _apart_from_seed(base: BaseSpec) -> tuple[Values, Values]:
+    return base.settings | base.changes | {"seed": None}, base.evaluation
+
+
 @dataclass(frozen=True)
 class PlannedBase:
-    """A base with the overrides applied: all that it takes to train it, train its heads, and evaluate them."""
+    """One seed of a base, with the overrides applied: all that it takes to train and evaluate it and its heads."""
 
     name: str
+    group: str
+    """The name that it shares with the base's other seeds."""
     config: BaseConfig
     adopted_run: Path | None
     heads: list[HeadConfig]
@@ -113,18 +139,57 @@ class Plan:
     def evaluation_file(self, base: PlannedBase) -> Path:
         return self.out / "evaluations" / f"{base.key}.json"
 
+    def ensemble_file(self, seeds: Sequence[PlannedBase]) -> Path:
+        return self.out / "evaluations" / f"{digest([base.key for base in seeds])}.json"
+
+    @property
+    def groups(self) -> dict[str, list[PlannedBase]]:
+        """By a base's name, its seeds in order."""
+        groups: dict[str, dict[int, PlannedBase]] = {}
+        for base in self.bases:
+            groups.setdefault(base.group, {}).setdefault(base.config.seed, base)  # Adopted runs may repeat a seed.
+        return {name: [seeds[seed] for seed in sorted(seeds)] for name, seeds in groups.items()}
+
+    @property
+    def reference(self) -> Reference | None:
+        """What the study's file names, with a head under the name that the overrides give it."""
+        if self.study.reference is None:
+            return None
+        renamed = {old: new for base in self.bases for old, new in base.renamed.items()}
+        calibrators = [name for base in self.bases for name in base.evaluation.calibrators]
+        base, model = Reference.parse(self.study.reference, list(self.groups), model_names(calibrators, renamed))
+        return Reference(base, model and renamed.get(model, model))
+
 
 def make_plan(config: StudyConfig) -> Plan:
     study = _load(config.study, (), itertools.count())
+    study = _with_changes(study, _set_for(config, "base"))
+    study.reference = config.reference or study.reference
     adopted = _adopted(config, study)
     overrides = [
         f"{flag(name)} {' '.join(value) if isinstance(value, tuple) else value}"
         for name, value in _given(config, *OVERRIDES).items()
     ]
-    bases = [_plan_base(base, config, adopted.get(base.name)) for base in study.bases]
+    names = list(map(study.run_name, study.bases))
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise TstError(f"'{repeated[0]}' names a base, and also one seed of another. Rename one.")
+    bases = [_plan_base(name, base, config, adopted.get(name)) for name, base in zip(names, study.bases, strict=True)]
     for base in bases:
         _warn_of_other_initial_weights(base, config.out)
-    return Plan(study, config.out, bases, overrides)
+    plan = Plan(study, config.out, bases, overrides)
+    _check_plan(plan)
+    return plan
+
+
+def _check_plan(plan: Plan) -> None:
+    """Refuse what would fail, or mislead, only after all training."""
+    _ = plan.reference
+    for name, seeds in plan.groups.items():
+        if len(alike := [base for base in plan.bases if base.group == name]) > len(seeds):
+            raise TstError(f"Two of the runs for '{name}' have the same seed. Adopt runs of different seeds.")
+        for base in alike[1:]:
+            if differences := base.config.differences(alike[0].config, (*INCIDENTAL, "seed", "init_weights")):
+                raise TstError(f"{base.name} cannot be averaged with {alike[0].name}: {'; '.join(differences)}.")
 
 
 # Reading the file.
@@ -162,7 +227,8 @@ def _study_in(path: Path, content: Values, including: tuple[Path, ...], files_re
             raise unknown_name("section", str(section), SECTIONS)
         if not isinstance(value, SECTIONS[section]):
             raise TstError(f"'{section}' cannot be {value!r}. See the shipped studies in {SHIPPED}.")
-    study = StudySpec(path.stem, content.get("title", path.stem), choose=content.get("choose"))
+    study = StudySpec(path.stem, content.get("title", path.stem))
+    study.choose, study.reference = content.get("choose"), content.get("reference")
     if study.choose and study.choose not in (choosable := HeadConfig.__dataclass_fields__):
         raise unknown_name("setting to choose", study.choose, choosable)
     included = [_load(str(name), (*including, path.resolve()), files_read) for name in content.get("include", [])]
@@ -180,28 +246,60 @@ def _study_in(path: Path, content: Values, including: tuple[Path, ...], files_re
 
 def _bases(content: Values, folder: Path) -> list[BaseSpec]:
     evaluation = _settings(EvalConfig, content.get("evaluation", {}), folder)
-    bases = {}
-    for name, settings in content.get("bases", {}).items():
-        check_folder_name("base", str(name))
-        bases[str(name)] = BaseSpec(str(name), _settings(BaseConfig, settings or {}, folder), [], evaluation)
+    bases: list[BaseSpec] = []
+    named: dict[str, list[BaseSpec]] = {}  # By an entry's name, and by each name that its grid gives.
+    for entry, settings in content.get("bases", {}).items():
+        for labels, values in _base_grid({} if settings is None else settings, folder, len(bases)):
+            check_folder_name("base", name := "-".join([str(entry), *labels]))
+            bases.append(BaseSpec(name, values, [], evaluation))
+            for known_as in {str(entry), name}:
+                named.setdefault(known_as, []).append(bases[-1])
     if not bases and content.keys() & {"heads", "seeds", "evaluation"}:
         raise TstError("'heads', 'seeds' and 'evaluation' apply to this file's own 'bases', and it has none.")
     for entry in content.get("heads", []):
         if not isinstance(entry, dict):
             raise TstError(f"Each of 'heads' must be settings such as {{method: tst}}, not {entry!r}.")
-        grid = {name: value if isinstance(value, list) else [value] for name, value in entry.items()}
-        if empty := [name for name, values in grid.items() if not values]:
-            raise TstError(f"'{empty[0]}' in 'heads' is an empty list, which leaves no head to train.")
-        on = [str(name) for name in grid.pop("bases", bases)]
+        grid = _grid(entry, "heads")
+        if unknown := [name for name in map(str, grid.get("bases", [])) if name not in named]:
+            raise unknown_name("base", unknown[0], named)
+        on = [base for name in grid.pop("bases") for base in named[str(name)]] if "bases" in grid else bases
         seeds = grid.pop("seeds", content.get("seeds", "0-9"))
-        planned = sum(len(base.heads) for base in bases.values())
+        planned = sum(len(base.heads) for base in bases)
         limits.STUDY_HEADS.check("'heads'", planned + max(len(on), 1) * math.prod(map(len, grid.values())))
-        for name, values in itertools.product(on, itertools.product(*grid.values())):
-            if name not in bases:
-                raise unknown_name("base", name, bases)
-            head = dict(zip(grid, values, strict=True)) | {"seeds": seeds}
-            bases[name].heads.append(_settings(HeadConfig, head, folder))
-    return list(bases.values())
+        for chosen in itertools.product(*grid.values()):
+            head = _settings(HeadConfig, dict(zip(grid, chosen, strict=True)) | {"seeds": seeds}, folder)
+            for base in on:
+                base.heads.append(head)
+    return bases
+
+
+def _grid(entry: Values, section: str, lists: Collection[str] = ()) -> dict[str, list[Any]]:
+    """Each setting's values. One whose own value is a list, as those in `lists`, varies only in a list of lists."""
+    grid = {}
+    for given, value in entry.items():
+        name = str(given).lstrip("-").replace("-", "_")
+        varies = isinstance(value, list) and (name not in lists or any(isinstance(part, list) for part in value))
+        grid[name] = value if varies else [value]
+        if not grid[name]:
+            raise TstError(f"'{given}' in '{section}' is an empty list, which leaves nothing to train.")
+    return grid
+
+
+def _base_grid(entry: object, folder: Path | None, planned: int) -> Iterator[tuple[list[str], Values]]:
+    """The settings of each run that an entry of 'bases' asks for, after the labels of those that vary, seeds aside."""
+    if not isinstance(entry, dict):
+        raise TstError(f"expected settings such as {{model: cnn}}, not {entry!r}.")
+    lists = [field.name for field in dataclasses.fields(BaseConfig) if tuple in hint_parts(field.type)]
+    grid = _grid(entry, "bases", lists)
+    if "seeds" in grid:
+        if "seed" in grid:
+            raise TstError("A base has both 'seed' and 'seeds'. Keep one.")
+        grid["seed"] = list(parse_seeds(map(str, grid.pop("seeds"))))
+    limits.STUDY_BASES.check("'bases'", planned + math.prod(map(len, grid.values())))
+    varying = [setting for setting, values in grid.items() if len(values) > 1 and setting != "seed"]
+    for values in itertools.product(*grid.values()):
+        settings = _settings(BaseConfig, dict(zip(grid, values, strict=True)), folder)
+        yield [setting_label(setting, settings[setting]) for setting in varying], settings
 
 
 def _settings(kind: type[BaseConfig | HeadConfig | EvalConfig], values: object, beside: Path | None = None) -> Values:
@@ -217,9 +315,18 @@ def _settings(kind: type[BaseConfig | HeadConfig | EvalConfig], values: object, 
 # Applying the overrides.
 
 
-def _plan_base(spec: BaseSpec, config: StudyConfig, adopted: Path | None) -> PlannedBase:
+def _with_changes(study: StudySpec, changes: Values) -> StudySpec:
+    """The study with --set applied to each base. A grid there multiplies them, and names the variants of a lone one."""
+    changed, is_lone = replace(study, bases=[]), len({base.name for base in study.bases}) == 1
+    for (labels, values), base in itertools.product(_base_grid(changes, None, 0), study.bases):
+        check_folder_name("base", name := "-".join(labels if is_lone and labels else [base.name, *labels]))
+        changed.add(replace(base, name=name, changes=values))
+    return changed
+
+
+def _plan_base(name: str, spec: BaseSpec, config: StudyConfig, adopted: Path | None) -> PlannedBase:
     base, original = _base_config(spec, config, adopted), BaseConfig(**spec.settings).resolved()
-    changes = _given(config, "seeds") | _set_for(config, "head", HeadConfig)
+    changes = _given(config, "seeds") | _settings(HeadConfig, _set_for(config, "head"))
     changes |= {"epochs": config.head_epochs} if config.head_epochs else {}
     heads: dict[str, HeadConfig] = {}
     renamed = {}
@@ -229,7 +336,7 @@ def _plan_base(spec: BaseSpec, config: StudyConfig, adopted: Path | None) -> Pla
         if Provenance.of(head).changes_since(Provenance.of(known), ["latent_dim"] if head.layers == 1 else []):
             raise TstError(f"Two different heads of '{spec.name}' are both named {known.label}. Give one a `name`.")
         renamed[_head_config(values, original).label] = head.label
-    values = spec.evaluation | _given(config, "shift", "ood") | _set_for(config, "evaluation", EvalConfig)
+    values = spec.evaluation | _given(config, "shift", "ood") | _settings(EvalConfig, _set_for(config, "evaluation"))
     values.setdefault("seeds", tuple({part: None for head in heads.values() for part in head.seeds}) or None)
     evaluation = EvalConfig(**values, run=base.folder, heads=tuple(heads), **_given(config, "data_dir", "cache_dir"))
     shift_corruptions(evaluation.shift, evaluation.corruptions, base.dataset)  # A wrong name fails before training.
@@ -241,7 +348,7 @@ def _plan_base(spec: BaseSpec, config: StudyConfig, adopted: Path | None) -> Pla
     named = [evaluation, *heads.values()] if adopted_run else [base, evaluation, *heads.values()]
     code = {digest: reference for settings in named for digest, reference in settings.named_code().items()}
     trust = Trust(config.trust_code, code)
-    return PlannedBase(spec.name, base, adopted_run, list(heads.values()), evaluation, signature, renamed, trust)
+    return PlannedBase(name, spec.name, base, adopted_run, list(heads.values()), evaluation, signature, renamed, trust)
 
 
 def _given(config: StudyConfig, *names: str) -> Values:
@@ -249,15 +356,15 @@ def _given(config: StudyConfig, *names: str) -> Values:
     return {name: getattr(config, name) for name in names if getattr(config, name) not in (None, ())}
 
 
-def _set_for(config: StudyConfig, part: str, kind: type[BaseConfig | HeadConfig | EvalConfig]) -> Values:
+def _set_for(config: StudyConfig, part: str) -> Values:
     """The settings that --set gives for the `base`, the `head` or the `evaluation`."""
     pairs = (entry.removeprefix(f"{part}.").split("=", 1) for entry in config.set if entry.startswith(f"{part}."))
-    return _settings(kind, {name: parse_yaml(value, f"--set {part}.{name}") for name, value in pairs})
+    return {name: parse_yaml(value, f"--set {part}.{name}") for name, value in pairs}
 
 
 def _adopted(config: StudyConfig, study: StudySpec) -> dict[str, Path]:
     """The run or the weights that --base gives, by the base's name."""
-    names, adopted = [base.name for base in study.bases], {}
+    names, adopted = list(map(study.run_name, study.bases)), {}
     for entry in config.base:
         name, _, place = entry.partition("=") if "=" in entry else (names[0], "", entry)
         if "=" not in entry and len(names) > 1:
@@ -274,13 +381,13 @@ def _base_config(spec: BaseSpec, config: StudyConfig, adopted: Path | None) -> B
     places = _given(config, "data_dir", "cache_dir")
     if adopted and adopted.is_dir():
         run = Run.open(adopted)
-        wanted = _given(config, "model", "dataset", "limit", "precision") | _set_for(config, "base", BaseConfig)
+        wanted = _given(config, "model", "dataset", "limit", "precision") | spec.changes
         if differences := replace(run.config, **wanted).differences(run.config, FREE_SETTINGS):
             raise TstError(f"An adopted run keeps its own settings, and in {adopted}, {'; '.join(differences)}.")
         base, identity = replace(run.config, **places), run.weights_digest
     else:
         values = spec.settings | _given(config, "model", "dataset", "limit", "epochs", "precision")
-        values |= _set_for(config, "base", BaseConfig) | ({"init_weights": adopted, "epochs": 0} if adopted else {})
+        values |= spec.changes | ({"init_weights": adopted, "epochs": 0} if adopted else {})
         base = BaseConfig(**values, **places)
         base = replace(base, dataset=locate_dataset(base.dataset)).resolved().with_located_code()
         identity = _base_digest(base)

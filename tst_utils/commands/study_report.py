@@ -1,4 +1,4 @@
-"""A study's report: its findings, the paper's tables beside ours, and then each base."""
+"""A study's report: its findings, the bases side by side, the paper's tables beside ours, and then each base."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,63 +6,119 @@ from itertools import starmap
 from typing import NamedTuple
 
 from tst_utils.commands.study_plan import Plan, PlannedBase, Values, published
-from tst_utils.evaluation.results import Evaluation, Result, Row
+from tst_utils.dashboard import log_evaluation
+from tst_utils.evaluation.comparison import Comparison, Reference, SeededBase, results_of, warnings_of
+from tst_utils.evaluation.results import Evaluation, Row, TrainingCurves
 from tst_utils.metrics.scores import metric_named
 from tst_utils.registry import TEMPERATURE
+from tst_utils.report.comparison import comparison_section, comparison_sentences
 from tst_utils.report.drawing import Figure
 from tst_utils.report.figures import RELIABILITY_KEY, before_and_after, reliability_figure, row_reliability
 from tst_utils.report.html import Page, Section, Topic, write_page
 from tst_utils.report.pages import WITH_MCE, evaluation_section, run_topics
 from tst_utils.report.tables import Cell, Number, Table, figure_cell, shift_name, thin_bin_note
 from tst_utils.report.verdict import clean_sentences, featured, finding, verdict
-from tst_utils.scripts.evaluate import log_evaluation, training_curves
+from tst_utils.scripts.evaluate import training_curves
 from tst_utils.storage.files import write_atomically, write_csv
 from tst_utils.training.run import Run
 
 TRUNCATED = "temperature-truncated"
 
 Evaluations = dict[str, Evaluation]
-"""Each base's evaluation, by its name."""
+"""Each run's evaluation, by its name."""
 
 
 def write_study_report(plan: Plan) -> list[str]:
     """Write the report from the stored evaluations, and return the paragraphs to print."""
-    study, folder = plan.study, plan.out / "reports" / plan.study.name
+    study, folder, groups = plan.study, plan.out / "reports" / plan.study.name, plan.groups
     evaluations = {base.name: Evaluation.load(plan.evaluation_file(base)) for base in plan.bases}
-    runs = {base.name: Run.open(base.config.folder) for base in plan.bases if base.config.folder.exists()}
+    bases = [_seeded_base(plan, name, seeds, evaluations) for name, seeds in groups.items()]
+    keys = [[seed.key for seed in seeds] for seeds in groups.values()]
+    distinct = [base for position, base in enumerate(bases) if keys.index(keys[position]) == position]
+
+    answers, paragraphs, compared = {}, [], []
+    for tag, comparison in _comparisons(plan, distinct).items():
+        heading, sentences = f"{tag}: the comparison" if tag else "The comparison", comparison_sentences(comparison)
+        answers[heading] = sentences
+        paragraphs.append("\n".join([heading, *sentences]))
+        compared.append(comparison_section(comparison, tag))
+
+    sections = {}
+    for base in distinct:
+        planned, is_single = groups[base.name][0], len(base.of_seeds) == 1
+        evaluation = base.first if is_single else base.pooled
+        choices = _alternatives(planned, evaluation, study.choose) if study.choose else []
+        chosen = [f"Validation NLL chooses {'; '.join(group[0].label for group in choices)}."] if choices else []
+        section = sections[base.name] = _base_section(plan, planned, base, choices)
+        answers[section.title] = [*chosen, finding(evaluation)] if is_single else chosen
+        if sentences := [*chosen, *verdict(evaluation)] if is_single else chosen:
+            paragraphs.append("\n".join([section.title, *sentences]))
+
     tables = [table for number in study.tables if (table := _published_table(plan, evaluations, number))]
     figures = [figure for number in study.figures if (figure := _published_figure(plan, evaluations, number))]
-
-    sections, answers, paragraphs = {}, {}, []
-    for base in plan.bases:
-        evaluation = evaluations[base.name]
-        groups = _alternatives(base, evaluation, study.choose) if study.choose else []
-        chosen = [f"Validation NLL chooses {'; '.join(group[0].label for group in groups)}."] if groups else []
-        section = sections[base.name] = _base_section(plan, base, evaluation, runs.get(base.name), groups)
-        answers[section.title] = [*chosen, finding(evaluation)]
-        paragraphs.append("\n".join([section.title, *chosen, *verdict(evaluation)]))
-    answers["Against the paper"] = list(map(_agreement_sentence, tables))
-
-    name, first = next(iter(evaluations.items()))
     paper = [Section(topics=[Topic("Beside the paper", tables=tables, figures=figures)])] if tables or figures else []
+    answers["Against the paper"] = list(map(_agreement_sentence, tables))
     page = Page(
         study.title,
-        _overrides_warning(plan) + _warnings(evaluations),
+        _overrides_warning(plan) + warnings_of(bases),
         answers,
-        [*paper, *sections.values()],
+        [*compared, *paper, *sections.values()],
         WITH_MCE,
-        charts=before_and_after(first.rows[0], featured(first)),
-        caption=f"On the {first.images['test']:,} test images of {name}. {RELIABILITY_KEY}",
     )
-    write_page(folder, page)
-    results = [(name, *result) for name, evaluation in evaluations.items() for result in evaluation.results()]
-    write_csv(folder / "results.csv", [("base", *Result._fields), *results])
-    write_atomically(plan.out / "report.html", (folder / "report.html").read_bytes())
-    for name, run in runs.items():
-        log_evaluation(run.events / f"study-{study.name}", evaluations[name], sections[name].pngs_in(folder))
+    if len(plan.bases) == 1:
+        first = bases[0].first
+        page.charts = before_and_after(first.rows[0], featured(first))
+        page.caption = f"On the {first.images['test']:,} test images of {bases[0].name}. {RELIABILITY_KEY}"
 
-    shown = tables or [table for section in sections.values() for table in section.topics[0].tables]
-    return [*_overrides_warning(plan), *paragraphs, *map(Table.text, shown), f"Tables and figures: {folder}"]
+    write_page(folder, page)
+    write_csv(folder / "results.csv", results_of(bases))
+    write_atomically(plan.out / "report.html", (folder / "report.html").read_bytes())
+    for planned in plan.bases:
+        if run := Run.find(planned.config.folder):
+            pictures = sections[planned.name].pngs_in(folder) if planned.name in sections else []
+            log_evaluation(run, f"study-{study.name}", evaluations[planned.name], pictures)
+
+    leading = [*compared, *paper] or list(sections.values())
+    shown = [table.text() for section in leading for table in section.topics[0].tables]
+    return [*_overrides_warning(plan), *paragraphs, *shown, f"Tables and figures: {folder}"]
+
+
+def _seeded_base(plan: Plan, name: str, seeds: Sequence[PlannedBase], evaluations: Evaluations) -> SeededBase:
+    ensemble = Evaluation.load(plan.ensemble_file(seeds)) if len(seeds) > 1 else None
+    return SeededBase(name, {base.config.seed: evaluations[base.name] for base in seeds}, ensemble)
+
+
+def _comparisons(plan: Plan, bases: Sequence[SeededBase]) -> dict[str, Comparison]:
+    """A comparison for each set of images that several runs were measured on. If there are more, by its first base."""
+    alike: list[list[SeededBase]] = []
+    for base in bases:
+        if found := [others for others in alike if _has_same_images(plan, others[0], base)]:
+            found[0].append(base)
+        else:
+            alike.append([base])
+    comparisons = {}
+    for own in alike:
+        if len(own) > 1 or own[0].ensemble:
+            names = [base.name for base in own]
+            reference = plan.reference or Reference.parse(None, names, ())
+            if reference.base not in (None, *names):
+                reference = reference._replace(base=names[0])
+            comparisons[names[0]] = Comparison(own, reference)
+    return {name if len(comparisons) > 1 else "": comparison for name, comparison in comparisons.items()}
+
+
+def _has_same_images(plan: Plan, one: SeededBase, other: SeededBase) -> bool:
+    """Whether two bases have the same test, shifted and OOD images. If a run is gone, its settings must tell."""
+    measured, runs = [], []
+    for base in (one, other):
+        planned, evaluation = plan.groups[base.name][0], base.first
+        sets = {data: images for data, images in evaluation.images.items() if data not in ("train", "val")}
+        config = planned.config
+        measured.append((sets, evaluation.shift, evaluation.bins, config.dataset, config.limit, config.split_seed))
+        runs.append(Run.find(config.folder))
+    if runs[0] and runs[1]:
+        return measured[0][:3] == measured[1][:3] and runs[0].has_test_images_of(runs[1])
+    return measured[0] == measured[1]
 
 
 def _overrides_warning(plan: Plan) -> list[str]:
@@ -71,30 +127,23 @@ def _overrides_warning(plan: Plan) -> list[str]:
     return []
 
 
-def _warnings(evaluations: Evaluations) -> list[str]:
-    """Each warning once, after the names of its bases unless all have it."""
-    bases_of: dict[str, list[str]] = {}
-    for name, evaluation in evaluations.items():
-        for warning in dict.fromkeys(evaluation.warnings):
-            bases_of.setdefault(warning, []).append(name)
-    return [
-        warning if len(names) == len(evaluations) else f"{', '.join(names)}: {warning}"
-        for warning, names in bases_of.items()
-    ]
-
-
-def _base_section(
-    plan: Plan, base: PlannedBase, evaluation: Evaluation, run: Run | None, groups: list[list[Row]]
-) -> Section:
-    """A run's topics, led by the choice among `groups` if the study makes one."""
-    topics = run_topics(evaluation)
-    topics[0].sentences = clean_sentences(evaluation)
-    if groups:
-        topics[0].tables.insert(0, _choice_table(base, groups, str(plan.study.choose)))
-    if base is not plan.bases[0]:  # The first base's charts lead the page.
-        topics[0].charts = before_and_after(evaluation.rows[0], featured(evaluation))
-    section = evaluation_section(evaluation, topics, training_curves(run, evaluation) if run else ())
-    return replace(section, title=f"{base.name}: {base.config.model} on {base.config.dataset}", folder=base.name)
+def _base_section(plan: Plan, planned: PlannedBase, base: SeededBase, choices: list[list[Row]]) -> Section:
+    """A base's topics, led by the choice if the study makes one. Each table's title starts with the base's name."""
+    evaluation, curves = base.pooled, list[TrainingCurves]()
+    topics: list[Topic] = []  # Of several seeds, the comparison has said what can be said.
+    if len(base.of_seeds) == 1:
+        evaluation, run = base.first, Run.find(planned.config.folder)
+        topics, curves = run_topics(evaluation), training_curves(run, evaluation) if run else []
+        topics[0].sentences = clean_sentences(evaluation)
+        if len(plan.bases) > 1:  # Else its charts lead the page.
+            topics[0].charts = before_and_after(evaluation.rows[0], featured(evaluation))
+    if choices:
+        topics = topics or [Topic("The choice")]
+        topics[0].tables.insert(0, _choice_table(planned, choices, str(plan.study.choose)))
+    section = evaluation_section(evaluation, topics, curves)
+    for tables in (section.tables, *(topic.tables for topic in topics)):
+        tables[:] = [replace(table, title=f"{base.name}: {table.title}") for table in tables]
+    return replace(section, title=f"{base.name}: {planned.config.model} on {planned.config.dataset}", folder=base.name)
 
 
 def _alternatives(base: PlannedBase, evaluation: Evaluation, setting: str) -> list[list[Row]]:
@@ -117,8 +166,8 @@ def _choice_table(base: PlannedBase, groups: list[list[Row]], setting: str) -> T
         for row in group
     ]
     header = ["Model", "Choice", "Validation NLL", "Accuracy", "ECE", "NLL"]
-    title, tags = f"{base.name}: {setting} chosen by validation NLL", {group[0].label: "" for group in groups}
-    return Table(f"choice-{base.name}", title, header, rows, tags=tags)
+    title, tags = f"{setting} chosen by validation NLL", {group[0].label: "" for group in groups}
+    return Table(f"choice-{base.group}", title, header, rows, tags=tags)
 
 
 # Our figures beside the paper's.

@@ -100,14 +100,15 @@ class DemoConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class StudyConfig(FolderSettings):
-    """Run a study: train its bases and heads, evaluate them, and report beside the published figures."""
+    """Run a study: train its bases and heads, compare them, and report beside the published figures."""
 
     POSITIONAL = ("study",)
     FIRST = ("out", "dry_run", "model", "dataset", "limit")
     GROUP = "study"
 
     study: str
-    """FILE.yaml, paper, cifar10, cifar100, cnn, vit, architectures, head-depth, train-samples, focal, latent-dim."""
+    """FILE.yaml, paper, baselines, future-work, latent-dim, three-seeds, or a part of the paper: cifar10, cifar100,
+    cnn, vit, architectures, head-depth, train-samples, focal."""
     out: Path = Path("runs/studies")
     """Studies in one folder share their bases and heads."""
     dry_run: bool = False
@@ -130,7 +131,8 @@ class StudyConfig(FolderSettings):
     precision: flags.Precision | None = None
     """It applies to every base."""
     set: tuple[str, ...] = ()
-    """Any other setting, such as base.lr=1e-3, head.views=8 or evaluation.bins=15."""
+    """Any other setting, such as head.views=8, evaluation.bins=15, or a grid such as 'base.loss=[ce, fl]'."""
+    reference: flags.Reference = None
     base: tuple[str, ...] = ()
     """Adopt trained bases, as NAME=RUN or NAME=FILE.safetensors. With one base, NAME= may be left out."""
 

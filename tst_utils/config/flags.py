@@ -45,6 +45,9 @@ SkipDamaged = Annotated[bool, Flag("Leave out image files that cannot be read, i
 Loss = Annotated[str, Flag("Cross-entropy, focal, adaptive focal or OKO, or your function NAME(logits, labels).")]
 Select = Annotated[names.Criterion, Flag("Keep the epoch that is best by this figure on the validation set.")]
 Run = Annotated[Path, Flag("The run that train_base.py wrote.")]
+Reference = Annotated[
+    str | None, Flag("Test each row against this BASE, MODEL or BASE/MODEL. Default: its model on the first base.")
+]
 
 Bins = Annotated[int, Ge(1), Le(1000), Flag("Bins of ECE and MCE.")]
 Json = Annotated[bool, Flag("Print JSON instead of text.")]

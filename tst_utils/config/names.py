@@ -10,7 +10,7 @@ from typing import Literal
 
 from tst_utils import limits
 from tst_utils.errors import TstError, unknown_name
-from tst_utils.plugins import is_reference
+from tst_utils.plugins import is_reference, name_in
 from tst_utils.registry import BACKBONES, CALIBRATORS
 
 Criterion = Literal["loss", "nll", "accuracy", "ece", "last"]
@@ -108,6 +108,16 @@ def split_row_name(row: str) -> tuple[str, str]:
     """A row's head, which may be empty, and its calibrator."""
     head, _, calibrator = row.rpartition("+")
     return head, calibrator
+
+
+def setting_label(name: str, value: object) -> str:
+    """A setting as part of a base's name, such as `fl`, `augmix`, `augment-off` or `mixup0.2`."""
+    if isinstance(value, str):
+        label = Path(name_in(value) if is_reference(value.removeprefix("py:")) else value.replace(":", "/")).name
+        return f"{name}-{label}" if label in ("on", "off", "auto") or name in ("select", "init") else label
+    if isinstance(value, list | tuple):
+        value = "-".join(map(str, value))
+    return f"{name.replace('_', '-')}{Path(str(value)).name}"
 
 
 def check_calibrators(names: Iterable[str]) -> None:

@@ -14,7 +14,7 @@ from tst_utils.config.inputs import DataSettings, PixelSettings
 from tst_utils.config.options import Settings, coerce
 from tst_utils.errors import TstError
 from tst_utils.plugins import Trust
-from tst_utils.registry import BACKBONES, CALIBRATORS, HEADS, LOSSES, OKO, Registry
+from tst_utils.registry import BACKBONES, CALIBRATORS, DEEP_ENSEMBLE, HEADS, LOSSES, OKO, Registry
 
 DEFAULT_VIEWS = 8
 DEFAULT_BINS = 10
@@ -247,7 +247,7 @@ class HeadConfig(FolderSettings):
 
     def check_limits(self) -> None:
         # Not in `validate`: a stored head must still open once a later calibrator has taken its name.
-        if names.split_row_name(self.label)[1] in CALIBRATORS:
+        if names.split_row_name(self.label)[1] in (*CALIBRATORS, DEEP_ENSEMBLE):
             raise TstError(f"'{self.label}' names another row of the results. Choose another --name.")
         limits.BATCH.check("--batch-size", self.batch_size)
         limits.LATENT_DIM.check("--latent-dim", self.latent_dim)
@@ -306,15 +306,12 @@ class HeadConfig(FolderSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(FolderSettings):
-    """Evaluate a run: the base model, a fitted temperature and every head."""
+class EvaluationSettings(FolderSettings):
+    """What is measured of a run."""
 
-    POSITIONAL = ("run",)
-    FIRST = ("shift", "ood", "calibrators")
     GROUP = "evaluation"
     REGISTRIES: ClassVar[Mapping[str, Registry]] = {"calibrators": CALIBRATORS}
 
-    run: flags.Run
     shift: str = "auto"
     """none, synthetic, your own labelled images, or official, which downloads 2.9 GB. auto: official if at hand."""
     corruptions: tuple[str, ...] = ("paper",)
@@ -355,3 +352,41 @@ class EvalConfig(FolderSettings):
         limits.CANDIDATE_VALUES.check("--mc-samples", len(self.mc_samples))
         limits.RESAMPLES.check("--resamples", self.resamples)
         limits.RESAMPLED_BINS.check("--resamples with --bins", self.resamples * self.bins)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(EvaluationSettings):
+    """Evaluate a run: the base model, a fitted temperature and every head."""
+
+    POSITIONAL = ("run",)
+    FIRST = ("shift", "ood", "calibrators")
+    GROUP = "evaluation"
+
+    run: flags.Run
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareConfig(EvaluationSettings):
+    """Compare runs in one table: means over their seeds, deep ensembles and paired tests."""
+
+    POSITIONAL = ("runs",)
+    FIRST = ("out", "reference", *EvalConfig.FIRST)
+    GROUP = "evaluation"
+
+    runs: tuple[Path, ...]
+    """Runs on the same test images. Those that differ only in their seed are one base."""
+    out: Path = Path("runs/comparison")
+    """The folder for the tables and the report."""
+    reference: flags.Reference = None
+
+    def validate(self) -> None:
+        super().validate()
+        if not self.runs:
+            raise TstError("Name the runs to compare, before any flags.")
+
+    def check_limits(self) -> None:
+        super().check_limits()
+        limits.COMPARED_RUNS.check("tst compare", len(self.runs))
+
+    def for_run(self, folder: Path) -> EvalConfig:
+        return EvalConfig(run=folder, **vars(EvaluationSettings.of(self)))

@@ -12,6 +12,9 @@ from tst_utils.metrics.intervals import Interval
 from tst_utils.storage.files import write_csv
 from tst_utils.storage.formats import EVALUATION_FORMAT
 
+COMPARED = {"test": ("accuracy", "ece", "nll", "brier"), "shift": ("accuracy", "ece", "nll"), "ood": ("auroc", "fpr95")}
+"""The figures by which bases are compared."""
+
 
 class Result(NamedTuple):
     """One line of results.csv."""
@@ -54,6 +57,8 @@ class Row:
     """By reference model and metric: this row less that one, on the test set."""
     noise_floor: Interval | None = None
     images_behind_mce: int = 0
+    left_out: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+    """The `COMPARED` figures with each block of images left out, as means over seeds."""
 
     @property
     def label(self) -> str:

@@ -66,7 +66,7 @@ def run_predictors(loaded_run: LoadedRun, heads: list[UsableHead], config: EvalC
     names = [name for name in dict.fromkeys([*CALIBRATORS, *wanted]) if name in wanted]
     predictors = [_fitted_predictor(loaded_run, None, name, note) for name in names if not needs_head(name)]
     for head in heads:
-        predictors += _head_predictors(head, config.mc_samples, loaded_run.runtime.device)
+        predictors += head_predictors(head, config.mc_samples, loaded_run.runtime.device)
         predictors += [_fitted_predictor(loaded_run, head, name, note) for name in names if needs_head(name)]
     return predictors
 
@@ -97,6 +97,7 @@ def fit_inputs_of_run(loaded_run: LoadedRun, head: UsableHead | None, calibrator
         distorted=lambda: store.of_distorted(sets["val"]),
         head=head.stored.load(head.seeds, head.trust) if head else None,
         channels=store.backbone.channels,
+        training=lambda: store.of(sets["train"], "train"),
     )
 
 
@@ -108,7 +109,7 @@ def reestimates_bn(head: UsableHead | None) -> bool:
     return head is not None and head.stored.config.reestimate_bn
 
 
-def _head_predictors(head: UsableHead, mc_samples: Sequence[int], device: torch.device) -> list[Predictor]:
+def head_predictors(head: UsableHead, mc_samples: Sequence[int], device: torch.device) -> list[Predictor]:
     """A predictor for each number of Monte Carlo samples, or just one for a head that draws none."""
     stored, info = head.stored, head.stored.seed_info()
 

@@ -15,9 +15,9 @@ from tst_utils.config.stages import DEFAULT_BINS, DEFAULT_RESAMPLES
 from tst_utils.console import counted
 from tst_utils.data.feature_set import FeatureSet, chunk_rows
 from tst_utils.decisions.ood import OodScore
-from tst_utils.evaluation.results import Row
+from tst_utils.evaluation.results import COMPARED, Row
 from tst_utils.metrics.intervals import Resampled, noise_floor, resample
-from tst_utils.metrics.outcomes import ModelOutputs, Outcomes
+from tst_utils.metrics.outcomes import ModelOutputs, Outcomes, bin_of
 from tst_utils.metrics.scores import (
     NEED_ALL_PROBABILITIES,
     OOD_METRICS,
@@ -28,6 +28,7 @@ from tst_utils.metrics.scores import (
     roc_curve,
     tally_figures,
 )
+from tst_utils.metrics.significance import BLOCKS, blocks_of
 from tst_utils.parallel import ALONE, Processes
 from tst_utils.registry import BASE_MODEL, TEMPERATURE
 from tst_utils.storage.arrays import write_npz
@@ -128,13 +129,19 @@ def _score(
 
     row = Row(predictor.model, predictor.mc_samples, predictor.seeds, predictor.settings)
     gaps = found["outcomes"].pop("classwise_gaps")
-    resampled = _record_test(row, FullOutcomes(Outcomes(**found["outcomes"]), gaps, bins), resamples, sets.test.groups)
+    outcomes, blocks = Outcomes(**found["outcomes"]), blocks_of(sets.test.grouping)
+    resampled = _record_test(row, FullOutcomes(outcomes, gaps, bins), resamples, sets.test.groups)
+    _record_left_out(row, "test", _tally_by_block(outcomes, bins, blocks))
     if sets.shift:
         _record_pooled_shift(row, {data: Tally(**found[data]) for data in sets.shift})
+        _record_left_out(row, "shift", Tally(**found["shift blocks"]))
     for data in (*sets.training, *sets.shift):
         _record_figures(row, data, tally_figures(Tally(**found[data])))
     if sets.ood:
         _record_ood(row, found["test"], {data: found[data] for data in sets.ood})
+        outside = np.concatenate([found[data]["msp"] for data in sets.ood], -1)
+        outside_blocks = np.concatenate([blocks_of(images.grouping) for images in sets.ood.values()])
+        _record_ood_left_out(row, found["test"]["msp"], blocks, outside, outside_blocks)
     return row, resampled
 
 
@@ -156,14 +163,20 @@ def _measure(predict: Predict, sets: EvaluationSets, bins: int, processes: Proce
         totals.add({"classwise_gaps": outputs.classwise_gaps(test.labels[rows], bins)})
     found = {"outcomes": totals.summed(processes)}
 
+    shifted = _Totals()
     for data, parts in (sets.training | {data: [images] for data, images in sets.shift.items()}).items():
         totals = _Totals()
         for position, images in enumerate(parts):
+            blocks = blocks_of(images.grouping)
             for rows, outputs in _outputs(predict, f"{data}/{position}", images, processes):
-                totals.add(vars(Tally.of(outputs.outcomes(images.labels[rows]), bins)))
+                by_block = vars(_tally_by_block(outputs.outcomes(images.labels[rows]), bins, blocks[rows]))
+                totals.add({name: sums.sum(-2) for name, sums in by_block.items()})
+                shifted.add(by_block if data in sets.shift else {})
         found[data] = totals.summed(processes)
         if (found[data]["count"].sum(-1) != sum(map(len, parts))).any():
             raise RuntimeError(f"The processes did not count each image of {data} once")
+    if sets.shift:
+        found["shift blocks"] = shifted.summed(processes)
 
     for data, images in {"test": test, **sets.ood}.items() if sets.ood else ():
         totals = _Totals()
@@ -172,6 +185,12 @@ def _measure(predict: Predict, sets: EvaluationSets, bins: int, processes: Proce
             totals.add(outputs.ood_scores() | of_features, rows, len(images))
         found[data] = totals.summed(processes)
     return found
+
+
+def _tally_by_block(outcomes: Outcomes, bins: int, blocks: np.ndarray) -> Tally:
+    """Sums of (seeds, blocks, bins)."""
+    flat = Tally.of(outcomes, BLOCKS * bins, bin_of(outcomes.confidence, bins) + bins * blocks)
+    return Tally(*(sums.reshape(-1, BLOCKS, bins) for sums in vars(flat).values()))
 
 
 def _outputs(
@@ -248,6 +267,27 @@ def _record_ood(row: Row, inside: Arrays, outside: Mapping[str, Arrays]) -> None
             name = metric.name if score == "msp" else f"{metric.name}_{score}"
             row.figures[data][name] = list(map(metric.function, inside[score], scores[score]))
     row.roc = np.mean(list(map(roc_curve, inside["msp"], pooled["msp"])), 0).tolist()
+
+
+def _record_left_out(row: Row, data: str, by_block: Tally) -> None:
+    is_filled = by_block.count[0].any(-1)
+    if is_filled.sum() > 1:
+        others = Tally(*(sums.sum(1, keepdims=True) - sums[:, is_filled] for sums in vars(by_block).values()))
+        row.left_out[data] = {metric: tally_figures(others)[metric].mean(0).tolist() for metric in COMPARED[data]}
+
+
+def _record_ood_left_out(
+    row: Row, inside: np.ndarray, inside_blocks: np.ndarray, outside: np.ndarray, outside_blocks: np.ndarray
+) -> None:
+    if inside_blocks.any() and outside_blocks.any():
+        figures = [
+            [metric.function(*kept) for metric in OOD_METRICS]
+            for ours, theirs in zip(inside, outside, strict=True)
+            for block in range(BLOCKS)
+            for kept in [(np.sort(ours[inside_blocks != block]), theirs[outside_blocks != block])]
+        ]
+        means = np.reshape(figures, (len(inside), BLOCKS, -1)).mean(0).T
+        row.left_out["ood"] = {metric.name: own.tolist() for metric, own in zip(OOD_METRICS, means, strict=True)}
 
 
 def save_predictions(folder: Path, models: Sequence[tuple[Predictor, EvaluationSets]], classes: Sequence[str]) -> None:

@@ -132,12 +132,12 @@ class HeadStack(nn.Module, ABC):
         logits, z = self.logits_and_latent(features) if loss.reads_features else (self(features), None)
         return Objective(loss(logits, labels, z), logits)
 
-    def logits_and_latent(self, features: Tensor) -> tuple[Tensor, Tensor]:
+    def logits_and_latent(self, features: Tensor, noise: Iterable[Tensor] = ()) -> tuple[Tensor, Tensor]:
         """The logits, and what the last linear layer made them of. A head without one has only its own input."""
         inputs = [features.expand(len(self.seeds), -1, -1)]
         layers = [layer for layer in self.modules() if isinstance(layer, nn.Linear | StackedLinear)]
         with watching(layers, lambda _, given, __: inputs.append(given[0])):
-            logits = self(features)
+            logits = self(features, noise)
         return logits, inputs[-1].reshape(*logits.shape[:-1], -1)  # A user's head trains one seed at a time.
 
     def training_epoch(self, epoch: int) -> AbstractContextManager[None]:

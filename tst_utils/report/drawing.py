@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from tst_utils.storage.files import write_atomically
 
 # Lengths are in SVG units, and in points in a file.
@@ -157,8 +159,7 @@ class Figure:
     caption: str
     charts: Sequence[Chart]
 
-    def save(self, folder: Path) -> None:
-        """Write NAME.png and NAME.pdf."""
+    def _canvas(self) -> Any:
         import matplotlib.figure
 
         placed = list(self._grid())
@@ -167,6 +168,20 @@ class Figure:
         canvas = matplotlib.figure.Figure((width / 72, height / 72), DPI)
         for (x, y), drawing in placed:
             _paint(canvas, drawing, (x, height - y))
+        return canvas
+
+    def pixels(self) -> np.ndarray:
+        """The figure in RGB, of (height, width, 3)."""
+        from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+        (painted := FigureCanvasAgg(self._canvas())).draw()
+        return np.asarray(painted.buffer_rgba())[..., :3]
+
+    def save(self, folder: Path) -> None:
+        """Write NAME.png and NAME.pdf."""
+        import matplotlib
+
+        canvas = self._canvas()
         formats: dict[str, Any] = {
             "png": {"dpi": DPI, "pil_kwargs": {"compress_level": 4}},
             "pdf": {"metadata": {"CreationDate": None}},

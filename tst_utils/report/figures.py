@@ -67,7 +67,7 @@ def before_and_after(before: Row, after: Row, data: str = "test") -> list[Chart]
 
 
 def reliability_figure(name: str, title: str, charts: Sequence[Chart]) -> Figure:
-    return Figure(name, title, f"{RELIABILITY_KEY} A head's seeds are pooled.", charts)
+    return Figure(name, title, f"{RELIABILITY_KEY} Seeds are pooled.", charts)
 
 
 def evaluation_figures(evaluation: Evaluation, curves: Sequence[TrainingCurves]) -> list[Figure]:

@@ -4,7 +4,7 @@ Text in a cell stays text in each format.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -26,6 +26,7 @@ LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textascii
 LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "†": r"\dag{}", "‡": r"\ddag{}"}
 LATEX |= {character: "\\" + character for character in "&%$#_{}"}
 LATEX |= {"[": "{[}", "]": "{]}", "*": "{*}", "\n": " "}  # After a row's \\, [ and * would be its arguments.
+LATEX_LINE_LETTERS = 80
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Number:
     unit: Unit = ""
     is_p_value: bool = False
     """Whether it is a p-value, which is never shown as 0."""
+    is_best: bool = False
 
     def __str__(self) -> str:
         if self.is_p_value and self.value < 10**-self.digits:
@@ -62,7 +64,8 @@ class Number:
     def parts(self) -> dict[str, float | str | None]:
         """The cells of a CSV file, by the ending of their column's name."""
         low, high = self.interval or (None, None)
-        return {"": self.value, " se": self.error, " low": low, " high": high, " mark": self.mark or None}
+        marks = {" mark": self.mark or None, " best": "best" if self.is_best else None}
+        return {"": self.value, " se": self.error, " low": low, " high": high, **marks}
 
 
 Cell = Number | str
@@ -84,8 +87,13 @@ class Table:
     def numeric(self) -> list[bool]:
         return [any(isinstance(row[column], Number) for row in self.rows) for column in range(len(self.header))]
 
-    def _texts(self) -> list[list[str]]:
-        return [self.header, *([str(cell) for cell in row] for row in self.rows)]
+    def _texts(self, escape: Callable[[str], str], best: str) -> list[list[str]]:
+        """The header and the rows in one format, where `best` sets off the best figure."""
+
+        def text(cell: Cell) -> str:
+            return (best if isinstance(cell, Number) and cell.is_best else "%s") % escape(str(cell))
+
+        return [list(map(text, self.header)), *(list(map(text, row)) for row in self.rows)]
 
     def head(self, rows: int) -> "Table":
         if len(self.rows) <= rows:
@@ -107,24 +115,36 @@ class Table:
         return replace(self, header=header, rows=rows)
 
     def text(self) -> str:
-        texts = [list(map(escaped, row)) for row in self._texts()]
+        texts = self._texts(escaped, "%s best")
         widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in texts]
         return "\n".join([self.title, lines[0], "-" * max(map(len, lines)), *lines[1:], *self.notes])
 
     def markdown(self) -> str:
-        head, *body = (" | ".join(map(_markdown_text, row)) for row in self._texts())
+        head, *body = map(" | ".join, self._texts(_markdown_text, "**%s**"))
         rule = " | ".join("--:" if numeric else ":--" for numeric in self.numeric)
         grid = "\n".join(f"| {line} |" for line in (head, rule, *body))
         return "\n\n".join([_markdown_text(self.title), grid, *map(_markdown_text, self.notes)]) + "\n"
 
     def latex(self) -> str:
-        head, *body = (" & ".join(map(_latex_text, row)) + r" \\" for row in self._texts())
+        head, *body = (" & ".join(row) + r" \\" for row in self._texts(_latex_text, r"\textbf{%s}"))
         columns = "".join("r" if numeric else "l" for numeric in self.numeric)
         caption = _latex_text(" ".join([f"{self.title}.", *self.notes]))
+        grid = [
+            rf"\begin{{tabular}}{{{columns}}}",
+            r"\toprule",
+            head,
+            r"\midrule",
+            *body,
+            r"\bottomrule",
+            r"\end{tabular}",
+        ]
+        letters = sum(max(map(len, column)) + 2 for column in zip(*self._texts(str, "%s"), strict=True))
+        if letters > LATEX_LINE_LETTERS:
+            shrink = r"\providecommand{\resizebox}[3]{#3}% With \usepackage{graphicx}, the table shrinks to the line."
+            grid = [shrink, r"\resizebox{\linewidth}{!}{%", *grid[:-1], grid[-1] + "}"]
         lines = [r"% Needs \usepackage{booktabs}", r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
-        lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
-        return "\n".join([*lines, r"\end{tabular}", r"\end{table}", ""])
+        return "\n".join([*lines, *grid, r"\end{table}", ""])
 
     def csv_rows(self) -> list[tuple[object, ...]]:
         """The rows with numbers in full, and with their standard errors and intervals in columns of their own."""
@@ -160,17 +180,19 @@ def headline_tables(evaluation: Evaluation) -> list[Table]:
     if any(len(row.seeds) > 1 for row in evaluation.rows):
         title += "; ± is the standard error over seeds"
     tables = [_by_model("test", title, evaluation, columns)]
-    parts = []
-    if evaluation.shift:
-        parts.append(f"Under {shift_name(evaluation)}")
-    if evaluation.ood_sets:
-        parts.append(f"OOD detection of {' and '.join(evaluation.ood_sets)} by the largest probability")
-    if parts:
+    if title := shift_and_ood_title(evaluation):
         columns = {f"Shift {METRICS[metric].title}": ("shift", metric) for metric in ("accuracy", "ece", "mce")}
         columns |= {f"OOD {metric.title}": ("ood", metric.name) for metric in OOD_METRICS}
         notes = [NOT_SERVED] if evaluation.ood_sets else []
-        tables.append(_by_model("shift-and-ood", "; ".join(parts), evaluation, columns, notes))
+        tables.append(_by_model("shift-and-ood", title, evaluation, columns, notes))
     return tables
+
+
+def shift_and_ood_title(evaluation: Evaluation) -> str:
+    parts = [f"Under {shift_name(evaluation)}"] if evaluation.shift else []
+    if evaluation.ood_sets:
+        parts.append(f"OOD detection of {' and '.join(evaluation.ood_sets)} by the largest probability")
+    return "; ".join(parts)
 
 
 def evidence_tables(evaluation: Evaluation) -> list[Table]:
@@ -184,16 +206,15 @@ def evidence_tables(evaluation: Evaluation) -> list[Table]:
     ]
     floor = "The noise floor is the ECE that a perfectly calibrated model with the same confidences would show here."
     bias = "A measured ECE is biased upward, so its interval, which is for the true ECE, reaches further down."
-    tables = [
-        Table("intervals", "95% intervals over test images", [*header, "ECE noise floor"], intervals, [floor, bias])
-    ]
+    title = "95% intervals over test images"
+    tables = [Table("intervals", title, [*header, "ECE noise floor"], intervals, [floor, bias])]
     for model, name in REFERENCES.items():
         rows: list[list[Cell]] = [
             [row.label, *(_interval_cell(row.versus[model][metric], metric, True) for metric in metrics)]
             for row in evaluation.rows
             if model in row.versus
         ]
-        if rows:
+        if any(row[0] != BASE_MODEL for row in rows):  # Else it would be the last table with other signs.
             note = "* The paired 95% interval excludes 0. It is not widened for the number of comparisons."
             tables.append(Table(f"versus-{model}", f"Difference from {name}", header, rows, [note]))
     others = {metric.title: ("test", metric.name) for metric in (METRICS["ece"], *TEST_METRICS)}

@@ -32,6 +32,7 @@ from tst_utils.storage.files import (
 # What a folder may hold, as a message calls it.
 RUN, MODEL, STUDY = "a run", "a calibrated model", "a study"
 STUDY_REPORT, SCORE, CHECK = "a study's report", "a score report", "a check's report"
+COMPARISON = "a comparison"
 
 CHECK_FIGURES = "check.json"
 RUN_SPLIT, TRAINED_ON, SEEN = IMAGE_RECORDS = "split.npz", "trained-on.npy", "seen.npz"
@@ -83,7 +84,9 @@ def owner_of(folder: Path) -> str | None:
     if is_of_a_report(figures := folder / CHECK_FIGURES) or (figures.exists() and not (folder / SCORED_FILE).exists()):
         return CHECK
     parent = folder.resolve().parent
-    return STUDY_REPORT if parent.name == "reports" and (parent.parent / "evaluations").is_dir() else SCORE
+    if parent.name == "reports" and (parent.parent / "evaluations").is_dir():
+        return STUDY_REPORT
+    return COMPARISON if (folder / "tables/comparison.csv").exists() else SCORE
 
 
 def stored_files(place: Path) -> Iterator[Path]:
@@ -141,7 +144,7 @@ def check_owner(folder: Path, kind: str, overwrite: bool | None = None, inputs: 
         raise TstError(f"{folder} is a file, and {kind} needs a folder. Choose another name.")
     if (owner := owner_of(folder)) not in (None, kind) and (owner in PARTS or not overwrite):
         raise TstError(f"{folder} holds {owner}, and {kind} would write over it. Choose another --out.")
-    for name in {SCORE: PAGE, CHECK: (*PAGE, CHECK_FIGURES)}.get(kind, ()):
+    for name in {SCORE: PAGE, CHECK: (*PAGE, CHECK_FIGURES), COMPARISON: (*PAGE, "results.csv")}.get(kind, ()):
         check_made_by_report(folder / name, overwrite, (file for place in inputs for file in files_in(place)))
 
 

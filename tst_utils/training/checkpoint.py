@@ -89,7 +89,7 @@ class BestEpoch:
             score = METRICS[criterion].badness(validation[criterion]) if criterion in METRICS else validation[criterion]
         if score >= self.score:
             return False
-        self.epoch, self.score, self.validation = epoch, score, validation
+        self.epoch, self.score, self.validation = epoch, score, dict(validation)
         return True
 
 

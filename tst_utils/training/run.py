@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 # These say where and how a run computes, not what: they may change when it goes on.
 FREE_IN_BOTH_STAGES = ("data_dir", "cache_dir", "compile", "epochs", "checkpoint_minutes")
 FREE_SETTINGS = (*FREE_IN_BOTH_STAGES, "out", "grad_accum", "skip_damaged", "as_is")
+INCIDENTAL = tuple(name for name in FREE_SETTINGS if name != "epochs")  # Two finished runs may differ in these.
 # The fields of `Run` that follow its settings in config.yaml, in that file's order.
 RECORDED = (
     "trained",
@@ -124,6 +125,12 @@ class Run:
     @property
     def stored_code(self) -> dict[str, StoredCode]:
         return stored_code(self.config, self.code, self.folder)
+
+    def has_test_images_of(self, other: "Run") -> bool:
+        """Their files tell where their pixels cannot, since two models may take different sizes."""
+        ours, theirs = self.split["test"], other.split["test"]
+        same_files = "test" in self.files and self.files["test"] == other.files.get("test")
+        return (self.classes, ours["rows"]) == (other.classes, theirs["rows"]) and (ours == theirs or same_files)
 
     def model_code(self, trust: Trust) -> str | None:
         """The user's function that builds its network, if there is one."""

@@ -1,11 +1,10 @@
-"""An epoch's figures: collecting them on the device, and their way to TensorBoard and back."""
+"""An epoch's figures: collecting them on the device, and reading them back from TensorBoard's files."""
 
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.tensorboard import SummaryWriter
 
 from tst_utils.config.stages import DEFAULT_BINS
 from tst_utils.metrics.outcomes import Outcomes
@@ -13,10 +12,15 @@ from tst_utils.metrics.scores import Tally, accuracy, expected_error
 from tst_utils.models.losses import log_probabilities, of_true_class
 from tst_utils.parallel import ALONE, Processes
 
-Figures = dict[str, float]
-"""One model's means over an epoch, by name."""
 Curves = dict[str, dict[int, float]]
 """Values by tag and epoch."""
+
+
+class Figures(dict[str, float]):
+    """One model's means over an epoch, by name."""
+
+    reliability: dict[str, np.ndarray]
+    """The sums in each bin of confidence, as a reliability diagram takes them."""
 
 
 class Meter:
@@ -59,14 +63,10 @@ class Meter:
         tally = Tally.of(outcomes, DEFAULT_BINS)
         means = {name: column.mean(-1) for name, column in columns.items()}
         means |= {"accuracy": accuracy(tally), "ece": expected_error(tally)}
-        return [{name: float(values[seed]) for name, values in means.items()} for seed in range(len(confidence))]
-
-
-def log_epoch(writer: SummaryWriter, epoch: int, training: Figures, validation: Figures) -> None:
-    for part, figures in (("train", training), ("val", validation)):
-        for name, value in figures.items():
-            writer.add_scalar(f"{part}/{name}", value, epoch)
-    writer.flush()
+        of_seeds = [Figures((name, float(own[seed])) for name, own in means.items()) for seed in range(len(confidence))]
+        for seed, figures in enumerate(of_seeds):
+            figures.reliability = {name: sums[seed] for name, sums in vars(tally).items()}
+        return of_seeds
 
 
 def read_curves(folder: Path) -> Curves:

@@ -1,0 +1,210 @@
+"""Several bases side by side: each over its seeds, with paired tests. All of it follows from stored evaluations."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from tst_utils.config.names import split_row_name
+from tst_utils.errors import unknown_name
+from tst_utils.evaluation.results import COMPARED, Evaluation, Result, Row
+from tst_utils.metrics.intervals import Interval
+from tst_utils.metrics.scores import METRICS
+from tst_utils.metrics.significance import LEVEL, Estimate, holm, image_noise, seed_noise
+from tst_utils.registry import BASE_MODEL, CALIBRATORS, DEEP_ENSEMBLE, TEMPERATURE
+
+Column = tuple[str, str]
+"""A set of images and a metric, such as ("shift", "ece")."""
+
+
+@dataclass(frozen=True)
+class SeededBase:
+    """Runs that differ only in their seed."""
+
+    name: str
+    of_seeds: Mapping[int, Evaluation]
+    ensemble: Evaluation | None = None
+
+    @property
+    def first(self) -> Evaluation:
+        return next(iter(self.of_seeds.values()))
+
+    @cached_property
+    def pooled(self) -> Evaluation:
+        """An evaluation whose seeds are the base's. Each of its values is a mean over a head's own seeds."""
+        by_label: dict[str, dict[int, Row]] = {}
+        for seed, evaluation in self.of_seeds.items():
+            for row in evaluation.rows:
+                by_label.setdefault(row.label, {})[seed] = row
+        rows = [*map(_pooled_row, by_label.values()), *(self.ensemble.rows if self.ensemble else ())]
+        return replace(self.first, title=self.name, rows=rows)
+
+    def results(self) -> Iterator[tuple[Any, ...]]:
+        """Its lines of results.csv. A single run keeps the seeds of its heads."""
+        evaluation = self.pooled if len(self.of_seeds) > 1 else self.first
+        return ((self.name, *result) for result in evaluation.results())
+
+
+def results_of(bases: Sequence[SeededBase]) -> list[tuple[Any, ...]]:
+    return [("base", *Result._fields), *(line for base in bases for line in base.results())]
+
+
+def warnings_of(bases: Sequence[SeededBase]) -> list[str]:
+    """Each warning once, after the names of its bases unless all have it."""
+    names_of: dict[str, list[str]] = {}
+    for base in bases:
+        for warning in dict.fromkeys(line for own in base.of_seeds.values() for line in own.warnings):
+            names_of.setdefault(warning, []).append(base.name)
+    return [line if len(names) == len(bases) else f"{', '.join(names)}: {line}" for line, names in names_of.items()]
+
+
+def _pooled_row(of_seeds: Mapping[int, Row]) -> Row:
+    rows = list(of_seeds.values())
+    figures = {
+        data: {metric: [row.mean(data, metric) for row in rows] for metric in by_metric}
+        for data, by_metric in rows[0].figures.items()
+        if all(data in row.figures for row in rows)
+    }
+    if len(rows) == 1:
+        return replace(rows[0], seeds=list(of_seeds), figures=figures)
+    averaged = ("reliability", "severity_ece", "roc", "left_out")
+    means = {name: _mean([getattr(row, name) for row in rows]) for name in averaged}
+    thinnest = min(row.images_behind_mce for row in rows)
+    first = rows[0]
+    return Row(
+        first.model, first.mc_samples, list(of_seeds), first.settings, figures, **means, images_behind_mce=thinnest
+    )
+
+
+def _mean(parts: list[Any]) -> Any:
+    """The mean of lists of numbers, or of nested dictionaries of such, over the keys that all have."""
+    if isinstance(parts[0], dict):
+        return {key: _mean([part[key] for part in parts]) for key in parts[0] if all(key in part for part in parts)}
+    return np.mean(parts, 0).tolist() if all(parts) else []
+
+
+def model_names(calibrators: Iterable[str], heads: Iterable[str]) -> list[str]:
+    """The models that a reference may name, which are known before any is evaluated."""
+    return list(dict.fromkeys([BASE_MODEL, TEMPERATURE, *map(CALIBRATORS.label, calibrators), *heads, DEEP_ENSEMBLE]))
+
+
+class Reference(NamedTuple):
+    """What each row is tested against. A part that is None is the row's own."""
+
+    base: str | None
+    model: str | None
+
+    @classmethod
+    def parse(cls, text: str | None, bases: Sequence[str], models: Collection[str]) -> Self:
+        """From BASE, MODEL or BASE/MODEL. By default the first base, or the temperature where there is no other."""
+        if text is None:
+            return cls(bases[0], None) if len(bases) > 1 else cls(None, TEMPERATURE)
+        base, slash, model = text.partition("/")
+        if slash and base in bases and model in models:
+            return cls(base, model)
+        if text in bases or text in models:
+            return cls(text, None) if text in bases else cls(None, text)
+        rows = [f"{base if base in bases else bases[0]}/{model}" for model in models]
+        raise unknown_name("reference", text, rows if slash else [*bases, *models])
+
+
+@dataclass(frozen=True, eq=False)
+class ComparedRow:
+    """One base with one calibrator."""
+
+    base: str
+    row: Row
+    members: Row
+    """The row whose seeds show this one's noise: itself, or the members of an ensemble."""
+
+    def interval(self, column: Column) -> Interval | None:
+        """The 95% interval over images."""
+        data, metric = column
+        if data == "test":
+            return self.row.intervals.get(metric)
+        if not (left_out := self.row.left_out.get(data, {}).get(metric)):
+            return None
+        found = Estimate(self.row.mean(*column), [image_noise(left_out)]).interval
+        most = np.inf if metric == "nll" else 100 if METRICS[metric].unit == "percent" else 1
+        return Interval(found.value, max(found.low, 0), min(found.high, most))
+
+    def minus(self, other: "ComparedRow", column: Column) -> Estimate | None:
+        """The difference, paired by image and, where both have the same seeds, by seed. None without two seeds each."""
+        data, metric = column
+        blocks = [own.row.left_out.get(data, {}).get(metric, []) for own in (self, other)]
+        if not 0 < len(blocks[0]) == len(blocks[1]) or min(len(self.members.seeds), len(other.members.seeds)) < 2:
+            return None
+        ours, theirs = (np.array(own.members.figures[data][metric]) for own in (self, other))
+        is_paired = self.row.seeds == other.row.seeds == self.members.seeds
+        noises = [seed_noise(ours - theirs)] if is_paired else [seed_noise(ours), seed_noise(theirs)]
+        difference = self.row.mean(*column) - other.row.mean(*column)
+        noises.append(image_noise(np.subtract(blocks[0], blocks[1])))
+        return Estimate(0 if self.equals(other, column) else difference, noises)
+
+    def equals(self, other: "ComparedRow", column: Column) -> bool:
+        """Whether they differ by less than a table shows. Rounding can differ with hardly any noise."""
+        return abs(self.row.mean(*column) - other.row.mean(*column)) < 10 ** -METRICS[column[1]].digits / 2
+
+
+class Test(NamedTuple):
+    """A row less its reference."""
+
+    difference: Interval
+    p_value: float
+    """Corrected for the number of tests within one calibrator and column."""
+    verdict: str
+    """better, worse, or empty within noise."""
+
+
+class Comparison:
+    """Bases that were evaluated on the same images."""
+
+    def __init__(self, bases: Sequence[SeededBase], reference: Reference) -> None:
+        self.bases, self.reference = bases, reference
+        self.rows = [ComparedRow(base.name, row, _members(base, row)) for base in bases for row in base.pooled.rows]
+        columns = [(data, metric) for data, metrics in COMPARED.items() for metric in metrics]
+        self.columns = [column for column in columns if all(own.row.has(*column) for own in self.rows)]
+
+    def reference_of(self, compared: ComparedRow) -> ComparedRow | None:
+        base, model = self.reference.base or compared.base, self.reference.model or compared.row.model
+        found = [own for own in self.rows if (own.base, own.row.model) == (base, model)]
+        found = [own for own in found if own.row.mc_samples == compared.row.mc_samples] or found
+        return found[-1] if found and found[-1] is not compared else None
+
+    @cached_property
+    def tests(self) -> dict[tuple[ComparedRow, Column], Test]:
+        families: dict[tuple[str, Column], dict[ComparedRow, Estimate]] = {}
+        for compared in self.rows:
+            for column in self.columns:
+                if (other := self.reference_of(compared)) and (difference := compared.minus(other, column)):
+                    families.setdefault((compared.row.label, column), {})[compared] = difference
+        tests = {}
+        for (_, column), family in families.items():
+            corrected = holm([difference.p_value for difference in family.values()])
+            for (compared, difference), p_value in zip(family.items(), corrected, strict=True):
+                verdict = "better" if METRICS[column[1]].badness(difference.value) < 0 else "worse"
+                tests[compared, column] = Test(difference.interval, p_value, verdict if p_value < LEVEL else "")
+        return tests
+
+    def leader(self, column: Column) -> ComparedRow:
+        return min(self.rows, key=lambda own: METRICS[column[1]].badness(own.row.mean(*column)))
+
+    def rivals(self, column: Column) -> list[ComparedRow]:
+        """The rows that the leader does not beat beyond noise, apart from those with its very figure."""
+        leader = self.leader(column)
+        leads = {own: leader.minus(own, column) for own in self.rows if not own.equals(leader, column)}
+        return [own for own, lead in leads.items() if lead is None or lead.p_value >= LEVEL]
+
+    def best(self, column: Column) -> list[ComparedRow]:
+        """The leader and its equals, if they beat every other row. All those tests must pass, so none is corrected."""
+        equals = [own for own in self.rows if own.equals(self.leader(column), column)]
+        return [] if self.rivals(column) or len(equals) == len(self.rows) else equals
+
+
+def _members(base: SeededBase, row: Row) -> Row:
+    """An ensemble is trained once. It is taken to vary between seeds as the mean of its members does."""
+    head, calibrator = split_row_name(row.model)
+    members = base.pooled.row(head or BASE_MODEL, row.mc_samples)
+    return members if members and calibrator == DEEP_ENSEMBLE else row
