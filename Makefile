@@ -7,8 +7,8 @@ OLDEST := .venv-oldest
 GPU_PYTHON := $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
 PRETEND_GPU := PYTHONPATH=$(CURDIR)/tests/pretend_gpu GLOO_SOCKET_IFNAME=lo $(BIN)/python
 
-.PHONY: install demo test test-download test-gpu test-install test-notebook test-oldest gpu-check gpu-check-pretend
-.PHONY: lint format bench bench-gpu bench-gpu-pretend bench-serving bench-busy bench-promises bench-decisions bench-copies bench-tables bench-calibrate quality growth fuzz
+.PHONY: install demo test test-launcher test-download test-gpu test-install test-notebook test-oldest gpu-check gpu-check-pretend
+.PHONY: lint format bench bench-gpu bench-gpu-pretend bench-batches bench-serving bench-busy bench-promises bench-decisions bench-copies bench-tables bench-calibrate quality growth fuzz
 
 install: $(VENV)/.installed
 
@@ -21,7 +21,10 @@ demo: install
 	$(BIN)/tst demo
 
 test: install
-	$(PYTEST) -m "not download and not notebook"
+	$(PYTEST) -m "not download and not notebook and not launcher"
+
+test-launcher: install
+	$(PYTEST) -m launcher
 
 test-download: install
 	HF_HUB_OFFLINE=0 $(PYTEST) -m download
@@ -77,6 +80,9 @@ bench-gpu:
 
 bench-gpu-pretend: install
 	$(PRETEND_GPU) -m benchmarks.gpu_speed --small
+
+bench-batches: install
+	$(BIN)/python -m benchmarks.batches $(ARGS)
 
 bench-serving: install
 	$(BIN)/python -m benchmarks.serving $(ARGS)

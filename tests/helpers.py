@@ -76,6 +76,15 @@ def results(folder):
     return {tuple(row[:5]): float(row[5]) for row in rows}
 
 
+def study_results(folder):
+    """A study's or a comparison's results.csv by (base, model, seed, mc_samples, data, metric)."""
+    with (folder / "results.csv").open(newline="") as file:
+        header, *rows = csv.reader(file)
+    assert header == ["base", "model", "seed", "mc_samples", "data", "metric", "value"]
+    assert len({tuple(row[:6]) for row in rows}) == len(rows)
+    return {tuple(row[:6]): float(row[6]) for row in rows}
+
+
 def mean_result(folder, model, data, metric, mc_samples=""):
     wanted = (model, mc_samples, data, metric)
     return np.mean([value for (name, _, *rest), value in results(folder).items() if (name, *rest) == wanted])
@@ -100,6 +109,12 @@ def overconfident_logits(images=3000, classes=5, temperature=3, seed=0):
 
 def doc_blocks(page, language):
     return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def assert_each_table_is_its_own(report):
+    tables = [file.read_text().split("\n\n")[:2] for file in report.glob("tables/**/*.md")]
+    for texts in zip(*tables, strict=True):  # The titles, and then the grids.
+        assert len(set(texts)) == len(tables), [text for text in texts if texts.count(text) > 1]
 
 
 def contents(folder):

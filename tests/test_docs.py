@@ -1,4 +1,5 @@
 import re
+import shlex
 
 import pytest
 from helpers import ROOT, doc_blocks, run_tst, write_class_folders
@@ -55,7 +56,7 @@ def test_links_lead_somewhere_and_commands_parse(page, tmp_path, monkeypatch):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
     for line in "".join(doc_blocks(page, "sh")).replace("\\\n", " ").splitlines():
         if match := re.search(r"(?:^tst |tst_utils |(?=\b\w+\.py))([\w-]+)(?:\.py)?([^#]*)", line):
-            parse(COMMANDS[match[1].replace("_", "-")][0], match[2].split(), "tst")
+            parse(COMMANDS[match[1].replace("_", "-")][0], shlex.split(match[2]), "tst")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

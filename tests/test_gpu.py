@@ -42,6 +42,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 
 V1 = ROOT / "tests/stored/v1"
 IS_PRETEND = "pretend_gpu" in sys.modules
+ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}  # Without the pretend GPU on the path.
 BASE = (*TINY, "--model", "wrn-10-1", "--limit", 320, "--lr", 0.01, "--bn-momentum", 0.1, "--augment", "on")
 
 
@@ -69,6 +70,7 @@ def test_all_stages_run_and_resume_in_each_precision(tmp_path, precision):
     assert ("only emulated" in log) == (precision == "bf16" and torch.cuda.get_device_capability() < (8, 0))
     run_tst("train-head", "--base", tmp_path, *QUICK_HEAD, "--method", "vtst", "--reestimate-bn")
     calibrators = "--calibrators", "vector-scaling", "ensemble", "shift-temperature", "temperature-truncated"
+    calibrators += "laplace", "head-laplace"
     run_tst("evaluate", tmp_path, *QUICK_EVALUATION, "--ood", "demo-held-out", *calibrators)
     run = Run.open(tmp_path)
     assert run.environments[0]["hardware"]["device"] == torch.cuda.get_device_name()
@@ -124,6 +126,20 @@ def test_no_step_of_stage_1_waits_for_the_device(tmp_path, monkeypatch, no_waits
     flags = "--precision", precision, "--recipe", recipe, "--epochs", 1
     log = run_tst("train-base", *BASE, *flags, "--out", tmp_path).stderr
     assert (len(batches), "do not fit on the GPU" in log) == (20, not fits)
+
+
+@pytest.mark.parametrize("method", ["--mixup 0.4 --augment augmix", "--loss oko --augment trivial"])
+def test_the_baselines_wait_for_nothing_and_train_as_on_the_cpu(tmp_path, monkeypatch, no_waits, method):
+    words = *TINY, "--limit", 192, "--epochs", 1, "--optimizer", "sgd", "--lr", 0.01, "--precision", "fp32"
+    words += (*method.split(),)
+    finish(start(sys.executable, "train_base.py", *words, "--out", tmp_path / "cpu", env=os.environ | ON_THE_CPU))
+    with monkeypatch.context() as patch:
+        patch.setattr("tst_utils.training.compiling.has_compiler", lambda _: False)
+        run_tst("train-base", *words, "--compile", "--out", tmp_path / "graph")
+    no_waits(Batches, "take")
+    run_tst("train-base", *words, "--out", tmp_path / "eager")
+    for name in ("eager", "graph"):
+        same_tensors(tmp_path / name / "model.safetensors", tmp_path / "cpu/model.safetensors", 1e-3)
 
 
 @pytest.mark.parametrize("fits", [True, False])

@@ -3,7 +3,7 @@ import functools
 from dataclasses import replace
 
 import pytest
-from helpers import QUICK_HEAD, contents, refusal, run_tst
+from helpers import QUICK_HEAD, assert_each_table_is_its_own, contents, refusal, run_tst
 
 from tst_utils.commands.study_plan import make_plan, published, shipped_studies
 from tst_utils.config.commands import StudyConfig
@@ -80,7 +80,8 @@ def studied(tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch:
             # Each base's own figures are much of a shrunk study's time, and other tests draw them.
             patch.setattr("tst_utils.report.pages.evaluation_figures", lambda *_: [])
-            printed = run_tst("study", name, *SHRUNK, "--out", out).stdout
+            one_seed = ["base.seed=1"] if name in ("baselines", "future-work") else []
+            printed = run_tst("study", name, *SHRUNK, *one_seed, "--out", out).stdout
         return printed, (out / "report.html").read_text(), out / "reports" / name
 
     return study
@@ -92,6 +93,7 @@ def test_every_study_runs_to_its_report(studied, name):
     assert "shrunk" in printed
     assert "This study is shrunk" in page
     assert page == (report / "report.html").read_text()
+    assert_each_table_is_its_own(report)
     for number in study.tables:
         assert table(report / f"tables/table-{number}.csv")
     for number in study.figures:
@@ -142,6 +144,35 @@ def test_studies_share_their_bases_and_heads():
     assert replace(first, name="other").key == first.key != second.key
 
 
+def planned(tmp_path, text, *changes):
+    (tmp_path / "study.yaml").write_text(text)
+    return {base.name: base for base in make_plan(StudyConfig(study=str(tmp_path / "study.yaml"), set=changes)).bases}
+
+
+def test_bases_take_seeds_and_a_grid(tmp_path):
+    text = "bases: {a: {loss: [ce, fl], mixup: [0, 0.2], seeds: 1-2}, b: {seed: [3, 4], value_range: [0, 9]}}\n"
+    bases = planned(tmp_path, text + "heads: [{bases: [a]}, {method: vtst, bases: [a-fl-mixup0.2, b]}]")
+    names = [f"a-{loss}-mixup{alpha}-seed{seed}" for loss in ("ce", "fl") for alpha in (0, 0.2) for seed in (1, 2)]
+    assert list(bases) == [*names, "b-seed3", "b-seed4"]
+    assert [len(base.heads) for base in bases.values()] == [1] * 6 + [2, 2, 1, 1]
+    last = bases["a-fl-mixup0.2-seed2"].config
+    assert (last.loss, last.mixup, last.seed, bases["b-seed4"].config.value_range) == ("fl", 0.2, 2, (0, 9))
+    assert bases["a-ce-mixup0-seed1"].config == planned(tmp_path, "bases: {plain: {}}")["plain"].config
+    assert list(planned(tmp_path, text, "base.seed=7", "base.lr=[1, 2]"))[-2:] == ["a-fl-mixup0.2-lr2", "b-lr2"]
+
+
+def test_future_work_plans_each_proposal_at_full_size():
+    bases = make_plan(StudyConfig(study="future-work")).bases
+    runs = {(base.config.dataset, base.config.model, base.config.loss, base.config.augment) for base in bases}
+    assert {("cifar10", model, "fl", "on") for model in ("wrn-28-10", "resnet50", "efficientnet-b5")} <= runs
+    assert {("cifar10", "wrn-28-10", "ce", augment) for augment in ("off", "on", "trivial", "augmix")} <= runs
+    assert {("cifar100", "wrn-28-10", "fl", "on"), ("cifar10", "wrn-28-10", "oko", "on")} <= runs
+    heads = {(base.config.loss, head.loss, head.select, head.latent_dim) for base in bases for head in base.heads}
+    assert {("fl", "fl", "ece", 128), ("fl", "ce", "loss", 1024), ("oko", "ce", "loss", 128)} <= heads
+    assert {base.config.epochs for base in bases} == {600}
+    assert bases[0].config == make_plan(StudyConfig(study="cifar10")).bases[0].config
+
+
 def test_a_trained_base_is_adopted_and_left_unchanged(run, tmp_path):
     run_tst("train-head", "--base", run, *QUICK_HEAD, "--name", "mine")
     before, study = contents(run), tmp_path / "idea.yaml"
@@ -173,6 +204,12 @@ def test_missing_evaluation_data_stops_a_study_before_it_trains(tmp_path):
         ("bases: {a: {}}\nheads: [{name: x, latent_dim: [4, 8]}]", "both named x"),
         ("bases: {a: {}}\ntables: [11]", "'11'"),
         ("include: [study.yaml]", "includes itself"),
+        ("bases: {a: {seed: 1, seeds: 1-3}}", "Keep one"),
+        ("bases: {a: {loss: []}}", "empty list"),
+        ("bases: {a: {seeds: 1-2}, a-seed1: {loss: fl}}", "one seed of another"),
+        ("bases: {a: {loss: [ce, fl]}, a-fl: {lr: 1}}", "Two bases named 'a-fl'"),
+        ("bases: {a: {seeds: 0-999, loss: [ce, fl]}}", "limit"),
+        ("bases: {a: {}}\nreference: a/temprature", "Did you mean 'a/temperature'"),
         ("title: empty", "needs 'bases'"),
     ],
 )
@@ -183,3 +220,15 @@ def test_a_faulty_study_is_explained(tmp_path, text, message):
 
 def test_a_study_whose_ood_set_is_its_own_data_is_refused_before_training(tmp_path):
     assert "own data" in refusal("study", "cifar10", "--dataset", "cifar100", "--out", tmp_path, "--dry-run")
+
+
+def test_more_seeds_for_an_earlier_releases_base_are_tested_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("tst_utils.report.pages.evaluation_figures", lambda *_: [])
+    (tmp_path / "idea.yaml").write_text("bases: {a: {}}")
+    words = tmp_path / "idea.yaml", "--out", tmp_path, *SHRUNK
+    run_tst("study", *words)
+    [file] = tmp_path.glob("evaluations/*")
+    file.write_text(file.read_text().replace('"left_out"', '"unknown"'))
+    assert "Base 1" not in run_tst("study", *words).stderr
+    assert "Base 2 of 2" in run_tst("study", *words, "base.seeds=1-2").stderr
+    assert table(tmp_path / "reports/idea/tables/differences.csv")["base"]["NLL p"]

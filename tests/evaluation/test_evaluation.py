@@ -20,10 +20,12 @@ from helpers import (
 from scipy.optimize import minimize_scalar
 from sklearn.metrics import log_loss, roc_auc_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 import tst_utils
 from tst_utils.config.stages import EvalConfig
+from tst_utils.dashboard import SETTINGS
 from tst_utils.data.corruptions import CorruptedSet
 from tst_utils.evaluation import run_models
 from tst_utils.evaluation.results import Evaluation
@@ -165,7 +167,20 @@ def test_tensorboard_gets_diagrams_metrics_and_hyperparameters(evaluated):
     assert {f"diagrams/{name}" for name in ("reliability", "training", "reliability-shift-synthetic")} <= set(images)
     row = EventAccumulator(str(run / "tensorboard/evaluation/tst-z8")).Reload()
     assert row.Scalars("results/test/ece")[0].value == pytest.approx(mean_result(run, "tst-z8", "test", "ece"))
-    assert row.PluginTagToContent("hparams")
+    for events, epochs in (("base", [*range(1, 9)]), ("heads/tst-z8/seed-0", [1, *range(2, 15, 2), 15])):
+        diagrams = EventAccumulator(str(run / "tensorboard" / events), {"images": 0}).Reload().Images("val/reliability")
+        assert [diagram.step for diagram in diagrams] == epochs
+        assert len({diagram.encoded_image_string for diagram in diagrams}) == len(epochs)
+
+    def line(events):
+        tags = EventAccumulator(str(run / "tensorboard" / events)).Reload().PluginTagToContent("hparams")
+        columns = HParamsPluginData.FromString(tags["_hparams_/experiment"]).experiment.hparam_infos
+        start = HParamsPluginData.FromString(tags["_hparams_/session_start_info"]).session_start_info
+        assert {column.name for column in columns} == set(start.hparams) == set(SETTINGS)
+        return start
+
+    assert line("evaluation/tst-z8").hparams["calibrator"].string_value == "tst-z8"
+    assert line("result").hparams["lr"].number_value == 3e-3
 
 
 def test_a_moved_run_without_events_or_cache_gives_the_same_results(evaluated, tmp_path, monkeypatch):

@@ -127,6 +127,7 @@ def test_two_processes_share_the_images_and_write_what_one_does(photos, tmp_path
     assert (tmp_path / "one.csv").read_text().count("\n") == 601
 
 
+@pytest.mark.launcher
 def test_of_two_processes_one_exports(tmp_path):
     finish(start(*LAUNCH_TWO, "-m", "tst_utils", "export", FOLDER, "--out", tmp_path / "copy"))
     assert tst_utils.load(tmp_path / "copy").classes == tst_utils.load(FOLDER).classes

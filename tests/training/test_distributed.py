@@ -1,6 +1,5 @@
 """Real processes, started by the real launcher, on loopback."""
 
-import json
 import socket
 
 import pytest
@@ -16,6 +15,7 @@ from helpers import (
     run_tst,
     same_tensors,
     start,
+    study_results,
     tensorboard_steps,
 )
 
@@ -56,6 +56,7 @@ def test_two_processes_give_one_processes_results(alone, tmp_path):
     assert results(run) == pytest.approx(results(alone), abs=2.1e-3)
 
 
+@pytest.mark.launcher
 def test_two_launchers_join_as_two_machines(alone, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -72,17 +73,39 @@ def test_two_launchers_join_as_two_machines(alone, tmp_path):
     same_tensors(tmp_path / "run/model.safetensors", alone / "model.safetensors", 1e-5)
 
 
-def test_a_study_with_batch_norm_runs_on_two_processes(tmp_path):
-    shrunk = "--dataset", "demo", "--model", "wrn-10-1", "--limit", 41, "--epochs", 1, "--seeds", "0-1"
-    changes = "--set", "base.batch_size=8", "head.latent_dim=4", "evaluation.resamples=100"
-    finish(start(*LAUNCH_TWO, "-m", "tst_utils", "study", "cnn", *shrunk, *changes, "--out", tmp_path))
-    [run], [evaluation] = tmp_path.glob("bases/*"), tmp_path.glob("evaluations/*")
+STUDY = """
+bases:
+  mixed: {model: cnn, mixup: 0.4, augment: augmix, seeds: 1-2}
+  sets: {model: cnn, loss: oko, augment: trivial}
+  own: {model: cnn, loss: loss.py:small_features}
+  normed: {model: wrn-10-1}
+heads: [{method: vtst, latent_dim: 4, bases: [mixed]}]
+evaluation: {shift: none, ood: none, calibrators: [laplace], resamples: 100}
+"""
+LOSS = "def small_features(logits, labels, features):\n    return features.square().mean() + logits.logsumexp(1).mean()"
+
+
+def test_a_study_of_the_baselines_gives_one_processes_results(tmp_path, monkeypatch):
+    (tmp_path / "study.yaml").write_text(STUDY)
+    (tmp_path / "loss.py").write_text(LOSS)
+    # Of 41 images, the last batch has one image or one set, and so leaves a process without any.
+    words = tmp_path / "study.yaml", "--dataset", "demo", "--limit", 41, "--epochs", 1, "--seeds", 0, "--set"
+    words += "base.batch_size=10", "base.optimizer=sgd", "base.lr=0.01"
+    finish(start(*LAUNCH_TWO, "-m", "tst_utils", "study", *words, "--out", tmp_path / "two"))
+    monkeypatch.setattr("tst_utils.report.pages.evaluation_figures", lambda *_: [])
+    run_tst("study", *words, "--out", tmp_path / "one")
+    for run in tmp_path.glob("two/bases/*cnn*"):
+        same_tensors(run / "model.safetensors", tmp_path / "one/bases" / run.name / "model.safetensors", 1e-6)
+    one, two = (study_results(tmp_path / name / "reports/study") for name in ("one", "two"))
+    nlls = [key for key in one if key[0] != "normed" and key[-1] == "nll"]
+    assert {key[1] for key in nlls} >= {"laplace", "deep-ensemble", "vtst-z4-epochs1+deep-ensemble"}
+    assert [two[key] for key in nlls] == pytest.approx([one[key] for key in nlls], rel=1e-4)
     # Equal only if both processes validated with the BatchNorm statistics that were stored.
-    stored = json.loads(evaluation.read_text())["rows"][0]["figures"]["val"]["nll"][0]
-    assert stored == pytest.approx(Run.open(run).result.validation["nll"], rel=1e-5)
-    assert (tmp_path / "report.html").is_file()
+    [run] = tmp_path.glob("two/bases/*wrn*")
+    assert two["normed", "base", "1", "", "val", "nll"] == pytest.approx(Run.open(run).result.validation["nll"], 1e-5)
 
 
+@pytest.mark.launcher
 def test_a_launcher_that_starts_fewer_processes_than_asked_is_caught(tmp_path):
     config = {
         "compute_environment": "LOCAL_MACHINE",
@@ -105,6 +128,7 @@ def test_a_launcher_that_starts_fewer_processes_than_asked_is_caught(tmp_path):
         ("--config_file accelerate_configs/single_t4.yaml", "fp16 False"),
     ],
 )
+@pytest.mark.launcher
 def test_the_launchers_defaults_are_told_from_the_users_choices(tmp_path, monkeypatch, flags, expected):
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setenv("HF_HOME", str(tmp_path))

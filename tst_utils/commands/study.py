@@ -174,6 +174,8 @@ def _is_evaluated(plan: Plan, base: PlannedBase, processes: Processes) -> bool:
     if not processes.on_main(plan.evaluation_file(base).exists):
         return False
     stored, inputs = Evaluation.load(plan.evaluation_file(base)), _evaluation_inputs(base, processes)
+    if len(plan.groups[base.group]) > 1 and not stored.rows[0].left_out:  # It is older than the tests between bases.
+        return False
     if not stored.inputs:
         return _stands_without_digests(base, stored, inputs)
     return not Provenance(inputs=inputs).changes_since(Provenance(inputs=stored.inputs))

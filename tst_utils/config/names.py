@@ -115,6 +115,8 @@ def setting_label(name: str, value: object) -> str:
     if isinstance(value, str):
         label = Path(name_in(value) if is_reference(value.removeprefix("py:")) else value.replace(":", "/")).name
         return f"{name}-{label}" if label in ("on", "off", "auto") or name in ("select", "init") else label
+    if isinstance(value, float):
+        value = repr(value).removesuffix(".0")
     if isinstance(value, list | tuple):
         value = "-".join(map(str, value))
     return f"{name.replace('_', '-')}{Path(str(value)).name}"

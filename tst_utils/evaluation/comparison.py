@@ -139,13 +139,18 @@ class ComparedRow:
         ours, theirs = (np.array(own.members.figures[data][metric]) for own in (self, other))
         is_paired = self.row.seeds == other.row.seeds == self.members.seeds
         noises = [seed_noise(ours - theirs)] if is_paired else [seed_noise(ours), seed_noise(theirs)]
-        difference = self.row.mean(*column) - other.row.mean(*column)
         noises.append(image_noise(np.subtract(blocks[0], blocks[1])))
-        return Estimate(0 if self.equals(other, column) else difference, noises)
+        return Estimate(self.gap(other, column), noises)
 
-    def equals(self, other: "ComparedRow", column: Column) -> bool:
-        """Whether they differ by less than a table shows. Rounding can differ with hardly any noise."""
-        return abs(self.row.mean(*column) - other.row.mean(*column)) < 10 ** -METRICS[column[1]].digits / 2
+    def gap(self, other: "ComparedRow", column: Column) -> float:
+        """This figure less the other's. Below what a table shows it is 0, since rounding has hardly any noise."""
+        gap = self.row.mean(*column) - other.row.mean(*column)
+        return gap if abs(gap) >= 10 ** -METRICS[column[1]].digits / 2 else 0.0
+
+
+def _is_real(difference: Estimate, p_value: float, column: Column) -> bool:
+    """Whether a difference is beyond noise, and more than a trifle: a tenth of a point, or 0.001 of a score."""
+    return p_value < LEVEL and abs(difference.value) > (0.1 if METRICS[column[1]].unit == "percent" else 0.001)
 
 
 class Test(NamedTuple):
@@ -155,7 +160,7 @@ class Test(NamedTuple):
     p_value: float
     """Corrected for the number of tests within one calibrator and column."""
     verdict: str
-    """better, worse, or empty within noise."""
+    """better, worse, or empty for noise or a trifle."""
 
 
 class Comparison:
@@ -185,22 +190,28 @@ class Comparison:
             corrected = holm([difference.p_value for difference in family.values()])
             for (compared, difference), p_value in zip(family.items(), corrected, strict=True):
                 verdict = "better" if METRICS[column[1]].badness(difference.value) < 0 else "worse"
-                tests[compared, column] = Test(difference.interval, p_value, verdict if p_value < LEVEL else "")
+                verdict = verdict if _is_real(difference, p_value, column) else ""
+                tests[compared, column] = Test(difference.interval, p_value, verdict)
         return tests
 
     def leader(self, column: Column) -> ComparedRow:
         return min(self.rows, key=lambda own: METRICS[column[1]].badness(own.row.mean(*column)))
 
-    def rivals(self, column: Column) -> list[ComparedRow]:
-        """The rows that the leader does not beat beyond noise, apart from those with its very figure."""
+    def _leaders(self, column: Column) -> list[ComparedRow]:
+        """The leader, with the rows of its base that share its figure, as a temperature shares the accuracy."""
         leader = self.leader(column)
-        leads = {own: leader.minus(own, column) for own in self.rows if not own.equals(leader, column)}
-        return [own for own, lead in leads.items() if lead is None or lead.p_value >= LEVEL]
+        return [own for own in self.rows if own.base == leader.base and not own.gap(leader, column)]
+
+    def rivals(self, column: Column) -> list[ComparedRow]:
+        """The other rows that the leader is not shown to beat."""
+        leader, leaders = self.leader(column), self._leaders(column)
+        leads = {own: leader.minus(own, column) for own in self.rows if own not in leaders}
+        return [own for own, lead in leads.items() if not (lead and _is_real(lead, lead.p_value, column))]
 
     def best(self, column: Column) -> list[ComparedRow]:
-        """The leader and its equals, if they beat every other row. All those tests must pass, so none is corrected."""
-        equals = [own for own in self.rows if own.equals(self.leader(column), column)]
-        return [] if self.rivals(column) or len(equals) == len(self.rows) else equals
+        """The leaders, if they beat every other row. All those tests must pass, so none is corrected."""
+        leaders = self._leaders(column)
+        return [] if self.rivals(column) or len(leaders) == len(self.rows) else leaders
 
 
 def _members(base: SeededBase, row: Row) -> Row:

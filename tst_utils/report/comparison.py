@@ -95,12 +95,14 @@ def comparison_sentences(comparison: Comparison) -> list[str]:
         if comparison.best(column):
             sentence += " It is the best beyond noise."
         elif rivals and all(leader.minus(rival, column) for rival in rivals):
-            sentence += f" Its lead over {len(rivals)} of the other {len(comparison.rows) - 1} rows is within noise."
+            sentence += (
+                f" Its lead over {len(rivals)} of the other {len(comparison.rows) - 1} rows is noise or a trifle."
+            )
         if verdicts := [test.verdict for (_, at), test in comparison.tests.items() if at == column]:
             better, worse = verdicts.count("better"), verdicts.count("worse")
             sentence += (
-                f" Against {_reference_name(comparison)}: {better} better, {worse} worse, "
-                f"{len(verdicts) - better - worse} within noise."
+                f" Rows against {_reference_name(comparison)}: {better} better, {worse} worse, "
+                f"{len(verdicts) - better - worse} undecided."
             )
         sentences.append(sentence)
     if alone := [base.name for base in comparison.bases if len(base.of_seeds) == 1]:
