@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 from tensorboard.plugins.hparams import summary_v2 as hparams
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from torch.utils.tensorboard import SummaryWriter
 
 from tst_utils.config.names import printable
@@ -19,8 +20,10 @@ from tst_utils.storage.files import remove
 from tst_utils.training.run import Run
 from tst_utils.training.tracking import Figures
 
-# TensorBoard shows the first five settings and figures until more are ticked.
-SETTINGS = ("model", "loss", "seed", "calibrator", "dataset", "augment", "mixup", "label_smoothing", "epochs", "lr")
+# The HParams tab opens with the leading settings, and the first five figures. The others can be ticked.
+LEADING = ("model", "loss", "augment", "seed", "calibrator")
+SETTINGS = (*LEADING, "dataset", "mixup", "label_smoothing", "epochs", "lr")
+FINAL = "verdict/"  # Tags are shown in alphabetical order, and these single points should follow the curves.
 FINAL_FIGURES = (
     *("val/accuracy", "val/ece", "test/accuracy", "test/ece", "test/nll"),
     *("val/nll", "shift/ece", "shift-synthetic/ece", "ood/auroc"),
@@ -54,11 +57,13 @@ def log_evaluation(run: Run, name: str, evaluation: Evaluation, pictures: Sequen
     """Replace the events of this name with an evaluation's pictures, and a line in the HParams tab for each row."""
     remove(folder := run.events / name)
     is_synthetic = evaluation.shift == "synthetic"
-    with SummaryWriter(str(folder), purge_step=0) as writer:
-        for png in pictures:
-            suffix = "-synthetic" if is_synthetic and png.stem in SHIFT_FIGURES else ""
-            pixels = np.asarray(Image.open(png).convert("RGB"))
-            writer.add_image(f"diagrams/{png.stem}{suffix}", pixels, 0, dataformats="HWC")
+    remove(run.events / "result")  # The base model's line here has all that it had.
+    if pictures:
+        with SummaryWriter(str(folder), purge_step=0) as writer:
+            for png in pictures:
+                suffix = "-synthetic" if is_synthetic and png.stem in SHIFT_FIGURES else ""
+                pixels = np.asarray(Image.open(png).convert("RGB"))
+                writer.add_image(f"diagrams/{png.stem}{suffix}", pixels, 0, dataformats="HWC")
     names = {"shift": "shift-synthetic"} if is_synthetic else {}
     for row in evaluation.rows:
         figures = {
@@ -75,15 +80,23 @@ def _log_line(folder: Path, run: Run, calibrator: str, figures: Mapping[str, flo
     names = {"model": BACKBONES.label(config.model), "loss": LOSSES.label(config.loss), "dataset": config.dataset}
     values: dict[str, Any] = vars(config) | {name: printable(Path(own).name) for name, own in names.items()}
     values = {name: (values | {"calibrator": calibrator})[name] for name in SETTINGS}
-    metrics = [hparams.Metric(f"results/{name}", display_name=name) for name in FINAL_FIGURES]
-    columns = hparams.hparams_config_pb(list(map(hparams.HParam, SETTINGS)), metrics)
-    # Lines with one id are shown as one, so an evaluation completes the line that training began.
-    line = hparams.hparams_pb(
-        values, f"{printable(run.folder.absolute().name)}/{calibrator} ({run.weights_digest[:4]})"
-    )
+    # Lines with one id are shown as one, so studies that share a run do not repeat it.
+    trial = f"{printable(run.folder.absolute().name)}/{calibrator} ({run.weights_digest[:4]})"
     with SummaryWriter(str(folder), purge_step=0) as writer:
-        for summary in (columns, line):
+        for summary in (_columns(values), hparams.hparams_pb(values, trial)):
             writer.file_writer.add_summary(summary)
         for name in FINAL_FIGURES:
             if name in figures:
-                writer.add_scalar(f"results/{name}", figures[name], 0)
+                writer.add_scalar(FINAL + name, figures[name], 0)
+
+
+def _columns(values: Mapping[str, object]) -> Any:
+    """The tab's columns. TensorBoard's own helper cannot say which lead: those that it calls `differs`."""
+    summary = hparams.hparams_config_pb([], [hparams.Metric(FINAL + name, display_name=name) for name in FINAL_FIGURES])
+    stored = summary.value[0].metadata.plugin_data
+    content = HParamsPluginData.FromString(stored.content)
+    for name, value in values.items():
+        kind = "DATA_TYPE_STRING" if isinstance(value, str) else "DATA_TYPE_FLOAT64"
+        content.experiment.hparam_infos.add(name=name, type=kind, differs=name in LEADING)
+    stored.content = content.SerializeToString()
+    return summary

@@ -161,12 +161,12 @@ def test_the_record_holds_the_same_results_and_paired_differences(evaluated):
     assert set(head.versus) == {"base", "temperature"}
 
 
-def test_tensorboard_gets_diagrams_metrics_and_hyperparameters(evaluated):
+def test_tensorboard_gets_diagrams_metrics_and_hyperparameters(evaluated, stored_run):
     run, _ = evaluated
     images = EventAccumulator(str(run / "tensorboard/evaluation")).Reload().Tags()["images"]
     assert {f"diagrams/{name}" for name in ("reliability", "training", "reliability-shift-synthetic")} <= set(images)
     row = EventAccumulator(str(run / "tensorboard/evaluation/tst-z8")).Reload()
-    assert row.Scalars("results/test/ece")[0].value == pytest.approx(mean_result(run, "tst-z8", "test", "ece"))
+    assert row.Scalars("verdict/test/ece")[0].value == pytest.approx(mean_result(run, "tst-z8", "test", "ece"))
     for events, epochs in (("base", [*range(1, 9)]), ("heads/tst-z8/seed-0", [1, *range(2, 15, 2), 15])):
         diagrams = EventAccumulator(str(run / "tensorboard" / events), {"images": 0}).Reload().Images("val/reliability")
         assert [diagram.step for diagram in diagrams] == epochs
@@ -180,7 +180,9 @@ def test_tensorboard_gets_diagrams_metrics_and_hyperparameters(evaluated):
         return start
 
     assert line("evaluation/tst-z8").hparams["calibrator"].string_value == "tst-z8"
-    assert line("result").hparams["lr"].number_value == 3e-3
+    assert line("evaluation/base").hparams["lr"].number_value == 3e-3
+    trained = EventAccumulator(str(stored_run / "tensorboard/result")).Reload().Scalars("verdict/val/nll")
+    assert trained[0].value == pytest.approx(mean_result(run, "base", "val", "nll"), rel=1e-5)
 
 
 def test_a_moved_run_without_events_or_cache_gives_the_same_results(evaluated, tmp_path, monkeypatch):

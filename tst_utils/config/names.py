@@ -11,7 +11,7 @@ from typing import Literal
 from tst_utils import limits
 from tst_utils.errors import TstError, unknown_name
 from tst_utils.plugins import is_reference, name_in
-from tst_utils.registry import BACKBONES, CALIBRATORS
+from tst_utils.registry import BACKBONES, BASE_MODEL, CALIBRATORS, TEMPERATURE
 
 Criterion = Literal["loss", "nll", "accuracy", "ece", "last"]
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
@@ -122,13 +122,13 @@ def setting_label(name: str, value: object) -> str:
     return f"{name.replace('_', '-')}{Path(str(value)).name}"
 
 
-def check_calibrators(names: Iterable[str]) -> None:
+def check_calibrators(names: Sequence[str]) -> None:
     """Check that each is known, and that no two share a label, since each gives a row of the results."""
-    labels = set(CALIBRATORS)
+    labels = {BASE_MODEL, TEMPERATURE, *names}
     for name in names:
         CALIBRATORS.check(name)
         label = CALIBRATORS.label(name)
-        if name not in CALIBRATORS and label.casefold() in labels:
+        if name not in CALIBRATORS and (label in CALIBRATORS or label.casefold() in labels):
             raise TstError(f"'{label}' of {name} names another row of the results. Rename it.")
         labels.add(label.casefold())
 
