@@ -10,6 +10,7 @@ from scipy.special import softmax
 from sklearn.metrics import log_loss
 
 from tst_utils.evaluation.results import Evaluation
+from tst_utils.report.tables import Number, Table
 
 BASE = (*TINY, "--limit", 200, "--epochs", 2, "--lr", 3e-3)
 HEAD = ("--method", "vtst", "--latent-dim", 4, "--seeds", "0-1", "--epochs", 1)
@@ -28,7 +29,9 @@ def runs(tmp_path_factory):
     for seed in SEEDS:
         run_tst("train-base", *BASE, "--seed", seed, "--out", folder / f"a-{seed}")
         run_tst("train-head", "--base", folder / f"a-{seed}", *HEAD)
+        run_tst("train-head", "--base", folder / f"a-{seed}", *HEAD, "--method", "tst")
         run_tst("train-base", *BASE, "--seed", seed, "--loss", "fl", "--lr", 1e-6, "--out", folder / f"b-{seed}")
+    run_tst("train-head", "--base", folder / "b-2", *HEAD)
     run_tst("train-base", *BASE, "--mixup", 0.2, "--out", folder / "c")
     return sorted(folder.iterdir())
 
@@ -56,12 +59,22 @@ def test_a_row_is_the_mean_over_its_bases_seeds_with_its_error(compared, runs):
     assert_each_table_is_its_own(out)
 
 
-@pytest.mark.parametrize(("model", "file"), [("deep-ensemble", "base"), ("vtst-z4+deep-ensemble", "vtst-z4.m3.seed0")])
+@pytest.mark.parametrize(("model", "file"), [("deep-ensemble", "base"), ("tst-z4+deep-ensemble", "tst-z4.seed0")])
 def test_a_deep_ensemble_is_the_mean_of_the_probabilities(compared, runs, model, file):
     members = [np.load(run / f"predictions/{file}.npz") for run in runs[:3]]
     probabilities = np.mean([softmax(member["logits"], 1) for member in members], 0)
-    nll = study_results(compared[0])["ce-lr0.003", model, "1", "3" * ("vtst" in model), "test", "nll"]
+    nll = study_results(compared[0])["ce-lr0.003", model, "1", "", "test", "nll"]
     assert nll == pytest.approx(log_loss(members[0]["labels"], probabilities), rel=1e-5)
+
+
+def test_the_members_of_a_v_tst_ensemble_draw_their_own_noise(compared, runs):
+    members = [np.load(run / "predictions/vtst-z4.m3.seed0.npz") for run in runs[:3]]
+    shared = log_loss(members[0]["labels"], np.mean([softmax(member["logits"], 1) for member in members], 0))
+    assert (
+        1e-4
+        < abs(study_results(compared[0])["ce-lr0.003", "vtst-z4+deep-ensemble", "1", "3", "test", "nll"] - shared)
+        < 0.1
+    )
 
 
 def test_one_value_has_an_interval_and_one_seed_no_test(compared):
@@ -76,10 +89,11 @@ def test_one_value_has_an_interval_and_one_seed_no_test(compared):
     tested = table(out / "tables/differences.csv")
     assert set(tested) == {("fl-lr1e-06", model) for model in ("base", "temperature", "deep-ensemble")}
     assert table(out / "tables/comparison.csv")["fl-lr1e-06", "temperature"]["NLL mark"] == " (-)"
+    assert "fl-lr1e-06: vtst-z4 is missing on seeds 1,3" in (out / "report.html").read_text()
     assert "With one seed, nothing can be tested of ce-lr0.003-mixup0.2" in printed
 
 
-def test_a_reference_may_be_one_row_and_the_best_is_set_off_in_each_format(runs, tmp_path):
+def test_a_reference_may_be_one_row(runs, tmp_path):
     words = *runs[:6], *QUICK_EVALUATION, "--heads", "--out", tmp_path
     assert "Did you mean" in refusal("compare", *words, "--reference", "fl-lr1e-06/bass")
     printed = run_tst("compare", *words, "--reference", "fl-lr1e-06/base").stdout
@@ -87,8 +101,14 @@ def test_a_reference_may_be_one_row_and_the_best_is_set_off_in_each_format(runs,
     assert len(tested) == len(rows) - 1
     for key, row in tested.items():
         assert float(row["NLL"]) == pytest.approx(float(rows[key]["NLL"]) - float(rows["fl-lr1e-06", "base"]["NLL"]))
-    count = sum(value == "best" for row in rows.values() for value in row.values())
-    assert count == printed.count(") best") == (tmp_path / "tables/comparison.tex").read_text().count(r"\textbf")
+    assert "worse than fl-lr1e-06/base" in printed
+    assert "No row is tested" in run_tst("compare", *runs[:2], *words[6:], "--reference", "ce").stdout
+
+
+def test_the_best_is_set_off_in_each_format():
+    best = Table("name", "Title", ["Base", "NLL"], [["a", Number(1, 1, 0.1, is_best=True)], ["b", Number(2, 1)]])
+    assert best.text().count("best") == best.markdown().count("**1.0 ± 0.1**") == best.latex().count("textbf") == 1
+    assert [row[-1] for row in best.csv_rows()] == ["NLL best", "best", None]
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
@@ -132,7 +152,8 @@ def test_the_manuals_one_command_gives_a_new_loss_its_table(tmp_path, monkeypatc
     words += "--limit", 60, "--epochs", 1, "--shift", "none", "--ood", "none"
     first = run_tst(*words)
     report = tmp_path / "runs/studies/reports/three-seeds"
-    assert (report / "report.html").read_text().index("The bases side by side") > 0
+    page = (report / "report.html").read_text()
+    assert page.index("The bases side by side") < page.index('<h2 class="base">')
     assert r"compact & temperature & 3 & " in (report / "tables/comparison.tex").read_text()
     assert {key[2] for key in study_results(report) if key[:2] == ("compact", "base")} == set(SEEDS)
 
@@ -146,3 +167,8 @@ def test_the_manuals_one_command_gives_a_new_loss_its_table(tmp_path, monkeypatc
     ensembles[0].unlink()
     again = run_tst(*words)
     assert (again.stdout, again.stderr.count("The deep ensemble"), "Base 1" in again.stderr) == (first.stdout, 1, False)
+    ensembles[0].unlink()
+    shutil.rmtree(runs[0])
+    ensembles[1].unlink()
+    again = run_tst(*words)
+    assert (again.stdout, "Base 1 of 1" in again.stderr) == (first.stdout, True)

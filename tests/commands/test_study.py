@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 from helpers import QUICK_HEAD, assert_each_table_is_its_own, contents, refusal, run_tst
 
-from tst_utils.commands.study_plan import make_plan, published, shipped_studies
+from tst_utils.commands.study_file import published, shipped_studies
+from tst_utils.commands.study_plan import make_plan
 from tst_utils.config.commands import StudyConfig
 from tst_utils.models.heads import head_class
 
@@ -161,6 +162,11 @@ def test_bases_take_seeds_and_a_grid(tmp_path):
     assert list(planned(tmp_path, text, "base.seed=7", "base.lr=[1, 2]"))[-2:] == ["a-fl-mixup0.2-lr2", "b-lr2"]
 
 
+def test_a_base_is_not_named_after_a_loss_that_it_no_longer_has():
+    plan = make_plan(StudyConfig(study="three-seeds", dataset="demo", set=("base.loss=fl",), reference="tst-z128"))
+    assert (list(plan.groups), plan.reference) == (["fl"], (None, "tst-z128"))
+
+
 def test_future_work_plans_each_proposal_at_full_size():
     bases = make_plan(StudyConfig(study="future-work")).bases
     runs = {(base.config.dataset, base.config.model, base.config.loss, base.config.augment) for base in bases}
@@ -205,6 +211,7 @@ def test_missing_evaluation_data_stops_a_study_before_it_trains(tmp_path):
         ("bases: {a: {}}\ntables: [11]", "'11'"),
         ("include: [study.yaml]", "includes itself"),
         ("bases: {a: {seed: 1, seeds: 1-3}}", "Keep one"),
+        ("bases: {a: {grad_accum: [1, 8]}}", "cannot vary"),
         ("bases: {a: {loss: []}}", "empty list"),
         ("bases: {a: {seeds: 1-2}, a-seed1: {loss: fl}}", "one seed of another"),
         ("bases: {a: {loss: [ce, fl]}, a-fl: {lr: 1}}", "Two bases named 'a-fl'"),

@@ -41,17 +41,17 @@ class Laplace(Calibrator):
         for position, prior_precision in enumerate(PRIOR_PRECISIONS):
             posterior = cls.of(curvature, prior_precision)
             for rows, along_basis in squares:
-                nll[position] += nll_and_residual(posterior._scaled(data.logits[rows], along_basis), data.labels[rows])[
-                    0
-                ]
+                logits = posterior._scaled(data.logits[rows], along_basis)
+                nll[position] += nll_and_residual(logits, data.labels[rows])[0]
         return cls.of(curvature, PRIOR_PRECISIONS[nll.argmin()])
 
     @classmethod
     def of(cls, curvature: "Curvature", prior_precision: float) -> Self:
-        of_weights = 1 / (np.outer(curvature.of_features, curvature.of_logits) + prior_precision)
-        of_biases = 1 / (curvature.of_logits + prior_precision)
-        variances = ((along @ curvature.class_basis.T**2).astype(np.float32) for along in (of_weights, of_biases))
-        return cls(curvature.basis, next(variances), next(variances), np.array(prior_precision))
+        to_classes = curvature.class_basis.T**2
+        of_weights = 1 / (np.outer(curvature.of_features, curvature.of_logits) + prior_precision) @ to_classes
+        of_biases = 1 / (curvature.of_logits + prior_precision) @ to_classes
+        precision = np.array(prior_precision)
+        return cls(curvature.basis, of_weights.astype(np.float32), of_biases.astype(np.float32), precision)
 
     def log_probabilities(self, inputs: Inputs) -> Array:
         return self._scaled(inputs.logits, (inputs.features @ self.basis) ** 2)

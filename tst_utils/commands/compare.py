@@ -9,7 +9,7 @@ from typing import Any
 from tst_utils.commands.startup import start_runtime
 from tst_utils.config.names import check_ood, printable, setting_label
 from tst_utils.config.stages import BaseConfig, CompareConfig
-from tst_utils.console import ignore, say, show
+from tst_utils.console import ignore, say, show, warn
 from tst_utils.errors import TstError
 from tst_utils.evaluation.comparison import Comparison, Reference, SeededBase, model_names, results_of, warnings_of
 from tst_utils.evaluation.deep_ensemble import evaluate_ensemble
@@ -177,4 +177,7 @@ def _write(out: Path, comparison: Comparison, bases: Mapping[str, Sequence[Run]]
     )
     write_csv(out / "results.csv", results_of(comparison.bases))
     write_page(out, page)
+    for base in comparison.bases:
+        for line in base.missing_heads():
+            warn(f"{base.name}: {line}")
     return ["\n".join(sentences), *(table.text() for table in section.topics[0].tables)]

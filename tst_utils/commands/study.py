@@ -3,6 +3,7 @@
 import shutil
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from tst_utils.calibrators.base import try_calibrator
@@ -65,8 +66,7 @@ def run_study(plan: Plan, runtime: Runtime) -> list[str]:
     check_owner(plan.out, STUDY)
     check_replaceable(plan.out / "reports" / plan.study.name)
     check_made_by_report(plan.out / "report.html")
-    distinct = {base.key: base for base in plan.bases}.values()  # Overrides can make two bases one.
-    left = [base for base in distinct if not _is_evaluated(plan, base, runtime)]
+    left = _unfinished(plan, runtime)
     for base in left:
         _check_data(base, runtime)
         _check_methods(base, runtime)
@@ -95,14 +95,12 @@ def _run_base(plan: Plan, base: PlannedBase, runtime: Runtime) -> None:
 
 def _run_ensemble(plan: Plan, seeds: list[PlannedBase], runtime: Runtime) -> None:
     """Evaluate the deep ensemble of a base's seeds, unless that was done since their own evaluations."""
-    file, first = plan.ensemble_file(seeds), seeds[0]
-    inputs = runtime.on_main(lambda: {base.key: file_digest(plan.evaluation_file(base)) for base in seeds})
-    if runtime.on_main(lambda: file.exists() and Evaluation.load(file).inputs == inputs):
+    if runtime.on_main(lambda: _has_ensemble(plan, seeds)):
         return
+    first, runs = seeds[0], [Run.open(base.config.folder) for base in seeds]
     say(f"The deep ensemble of {first.group}")
-    runs = [Run.open(base.config.folder) for base in seeds]
-    ensemble = replace(evaluate_ensemble(runs, first.evaluation, runtime, first.trust), inputs=inputs)
-    runtime.on_main(lambda: ensemble.save(file))
+    ensemble = evaluate_ensemble(runs, first.evaluation, runtime, first.trust)
+    runtime.on_main(lambda: replace(ensemble, inputs=_ensemble_inputs(plan, seeds)).save(plan.ensemble_file(seeds)))
 
 
 def _adopt(base: PlannedBase) -> None:
@@ -165,6 +163,26 @@ def _loader(base: PlannedBase, processes: Processes) -> DatasetLoader:
 
 
 # Whether a base is done.
+
+
+def _unfinished(plan: Plan, processes: Processes) -> list[PlannedBase]:
+    """The runs that have yet to be trained or evaluated. A deep ensemble that is not done needs all its runs again."""
+    distinct = {base.key: base for base in plan.bases}  # Overrides can make two bases one.
+    left = {key for key, base in distinct.items() if not _is_evaluated(plan, base, processes)}
+    for seeds in plan.groups.values():
+        is_done = left.isdisjoint(base.key for base in seeds) and processes.on_main(partial(_has_ensemble, plan, seeds))
+        if len(seeds) > 1 and not is_done:
+            left |= {base.key for base in seeds if not _trained_run(base)}
+    return [base for key, base in distinct.items() if key in left]
+
+
+def _ensemble_inputs(plan: Plan, seeds: list[PlannedBase]) -> dict[str, str]:
+    return {base.key: file_digest(plan.evaluation_file(base)) for base in seeds}
+
+
+def _has_ensemble(plan: Plan, seeds: list[PlannedBase]) -> bool:
+    file = plan.ensemble_file(seeds)
+    return file.exists() and Evaluation.load(file).inputs == _ensemble_inputs(plan, seeds)
 
 
 def _is_evaluated(plan: Plan, base: PlannedBase, processes: Processes) -> bool:

@@ -5,7 +5,8 @@ from dataclasses import replace
 from itertools import starmap
 from typing import NamedTuple
 
-from tst_utils.commands.study_plan import Plan, PlannedBase, Values, published
+from tst_utils.commands.study_file import Values, published
+from tst_utils.commands.study_plan import Plan, PlannedBase
 from tst_utils.dashboard import log_evaluation
 from tst_utils.evaluation.comparison import Comparison, Reference, SeededBase, results_of, warnings_of
 from tst_utils.evaluation.results import Evaluation, Row, TrainingCurves
@@ -123,7 +124,8 @@ def _has_same_images(plan: Plan, one: SeededBase, other: SeededBase) -> bool:
 
 def _overrides_warning(plan: Plan) -> list[str]:
     if changes := "; ".join(plan.overrides):
-        return [f"This study is shrunk or changed, so it does not reproduce the study as written: {changes}."]
+        consequence = ", so it does not reproduce the paper's" if plan.study.tables or plan.study.figures else ""
+        return [f"This study is shrunk or changed{consequence}: {changes}."]
     return []
 
 

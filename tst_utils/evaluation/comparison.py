@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from tst_utils.config.names import split_row_name
+from tst_utils.config.names import format_seeds, split_row_name
 from tst_utils.errors import unknown_name
 from tst_utils.evaluation.results import COMPARED, Evaluation, Result, Row
 from tst_utils.metrics.intervals import Interval
@@ -41,6 +41,14 @@ class SeededBase:
         rows = [*map(_pooled_row, by_label.values()), *(self.ensemble.rows if self.ensemble else ())]
         return replace(self.first, title=self.name, rows=rows)
 
+    def missing_heads(self) -> list[str]:
+        lacking = {row.model: sorted({*self.of_seeds} - {*row.seeds}) for row in self.pooled.rows}
+        return [
+            f"{model} is missing on seeds {format_seeds(seeds)}, so its row has fewer, and it has no deep ensemble."
+            for model, seeds in lacking.items()
+            if seeds and split_row_name(model)[1] != DEEP_ENSEMBLE
+        ]
+
     def results(self) -> Iterator[tuple[Any, ...]]:
         """Its lines of results.csv. A single run keeps the seeds of its heads."""
         evaluation = self.pooled if len(self.of_seeds) > 1 else self.first
@@ -55,7 +63,8 @@ def warnings_of(bases: Sequence[SeededBase]) -> list[str]:
     """Each warning once, after the names of its bases unless all have it."""
     names_of: dict[str, list[str]] = {}
     for base in bases:
-        for warning in dict.fromkeys(line for own in base.of_seeds.values() for line in own.warnings):
+        lines = [line for own in base.of_seeds.values() for line in own.warnings]
+        for warning in dict.fromkeys(lines + base.missing_heads()):
             names_of.setdefault(warning, []).append(base.name)
     return [line if len(names) == len(bases) else f"{', '.join(names)}: {line}" for line, names in names_of.items()]
 
@@ -87,7 +96,9 @@ def _mean(parts: list[Any]) -> Any:
 
 def model_names(calibrators: Iterable[str], heads: Iterable[str]) -> list[str]:
     """The models that a reference may name, which are known before any is evaluated."""
-    return list(dict.fromkeys([BASE_MODEL, TEMPERATURE, *map(CALIBRATORS.label, calibrators), *heads, DEEP_ENSEMBLE]))
+    labels = [*map(CALIBRATORS.label, calibrators), DEEP_ENSEMBLE]
+    of_heads = [row for head in heads for row in (head, *(f"{head}+{label}" for label in labels))]
+    return list(dict.fromkeys([BASE_MODEL, TEMPERATURE, *labels, *of_heads]))
 
 
 class Reference(NamedTuple):

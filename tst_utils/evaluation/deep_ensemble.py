@@ -61,7 +61,8 @@ def _averaged(members: Sequence[Predictor], seed: int) -> Predictor:
         loaded = [predict for member in members for predict in member.load()]
 
         def predict(features: Any, name: str) -> np.ndarray:
-            logits = np.stack([own(values, name) for own, values in zip(loaded, features, strict=True)])
+            # The name seeds V-TST's noise, and heads of one seed would all draw the same.
+            logits = np.stack([own(features[member], f"{name}/{member}") for member, own in enumerate(loaded)])
             return average_softmax(torch.from_numpy(logits), 0).numpy()
 
         yield predict

@@ -36,7 +36,7 @@ def usable_heads(run: Run, config: EvalConfig, trust: Trust, note: Note) -> list
     heads, usable = stored_heads(run), []
     for name in heads if config.heads is None else config.heads:
         if name not in heads:
-            raise unknown_name("head", name, heads)
+            raise TstError(f"{run.folder}: {unknown_name('head', name, heads)}")
         seeds, problem = _seeds_and_problem(run, heads[name], config)
         if problem and not seeds and config.heads is not None:
             raise TstError(problem)

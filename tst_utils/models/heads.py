@@ -262,6 +262,10 @@ class VariationalHead(HeadStack):
         logged = {"kl": kl, "variance": log_variance.detach().exp().mean(-1)}
         return Objective(data_loss + config.kl_weight * kl, prediction, logged)
 
+    def logits_and_latent(self, features: Tensor, noise: Iterable[Tensor] = ()) -> tuple[Tensor, Tensor]:
+        """The logits of p, and the mean of z."""
+        return self(features, noise), self._encode(features)[0]
+
     def _encode(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and log-variance of z."""
         features = features.expand(len(self.seeds), -1, -1)

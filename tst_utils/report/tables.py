@@ -82,6 +82,8 @@ class Table:
     notes: list[str] = field(default_factory=list)
     tags: dict[str, str] = field(default_factory=dict)
     """By a row's first cell, a word with which a page sets the row off."""
+    has_groups: bool = False
+    """Whether LaTeX draws a rule where the first cell changes."""
 
     @property
     def numeric(self) -> list[bool]:
@@ -128,6 +130,9 @@ class Table:
 
     def latex(self) -> str:
         head, *body = (" & ".join(row) + r" \\" for row in self._texts(_latex_text, r"\textbf{%s}"))
+        for position in range(1, len(body)):
+            if self.has_groups and self.rows[position][0] != self.rows[position - 1][0]:
+                body[position] = "\\midrule\n" + body[position]
         columns = "".join("r" if numeric else "l" for numeric in self.numeric)
         caption = _latex_text(" ".join([f"{self.title}.", *self.notes]))
         grid = [
@@ -141,10 +146,12 @@ class Table:
         ]
         letters = sum(max(map(len, column)) + 2 for column in zip(*self._texts(str, "%s"), strict=True))
         if letters > LATEX_LINE_LETTERS:
+            grid = [re.sub(r"\{\[\}[-+\d., ]+\{\]\}", r"{\\scriptsize\g<0>}", line) for line in grid]  # The intervals.
             shrink = r"\providecommand{\resizebox}[3]{#3}% With \usepackage{graphicx}, the table shrinks to the line."
             grid = [shrink, r"\resizebox{\linewidth}{!}{%", *grid[:-1], grid[-1] + "}"]
         lines = [r"% Needs \usepackage{booktabs}", r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
-        return "\n".join([*lines, *grid, r"\end{table}", ""])
+        label = rf"\label{{tab:{re.sub('[^A-Za-z0-9]', '-', self.name)}}}"
+        return "\n".join([*lines, label, *grid, r"\end{table}", ""])
 
     def csv_rows(self) -> list[tuple[object, ...]]:
         """The rows with numbers in full, and with their standard errors and intervals in columns of their own."""
