@@ -71,3 +71,10 @@ def test_the_jackknife_gives_the_spread_over_new_images_also_where_shifted_sets_
         figures.append([row.mean(*column) for column in columns])
         variances.append([image_noise(row.left_out[data][metric]).variance for data, metric in columns])
     assert np.sqrt(np.mean(variances, 0)) == pytest.approx(np.std(figures, 0), rel=0.25)
+
+
+def test_figures_on_other_ood_images_are_not_put_side_by_side():
+    row = Row("base", None, [1], figures={"test": {"nll": [1.0]}, "ood": {"auroc": [0.9]}})
+    one, same, cut = (SeededBase("", {1: Evaluation("", [row], {"ood/svhn": size}, 10)}) for size in (900, 900, 100))
+    assert Comparison([one, same], Reference("", None)).columns == [NLL, ("ood", "auroc")]
+    assert Comparison([one, cut], Reference("", None)).columns == [NLL]

@@ -24,7 +24,7 @@ from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 import tst_utils
-from tst_utils.commands import study_plan
+from tst_utils.commands import study_file, study_plan
 from tst_utils.config.commands import StudyConfig
 from tst_utils.evaluation.results import Evaluation
 from tst_utils.training.run import Run
@@ -149,7 +149,8 @@ def settings(request, monkeypatch):
             grown = make_dataclass(
                 name, [("novel", int, 7)], bases=(getattr(study_plan, name),), frozen=True, kw_only=True
             )
-            monkeypatch.setattr(study_plan, name, grown)
+            for module in (study_file, study_plan):
+                monkeypatch.setattr(module, name, grown)
     return request.param
 
 

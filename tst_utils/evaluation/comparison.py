@@ -180,7 +180,9 @@ class Comparison:
     def __init__(self, bases: Sequence[SeededBase], reference: Reference) -> None:
         self.bases, self.reference = bases, reference
         self.rows = [ComparedRow(base.name, row, _members(base, row)) for base in bases for row in base.pooled.rows]
-        columns = [(data, metric) for data, metrics in COMPARED.items() for metric in metrics]
+        self.unshared = [data for data in ("shift", "ood") if len({_sets_of(base, data) for base in bases}) > 1]
+        """The kinds of images that differ between the bases, since --limit cuts them too. They get no column."""
+        columns = [(data, metric) for data in COMPARED if data not in self.unshared for metric in COMPARED[data]]
         self.columns = [column for column in columns if all(own.row.has(*column) for own in self.rows)]
 
     def reference_of(self, compared: ComparedRow) -> ComparedRow | None:
@@ -223,6 +225,10 @@ class Comparison:
         """The leaders, if they beat every other row. All those tests must pass, so none is corrected."""
         leaders = self._leaders(column)
         return [] if self.rivals(column) or len(leaders) == len(self.rows) else leaders
+
+
+def _sets_of(base: SeededBase, kind: str) -> frozenset[tuple[str, int]]:
+    return frozenset((data, size) for data, size in base.first.images.items() if data.startswith(f"{kind}/"))
 
 
 def _members(base: SeededBase, row: Row) -> Row:

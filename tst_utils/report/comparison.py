@@ -115,6 +115,8 @@ def comparison_sentences(comparison: Comparison) -> list[str]:
                 f"{len(verdicts) - better - worse} undecided."
             )
         sentences.append(sentence)
+    for data in comparison.unshared:
+        sentences.append(f"{PREFIXES[data]}figures are left out, since the bases do not share those images.")
     if alone := [base.name for base in comparison.bases if len(base.of_seeds) == 1]:
         sentences.append(f"With one seed, nothing can be tested of {', '.join(alone)}. Train two more seeds of each.")
     return sentences
