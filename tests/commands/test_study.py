@@ -239,3 +239,11 @@ def test_more_seeds_for_an_earlier_releases_base_are_tested_too(tmp_path, monkey
     assert "Base 1" not in run_tst("study", *words).stderr
     assert "Base 2 of 2" in run_tst("study", *words, "base.seeds=1-2").stderr
     assert table(tmp_path / "reports/idea/tables/differences.csv")["base"]["NLL p"]
+
+
+def test_bases_on_other_test_images_are_not_compared_and_that_is_said(tmp_path, monkeypatch):
+    monkeypatch.setattr("tst_utils.report.pages.evaluation_figures", lambda *_: [])
+    bases = "bases: {a: {dataset: demo, model: cnn, epochs: 1, limit: [20, 30]}}"
+    (tmp_path / "idea.yaml").write_text(bases + "\nevaluation: {shift: none, ood: none, resamples: 100}")
+    assert "images as a-limit20 or a-limit30" in run_tst("study", tmp_path / "idea.yaml", "--out", tmp_path).stdout
+    assert not list(tmp_path.glob("reports/idea/tables/comparison*"))

@@ -37,23 +37,24 @@ def write_study_report(plan: Plan) -> list[str]:
     keys = [[seed.key for seed in seeds] for seeds in groups.values()]
     distinct = [base for position, base in enumerate(bases) if keys.index(keys[position]) == position]
 
-    answers, paragraphs, compared = {}, [], []
-    for tag, comparison in _comparisons(plan, distinct).items():
-        heading, sentences = f"{tag}: the comparison" if tag else "The comparison", comparison_sentences(comparison)
-        answers[heading] = sentences
-        paragraphs.append("\n".join([heading, *sentences]))
-        compared.append(comparison_section(comparison, tag))
+    # By heading, the page's first sentences, and the fuller ones that are printed.
+    answers: dict[str, list[str]] = {}
+    comparisons = _comparisons(plan, distinct)
+    for tag, comparison in comparisons.items():
+        answers[f"{tag}: the comparison" if tag else "The comparison"] = comparison_sentences(comparison)
+    covered = [base.name for comparison in comparisons.values() for base in comparison.bases]
+    if len(distinct) > 1 and (alone := [base.name for base in distinct if base.name not in covered]):
+        answers["Not compared"] = [f"No other base has the same test, shifted and OOD images as {' or '.join(alone)}."]
+    compared, printed = [comparison_section(own, tag) for tag, own in comparisons.items()], dict(answers)
 
     sections = {}
     for base in distinct:
-        planned, is_single = groups[base.name][0], len(base.of_seeds) == 1
-        evaluation = base.first if is_single else base.pooled
-        choices = _alternatives(planned, evaluation, study.choose) if study.choose else []
+        planned = groups[base.name][0]
+        choices = _alternatives(planned, base.summary, study.choose) if study.choose else []
         chosen = [f"Validation NLL chooses {'; '.join(group[0].label for group in choices)}."] if choices else []
         section = sections[base.name] = _base_section(plan, planned, base, choices)
-        answers[section.title] = [*chosen, finding(evaluation)] if is_single else chosen
-        if sentences := [*chosen, *verdict(evaluation)] if is_single else chosen:
-            paragraphs.append("\n".join([section.title, *sentences]))
+        answers[section.title] = chosen if base.ensemble else [*chosen, finding(base.first)]
+        printed[section.title] = chosen if base.ensemble else [*chosen, *verdict(base.first)]
 
     tables = [table for number in study.tables if (table := _published_table(plan, evaluations, number))]
     figures = [figure for number in study.figures if (figure := _published_figure(plan, evaluations, number))]
@@ -75,12 +76,13 @@ def write_study_report(plan: Plan) -> list[str]:
     write_csv(folder / "results.csv", results_of(bases))
     write_atomically(plan.out / "report.html", (folder / "report.html").read_bytes())
     for planned in plan.bases:
-        if run := Run.find(planned.config.folder):
+        if (run := Run.find(planned.config.folder)) and run.trained:
             pictures = sections[planned.name].pngs_in(folder) if planned.name in sections else []
             log_evaluation(run, f"study-{study.name}", evaluations[planned.name], pictures)
 
     leading = [*compared, *paper] or list(sections.values())
     shown = [table.text() for section in leading for table in section.topics[0].tables]
+    paragraphs = ["\n".join([heading, *sentences]) for heading, sentences in printed.items() if sentences]
     return [*_overrides_warning(plan), *paragraphs, *shown, f"Tables and figures: {folder}"]
 
 
@@ -131,10 +133,10 @@ def _overrides_warning(plan: Plan) -> list[str]:
 
 def _base_section(plan: Plan, planned: PlannedBase, base: SeededBase, choices: list[list[Row]]) -> Section:
     """A base's topics, led by the choice if the study makes one. Each table's title starts with the base's name."""
-    evaluation, curves = base.pooled, list[TrainingCurves]()
+    evaluation, curves = base.summary, list[TrainingCurves]()
     topics: list[Topic] = []  # Of several seeds, the comparison has said what can be said.
     if len(base.of_seeds) == 1:
-        evaluation, run = base.first, Run.find(planned.config.folder)
+        run = Run.find(planned.config.folder)
         topics, curves = run_topics(evaluation), training_curves(run, evaluation) if run else []
         topics[0].sentences = clean_sentences(evaluation)
         if len(plan.bases) > 1:  # Else its charts lead the page.

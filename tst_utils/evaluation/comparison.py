@@ -41,6 +41,11 @@ class SeededBase:
         rows = [*map(_pooled_row, by_label.values()), *(self.ensemble.rows if self.ensemble else ())]
         return replace(self.first, title=self.name, rows=rows)
 
+    @property
+    def summary(self) -> Evaluation:
+        """The pooled evaluation or, of a single run, its own, which keeps the seeds of its heads apart."""
+        return self.pooled if len(self.of_seeds) > 1 else self.first
+
     def missing_heads(self) -> list[str]:
         lacking = {row.model: sorted({*self.of_seeds} - {*row.seeds}) for row in self.pooled.rows}
         return [
@@ -50,9 +55,8 @@ class SeededBase:
         ]
 
     def results(self) -> Iterator[tuple[Any, ...]]:
-        """Its lines of results.csv. A single run keeps the seeds of its heads."""
-        evaluation = self.pooled if len(self.of_seeds) > 1 else self.first
-        return ((self.name, *result) for result in evaluation.results())
+        """Its lines of results.csv."""
+        return ((self.name, *result) for result in self.summary.results())
 
 
 def results_of(bases: Sequence[SeededBase]) -> list[tuple[Any, ...]]:

@@ -279,15 +279,14 @@ def _record_left_out(row: Row, data: str, by_block: Tally) -> None:
 def _record_ood_left_out(
     row: Row, inside: np.ndarray, inside_blocks: np.ndarray, outside: np.ndarray, outside_blocks: np.ndarray
 ) -> None:
-    if inside_blocks.any() and outside_blocks.any():
-        figures = [
-            [metric.function(*kept) for metric in OOD_METRICS]
-            for ours, theirs in zip(inside, outside, strict=True)
-            for block in range(BLOCKS)
-            for kept in [(np.sort(ours[inside_blocks != block]), theirs[outside_blocks != block])]
-        ]
-        means = np.reshape(figures, (len(inside), BLOCKS, -1)).mean(0).T
-        row.left_out["ood"] = {metric.name: own.tolist() for metric, own in zip(OOD_METRICS, means, strict=True)}
+    if not (inside_blocks.any() and outside_blocks.any()):
+        return
+    figures = np.empty((len(OOD_METRICS), len(inside), BLOCKS))
+    for seed, block in np.ndindex(figures.shape[1:]):
+        # Sorted scores are found faster among the others.
+        kept = np.sort(inside[seed, inside_blocks != block]), outside[seed, outside_blocks != block]
+        figures[:, seed, block] = [metric.function(*kept) for metric in OOD_METRICS]
+    row.left_out["ood"] = {metric.name: own.mean(0).tolist() for metric, own in zip(OOD_METRICS, figures, strict=True)}
 
 
 def save_predictions(folder: Path, models: Sequence[tuple[Predictor, EvaluationSets]], classes: Sequence[str]) -> None:

@@ -26,7 +26,11 @@ LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textascii
 LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "†": r"\dag{}", "‡": r"\ddag{}"}
 LATEX |= {character: "\\" + character for character in "&%$#_{}"}
 LATEX |= {"[": "{[}", "]": "{]}", "*": "{*}", "\n": " "}  # After a row's \\, [ and * would be its arguments.
-LATEX_LINE_LETTERS = 80
+LATEX_LINE_LETTERS = 80  # A wider table gets small intervals, and shrinks.
+LATEX_INTERVAL = r"\{\[\}[-+\d., ]+\{\]\}"
+LATEX_SHRUNK = r"""\providecommand{\resizebox}[3]{#3}% With \usepackage{graphicx}, the table shrinks to the line.
+\resizebox{\linewidth}{!}{%
+"""
 
 
 @dataclass(frozen=True)
@@ -130,28 +134,18 @@ class Table:
 
     def latex(self) -> str:
         head, *body = (" & ".join(row) + r" \\" for row in self._texts(_latex_text, r"\textbf{%s}"))
-        for position in range(1, len(body)):
-            if self.has_groups and self.rows[position][0] != self.rows[position - 1][0]:
-                body[position] = "\\midrule\n" + body[position]
         columns = "".join("r" if numeric else "l" for numeric in self.numeric)
+        lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", head]
+        for at, line in enumerate(body):
+            is_ruled = at == 0 or (self.has_groups and self.rows[at][0] != self.rows[at - 1][0])
+            lines += [r"\midrule", line] if is_ruled else [line]
+        grid = "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
+        if sum(max(map(len, column)) + 2 for column in zip(*self._texts(str, "%s"), strict=True)) > LATEX_LINE_LETTERS:
+            grid = LATEX_SHRUNK + re.sub(LATEX_INTERVAL, r"{\\scriptsize\g<0>}", grid) + "}"
         caption = _latex_text(" ".join([f"{self.title}.", *self.notes]))
-        grid = [
-            rf"\begin{{tabular}}{{{columns}}}",
-            r"\toprule",
-            head,
-            r"\midrule",
-            *body,
-            r"\bottomrule",
-            r"\end{tabular}",
-        ]
-        letters = sum(max(map(len, column)) + 2 for column in zip(*self._texts(str, "%s"), strict=True))
-        if letters > LATEX_LINE_LETTERS:
-            grid = [re.sub(r"\{\[\}[-+\d., ]+\{\]\}", r"{\\scriptsize\g<0>}", line) for line in grid]  # The intervals.
-            shrink = r"\providecommand{\resizebox}[3]{#3}% With \usepackage{graphicx}, the table shrinks to the line."
-            grid = [shrink, r"\resizebox{\linewidth}{!}{%", *grid[:-1], grid[-1] + "}"]
+        label = re.sub("[^A-Za-z0-9]", "-", self.name)
         lines = [r"% Needs \usepackage{booktabs}", r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
-        label = rf"\label{{tab:{re.sub('[^A-Za-z0-9]', '-', self.name)}}}"
-        return "\n".join([*lines, label, *grid, r"\end{table}", ""])
+        return "\n".join([*lines, rf"\label{{tab:{label}}}", grid, r"\end{table}", ""])
 
     def csv_rows(self) -> list[tuple[object, ...]]:
         """The rows with numbers in full, and with their standard errors and intervals in columns of their own."""
