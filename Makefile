@@ -7,7 +7,7 @@ OLDEST := .venv-oldest
 GPU_PYTHON := $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
 PRETEND_GPU := PYTHONPATH=$(CURDIR)/tests/pretend_gpu GLOO_SOCKET_IFNAME=lo $(BIN)/python
 
-.PHONY: install demo test test-launcher test-download test-gpu test-install test-notebook test-oldest gpu-check gpu-check-pretend
+.PHONY: install demo test test-slow test-download test-gpu test-install test-notebook test-oldest gpu-check gpu-check-pretend
 .PHONY: lint format bench bench-gpu bench-gpu-pretend bench-batches bench-serving bench-busy bench-promises bench-decisions bench-copies bench-tables bench-calibrate quality growth fuzz
 
 install: $(VENV)/.installed
@@ -21,10 +21,10 @@ demo: install
 	$(BIN)/tst demo
 
 test: install
-	$(PYTEST) -m "not download and not notebook and not launcher"
+	$(PYTEST) -m "not download and not notebook and not slow"
 
-test-launcher: install
-	$(PYTEST) -m launcher
+test-slow: install
+	$(PYTEST) -m slow
 
 test-download: install
 	HF_HUB_OFFLINE=0 $(PYTEST) -m download

@@ -179,7 +179,7 @@ def train(config: BaseConfig, earlier: Run | None, runtime: Runtime) -> Run:
             # Evaluate, log and save
             validation = validate(backbone, val_set, loss_function, config, precision, runtime)
             state.end_epoch(training, validation)
-            with_diagram = is_diagram_due(state.epoch, recipe.epochs, most=100)
+            with_diagram = is_diagram_due(state.epoch, recipe.epochs, steps, most=100)
             runtime.on_main(partial(log_epoch, writer, state.epoch, training, validation, with_diagram))
             checkpoints.after_epoch(state.epoch, is_last=state.epoch == recipe.epochs)
             bar.report(

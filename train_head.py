@@ -143,6 +143,7 @@ def train_group(trainer: HeadTrainer, compile_mode: CompileMode, head: StoredHea
     if (path := head.checkpoint(trainer.seeds)).exists():
         trainer.resume(path)
     config, label = trainer.config, f"{head.name}, seeds {format_seeds(trainer.seeds)}"
+    steps = math.ceil(len(trainer.views[0]) / config.batch)  # Of an epoch.
     with ExitStack() as stack:
         folders = [head_events(run, head.name, seed) for seed in trainer.seeds]
         writers = [stack.enter_context(SummaryWriter(folder, purge_step=trainer.epoch + 1)) for folder in folders]
@@ -150,7 +151,7 @@ def train_group(trainer: HeadTrainer, compile_mode: CompileMode, head: StoredHea
         checkpoints = stack.enter_context(CheckpointSchedule(partial(trainer.save, path), config.checkpoint_minutes))
         learning = trainer.learning  # As it was when the epoch began, so that a seed's last epoch is logged too.
         for training, validation in epochs(trainer, compile_mode):
-            is_due = is_diagram_due(trainer.epoch, config.epoch_count, most=10)
+            is_due = is_diagram_due(trainer.epoch, config.epoch_count, steps, most=10)
             for at in itertools.compress(range(len(writers)), learning):
                 # Drawing takes as long as a seed's epoch, so the first seed stands for its group.
                 log_epoch(writers[at], trainer.epoch, training[at], validation[at], with_diagram=is_due and at == 0)

@@ -82,7 +82,7 @@ def test_without_a_gpu_its_check_and_its_benchmark_say_so_and_fail(monkeypatch, 
 
 
 @pytest.mark.parametrize("config", ["multi_gpu", "single_t4"])
-@pytest.mark.launcher
+@pytest.mark.slow
 def test_a_gpu_config_without_a_gpu_is_an_error_that_names_the_cause(tmp_path, config):
     launch = (
         *LAUNCH,

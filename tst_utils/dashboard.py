@@ -20,6 +20,8 @@ from tst_utils.storage.files import remove
 from tst_utils.training.run import Run
 from tst_utils.training.tracking import Figures
 
+LEAST_STEPS_A_DIAGRAM = 10  # Drawing one takes as long as a few steps of a small model.
+
 # The HParams tab opens with the leading settings, and the first five figures. The others can be ticked.
 LEADING = ("model", "loss", "augment", "seed", "calibrator")
 SETTINGS = (*LEADING, "dataset", "mixup", "label_smoothing", "epochs", "lr")
@@ -42,9 +44,9 @@ def log_epoch(
     writer.flush()
 
 
-def is_diagram_due(epoch: int, epochs: int, most: int) -> bool:
-    """Whether this is one of about `most` evenly spaced epochs, or the first or the last."""
-    return epoch in (1, epochs) or epoch % math.ceil(epochs / most) == 0
+def is_diagram_due(epoch: int, epochs: int, steps: int, most: int) -> bool:
+    """Whether this is the last epoch, or one of up to `most` evenly spaced ones. An epoch has so many `steps`."""
+    return epoch == epochs or epoch % math.ceil(max(epochs / most, LEAST_STEPS_A_DIAGRAM / steps)) == 0
 
 
 def log_result(run: Run) -> None:

@@ -153,6 +153,7 @@ def test_scripts_exit_with_status_2_and_no_traceback(script):
     assert finish(start(sys.executable, script, "--wrong"), 2).stderr == "error: Unknown flag --wrong. See --help.\n"
 
 
+@pytest.mark.slow
 def test_import_evaluate_from_the_projects_root_gives_the_library():
     program = "import evaluate; from evaluate import Metric; print(evaluate.__file__)"
     assert finish(start(sys.executable, "-c", program)).stdout.strip() != str(ROOT / "evaluate.py")

@@ -67,11 +67,11 @@ def test_exit_handlers_run_once_and_open_files_keep_their_text(tmp_path):
     assert_ended_well(tmp_path, "command = lambda settings: leave_a_file_open()", 1)
 
 
-@pytest.mark.launcher
+@pytest.mark.slow
 def test_gloos_threads_cannot_abort_a_finished_command_and_its_handlers_and_files_fare_as_well(tmp_path):
     assert_ended_well(tmp_path, LATE_GLOO, 2)
 
 
-@pytest.mark.launcher
+@pytest.mark.slow
 def test_a_process_that_loses_its_peer_at_the_end_fails(tmp_path):
     assert "in barrier" in finish(start_command(tmp_path, PEER_LEAVES), 1).stderr

@@ -5,6 +5,8 @@ from helpers import LAUNCH, finish, load_run, mean_result, run_tst, start
 
 from tst_utils.calibrators.base import FitInputs, LastLayer, fit_calibrator
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def published_cnn(real_data, tmp_path_factory):

@@ -12,6 +12,7 @@ from tst_utils.models.heads import head_class
 
 SHRUNK = ("--dataset", "demo", "--model", "cnn", "--limit", 27, "--epochs", 1, "--seeds", 0)
 SHRUNK += ("--ood", "none", "--shift", "none", "--set", "evaluation.resamples=100")
+LARGEST = ("baselines", "future-work")
 CALIBRATORS = {("base", None), ("temperature", None), ("temperature-truncated", None)}
 
 
@@ -81,14 +82,16 @@ def studied(tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch:
             # Each base's own figures are much of a shrunk study's time, and other tests draw them.
             patch.setattr("tst_utils.report.pages.evaluation_figures", lambda *_: [])
-            one_seed = ["base.seed=1"] if name in ("baselines", "future-work") else []
+            one_seed = ["base.seed=1"] if name in LARGEST else []
             printed = run_tst("study", name, *SHRUNK, *one_seed, "--out", out).stdout
         return printed, (out / "report.html").read_text(), out / "reports" / name
 
     return study
 
 
-@pytest.mark.parametrize("name", shipped_studies())
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in LARGEST)) for name in shipped_studies()]
+)
 def test_every_study_runs_to_its_report(studied, name):
     (printed, page, report), study = studied(name), make_plan(StudyConfig(study=name)).study
     assert "shrunk" in printed

@@ -141,7 +141,7 @@ for command, *words in json.loads(sys.argv[1]):
 """
 
 
-@pytest.mark.launcher
+@pytest.mark.slow
 def test_one_process_fetches_and_all_agree_on_what_is_at_hand(hub, svhn, pets, tmp_path):
     hub.publish("uoft-cs/cifar100", write_hub_layout(tmp_path, "cifar100") / "cifar100")
     hub.fail("ufldl-stanford/svhn", 403)  # Once: a second process that asked would get the set that the first did not.

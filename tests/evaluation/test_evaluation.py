@@ -167,7 +167,7 @@ def test_tensorboard_gets_diagrams_metrics_and_hyperparameters(evaluated, stored
     assert {f"diagrams/{name}" for name in ("reliability", "training", "reliability-shift-synthetic")} <= set(images)
     row = EventAccumulator(str(run / "tensorboard/evaluation/tst-z8")).Reload()
     assert row.Scalars("verdict/test/ece")[0].value == pytest.approx(mean_result(run, "tst-z8", "test", "ece"))
-    for events, epochs in (("base", [*range(1, 9)]), ("heads/tst-z8/seed-0", [1, *range(2, 15, 2), 15])):
+    for events, epochs in (("base", [*range(1, 9)]), ("heads/tst-z8/seed-0", [*range(2, 15, 2), 15])):
         diagrams = EventAccumulator(str(run / "tensorboard" / events), {"images": 0}).Reload().Images("val/reliability")
         assert [diagram.step for diagram in diagrams] == epochs
         assert len({diagram.encoded_image_string for diagram in diagrams}) == len(epochs)

@@ -27,6 +27,7 @@ def test_the_commands_run_the_files_in_the_root():
     assert files == [ROOT / name for name in ("train_base.py", "train_head.py", "evaluate.py")]
 
 
+@pytest.mark.slow
 def test_a_copy_of_each_script_runs_with_its_edit(tmp_path):
     run, plain = tmp_path / "run", tmp_path / "plain"
     # Twice the loss is twice the rate, for SGD without decay.

@@ -119,6 +119,7 @@ def photos(tmp_path):
     return tmp_path / "photos"
 
 
+@pytest.mark.slow
 def test_two_processes_share_the_images_and_write_what_one_does(photos, tmp_path):
     assert call_tst("predict", FOLDER, photos, "--csv", tmp_path / "one.csv").returncode == 2
     words = "predict", FOLDER, photos, "--skip-damaged", "--csv", tmp_path / "two.csv"
@@ -127,7 +128,7 @@ def test_two_processes_share_the_images_and_write_what_one_does(photos, tmp_path
     assert (tmp_path / "one.csv").read_text().count("\n") == 601
 
 
-@pytest.mark.launcher
+@pytest.mark.slow
 def test_of_two_processes_one_exports(tmp_path):
     finish(start(*LAUNCH_TWO, "-m", "tst_utils", "export", FOLDER, "--out", tmp_path / "copy"))
     assert tst_utils.load(tmp_path / "copy").classes == tst_utils.load(FOLDER).classes

@@ -137,6 +137,7 @@ print([os.wait()[1] for _ in range(2)])
 """
 
 
+@pytest.mark.slow
 def test_a_forked_child_loads_a_model_frees_an_inherited_one_and_ends(monkeypatch):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY")  # The product must set it.
     assert finish(start(sys.executable, "-c", FORKING, V1, IMAGE)).stdout == "[0, 0]\n"
@@ -159,6 +160,7 @@ def test_a_model_that_is_stored_as_onnx_says_that_it_ignores_the_gpu(capsys):
 
 
 @pytest.mark.parametrize("source", ["run", "model-head", "model-onnx"])
+@pytest.mark.slow
 def test_an_export_is_repeated_after_a_kill_between_its_two_parts(tmp_path, source):
     out, source = tmp_path / "out", shutil.copytree(V1 / source, tmp_path / "source")
     run_tst("export", source, "--out", out)

@@ -56,7 +56,7 @@ def test_two_processes_give_one_processes_results(alone, tmp_path):
     assert results(run) == pytest.approx(results(alone), abs=2.1e-3)
 
 
-@pytest.mark.launcher
+@pytest.mark.slow
 def test_two_launchers_join_as_two_machines(alone, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -85,6 +85,7 @@ evaluation: {shift: none, ood: none, calibrators: [laplace], resamples: 100}
 LOSS = "def small_features(logits, labels, features):\n    return features.square().mean() + logits.logsumexp(1).mean()"
 
 
+@pytest.mark.slow
 def test_a_study_of_the_baselines_gives_one_processes_results(tmp_path, monkeypatch):
     (tmp_path / "study.yaml").write_text(STUDY)
     (tmp_path / "loss.py").write_text(LOSS)
@@ -105,7 +106,7 @@ def test_a_study_of_the_baselines_gives_one_processes_results(tmp_path, monkeypa
     assert two["normed", "base", "1", "", "val", "nll"] == pytest.approx(Run.open(run).result.validation["nll"], 1e-5)
 
 
-@pytest.mark.launcher
+@pytest.mark.slow
 def test_a_launcher_that_starts_fewer_processes_than_asked_is_caught(tmp_path):
     config = {
         "compute_environment": "LOCAL_MACHINE",
@@ -128,7 +129,7 @@ def test_a_launcher_that_starts_fewer_processes_than_asked_is_caught(tmp_path):
         ("--config_file accelerate_configs/single_t4.yaml", "fp16 False"),
     ],
 )
-@pytest.mark.launcher
+@pytest.mark.slow
 def test_the_launchers_defaults_are_told_from_the_users_choices(tmp_path, monkeypatch, flags, expected):
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setenv("HF_HOME", str(tmp_path))

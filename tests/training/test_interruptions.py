@@ -81,7 +81,7 @@ def test_signals_and_a_failed_write_end_in_one_line_and_lose_nothing(unbroken, t
 
 
 @pytest.mark.parametrize("config", ["cpu", "cpu_2proc"])
-@pytest.mark.launcher
+@pytest.mark.slow
 def test_stopping_the_launcher_or_one_of_its_processes_saves_a_checkpoint(tmp_path, config):
     words = "train_base.py", *TINY, "--limit", 200, "--epochs", 10_000, "--out", tmp_path
     launcher = start(*LAUNCH, "--config_file", f"accelerate_configs/{config}.yaml", *words)

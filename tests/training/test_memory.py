@@ -33,6 +33,7 @@ for images in (2048, 20_480):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 @pytest.mark.parametrize("work", ["training", "scoring"])
+@pytest.mark.slow
 def test_ten_times_the_images_with_a_thousand_classes_need_little_more_memory(tmp_path, work):
     (tmp_path / "measure.py").write_text(SCRIPT)
     usual, tenfold = map(int, Script(tmp_path / "measure.py", work).finish().split())
