@@ -103,6 +103,8 @@ def comparison_sentences(comparison: Comparison) -> list[str]:
             continue
         leader, rivals = comparison.leader(column), comparison.rivals(column)
         figure = f"{leader.row.mean(*column):.4f}" if column[1] == "nll" else f"{leader.row.mean(*column):.2f}%"
+        if column[1] == "ece":  # A model that only guesses has a low ECE too.
+            figure += f", at an accuracy of {leader.row.mean(column[0], 'accuracy'):.2f}%"
         sentence = f"The lowest {words} is that of {leader.base}/{leader.row.label}: {figure}."
         if comparison.best(column):
             sentence += " It is the best beyond noise."
