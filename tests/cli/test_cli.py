@@ -159,6 +159,7 @@ def test_import_evaluate_from_the_projects_root_gives_the_library():
     assert finish(start(sys.executable, "-c", program)).stdout.strip() != str(ROOT / "evaluate.py")
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_with_the_time_left(tmp_path):
     reader, writer = pty.openpty()
     termios.tcsetwinsize(writer, (24, 150))

@@ -58,6 +58,7 @@ def test_a_network_whose_early_layers_cannot_be_read_gets_no_rule_that_would_onl
     assert tst_utils.load(tmp_path).predict(next(photos.glob("test/*/*"))).unusual is None
 
 
+@pytest.mark.slow
 def test_noisy_images_go_to_review_by_default_in_every_form_and_at_any_later_rate(wrn_run, photos, tmp_path):
     files, out = sorted(photos.glob("test/*/*")), tmp_path / "model"
     noise = np.random.default_rng(0).normal(0, 32, (32, 32, 3))
@@ -111,6 +112,7 @@ def test_all_options_at_once_are_served_exported_and_checked_as_reported(photos,
     assert tst_utils.check(model, files)["estimated_accuracy"] == pytest.approx(100 * (confidence + surprise), abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_stored_transformer_keeps_its_taps_and_its_mirror(tiny_vit, images, tmp_path):
     out, files = tmp_path / "model", sorted(images.rglob("*.png"))[::20]
     model = tst_utils.calibrate(f"hf:{tiny_vit}", images, out, shift_aware=True, mirror=True)

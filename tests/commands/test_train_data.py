@@ -52,6 +52,7 @@ def test_they_improve_the_probe_cost_one_pass_and_prove_nothing(calibrating, tmp
     assert "other images" in refusal(*calibrating(data, "with"), "--train-data", more)
 
 
+@pytest.mark.slow
 def test_a_grown_folder_costs_a_pass_over_its_new_images_and_gives_the_model_of_an_empty_cache(
     calibrating, tmp_path, backbone_passes
 ):

@@ -143,6 +143,7 @@ def test_a_run_that_lost_its_weights_gets_them_from_its_checkpoint_or_says_so(im
 
 
 @pytest.mark.parametrize("released", [False, True])
+@pytest.mark.slow
 def test_a_study_notices_new_ood_images_and_new_training_images(images, tmp_path, backbone_passes, released):
     ood, out = write_class_folders(tmp_path / "ood", 5, ["Shirt"]), tmp_path / "out"
     settings = {"bases": {"b": {"dataset": str(images), "model": "cnn", "epochs": 1}}}
@@ -171,6 +172,7 @@ def test_a_study_notices_new_ood_images_and_new_training_images(images, tmp_path
     assert (status, ": epoch" in log, third == second) == (0, True, False)
 
 
+@pytest.mark.slow
 def test_a_calibration_is_redone_for_new_ood_images_and_for_lost_files(stored_run, images, tmp_path):
     ood, out = write_class_folders(tmp_path / "ood", 10, ["Shirt"]), tmp_path / "model"
     words = "calibrate", "--model", stored_run, "--data", images, "--ood", ood, "--out", out, *NO_ONNX

@@ -58,6 +58,7 @@ def test_killed_training_ends_with_identical_weights(unbroken, tmp_path):
     assert_as_if_unbroken(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 def test_killed_heads_end_with_identical_weights(run):
     run_tst("train-head", "--base", run, *HEAD, "--name", "unbroken")
     kill_and_resume("train_head.py", "--base", run, *HEAD, "--name", "killed")
