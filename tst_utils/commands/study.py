@@ -73,9 +73,8 @@ def run_study(plan: Plan, runtime: Runtime) -> list[str]:
     for position, base in enumerate(left, 1):
         say(f"Base {position} of {len(left)}: {base.name}, in {base.config.folder}")
         _run_base(plan, base, runtime)
-    for seeds in plan.groups.values():
-        if len(seeds) > 1:
-            _run_ensemble(plan, seeds, runtime)
+    for seeds in plan.ensembles:
+        _run_ensemble(plan, seeds, runtime)
     return runtime.on_main(lambda: write_study_report(plan))
 
 
@@ -169,9 +168,9 @@ def _unfinished(plan: Plan, processes: Processes) -> list[PlannedBase]:
     """The runs that have yet to be trained or evaluated. A deep ensemble that is not done needs all its runs again."""
     distinct = {base.key: base for base in plan.bases}  # Overrides can make two bases one.
     left = {key for key, base in distinct.items() if not _is_evaluated(plan, base, processes)}
-    for seeds in plan.groups.values():
+    for seeds in plan.ensembles:
         is_done = left.isdisjoint(base.key for base in seeds) and processes.on_main(partial(_has_ensemble, plan, seeds))
-        if len(seeds) > 1 and not is_done:
+        if not is_done:
             left |= {base.key for base in seeds if not _trained_run(base)}
     return [base for key, base in distinct.items() if key in left]
 

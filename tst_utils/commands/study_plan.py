@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -70,10 +71,15 @@ class Plan:
     def evaluation_file(self, base: PlannedBase) -> Path:
         return self.out / "evaluations" / f"{base.key}.json"
 
+    @property
+    def ensembles(self) -> list[list[PlannedBase]]:
+        """The seeds of each base that has several."""
+        return [seeds for seeds in self.groups.values() if len(seeds) > 1]
+
     def ensemble_file(self, seeds: Sequence[PlannedBase]) -> Path:
         return self.out / "evaluations" / f"{digest([base.key for base in seeds])}.json"
 
-    @property
+    @cached_property
     def groups(self) -> dict[str, list[PlannedBase]]:
         """By a base's name, its seeds in order."""
         groups: dict[str, dict[int, PlannedBase]] = {}

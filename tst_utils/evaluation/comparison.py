@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from tst_utils.config.names import format_seeds, split_row_name
+from tst_utils.config.names import format_seeds, row_name, split_row_name
 from tst_utils.errors import unknown_name
 from tst_utils.evaluation.results import COMPARED, Evaluation, Result, Row
 from tst_utils.metrics.intervals import Interval
-from tst_utils.metrics.scores import METRICS
+from tst_utils.metrics.scores import METRICS, TRIFLE_POINTS, TRIFLE_SCORE
 from tst_utils.metrics.significance import LEVEL, Estimate, holm, image_noise, seed_noise
 from tst_utils.registry import BASE_MODEL, CALIBRATORS, DEEP_ENSEMBLE, TEMPERATURE
 
@@ -101,7 +101,7 @@ def _mean(parts: list[Any]) -> Any:
 def model_names(calibrators: Iterable[str], heads: Iterable[str]) -> list[str]:
     """The models that a reference may name, which are known before any is evaluated."""
     labels = [*map(CALIBRATORS.label, calibrators), DEEP_ENSEMBLE]
-    of_heads = [row for head in heads for row in (head, *(f"{head}+{label}" for label in labels))]
+    of_heads = [row for head in heads for row in (head, *(row_name(head, label) for label in labels))]
     return list(dict.fromkeys([BASE_MODEL, TEMPERATURE, *labels, *of_heads]))
 
 
@@ -164,8 +164,9 @@ class ComparedRow:
 
 
 def _is_real(difference: Estimate, p_value: float, column: Column) -> bool:
-    """Whether a difference is beyond noise, and more than a trifle: a tenth of a point, or 0.001 of a score."""
-    return p_value < LEVEL and abs(difference.value) > (0.1 if METRICS[column[1]].unit == "percent" else 0.001)
+    """Whether a difference is beyond noise, and more than a trifle."""
+    trifle = TRIFLE_POINTS if METRICS[column[1]].unit == "percent" else TRIFLE_SCORE
+    return p_value < LEVEL and abs(difference.value) > trifle
 
 
 class Test(NamedTuple):
@@ -199,8 +200,9 @@ class Comparison:
     def tests(self) -> dict[tuple[ComparedRow, Column], Test]:
         families: dict[tuple[str, Column], dict[ComparedRow, Estimate]] = {}
         for compared in self.rows:
+            other = self.reference_of(compared)
             for column in self.columns:
-                if (other := self.reference_of(compared)) and (difference := compared.minus(other, column)):
+                if other and (difference := compared.minus(other, column)):
                     families.setdefault((compared.row.label, column), {})[compared] = difference
         tests = {}
         for (_, column), family in families.items():

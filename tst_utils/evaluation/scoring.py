@@ -167,11 +167,12 @@ def _measure(predict: Predict, sets: EvaluationSets, bins: int, processes: Proce
     for data, parts in (sets.training | {data: [images] for data, images in sets.shift.items()}).items():
         totals = _Totals()
         for position, images in enumerate(parts):
-            blocks = blocks_of(images.grouping)
+            blocks = blocks_of(images.grouping) if data in sets.shift else None
             for rows, outputs in _outputs(predict, f"{data}/{position}", images, processes):
-                by_block = vars(_tally_by_block(outputs.outcomes(images.labels[rows]), bins, blocks[rows]))
-                totals.add({name: sums.sum(-2) for name, sums in by_block.items()})
-                shifted.add(by_block if data in sets.shift else {})
+                outcomes = outputs.outcomes(images.labels[rows])
+                totals.add(vars(Tally.of(outcomes, bins)))
+                if blocks is not None:
+                    shifted.add(vars(_tally_by_block(outcomes, bins, blocks[rows])))
         found[data] = totals.summed(processes)
         if (found[data]["count"].sum(-1) != sum(map(len, parts))).any():
             raise RuntimeError(f"The processes did not count each image of {data} once")
@@ -273,7 +274,8 @@ def _record_left_out(row: Row, data: str, by_block: Tally) -> None:
     is_filled = by_block.count[0].any(-1)
     if is_filled.sum() > 1:
         others = Tally(*(sums.sum(1, keepdims=True) - sums[:, is_filled] for sums in vars(by_block).values()))
-        row.left_out[data] = {metric: tally_figures(others)[metric].mean(0).tolist() for metric in COMPARED[data]}
+        figures = tally_figures(others)
+        row.left_out[data] = {metric: figures[metric].mean(0).tolist() for metric in COMPARED[data]}
 
 
 def _record_ood_left_out(

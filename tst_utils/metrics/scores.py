@@ -193,6 +193,8 @@ OOD_METRICS = (
 )
 NEED_ALL_PROBABILITIES = ("nll", "brier", "ece_classwise")
 """The metrics that need every class's probability. The others need only the top class and its confidence."""
+TRIFLE_POINTS, TRIFLE_SCORE = 0.1, 0.001
+"""No gain of up to this is claimed: of a figure in percent, and of any other."""
 METRICS = {metric.name: metric for metric in (*TALLY_METRICS, *TEST_METRICS, *OOD_METRICS)}
 
 

@@ -9,6 +9,7 @@ from tst_utils.evaluation.comparison import Column, ComparedRow, Comparison
 from tst_utils.metrics.scores import METRICS
 from tst_utils.report.html import Section, Topic
 from tst_utils.report.tables import Cell, Number, Table, figure_cell, shift_and_ood_title
+from tst_utils.report.verdict import figure_text
 
 MARKS = {"better": " (+)", "worse": " (-)", "": ""}
 PREFIXES = {"test": "", "shift": "Shift ", "ood": "OOD "}
@@ -101,10 +102,11 @@ def comparison_sentences(comparison: Comparison) -> list[str]:
     for column, words in IN_SENTENCES.items():
         if column not in comparison.columns:
             continue
+        data, metric = column
         leader, rivals = comparison.leader(column), comparison.rivals(column)
-        figure = f"{leader.row.mean(*column):.4f}" if column[1] == "nll" else f"{leader.row.mean(*column):.2f}%"
-        if column[1] == "ece":  # A model that only guesses has a low ECE too.
-            figure += f", at an accuracy of {leader.row.mean(column[0], 'accuracy'):.2f}%"
+        figure = figure_text(leader.row, metric, data)
+        if metric == "ece":  # A model that only guesses has a low ECE too.
+            figure += f", at an accuracy of {figure_text(leader.row, 'accuracy', data)}"
         sentence = f"The lowest {words} is that of {leader.base}/{leader.row.label}: {figure}."
         if comparison.best(column):
             sentence += " It is the best beyond noise."

@@ -6,12 +6,11 @@ from tst_utils.calibrators.selection import TRIFLE
 from tst_utils.decisions.ood import TITLES, Neighbours
 from tst_utils.evaluation.results import Evaluation, Row
 from tst_utils.metrics.intervals import LOW, Interval
-from tst_utils.metrics.scores import METRICS
+from tst_utils.metrics.scores import METRICS, TRIFLE_POINTS, TRIFLE_SCORE
 from tst_utils.registry import BASE_MODEL, TEMPERATURE
 from tst_utils.report.tables import REFERENCES, model_name, shift_name
 
 FORMS = {"accuracy": "{:.2f}%", "ece": "{:.2f}%", "nll": "{:.4f}"}
-TRIFLE_POINTS, TRIFLE_NLL = 0.1, 0.001
 BEYOND_NOISE = "beyond noise"
 
 
@@ -28,11 +27,11 @@ def finding(evaluation: Evaluation) -> str:
     base, row = evaluation.row(BASE_MODEL), featured(evaluation)
     assert base is not None
     if not _beats(evaluation, row, BASE_MODEL):
-        return f"No method lowers the base model's ECE of {_figure(base, 'ece')} by more than noise or a trifle."
-    change = f"With {model_name(row)}, the ECE falls from {_figure(base, 'ece')} to {_figure(row, 'ece')}"
+        return f"No method lowers the base model's ECE of {figure_text(base, 'ece')} by more than noise or a trifle."
+    change = f"With {model_name(row)}, the ECE falls from {figure_text(base, 'ece')} to {figure_text(row, 'ece')}"
     if (scaled := evaluation.row(TEMPERATURE)) and scaled is not row:
-        change += f" ({_figure(scaled, 'ece')} with temperature scaling)"
-    before, after = _figure(base, "accuracy"), _figure(row, "accuracy")
+        change += f" ({figure_text(scaled, 'ece')} with temperature scaling)"
+    before, after = figure_text(base, "accuracy"), figure_text(row, "accuracy")
     if before != after:  # A model that only guesses has a low ECE too.
         change += f", and the accuracy goes from {before} to {after}"
     if _beats(evaluation, row, TEMPERATURE):
@@ -76,11 +75,11 @@ def _lowest_sentence(evaluation: Evaluation, metric: str) -> str:
     if best.model in REFERENCES:
         rivals += [row for row in others if row.model not in REFERENCES][:1]
     comparisons = [
-        f"{model_name(rival)} ({_figure(rival, metric)}) is {_lead(evaluation, best, rival, metric)}"
+        f"{model_name(rival)} ({figure_text(rival, metric)}) is {_lead(evaluation, best, rival, metric)}"
         for rival in rivals
     ]
     lead = f" Its lead over {', and over '.join(comparisons)}." if comparisons else ""
-    return f"The lowest test {METRICS[metric].title} is that of {model_name(best)}: {_figure(best, metric)}.{lead}"
+    return f"The lowest test {METRICS[metric].title} is that of {model_name(best)}: {figure_text(best, metric)}.{lead}"
 
 
 def shift_sentence(evaluation: Evaluation) -> str:
@@ -90,12 +89,12 @@ def shift_sentence(evaluation: Evaluation) -> str:
     figure = plain.mean("shift", "ece")
     if best is not plain and is_trifle(figure - best.mean("shift", "ece"), "ece", figure):
         return (
-            f"Under {shift_name(evaluation)}, the ECE of {model_name(plain)} is {_figure(plain, 'ece', 'shift')}, "
+            f"Under {shift_name(evaluation)}, the ECE of {model_name(plain)} is {figure_text(plain, 'ece', 'shift')}, "
             "and no method lowers it by more than a trifle."
         )
     rivals = [row for row in evaluation.rows if row.model in REFERENCES and row is not best]
-    against = " and ".join(f"{_figure(row, 'ece', 'shift')} for {model_name(row)}" for row in rivals)
-    lowest = f"the lowest ECE is that of {model_name(best)}: {_figure(best, 'ece', 'shift')}"
+    against = " and ".join(f"{figure_text(row, 'ece', 'shift')} for {model_name(row)}" for row in rivals)
+    lowest = f"the lowest ECE is that of {model_name(best)}: {figure_text(best, 'ece', 'shift')}"
     return f"Under {shift_name(evaluation)}, {lowest}" + (f", against {against}." if rivals else ".")
 
 
@@ -116,7 +115,7 @@ def ranked(evaluation: Evaluation, metric: str) -> list[Row]:
     return sorted(evaluation.rows, key=lambda row: METRICS[metric].badness(row.mean("test", metric)))
 
 
-def _figure(row: Row, metric: str, data: str = "test") -> str:
+def figure_text(row: Row, metric: str, data: str = "test") -> str:
     return FORMS[metric].format(row.mean(data, metric))
 
 
@@ -150,4 +149,4 @@ def is_trifle(gain: float, metric: str, rivals_figure: float) -> bool:
 
     Nearly equal models differ with hardly any noise, so an interval alone would find gains too small to print.
     """
-    return gain <= (max(TRIFLE_NLL, TRIFLE * rivals_figure) if metric == "nll" else TRIFLE_POINTS)
+    return gain <= (max(TRIFLE_SCORE, TRIFLE * rivals_figure) if metric == "nll" else TRIFLE_POINTS)
