@@ -88,6 +88,7 @@ def test_noisy_images_go_to_review_by_default_in_every_form_and_at_any_later_rat
     assert not any(answer.abstain for answer in tst_utils.load(out, error_rate="none").predict_many(noisy))
 
 
+@pytest.mark.slow
 def test_all_options_at_once_are_served_exported_and_checked_as_reported(photos, tmp_path):
     """Of a user's network with other classes, so the temperature sits on a new classifier."""
     torch.manual_seed(0)

@@ -144,6 +144,7 @@ def test_runs_of_a_copied_script_are_told_apart_by_their_folders(runs, tmp_path,
     assert {key[0] for key in study_results(tmp_path / "out") if key[1] == "deep-ensemble"} == {"a", "mine"}
 
 
+@pytest.mark.slow
 def test_the_manuals_one_command_gives_a_new_loss_its_table(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("tst_utils.report.pages.evaluation_figures", lambda *_: [])

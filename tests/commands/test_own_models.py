@@ -57,6 +57,7 @@ def temperature_in(text):
     return float(re.search(r"fitted temperature is ([\d.]+\d)", text)[1])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_and_an_onnx_file_get_the_same_temperature_and_stand_alone(given, weight, tmp_path):
     source = shutil.copytree(given, tmp_path / "source", ignore=shutil.ignore_patterns("images"))
     flags = "--classes", source / "classes.txt", "--image-size", 8, *SCALING, "--background", "black"

@@ -80,6 +80,7 @@ def test_the_rule_costs_clean_images_few_answers_and_spares_shifted_ones_many_er
     assert share_and_error(with_it, *shifted)[1] < 0.7 * share_and_error(without, *shifted)[1]
 
 
+@pytest.mark.slow
 def test_the_promise_holds_even_where_the_unusual_images_are_the_easy_ones():
     """A proof that counted those would flatter the rest."""
     random = np.random.default_rng(0)

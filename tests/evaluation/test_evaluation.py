@@ -214,6 +214,7 @@ def test_a_set_asked_for_by_name_must_be_there(run):
     assert "Unknown head" in refusal("evaluate", run, "--heads", "absent")
 
 
+@pytest.mark.slow
 def test_the_demo_shows_all_of_it(tmp_path):
     printed = run_tst("demo", "--out", tmp_path, "--epochs", 1, "--limit", 30).stdout
     assert all(word in printed for word in ("tst-z64", "vtst-z64, m=10", "synthetic shift", "demo-held-out"))

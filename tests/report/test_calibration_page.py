@@ -244,6 +244,7 @@ tst("check out given.npz")
 """
 
 
+@pytest.mark.slow
 def test_pages_need_no_matplotlib_and_the_console_no_jinja(tmp_path, monkeypatch):
     np.savez(tmp_path / "given.npz", logits=LOGITS[:500], labels=LABELS[:500])
     monkeypatch.setenv("PYTHONPATH", str(ROOT))

@@ -40,6 +40,7 @@ def test_a_model_that_was_calibrated_in_bf16_is_served_in_it(stored_run, photos,
     assert "Unknown `precision`" in refusal("predict", model, files[0])
 
 
+@pytest.mark.slow
 def test_a_network_that_is_stored_as_onnx_is_calibrated_in_fp32(photos, tmp_path, capsys):
     network = torch.nn.Sequential(torch.nn.AvgPool2d(8), torch.nn.Flatten(), torch.nn.Linear(48, 3))
     given = {"classes": ["Coat", "Sandal", "Trouser"], "image_size": 32, "mean": 0.5, "std": 0.5}

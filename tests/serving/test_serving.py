@@ -117,6 +117,7 @@ def test_a_timm_model_keeps_its_own_preprocessing_and_names(images, tmp_path, ba
     torch.testing.assert_close(backbone(transform(image)[None]), network(transform(image)[None]))
 
 
+@pytest.mark.slow
 def test_any_module_is_calibrated_left_as_it_was_and_served_without_its_code(images, tmp_path):
     torch.manual_seed(0)
     module = nn.Sequential(nn.Flatten(), nn.Dropout(0.5), nn.Linear(192, 16), nn.ReLU(), nn.Linear(16, 3))

@@ -68,6 +68,7 @@ def test_killed_heads_end_with_identical_weights(run):
         assert tensorboard_steps(run / f"tensorboard/heads/killed/seed-{seed}") == list(range(1, EPOCHS + 1))
 
 
+@pytest.mark.slow
 def test_signals_and_a_failed_write_end_in_one_line_and_lose_nothing(unbroken, tmp_path):
     words = "train_base.py", *BASE, "--out", tmp_path
     for number in (signal.SIGINT, signal.SIGTERM):

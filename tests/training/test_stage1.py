@@ -252,6 +252,7 @@ def test_timing_a_network_leaves_its_weights_and_statistics_alone(tmp_path, monk
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler on a CPU")
+@pytest.mark.slow
 def test_compiled_training_equals_eager(tmp_path):
     flags = "--limit", 64, "--optimizer", "sgd", "--lr", 0.05
     train(tmp_path / "eager", *flags)
