@@ -42,7 +42,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 
 V1 = ROOT / "tests/stored/v1"
 IS_PRETEND = "pretend_gpu" in sys.modules
-ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}  # Without the pretend GPU on the path.
+ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": ""} | ({"PYTHONPATH": str(ROOT)} if IS_PRETEND else {})
 BASE = (*TINY, "--model", "wrn-10-1", "--limit", 320, "--lr", 0.01, "--bn-momentum", 0.1, "--augment", "on")
 
 

@@ -116,8 +116,8 @@ class Progress:
 
     def __init__(self, label: str, total: int, done: int, bar: "tqdm | None") -> None:
         self._label, self._total, self._done, self._bar = label, total, done, bar
-        self._done_at_start = done
-        self._started = self._last_line = time.monotonic()
+        self._last_line = time.monotonic()
+        self._marks = [(self._last_line, done)]  # The start, and then the first line.
 
     def advance(self, amount: int = 1) -> None:
         self._done += amount
@@ -132,7 +132,10 @@ class Progress:
             self._bar.set_postfix_str(escaped(status))
             return
         self._last_line = time.monotonic()
-        pace = (self._last_line - self._started) / max(self._done - self._done_at_start, 1)
+        # The pace leaves out what came before the first line, which can be a minute of compiling.
+        since, done = next((mark for mark in reversed(self._marks) if mark[1] < self._done), self._marks[0])
+        pace = (self._last_line - since) / max(self._done - done, 1)
+        self._marks = [*self._marks, (self._last_line, self._done)][:2]
         say(f"{self._label}: {status}, {duration(pace * (self._total - self._done))} left")
 
 

@@ -170,3 +170,16 @@ def test_a_terminal_gets_a_bar_with_the_time_left(tmp_path):
     assert "base 100% |█" in shown
     assert "<00:00, epoch 2/2" in shown
     assert " left" not in shown
+
+
+def test_the_time_left_leaves_out_a_slow_start(monkeypatch, capsys):
+    from tst_utils import console
+
+    clock = [0.0]
+    monkeypatch.setattr(console.time, "monotonic", lambda: clock[0])
+    bar = console.Progress("base", 12, 0, None)
+    for seconds in (50, 5):
+        bar.advance()
+        clock[0] += seconds
+        bar.report("epoch")
+    assert capsys.readouterr().err.endswith("base: epoch, 50 s left\n")

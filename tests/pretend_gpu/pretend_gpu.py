@@ -104,7 +104,7 @@ class CudasRules(TorchFunctionMode):
         if kwargs.get("device") is not None:
             on_gpu = torch.device(kwargs["device"]).type == "cuda"
             kwargs |= {"device": "cpu"} if on_gpu else {}
-            if on_gpu and name == "as_tensor":  # It must not mark memory that it shares with its argument.
+            if on_gpu and name in ("tensor", "as_tensor"):  # Both fill the host's memory, and then copy it.
                 return move(function(*args, **kwargs), GPU)
         check(name, args, kwargs, on_gpu)
         reduced = name == "conv2d" and torch.is_autocast_enabled("cpu")

@@ -135,6 +135,15 @@ def _gray(images: Tensor) -> Tensor:
     return _torchvision("rgb_to_grayscale", images)
 
 
+def _smoothed(images: Tensor) -> Tensor:
+    """Pillow's SMOOTH filter. torchvision's builds a kernel on the host for each call, and so waits for the device."""
+    pixels = images.float()
+    rows = pixels[..., :-2] + pixels[..., 1:-1] + pixels[..., 2:]
+    inner = pixels[..., 1:-1, 1:-1]
+    inner.copy_(((rows[..., :-2, :] + rows[..., 1:-1, :] + rows[..., 2:, :] + 4 * inner) / 13).round_())
+    return pixels
+
+
 MOVES = ("shear-x", "shear-y", "shift-x", "shift-y", "rotate")
 RECOLOURINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "posterize": lambda images, bits: images & (256 - 2 ** (8 - bits)).to(torch.uint8),
@@ -144,7 +153,7 @@ RECOLOURINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "brightness": _away_from(torch.zeros_like),
     "colour": _away_from(_gray),
     "contrast": _away_from(lambda images: _gray(images).float().mean((2, 3), keepdim=True)),
-    "sharpness": _away_from(lambda images: _torchvision("adjust_sharpness", images, 0.0)),
+    "sharpness": _away_from(_smoothed),
 }
 OPERATIONS = ("identity", *MOVES, *RECOLOURINGS)
 IDENTITY = OPERATIONS.index("identity")

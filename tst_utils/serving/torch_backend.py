@@ -8,6 +8,7 @@ from typing import Self
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 
 from tst_utils.data.batches import ToInput
 from tst_utils.data.preprocessing import Preprocessing
@@ -25,6 +26,7 @@ from tst_utils.storage.migrations import Record
 # A batch has this many pixels, in at most so many images, for each of a GPU's multiprocessors. A T4 has 40.
 FILLING_PIXELS, MOST_FILLING_IMAGES = 224 * 224, 8
 ACTIVATION_SHARE = 1 / 16  # Of the GPU's memory, for a batch's largest tensor.
+THREAD_POOLS = ThreadpoolController()
 
 
 @dataclass(frozen=True)
@@ -95,5 +97,6 @@ class TorchBackend:
             raise TstError("Out of memory on the GPU. Free it of other jobs, or pass --device cpu.") from error
         if self.precision != "fp32" and not np.isfinite(features).all():
             raise TstError(f"An image's features are not finite in {self.precision}. Calibrate with --precision fp32.")
-        with taking_turns(POSTPROCESSOR_LOCK):
+        # NumPy's threads spin after each product. With an H100, they took half the speed from those that decode.
+        with taking_turns(POSTPROCESSOR_LOCK), THREAD_POOLS.limit(limits=1, user_api="blas"):
             return self.postprocessor(features).first(len(images))

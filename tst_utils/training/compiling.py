@@ -1,5 +1,6 @@
 """What --compile does: fuse a model's kernels with torch.compile, and replay a whole step as one CUDA graph."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar
@@ -58,6 +59,7 @@ def has_compiler(runtime: Runtime) -> bool:
 
 def compiled(function: Callable[..., Any]) -> Any:
     torch.compiler.reset()  # After eight versions of a function it stops compiling, and a study trains more models.
+    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # It advises TF32, but fp32 means fp32.
     return torch.compile(function, dynamic=False)
 
 
