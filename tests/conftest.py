@@ -97,6 +97,16 @@ def evaluated_run(stored_run, tmp_path_factory):
     return run
 
 
+@pytest.fixture(scope="session")
+def calibrated(stored_run, tmp_path_factory):
+    """The stored run, calibrated with a promise that holds, beside `photos` and the labelled `new`. Only read them."""
+    place = tmp_path_factory.mktemp("calibrated")
+    write_class_folders(place / "new", 100, skip=150)
+    data = "--data", write_class_folders(place / "photos", 150), "--error-rate", 0.1, "--coverage", 0.9
+    run_tst("calibrate", "--model", stored_run, *data, "--out", place / "model", status=0)
+    return place / "model"
+
+
 @pytest.fixture
 def run(stored_run, tmp_path):
     return shutil.copytree(stored_run, tmp_path / "run")

@@ -13,9 +13,10 @@ from typing import Any
 from tst_utils.errors import TstError
 
 # The libraries that a light install may lack. Each small one is of use on its own.
-SMALL = ("onnx", "onnxruntime", "pyarrow", "openpyxl", "matplotlib")
+SMALL = ("onnx", "onnxruntime", "pyarrow", "openpyxl", "matplotlib", "huggingface_hub")
 FOR_TRAINING = ("torch", "torchvision", "accelerate", "datasets", "transformers", "evaluate", "tensorboard")
-FOR_DOWNLOADS = ("requests", "huggingface_hub")
+FOR_DOWNLOADS = ("requests",)
+FOR_A_SERVER = ("fastapi", "uvicorn", "python_multipart")  # The extra `serve`.
 
 
 def is_installed(library: str) -> bool:
@@ -25,6 +26,8 @@ def is_installed(library: str) -> bool:
 def lacking(library: str, purpose: str = "This") -> TstError:
     whole = "the ordinary install, `pip install .` in a clone of the project"
     remedy = f"Run `pip install {library}`, or make {whole}" if library in SMALL else f"Make {whole}"
+    if library in FOR_A_SERVER:
+        remedy = "Run `pip install fastapi uvicorn python-multipart`, which is the extra `serve`"
     name = "PyTorch" if library == "torch" else library
     return TstError(f"{purpose} needs {name}, which is not installed. {remedy}.")
 

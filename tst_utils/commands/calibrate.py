@@ -2,13 +2,14 @@
 
 import gc
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from tst_utils.calibrators.base import check_offered, given_logits, inputs_offered
+from tst_utils.calibrators.linear import best_linear
 from tst_utils.commands.calibrate_fit import (
     CalibrationFeatures,
     Choice,
@@ -121,8 +122,10 @@ def main(config: CalibrateConfig) -> None:
         raise AnswersNothing
 
 
-def calibrate_model(config: CalibrateConfig, runtime: "Runtime | None" = None, **from_python: Any) -> Calibration:
-    """`calibrate` for a model with images. `from_python` is what `LoadedModel.of` takes beside the flags."""
+def calibrate_model(
+    config: CalibrateConfig, runtime: "Runtime | None" = None, images: Any = None, **from_python: Any
+) -> Calibration:
+    """`calibrate` for a model with images. A program may give the `images`, and what `LoadedModel.of` takes."""
     if runtime is None:
         locate_dataset(str(config.data))  # A wrong name need not wait for torch to load.
         check_trained_model(str(config.model))
@@ -132,7 +135,7 @@ def calibrate_model(config: CalibrateConfig, runtime: "Runtime | None" = None, *
     from tst_utils.training.runtime import explaining_out_of_memory
 
     def load_input(config: CalibrateConfig, notes: Notes) -> ImageInput:
-        return ImageInput(config, LoadedModel.of(config, runtime, **from_python), runtime, notes)
+        return ImageInput(config, LoadedModel.of(config, runtime, **from_python), runtime, notes, images)
 
     with explaining_out_of_memory("Pass --limit, or fewer or smaller --latent-dims."):
         return calibrate(config, load_input, runtime)
@@ -155,6 +158,7 @@ def calibrate(
 
         evaluation = _evaluate(config, source, choice, test, notes, processes)
         served = test if postprocessor.classifier.channels else test.without_statistics()
+        postprocessor = replace(postprocessor, linear=best_linear(choice.cv, postprocessor.classifier, served.test))
         decisions = DecisionMetrics.of(postprocessor, served, source.classes, source.test_image)
         curve = _learning_curve(features, choice, postprocessor, held_out, served, decisions)
         summary = Summary(

@@ -60,13 +60,15 @@ LOGITS_ALONE = (
 class ImageInput:
     """A `CalibrationInput`. Making one loads and checks everything, and the long work starts with `extract`."""
 
-    def __init__(self, config: CalibrateConfig, model: LoadedModel, runtime: Runtime, notes: Notes) -> None:
+    def __init__(
+        self, config: CalibrateConfig, model: LoadedModel, runtime: Runtime, notes: Notes, given: Any = None
+    ) -> None:
         self.config, self.model, self.runtime, self.notes = config, model, runtime, notes
         self.title, data = str(config.model), locate_dataset(str(config.data))
         self.precision = _checked_precision(config, model, runtime, notes)
         backbone = model.backbone.place(runtime.device)
 
-        splits, loader = load_images(model, config, notes, runtime)
+        splits, loader = load_images(model, config, notes, runtime, given)
         self.classifier, splits = align_classes(model, splits, config.keep_all_classes, notes)
         if config.shift_aware and not backbone.has_features:
             raise TstError("--shift-aware reads the model's features, and this model gives none.")

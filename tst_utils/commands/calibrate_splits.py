@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from tst_utils.console import Description, Notes, ignore
 from tst_utils.data.classes import match_classes, match_further, outputs_by_name, outputs_of_classes
 from tst_utils.data.groups import NO_GROUPS, stratified_split
 from tst_utils.data.images import ArraySource, ImageSet
+from tst_utils.data.in_memory import read_in_memory
 from tst_utils.data.labelled_data import refuse_few_groups, refuse_twin_classes
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.data.splits import (
@@ -48,9 +51,10 @@ OOD_CHOOSING_SHARE, FEWEST_OOD_TO_DIVIDE = 1 / 3, 30
 
 
 def load_images(
-    model: LoadedModel, config: CalibrateConfig, notes: Notes, processes: Processes
+    model: LoadedModel, config: CalibrateConfig, notes: Notes, processes: Processes, given: Any = None
 ) -> tuple[Splits, DatasetLoader]:
-    """The split `val`, and perhaps `train` and `test`, with their groups."""
+    """The split `val`, and perhaps `train` and `test`, with their groups. A program's own images are `given`."""
+    in_memory = partial(read_in_memory, given, model.backbone.preprocessing)
     assert config.data is not None
     data, geometry, run = locate_dataset(config.data), model.backbone.preprocessing.geometry, model.run
     if run:
@@ -58,13 +62,13 @@ def load_images(
         asked_for = config.group_column or run.config.group_column
         if asked_for != NO_GROUPS:  # New data may hold the people that the run learnt from.
             config = replace(config, group_column=asked_for)
-        loader = replace(loader, layout=replace(loader.layout, group_column=asked_for))
+        loader = replace(loader, layout=replace(loader.layout, group_column=asked_for), in_memory=in_memory)
     if run and (whole := _splits_of_run(run, data, loader, config, notes)):
         refuse_few_groups([part.source for part in whole.parts.values()], asked_for)
         loader = replace(loader, limit=config.limit or run.config.limit)
         splits = _own_images(run, whole, loader, notes)
     else:
-        loader = DatasetLoader.of(config, processes)
+        loader = replace(DatasetLoader.of(config, processes), in_memory=in_memory)
         parts = _parts(loader, data)
         if not run and (unread := parts["val"].source.unread_splits):  # A run knows its training images.
             raise TstError(f"The model may have learnt from some of these images: {unread}")

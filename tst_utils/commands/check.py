@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tst_utils.commands.check_data import NewData, new_data
+from tst_utils.commands.check_data import new_data
 from tst_utils.commands.served_model import open_for_many_images
 from tst_utils.config.commands import CheckConfig, PromiseSettings, ServingOptions
 from tst_utils.config.names import locate_dataset, printable
@@ -15,10 +15,11 @@ from tst_utils.data.groups import FEW_GROUPS
 from tst_utils.decisions.thresholds import CONFIDENCE, promise_sentences
 from tst_utils.errors import AnswersNothing, CheckFailed, TstError, some
 from tst_utils.evaluation.findings import FEW_IMAGES, Findings
-from tst_utils.evaluation.monitor import StreamingStats
+from tst_utils.evaluation.monitor import NewData, StreamingStats
 from tst_utils.libraries import require
 from tst_utils.report.check_page import check_sentences, check_tables, write_check_page
 from tst_utils.serving.folder import takes_predictions
+from tst_utils.serving.hub import located
 from tst_utils.serving.model import (
     NO_HELD_OUT,
     RECALIBRATE,
@@ -53,11 +54,11 @@ def main(config: CheckConfig) -> None:
 
 
 def model_to_check(config: CheckConfig) -> AnyModel:
-    if takes_predictions(config.folder):
-        return FittedCalibrator.open(config.folder, config.trust)
+    if takes_predictions(folder := located(config.folder)):
+        return FittedCalibrator.open(folder, config.trust)
     locate_dataset(config.data)
     options = ServingOptions(data_dir=config.data_dir, cache_dir=config.cache_dir, trust_code=config.trust_code)
-    return open_for_many_images(config.folder, options, config.device)
+    return open_for_many_images(folder, options, config.device)
 
 
 def check_model(

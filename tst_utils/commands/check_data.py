@@ -3,16 +3,17 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tst_utils.commands.check_log import logged_answers
 from tst_utils.config.commands import CheckConfig
-from tst_utils.config.inputs import LABEL_FLAGS, DataSettings, PredictionSettings
-from tst_utils.config.names import PredictionKind, locate_dataset
+from tst_utils.config.inputs import LABEL_FLAGS, DataSettings, PredictionSettings, ScoreSettings
+from tst_utils.config.names import IN_MEMORY, PredictionKind, locate_dataset
 from tst_utils.console import Description, Notes, ignore, say
 from tst_utils.data.class_columns import positions_in
 from tst_utils.data.classes import outputs_of_classes
@@ -20,8 +21,9 @@ from tst_utils.data.folder_tables import has_metadata
 from tst_utils.data.folders import possible_classes
 from tst_utils.data.groups import grouping_of
 from tst_utils.data.images import BLOCK_IMAGES, Block, Source, decode_blocks
+from tst_utils.data.in_memory import each_given_image, has_labels, read_in_memory
 from tst_utils.data.labels import IGNORED
-from tst_utils.data.pixels import ImageWarnings, each_encoded, each_image, is_image, loose_images, report_damaged
+from tst_utils.data.pixels import ImageWarnings, each_image, is_image, loose_images, report_damaged
 from tst_utils.data.predictions import (
     GivenPredictions,
     checked_labels,
@@ -34,27 +36,15 @@ from tst_utils.data.predictions import (
 from tst_utils.data.splits import DatasetLoader, chosen_split
 from tst_utils.data.user_data import is_archive, unpacked_folder
 from tst_utils.errors import TstError, some
-from tst_utils.evaluation.monitor import OTHER_CLASS, UNLABELLED, Batch
+from tst_utils.evaluation.monitor import UNLABELLED, Batch, NewData, labels_among
 from tst_utils.parallel import ALONE
+from tst_utils.serving.log import Log
 from tst_utils.serving.model import AnyModel, CalibratedModel, FittedCalibrator
 from tst_utils.storage.cache import cache_root
 
 ROUNDED_SHARE = 0.01
 
 NameAndLabel = tuple[str, int]
-
-
-@dataclass(frozen=True)
-class NewData:
-    count: int
-    """The number of rows, with any damaged images."""
-    has_labels: bool
-    batches: Iterator[Batch]
-    """Nothing is computed until this is read."""
-    is_rounded: bool = False
-    """Whether they are probabilities of which many were saved as 0."""
-    groups: np.ndarray | None = None
-    """An integer for each row. Rows with the same one are not independent, and count as one image."""
 
 
 def new_data(model: AnyModel, config: CheckConfig, values: Any, labels: Any, groups: Any, notes: Notes) -> NewData:
@@ -68,7 +58,17 @@ def new_data(model: AnyModel, config: CheckConfig, values: Any, labels: Any, gro
         return _predictions_in_memory(model, values, labels, config.kind, groups)
     if values is None:
         return _images_in_place(model, config, notes)
-    return _images_in_memory(model, values, labels, groups, config.skip_damaged, notes)
+    values = list(values) if isinstance(values, Iterator) else values  # Its first item is read twice.
+    if labels is None and has_labels(values, config):
+        in_memory = partial(read_in_memory, values, model.preprocessing)
+        data = _labelled_data(
+            model, replace(DatasetLoader.of(config, ALONE), in_memory=in_memory).sources(IN_MEMORY), config, notes
+        )
+    else:
+        data = _images_in_memory(model, values, labels, config.skip_damaged, notes)
+    if groups is not None and len(groups := grouping_of(groups)) != data.count:
+        raise TstError(f"There are {data.count:,} images and {len(groups):,} entries in `groups`.")
+    return data if groups is None else replace(data, groups=groups)
 
 
 # Images
@@ -79,19 +79,27 @@ def _images_in_place(model: CalibratedModel, config: CheckConfig, notes: Notes) 
     path = Path(data)
     if config.kind != "auto":
         raise TstError("This model takes images. Predictions go with a folder from `tst calibrate --predictions`.")
-    PredictionSettings.refuse(config, "applies to predictions, and this model takes images", but=LABEL_FLAGS)
+    # With --label-column alone, a table of answers is one of images whose labels were corrected.
+    if (config.labels or not config.label_column) and (log := Log.find(path, config)):
+        ScoreSettings.refuse(config, "applies to predictions, and this is a log", but=LABEL_FLAGS)
+        return logged_answers(model, log, config, notes)
+    PredictionSettings.refuse(config, "applies to predictions or a log, and these are images", but=LABEL_FLAGS)
     if is_archive(path):
         path = unpacked_folder(path, cache_root(config.cache_dir))
     if is_image(path) and path.is_file():
         raise TstError(f"A check needs many images: give the folder, or ask `tst predict` about {config.data}.")
     unlabelled = _unlabelled_folder(model, path, config, notes) if path.is_absolute() and path.is_dir() else None
-    return unlabelled or _labelled_data(model, data, config, notes)
+    if unlabelled:
+        return unlabelled
+    try:
+        sources = DatasetLoader.of(config, ALONE).sources(data)
+    except TstError as error:
+        raise TstError(f"{error}\nThis model takes a folder of images, images with labels, or its own log.") from error
+    return _labelled_data(model, sources, config, notes)
 
 
-def _images_in_memory(
-    model: CalibratedModel, images: Any, labels: Any, groups: Any, skip_damaged: bool, notes: Notes
-) -> NewData:
-    encoded = list(each_encoded(images))
+def _images_in_memory(model: CalibratedModel, images: Any, labels: Any, skip_damaged: bool, notes: Notes) -> NewData:
+    encoded = list(each_given_image(images, model.preprocessing))
     if not encoded:
         raise TstError("There are no images.")
     positions = np.full(len(encoded), UNLABELLED)
@@ -100,12 +108,10 @@ def _images_in_memory(
         positions[positions == IGNORED] = UNLABELLED
     if len(positions) != len(encoded):
         raise TstError(f"There are {len(encoded):,} images and {len(positions):,} labels.")
-    if groups is not None and len(groups := grouping_of(groups)) != len(encoded):
-        raise TstError(f"There are {len(encoded):,} images and {len(groups):,} entries in `groups`.")
     names = (str(image) if isinstance(image, Path) else f"Image {row}" for row, image in enumerate(encoded))
     blocks = decode_blocks(encoded, len(encoded), model.preprocessing.geometry)
     batches = _batches(model, blocks, zip(names, positions.tolist(), strict=True), skip_damaged, notes)
-    return NewData(len(encoded), labels is not None, batches, groups=groups)
+    return NewData(len(encoded), labels is not None, batches)
 
 
 def _unlabelled_folder(model: CalibratedModel, folder: Path, config: CheckConfig, notes: Notes) -> NewData | None:
@@ -138,30 +144,13 @@ def _unlabelled_folder(model: CalibratedModel, folder: Path, config: CheckConfig
     return NewData(count, False, _batches(model, blocks, entries, config.skip_damaged, notes))
 
 
-def _labels_of(source: Source, classes: tuple[str, ...], notes: Notes) -> np.ndarray:
-    outputs = outputs_of_classes(source.classes, classes, lambda line: notes.warn(f"{line} If not, pass --unlabelled."))
-    labels = np.array([OTHER_CLASS if output is None else output for output in outputs])[source.labels]
-    unknown = [source.classes[label] for label in np.unique(source.labels[labels == OTHER_CLASS])]
-    if all(output is None for output in outputs):
-        notes.warn(f"No label ({some(unknown)}) is named like a class, so the images count as unlabelled.")
-        return np.full(len(labels), UNLABELLED)
-    if unknown:
-        notes.warn(
-            f"The model has no class {some(unknown)}, so {np.sum(labels == OTHER_CLASS):,} images count as mistakes. "
-            "If that is no class, move them, or pass --unlabelled."
-        )
-    return labels
-
-
-def _labelled_data(model: CalibratedModel, data: str, config: CheckConfig, notes: Notes) -> NewData:
-    try:
-        sources = DatasetLoader.of(config, ALONE).sources(data)
-    except TstError as error:
-        raise TstError(f"{error}\nThis model takes a folder of images, or images with labels.") from error
+def _labelled_data(model: CalibratedModel, sources: dict[str, Source], config: CheckConfig, notes: Notes) -> NewData:
     source = sources[chosen_split(config.data, sources, config.split)]
     # The warnings alone: a job may take any note for a fault.
     notes.lines += [note for note in source.notes if not isinstance(note, Description)]
-    labels = np.full(len(source.labels), UNLABELLED) if config.unlabelled else _labels_of(source, model.classes, notes)
+    labels = np.full(len(source.labels), UNLABELLED)
+    if not config.unlabelled:
+        labels = labels_among(model.classes, source.labels, source.classes, notes)
     entries = ((source.describe(row), labels[row]) for row in range(len(labels)))
     batches = _batches(model, source.stream(model.preprocessing.geometry), entries, config.skip_damaged, notes)
     return NewData(len(labels), bool((labels != UNLABELLED).any()), batches, groups=source.groups)

@@ -1,5 +1,6 @@
 """`tst features`: a model's view of some images, as arrays for other tools."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,7 +20,8 @@ from tst_utils.data.groups import stratified_sample
 from tst_utils.data.splits import DatasetLoader, Part, Splits, chosen_split, with_groups
 from tst_utils.data.user_data import is_flat_folder
 from tst_utils.data.vocabulary import distinct_names
-from tst_utils.errors import TstError, some
+from tst_utils.errors import NotAvailable, TstError, some
+from tst_utils.serving.hub import fetched
 from tst_utils.serving.model import CalibratedModel
 from tst_utils.serving.torch_backend import TorchBackend
 from tst_utils.storage.arrays import comment_of, write_npz
@@ -72,14 +74,17 @@ def main(config: FeaturesConfig) -> None:
 
 def _open(config: FeaturesConfig, runtime: Runtime) -> tuple[LoadedModel, Classifier | None]:
     """The model, and what gives its logits. For a calibrated model, those are the calibrated ones."""
-    if not (Path(config.model) / MODEL_RECORD).exists():
+    folder = Path(config.model)
+    with suppress(NotAvailable):  # As a classifier, it may still load from the Hub's cache, or else says why not.
+        folder = fetched(config.model) or folder
+    if not (folder / MODEL_RECORD).exists():
         model = LoadedModel.of(config, runtime)
         if model.why_no_classifier:
             warn(f"The logits of {config.model} are left out. {model.why_no_classifier}")
             model = replace(model, outputs=None)
         return model, classifier_of(model.backbone) if model.outputs else None
     ModelSettings.refuse(config, f"does not go with {config.model}, which is calibrated")
-    calibrated = CalibratedModel.open_weights(Path(config.model), str(runtime.device), config.trust)
+    calibrated = CalibratedModel.open_weights(folder, str(runtime.device), config.trust)
     check_same_pixels(config.model, calibrated.preprocessing, config)
     backend = calibrated.backend
     assert isinstance(backend, TorchBackend)

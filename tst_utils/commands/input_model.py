@@ -1,9 +1,9 @@
 """The model that `tst calibrate` or `tst features` works on."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -16,7 +16,9 @@ from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.errors import TstError
 from tst_utils.models.backbone import Backbone
 from tst_utils.models.build import load_pretrained
+from tst_utils.models.modules import library_module, plain_copy
 from tst_utils.models.onnx_classifier import OnnxClassifier
+from tst_utils.models.pretrained import given_processor
 from tst_utils.models.supplied import NOTHING_SUPPLIED, PretrainedModel, SuppliedSettings
 from tst_utils.parallel import Processes
 from tst_utils.plugins import Trust
@@ -48,7 +50,7 @@ class LoadedModel:
         processes: Processes,
         module: nn.Module | None = None,
         classes: Sequence[str] | None = None,
-        preprocessing: Preprocessing | None = None,
+        preprocessing: Any = None,
     ) -> "LoadedModel":
         """The model that the settings name and complete. The last three arguments are for a call from Python."""
         model, notes = str(config.model), Notes()
@@ -56,12 +58,15 @@ class LoadedModel:
             raise TstError(f"{model} brings its own weights. --weights is for torchvision:, timm: and py: models.")
         names = read_classes(config.classes) if config.classes else classes
         names = None if names is None else tuple(map(str, names))
+        if not isinstance(preprocessing, Preprocessing | None):
+            preprocessing = given_processor(preprocessing, module)
         supplied = SuppliedSettings(ModelSettings.of(config), names, preprocessing, notes.warn)
         if module is None:
             loaded = cls.named(model, config.trust, processes, supplied)
+        elif known := library_module(network := plain_copy(module), supplied):
+            loaded = replace(cls._pretrained(model, known[0], supplied), name=known[1])
         else:
-            # A copy, so that the caller's module keeps its mode and device.
-            backbone = Backbone(copy.deepcopy(module), supplied.whole_preprocessing(), True, supplied.hints)
+            backbone = Backbone(network, supplied.whole_preprocessing(), True, supplied.hints)
             loaded = cls(backbone, _checked_names(backbone, supplied), None)
         backbone = loaded.backbone
         if isinstance(backbone.network, OnnxClassifier) and config.precision not in ("auto", "fp32"):

@@ -1,24 +1,41 @@
 """Open what a command is to serve or export: a calibrated model, an ONNX file, or a run with one of its rows."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from tst_utils.commands.startup import start_runtime
-from tst_utils.config.commands import ServingOptions
+from tst_utils.config.commands import ServedFolder, ServingOptions
 from tst_utils.config.names import holds_a_run
-from tst_utils.console import Note, say, show
+from tst_utils.console import Note, ignore, say, show, warn
 from tst_utils.errors import TstError
 from tst_utils.libraries import require
 from tst_utils.machine import may_have_gpu
-from tst_utils.serving.model import CalibratedModel, FittedCalibrator, with_promise
+from tst_utils.serving.folder import takes_predictions
+from tst_utils.serving.hub import located
+from tst_utils.serving.model import AnyModel, CalibratedModel, FittedCalibrator, with_promise
 from tst_utils.serving.onnx_backend import OnnxBackend
 from tst_utils.storage.files import MODEL_RECORD, files_in, standard_stream
 from tst_utils.storage.ownership import stored_files
 
 if TYPE_CHECKING:
     from tst_utils.training.runtime import Runtime
+
+Config = TypeVar("Config", bound=ServedFolder)
+
+
+def with_local_folder(config: Config) -> Config:
+    """The settings, with the folder that hf:OWNER/NAME was fetched to in its place."""
+    return replace(config, folder=located(config.folder))
+
+
+def open_any(place: Path, options: ServingOptions) -> AnyModel:
+    """A model of either kind, on the CPU, to be written elsewhere."""
+    if takes_predictions(place):
+        return open_calibrator(place, options)
+    return open_model(place, options, start_runtime, "cpu", ignore)
 
 
 def open_model(
@@ -66,6 +83,12 @@ def open_calibrator(folder: Path, options: ServingOptions) -> FittedCalibrator:
     if options.precision:
         raise TstError(f"--precision is that of a backbone, and {folder} takes predictions. Drop it.")
     return with_promise(FittedCalibrator.open(folder, options.trust), options)
+
+
+def warn_if_it_answers_nothing(model: AnyModel, config: ServedFolder) -> None:
+    has_said_so = config.changes_promise or holds_a_run(config.folder)  # When it set the thresholds.
+    if model.thresholds.answers_nothing and not has_said_so:
+        warn("This model answers nothing, since its error rate is not proved. `--error-rate none` asks for no promise.")
 
 
 def serving_device(wanted: str | None = None) -> str:

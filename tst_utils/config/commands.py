@@ -1,5 +1,6 @@
 """Settings of the `tst` commands other than the three scripts."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -186,15 +187,56 @@ class ServingOptions(PromiseSettings, FolderSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictConfig(ScoreSettings, ServingOptions):
+class ServedFolder(ServingOptions):
+    """A command on one model."""
+
+    POSITIONAL: ClassVar[tuple[str, ...]] = ("folder",)
+
+    folder: Path
+    """A calibrated model, as a folder, an exported .onnx file or hf:OWNER/NAME; or a run."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeConfig(ServedFolder):
+    """Answer over HTTP: POST an image to /predict. GET /health says what is served."""
+
+    host: str = "127.0.0.1"
+    """The address to listen on. 0.0.0.0 lets in every machine that can reach this one, with no password."""
+    port: Annotated[int, Ge(0), Lt(65536)] = 8000
+    """0 takes a free one."""
+    log: Path | None = None
+    """Add each answer to this .jsonl file, which `tst check` reads."""
+    queue: Count = 64
+    """So many requests are held at a time. Further ones get the status 503."""
+    device: flags.Device = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PushConfig(ServedFolder):
+    """Upload a calibrated model to the Hugging Face Hub, with a card and without its report."""
+
+    POSITIONAL = ("folder", "repository")
+
+    repository: str
+    """OWNER/NAME"""
+    public: bool = False
+    """Let anyone download it. It holds features of your images."""
+    overwrite: bool = False
+    """Also push to a repository that holds something other than a calibrated model."""
+
+    def validate(self) -> None:
+        if not re.fullmatch(names.HUB_REPOSITORY, self.repository):
+            raise TstError(f"Name the repository as OWNER/NAME, not '{self.repository}'.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictConfig(ScoreSettings, ServedFolder):
     """Give each image's label and confidence. --json and --csv add its shortlist and its decision."""
 
     POSITIONAL = ("folder", "images")
     FIRST = ("skip_damaged",)
 
     device: flags.Device = None
-    folder: Path
-    """A calibrated model, as a folder or an exported .onnx file; or a run."""
     images: tuple[Path, ...]
     """Image files and folders of them; or files of predictions, if the folder was calibrated from predictions."""
     json: flags.Json = False
@@ -212,23 +254,29 @@ class PredictConfig(ScoreSettings, ServingOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportConfig(ServingOptions):
-    """Export a calibrated model or a run to ONNX or to a folder, with its thresholds or with new ones."""
+class ExportConfig(ServedFolder):
+    """Export a calibrated model or a run to ONNX, a folder or a plain checkpoint, with its thresholds or new ones."""
 
-    POSITIONAL = ("folder",)
-
-    folder: Path
-    """A calibrated model, or a run."""
     onnx: Path | None = None
     """Write this ONNX file, with a dynamic batch size, and check it in onnxruntime."""
+    with_preprocessing: bool = False
+    """The ONNX file takes one uint8 RGB image of any size instead, and resizes it itself."""
+    checkpoint: Path | None = None
+    """Write a folder that transformers, timm or torchvision loads. It has the probabilities, and no decisions."""
     out: Path | None = None
     """Write a calibrated model's folder, which needs neither the run nor its data."""
     overwrite: flags.Overwrite = False
     """It also replaces another model in --out."""
 
     def validate(self) -> None:
-        if not (self.onnx or self.out):
-            raise TstError("Say what to write: --onnx FILE or --out FOLDER.")
+        if not (self.onnx or self.out or self.checkpoint):
+            raise TstError("Say what to write: --onnx FILE, --out FOLDER or --checkpoint FOLDER.")
+        if self.with_preprocessing and not self.onnx:
+            raise TstError("--with-preprocessing needs --onnx FILE.")
+        if self.changes_promise and not (self.onnx or self.out):
+            raise TstError("A checkpoint holds no promise. Drop its flags, or add --onnx or --out.")
+        if self.checkpoint and self.out and self.checkpoint.resolve() == self.out.resolve():
+            raise TstError("--out and --checkpoint need a folder each.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -241,9 +289,9 @@ class CheckConfig(PredictionSettings, DataSettings, FolderSettings):
 
     device: flags.Device = None
     folder: Path
-    """A calibrated model, as a folder or an exported .onnx file."""
+    """A calibrated model, as a folder, an exported .onnx file or hf:OWNER/NAME."""
     data: str
-    """A folder of unlabelled images, or labelled data as `tst calibrate` takes it; or a file of predictions."""
+    """Unlabelled images, labelled data as `tst calibrate` takes it, a log of answers, or a file of predictions."""
     split: flags.Split = None
     unlabelled: bool = False
     """Pass over any labels, such as folders whose names are not meant as classes."""

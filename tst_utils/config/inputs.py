@@ -68,7 +68,7 @@ class PredictionSettings(ScoreSettings, LabelSettings):
     GROUP = flags.PREDICTIONS
 
     labels: Path | None = None
-    """A second file with the true classes of the predictions, in their order, such as labels.npy."""
+    """A second file with the true classes of the predictions, in their order. For a log, a table of ids and labels."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,6 +19,8 @@ PredictionKind = Literal["auto", "logits", "probs"]
 
 DATASETS = ("cifar10", "cifar100", "svhn", "tiny-imagenet", "demo")
 OOD_SETS = (*DATASETS, "demo-held-out")
+IN_MEMORY = "the data in memory"  # Stands for a program's own images, where a name or a path would.
+HUB_REPOSITORY = r"\w[\w.-]*/\w[\w.-]*"
 TRAINED_MODELS = "hf:ID_OR_FOLDER, timm:NAME, torchvision:NAME, py:FILE.py:NAME, FILE.onnx or a run's folder"
 RUN_RECORD = "config.yaml"
 NOT_IN_A_NAME = r"[/\\\x00-\x1f\ud800-\udfff]"
@@ -171,7 +173,7 @@ def check_classes(classes: object) -> tuple[str, ...]:
 
 
 def is_hub_id(name: str) -> bool:
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:[^:/]+)?", name):
+    if not re.fullmatch(rf"{HUB_REPOSITORY}(:[^:/]+)?", name):
         return False
     if Path(name).suffix.lower() in (".csv", ".tsv", ".parquet", ".zip", ".jsonl", ".xlsx", ".npz"):
         return False
@@ -181,7 +183,7 @@ def is_hub_id(name: str) -> bool:
 def locate_dataset(name: str, built_in: Iterable[str] = DATASETS) -> str:
     """A built-in name or a Hub id as it is, and a path made absolute so that a run finds it from anywhere."""
     path = Path(name).expanduser()
-    if name in built_in:
+    if name in (*built_in, IN_MEMORY):
         return name
     if name and path.exists():
         return str(path.absolute())

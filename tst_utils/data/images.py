@@ -22,7 +22,7 @@ from PIL import Image
 
 from tst_utils.console import progress
 from tst_utils.data.groups import GroupedRows
-from tst_utils.data.pixels import MAX_FILE_BYTES, DamagedImage, Encoded, open_image
+from tst_utils.data.pixels import MAX_FILE_BYTES, DamagedImage, Decodable, decode
 from tst_utils.data.preprocessing import Geometry
 from tst_utils.errors import TstError, some
 from tst_utils.machine import usable_cores
@@ -123,25 +123,24 @@ class Block(NamedTuple):
         return whole
 
 
-def decode_blocks(encoded: Iterable[Encoded | Image.Image], count: int, geometry: Geometry) -> Iterator[Block]:
+def decode_blocks(encoded: Iterable[Decodable], count: int, geometry: Geometry) -> Iterator[Block]:
     """Decode `count` images in order and in bounded memory, in worker processes if there are many."""
     stream = iter(encoded)
     blocks = iter(lambda: list(itertools.islice(stream, BLOCK_IMAGES)), [])
-    decode = partial(_decode_block, geometry=geometry)
+    work = partial(_decode_block, geometry=geometry)
     workers = min(usable_cores(), MOST_WORKERS, count // (2 * BLOCK_IMAGES))
     if workers < 2:
-        yield from map(decode, blocks)
+        yield from map(work, blocks)
         return
     with _pool(workers) as pool:
-        yield from map_ahead(pool, decode, blocks, 2 * workers)
+        yield from map_ahead(pool, work, blocks, 2 * workers)
 
 
-def _decode_block(block: Sequence[Encoded | Image.Image], geometry: Geometry) -> Block:
+def _decode_block(block: Sequence[Decodable], geometry: Geometry) -> Block:
     pixels, damaged, remarks = np.zeros((len(block), *geometry.size, 3), np.uint8), {}, {}
     for position, encoded in enumerate(block):
         try:
-            image, remarks[position] = open_image(encoded, geometry)
-            pixels[position] = geometry.apply(image)
+            pixels[position], remarks[position] = decode(encoded, geometry)
         except DamagedImage as error:
             damaged[position] = str(error)
     return Block(pixels, damaged, {position: kinds for position, kinds in remarks.items() if kinds})
@@ -173,8 +172,8 @@ class StoredImages(ABC):
     name: str
 
     @abstractmethod
-    def encoded(self, rows: np.ndarray) -> Iterable[Encoded | Image.Image]:
-        """The images of the sorted `rows`, as `open_image` takes them."""
+    def encoded(self, rows: np.ndarray) -> Iterable[Decodable]:
+        """The images of the sorted `rows`, as `decode` takes them."""
 
     @abstractmethod
     def content_digest(self, rows: np.ndarray, cache: Path) -> str:
@@ -275,7 +274,7 @@ class Source:
         damaged, wrongly_black = {}, []
         for position, image in zip(black, encoded, strict=True):
             try:
-                if geometry.apply(open_image(image, geometry)[0]).any():
+                if decode(image, geometry)[0].any():
                     wrongly_black.append(self.describe(rows[position]))
             except DamagedImage as error:
                 damaged[position] = f"{self.describe(rows[position])}: {error}"

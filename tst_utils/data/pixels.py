@@ -64,12 +64,22 @@ SENTENCES = {
 
 Encoded = bytes | Path
 """An image file, or its content."""
+Decodable = Encoded | Image.Image | np.ndarray
+"""An array is an image that is already resized and cropped for the model."""
 Decoded = tuple[Image.Image, list[str]]
 """An RGB image, and the kinds of warning about it."""
 
 
 class DamagedImage(TstError):
     """One image cannot be used. The message says why; the caller knows which."""
+
+
+def decode(image: Decodable, geometry: Geometry) -> tuple[np.ndarray, list[str]]:
+    """An image's pixels as a model takes them, and the kinds of warning about it."""
+    if isinstance(image, np.ndarray):
+        return image, []
+    rgb, remarks = open_image(image, geometry)
+    return geometry.apply(rgb), remarks
 
 
 def open_image(encoded: Encoded | Image.Image, geometry: Geometry) -> Decoded:
@@ -199,19 +209,6 @@ def _is_heif(encoded: Encoded) -> bool:
     with encoded.open("rb") if isinstance(encoded, Path) else io.BytesIO(encoded) as file:
         start = file.read(12)
     return start[4:8] == b"ftyp" and start[8:] in HEIF_BRANDS
-
-
-def as_encoded(image: object) -> Encoded | Image.Image:
-    """An image that a program gave, as `open_image` takes it."""
-    if not isinstance(image, str | Path | bytes | Image.Image):
-        raise TstError(f"Expected a path, an image file's bytes or a PIL image, not {type(image).__name__}.")
-    return Path(image) if isinstance(image, str) else image
-
-
-def each_encoded(images: object) -> Iterator[Encoded | Image.Image]:
-    if isinstance(images, str | bytes) or not isinstance(images, Iterable):
-        raise TstError(f"Expected a list of images, not {type(images).__name__}.")
-    return map(as_encoded, images)
 
 
 # Files that Pillow refuses although every pixel is there. Its LOAD_TRUNCATED_IMAGES would invent missing pixels too.

@@ -1,14 +1,14 @@
 """Training, validation and test sets: seeded, stratified, independent of each other, and the same in every stage."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
 import numpy as np
 
 from tst_utils.config.inputs import DataSettings
-from tst_utils.config.names import locate_shift
+from tst_utils.config.names import IN_MEMORY, locate_shift
 from tst_utils.config.stages import Locations
 from tst_utils.console import Description, Note, say, warn
 from tst_utils.data.classes import sorted_classes, with_crab_respelt
@@ -27,9 +27,10 @@ from tst_utils.data.groups import (
     thumbnails_of,
 )
 from tst_utils.data.images import ImageSet, Source, fingerprints_of
+from tst_utils.data.labelled_data import LabelledData
 from tst_utils.data.pixels import ImageWarnings, report_damaged
 from tst_utils.data.preprocessing import Geometry
-from tst_utils.data.user_data import last_split_name, unlabelled_source, user_sources
+from tst_utils.data.user_data import described_sources, last_split_name, unlabelled_source, user_sources
 from tst_utils.data.vocabulary import SPLITS
 from tst_utils.errors import TstError, some
 from tst_utils.parallel import ALONE, Processes
@@ -133,6 +134,8 @@ class DatasetLoader:
     """The flags that say how a command's labelled data is read. They do not apply to OOD and shifted images."""
     quiet: bool = False
     """Whether to keep silent on how the data was read, as a check that only compares it does."""
+    in_memory: Callable[[DataSettings], LabelledData] | None = None
+    """Reads the data set IN_MEMORY."""
 
     @classmethod
     def of(cls, settings: Locations, processes: Processes) -> "DatasetLoader":
@@ -158,6 +161,8 @@ class DatasetLoader:
         return self.processes.main_first(lambda: self._sources(dataset))
 
     def _sources(self, dataset: str) -> dict[str, Source]:
+        if self.in_memory and dataset == IN_MEMORY:
+            return described_sources(self.in_memory(self.layout), dataset, self.layout, self.quiet)
         if dataset in DATASETS:
             harmless = ("as_is", "group_column") if self.layout.group_column == NO_GROUPS else ("as_is",)
             DataSettings.refuse(self.layout, f"is for your own data, not {dataset}", but=harmless)

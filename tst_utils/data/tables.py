@@ -54,11 +54,11 @@ def read_table(path: Path, settings: TableSettings, header_optional: bool = Fals
         if suffix in PARQUET_SUFFIXES:
             table = from_arrow(name, _read_parquet(path))
         elif suffix in JSON_SUFFIXES:
-            table = from_arrow(name, _parse_json(_utf8_text(path, settings.encoding)))
+            table = from_arrow(name, _parse_json(utf8_text(path, settings.encoding)))
         elif suffix in WORKBOOK_SUFFIXES:
             table = parse_text(name, _sheet_as_text(path, header_keys), header_keys, header_optional)
         else:
-            table = parse_text(name, _utf8_text(path, settings.encoding), header_keys, header_optional)
+            table = parse_text(name, utf8_text(path, settings.encoding), header_keys, header_optional)
         return _without_pandas_index(table)
 
 
@@ -139,7 +139,7 @@ def _sheet_as_text(path: Path, header_keys: Collection[str]) -> bytes:
     return text.getvalue().encode()
 
 
-def _utf8_text(path: Path, encoding: str | None) -> bytes:
+def utf8_text(path: Path, encoding: str | None) -> bytes:
     """The content of a text file, unpacked and in UTF-8."""
     import charset_normalizer
 

@@ -33,7 +33,13 @@ def user_sources(
     location: str, cache: Path, processes: Processes, settings: DataSettings, quiet: bool = False, grouped: bool = True
 ) -> dict[str, Source]:
     """The splits that a user's data has, by the names train, val and test. It says how it has read them."""
-    data = _read(location, cache, processes, settings)
+    return described_sources(_read(location, cache, processes, settings), location, settings, quiet, grouped)
+
+
+def described_sources(
+    data: LabelledData, location: str, settings: DataSettings, quiet: bool = False, grouped: bool = True
+) -> dict[str, Source]:
+    """The splits that a reader found, with their groups and with notes on how they were read."""
     if not (sources := list(data.sources.values())):
         raise TstError(f"{location} has no split with images and labels.")
     notes = [Description(printable(data.description(location))), *map(printable, data.warnings)]

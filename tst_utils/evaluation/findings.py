@@ -25,11 +25,13 @@ from tst_utils.evaluation.monitor import ALL, UNLABELLED, LabelledSums, Streamin
 from tst_utils.metrics.intervals import LOW, Interval, beta_binomial_cdf, share_interval
 from tst_utils.metrics.outcomes import likeliest
 from tst_utils.serving.model import AnyModel
+from tst_utils.serving.postprocess import ANSWER, DECISIONS
 
 STRICTER = 10  # Than a drift test, where the error of the estimated shares adds to the noise.
 TOO_FEW_ANSWERS = 0.1  # A share of the images.
 FEW_IMAGES = 50  # Among fewer, only a large drift shows.
 FEWEST_TO_EXPLAIN = 30
+PICKED_BELOW = 0.002  # For each of six one-sided tests, so that about 1% of random samples fail one.
 POWER = 0.8  # The labels that are asked for show twice the promised error so often.
 FOR_AN_ACCURACY = 200  # Without an error rate. So many labels measure an accuracy of 85% to 5 points.
 
@@ -40,8 +42,22 @@ def _chance_of_coverage(covered: int, images: int, held_out: int, coverage: floa
     return beta_binomial_cdf(covered, images, rank, held_out + 1 - rank) if rank else 1.0
 
 
-def _contradictions(sums: LabelledSums, model: AnyModel) -> list[str]:
-    """The promises that fail a one-sided test at 2.5%. The classes' own tests share another 2.5%."""
+def _are_picked_by_decision(by_decision: np.ndarray) -> bool:
+    """Whether some decision has more of the labels, or fewer, than a random sample of the images would give it."""
+    from scipy.stats import hypergeom  # Slow to import.
+
+    images, labelled = by_decision[:, 0], by_decision[:, 1]
+    if images[ANSWER] and not labelled[ANSWER]:
+        return True
+    drawn = hypergeom(images.sum(), images, labelled.sum())
+    return bool(np.minimum(drawn.cdf(labelled), drawn.sf(labelled - 1)).min() < PICKED_BELOW)
+
+
+def _contradictions(sums: LabelledSums, model: AnyModel, are_random: bool) -> list[str]:
+    """The promises that fail a one-sided test at 2.5%. The classes' own tests share another 2.5%.
+
+    Labels that were picked by decision can test only the error among the answers.
+    """
     promise, classes = model.thresholds.promise, len(model.classes)
     held_out = np.bincount(model.held_out.labels if model.held_out else np.empty(0, int), minlength=classes)
     groups: list[tuple[int | slice, str, float]] = [(ALL, "", LOW)]
@@ -54,7 +70,11 @@ def _contradictions(sums: LabelledSums, model: AnyModel) -> list[str]:
             rate = percent(promise.error_rate)
             found.append(f"{wrong / answered:.1%} of the answers{of_class} are wrong, against {rate}")
         covered, images = sums.covered[label].sum(), sums.count(label)
-        if promise.coverage and _chance_of_coverage(covered, images, held_out[label].sum(), promise.coverage) < level:
+        if (
+            are_random
+            and promise.coverage
+            and _chance_of_coverage(covered, images, held_out[label].sum(), promise.coverage) < level
+        ):
             rate = percent(promise.coverage)
             found.append(f"the shortlists cover {covered / images:.1%} of the images{of_class}, against {rate}")
     return found
@@ -120,7 +140,7 @@ class Findings:
     comparison: Comparison | None
     """None for a model that was stored without held-out figures."""
     overall: dict[str, Interval | None]
-    """The figures by the labels. Empty without labels, as are the next two."""
+    """The figures by the labels. Empty, as is the next, without labels that are a random sample."""
     per_class: list[dict[str, Interval | None]]
     contradictions: list[str]
     notes: list[str]
@@ -131,8 +151,21 @@ class Findings:
         comparison = Comparison.of(stats, model.held_out) if model.held_out else None
         if not sums.count(ALL):
             return cls(stats, comparison, {}, [], [], notes)
+        if sums.count(ALL) < stats.independent and _are_picked_by_decision(stats.by_decision):
+            return cls(stats, comparison, {}, [], _contradictions(sums, model, False), notes)
         per_class = [sums.figures(label) for label in range(sums.classes)]
-        return cls(stats, comparison, sums.figures(ALL), per_class, _contradictions(sums, model), notes)
+        return cls(stats, comparison, sums.figures(ALL), per_class, _contradictions(sums, model, True), notes)
+
+    @property
+    def by_decision(self) -> dict[str, tuple[int, int, Interval | None]]:
+        """For each decision: its images, its labelled ones, and the accuracy on those. Empty without labels."""
+        rows = zip(DECISIONS, self.stats.by_decision.tolist(), strict=True)
+        found = {name: (images, labelled, share_interval(right, labelled)) for name, (images, labelled, right) in rows}
+        return found if self.stats.labelled.count(ALL) else {}
+
+    @property
+    def error_among_answered(self) -> Interval | None:
+        return share_interval(self.stats.labelled.wrong.sum(), self.stats.labelled.answered.sum())
 
     @property
     def shares_are_estimated(self) -> bool:
@@ -165,7 +198,7 @@ class Findings:
         """The signals whose drift the new class shares do not explain. With labels, the accuracy is one."""
         sample, weights = self.stats.sample, self.share_change.growth[held_out.labels] if self.share_change else None
         changes = changes_in_signals(held_out.signals, sample.signals, weights)
-        if (labelled := sample.labels != UNLABELLED).any():
+        if self.overall and (labelled := sample.labels != UNLABELLED).any():
             correct = (likeliest(sample.probabilities) == sample.labels)[labelled]
             changes["accuracy"] = change_in_values(1.0 * held_out.correct, 1.0 * correct, weights)
         return [name for name, change in changes.items() if change.is_drift(STRICTER * len(changes))]
@@ -192,12 +225,13 @@ class Findings:
         if thresholds.answers_nothing:
             return Advice("calibrate again", "the model answers nothing")
         needed = _answers_to_test(rate) / max(answered, TOO_FEW_ANSWERS) if rate else FOR_AN_ACCURACY
-        to_label = 10 * math.ceil(max(needed - stats.labelled.count(ALL), needed / 4) / 10)
+        random_labels = stats.labelled.count(ALL) if self.overall else 0
+        to_label = 10 * math.ceil(max(needed - random_labels, needed / 4) / 10)
         if stats.from_calibration == stats.images:
             return Advice("label", "these ones calibrated the model, so only new ones can test it", to_label)
         accuracy = self.overall.get("accuracy", self.estimated_accuracy)
         usual = held_out and share_interval(held_out.correct.sum(), len(held_out))
-        has_fallen, error = accuracy and usual and accuracy.high < usual.low, self.overall.get("error_among_answered")
+        has_fallen, error = accuracy and usual and accuracy.high < usual.low, self.error_among_answered
         if self.comparison and not self.comparison.drifted:
             if self.overall and has_fallen:
                 return Advice("calibrate again", "no drift was found, but the labels show that the accuracy has fallen")
@@ -216,7 +250,7 @@ class Findings:
             return Advice(
                 "calibrate again", f"{change}, and the {'' if self.overall else 'estimated '}accuracy has fallen"
             )
-        if not rate and stats.labelled.count(ALL) >= needed:
+        if not rate and random_labels >= needed:
             return Advice("carry on", f"{change}, but the labels show no fall in the accuracy")
         doubt = "whether the promise still holds" if rate else "the accuracy"
         return Advice("label", f"{change}, and it takes {'more ' * bool(self.overall)}labels to tell {doubt}", to_label)
@@ -251,9 +285,18 @@ class Findings:
             "shortlist_size": counts.listed / stats.images,
             "promise": promise | {"guaranteed": model.thresholds.guaranteed},
         }
-        if self.overall:
-            figures |= _labelled_figures(self.overall) | {"answered": figures["answered"], "labelled": sums.count(ALL)}
+        if self.by_decision:
+            labelled = self.overall or dict.fromkeys(sums.figures(ALL)) | {
+                "error_among_answered": self.error_among_answered
+            }
+            figures |= _labelled_figures(labelled) | {"answered": figures["answered"], "labelled": sums.count(ALL)}
             figures |= {"promise_contradicted": self.breaks_promise, "contradictions": self.contradictions}
+            figures["labels_are_random"] = bool(self.overall)
+            figures["by_decision"] = {
+                name: {"n": images, "labelled": known} | _labelled_figures({"accuracy": accuracy})
+                for name, (images, known, accuracy) in self.by_decision.items()
+            }
+        if self.overall:
             figures["per_class"] = {
                 name: {"n": sums.count(label), "predicted": int(sums.tally(label).count.sum())}
                 | _labelled_figures(self.per_class[label])

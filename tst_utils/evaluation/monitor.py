@@ -1,7 +1,7 @@
 """What one pass over a model's outputs gathers, in memory that does not grow with the number of images."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -9,14 +9,18 @@ from typing import NamedTuple
 import numpy as np
 
 from tst_utils.config.stages import DEFAULT_BINS
+from tst_utils.console import Notes
+from tst_utils.data.classes import outputs_of_classes
 from tst_utils.data.groups import one_of_each
 from tst_utils.data.images import appearance, fingerprints_of
 from tst_utils.decisions.thresholds import CONFIDENCE, OOD_SCORE, SHIFT_SCORE, output_signals, outputs_of
+from tst_utils.errors import some
 from tst_utils.metrics.intervals import Interval, ece_interval, share_interval
 from tst_utils.metrics.outcomes import bin_of, likeliest
 from tst_utils.metrics.scores import Tally
+from tst_utils.serving.log import Logged
 from tst_utils.serving.model import AnyModel
-from tst_utils.serving.postprocess import ANSWER, REJECT, REVIEW, BatchOutput, Prediction
+from tst_utils.serving.postprocess import ANSWER, DECISIONS, REJECT, REVIEW, BatchOutput, Prediction
 from tst_utils.storage.files import derive_seed
 
 SAMPLE_IMAGES, SAMPLE_VALUES = 50_000, 10_000_000
@@ -38,6 +42,19 @@ class Batch:
     pixels: np.ndarray | None = None
     rows: np.ndarray | None = None
     """The images' rows in the whole data. None where no batch leaves any out."""
+    logged: Logged | None = None
+    """What a log has kept of the pixels."""
+
+    @property
+    def fingerprints(self) -> np.ndarray | None:
+        if self.logged:
+            return self.logged.fingerprints
+        return None if self.pixels is None else fingerprints_of(self.pixels)
+
+    def appearance(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        if self.logged:
+            return {name: values[rows] for name, values in self.logged.appearance.items()}
+        return {} if self.pixels is None else appearance(self.pixels[rows])
 
     @property
     def predicted(self) -> np.ndarray:
@@ -48,6 +65,35 @@ class Batch:
         """The confidence of each wrong prediction, and -inf for the others."""
         is_wrong = (self.labels != UNLABELLED) & (self.predicted != self.labels)
         return np.where(is_wrong, self.output.probabilities.max(1), -np.inf)
+
+
+@dataclass(frozen=True)
+class NewData:
+    count: int
+    """The number of rows, with any damaged images."""
+    has_labels: bool
+    batches: Iterator[Batch]
+    """Nothing is computed until this is read."""
+    is_rounded: bool = False
+    """Whether they are probabilities of which many were saved as 0."""
+    groups: np.ndarray | None = None
+    """An integer for each row. Rows with the same one are not independent, and count as one image."""
+
+
+def labels_among(classes: tuple[str, ...], labels: np.ndarray, names: tuple[str, ...], notes: Notes) -> np.ndarray:
+    """Labels that number the `names`, as a `Batch` has them."""
+    outputs = outputs_of_classes(names, classes, lambda line: notes.warn(f"{line} If not, pass --unlabelled."))
+    positions = np.array([OTHER_CLASS if output is None else output for output in outputs])[labels]
+    unknown = [names[label] for label in np.unique(labels[positions == OTHER_CLASS])]
+    if all(output is None for output in outputs):
+        notes.warn(f"No label ({some(unknown)}) is named like a class, so the images count as unlabelled.")
+        return np.full(len(labels), UNLABELLED)
+    if others := np.sum(positions == OTHER_CLASS):
+        notes.warn(
+            f"The model has no class {some(unknown)}, so {others:,} images count as mistakes. "
+            "If that is no class, move them, or pass --unlabelled."
+        )
+    return positions
 
 
 class Example(NamedTuple):
@@ -202,6 +248,8 @@ class StreamingStats:
         self.decisions = DecisionCounts()
         self.predicted = np.zeros(classes, np.int64)
         self.labelled = LabelledSums(classes)
+        self.by_decision = np.zeros((len(DECISIONS), 3), np.int64)
+        """For each decision, the independent images, those of them with a label, and those that are right."""
         self._drawn = None if groups is None else np.bincount(one_of_each(groups), minlength=most_images) > 0
         size = min(most_images, SAMPLE_IMAGES, SAMPLE_VALUES // classes)
         self._sample = Sample(np.empty((size, classes)), np.empty(size, np.int64), defaultdict(lambda: np.empty(size)))
@@ -231,6 +279,8 @@ class StreamingStats:
         self.decisions.add(batch)
         self.independent += int(counted.sum())
         np.add.at(self.predicted, batch.predicted, counted)
+        marks = np.stack([counted, batch.labels != UNLABELLED, batch.labels == batch.predicted], 1)
+        np.add.at(self.by_decision, output.decision[counted], marks[counted])
         if (batch.labels[counted] != UNLABELLED).any():
             self.labelled.add(batch, counted)
         self.mistakes.add(batch, batch.confidence_of_mistakes)
@@ -239,12 +289,12 @@ class StreamingStats:
         """A mask of the independent images, and one of those that calibrated the model."""
         rows = self.images + np.arange(len(batch.labels)) if batch.rows is None else batch.rows
         counted = np.ones(len(rows), bool) if self._drawn is None else self._drawn[rows]
-        if batch.pixels is None:
+        fingerprints, held_out = batch.fingerprints, self.model.held_out
+        if fingerprints is None:
             return counted, np.zeros(len(rows), bool)
-        fingerprints, held_out = fingerprints_of(batch.pixels), self.model.held_out
         known = held_out.knows(fingerprints) if held_out else np.zeros(len(rows), bool)
         if self.from_calibration == self.images and not known.all():
-            self.independent = self.predicted[:] = 0
+            self.independent = self.predicted[:] = self.by_decision[:] = 0
         self.from_calibration += int(known.sum())
         if self.from_calibration < self.images + len(rows):
             counted &= ~known
@@ -264,8 +314,7 @@ class StreamingStats:
             signals[OOD_SCORE] = batch.output.ood_score[rows]
         if batch.output.shift_score is not None:
             signals[SHIFT_SCORE] = batch.output.shift_score[rows]
-        if batch.pixels is not None:
-            signals |= appearance(batch.pixels[rows])
+        signals |= batch.appearance(rows)
         self._sample.probabilities[slots], self._sample.labels[slots] = probabilities, batch.labels[rows]
         for name, values in signals.items():
             self._sample.signals[name][slots] = values

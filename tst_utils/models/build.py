@@ -13,6 +13,7 @@ from torch import nn
 from tst_utils.config.inputs import ModelSettings
 from tst_utils.config.names import check_model_size, is_library_model, wrn_shape
 from tst_utils.config.stages import BaseConfig
+from tst_utils.console import say
 from tst_utils.data.classes import with_crab_respelt
 from tst_utils.data.datasets import dataset_spec
 from tst_utils.data.preprocessing import Geometry, Preprocessing
@@ -47,7 +48,9 @@ COUNT_NAMES = ("num_classes", "classes", "n_classes", "num_labels", "num_outputs
 def new_backbone(config: BaseConfig, classes: tuple[str, ...], processes: Processes = ALONE) -> Backbone:
     """A backbone to train. Random weights come from torch's global generator."""
     if is_library_model(config.model):
-        backbone = _adapted(load_pretrained(config.model, processes), config.image_size, classes)
+        backbone = _adapted(
+            load_pretrained(config.model, processes, SuppliedSettings(note=say)), config.image_size, classes
+        )
         backbone.preprocessing = backbone.preprocessing.with_pixels(config)
         return backbone
     spec = dataset_spec(config.dataset)
@@ -63,7 +66,7 @@ def new_backbone(config: BaseConfig, classes: tuple[str, ...], processes: Proces
     backbone.check_trainable()
     if (outputs := backbone.classes) != len(classes):
         raise TstError(f"The model {config.model} has {outputs} outputs, and the data {len(classes)} classes.")
-    _name_outputs(backbone, classes)
+    name_outputs(backbone, classes)
     return backbone
 
 
@@ -86,11 +89,11 @@ def _adapted(loaded: PretrainedModel, side: int | None, classes: tuple[str, ...]
     # An equal count of other classes is no reason to keep the classifier.
     if with_crab_respelt(loaded.classes or ()) != with_crab_respelt(classes) or backbone.interface.columns == 1:
         backbone.replace_classifier(len(classes))  # Not timm's reset_classifier, which can also reset the pooling.
-        _name_outputs(backbone, classes)
+        name_outputs(backbone, classes)
     return backbone
 
 
-def _name_outputs(backbone: Backbone, classes: tuple[str, ...]) -> None:
+def name_outputs(backbone: Backbone, classes: tuple[str, ...]) -> None:
     """Write the classes into the account that the network's library keeps of them."""
     network: Any = backbone.network
     if pretrained.is_transformers(backbone):
@@ -166,11 +169,8 @@ def save_backbone(backbone: Backbone, model: str, folder: Path) -> dict[str, Any
     interface = backbone.interface
     if pretrained.is_transformers(backbone):
         architecture = "transformers"
-        with atomic_path(folder / "model") as scratch, pretrained.quiet_transformers():
-            state = {name: tensor.contiguous() for name, tensor in network.state_dict().items()}
-            network.save_pretrained(scratch, state_dict=state)
-            for file in scratch.iterdir():  # safetensors ignores the umask.
-                file.chmod((scratch / "config.json").stat().st_mode)
+        with atomic_path(folder / "model") as scratch:
+            save_transformers(network, scratch)
     elif isinstance(network, OnnxClassifier):
         architecture = USERS_ONNX
         write_atomically(folder / CLASSIFIER_ONNX, network.content)
@@ -188,6 +188,16 @@ def save_backbone(backbone: Backbone, model: str, folder: Path) -> dict[str, Any
         "preprocessing": backbone.preprocessing.to_dict(),
         "digest": _stored_digest(folder, architecture),
     }
+
+
+def save_transformers(network: Any, folder: Path) -> None:
+    vars(network.config).pop("label_names", None)  # A wrapped timm model's old classes, which would win over id2label.
+    with pretrained.quiet_transformers():
+        network.save_pretrained(
+            folder, state_dict={name: own.contiguous() for name, own in network.state_dict().items()}
+        )
+    for file in folder.iterdir():  # safetensors ignores the umask.
+        file.chmod((folder / "config.json").stat().st_mode)
 
 
 def load_backbone(stored: dict[str, Any], folder: Path, trusted_code: str | None = None) -> Backbone:

@@ -1,5 +1,6 @@
 """Models from transformers, timm and torchvision, with their own preprocessing and class names."""
 
+import copy
 import functools
 import json
 import os
@@ -8,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 from unittest import mock
 
@@ -18,8 +19,9 @@ from PIL import Image
 from torch import nn
 
 from tst_utils import limits
+from tst_utils.console import Description, Note
 from tst_utils.data.preprocessing import Geometry, Preprocessing
-from tst_utils.errors import NotAvailable, TstError, first_line, some, unknown_name
+from tst_utils.errors import NotAvailable, TstError, first_line, reading, some, unknown_name
 from tst_utils.models.backbone import Backbone
 from tst_utils.models.probing import MULTI_LABEL
 from tst_utils.models.supplied import NOTHING_SUPPLIED, PretrainedModel, SuppliedSettings, for_each_channel
@@ -43,23 +45,55 @@ def load_transformers(
 
     With `asks_order`, its image processor orders the channels even where all else is supplied.
     """
+    output_folder, source = source, _trainer_checkpoint(source, supplied.note)
     with _loading(f"hf:{source}"), quiet_transformers():
         if is_adapter := _is_adapter(source):
             network, missing, processor = _merged_adapter(source)
         else:
             network, missing = _transformers_network(source, _transformers_config(source), **options)
             processor = source
+    if Path(output_folder, "preprocessor_config.json").is_file():  # Trainer's checkpoints may lack it.
+        processor = output_folder
     config = network.config
-    preprocessing = _transformers_preprocessing(processor, config, supplied, asks_order)
+    preprocessing = transformers_preprocessing(processor, config, supplied, asks_order)
     backbone = Backbone(network, preprocessing, hints=supplied.hints)
     if body := [key for key in missing if key.rpartition(".")[0] not in backbone.interface.layers]:
         raise TstError(f"The checkpoint of hf:{source} lacks {some(body)}, which would stay random.")
     if missing:
         return PretrainedModel(backbone, None)
-    classes = tuple(str(config.id2label[label]) for label in sorted(config.id2label))
+    classes = transformers_classes(config)
     is_unnamed = len(classes) == 1 or (is_adapter and classes[0] == "LABEL_0")
     loaded = PretrainedModel.unnamed(backbone) if is_unnamed else PretrainedModel(backbone, classes)
-    return replace(loaded, why_no_classifier=_problem_in_config(config, supplied.classes or classes))
+    return replace(loaded, why_no_classifier=problem_in_config(config, supplied.classes or classes))
+
+
+def _trainer_checkpoint(source: str, note: Note) -> str:
+    """The best or last checkpoint, where `source` is an output folder of Trainer's with no model of its own."""
+    folder = Path(source)
+    # Trainer writes this file last, so a checkpoint that has it is whole.
+    states = [file for file in folder.glob("checkpoint-*/trainer_state.json") if file.parent.name[11:].isdecimal()]
+    if not states or any((folder / name).exists() for name in ("config.json", "adapter_config.json")):
+        return source
+    last = max(states, key=lambda file: int(file.parent.name[11:]))
+    with reading(last, "Name one of the checkpoints."):
+        best = PureWindowsPath(json.loads(last.read_bytes()).get("best_model_checkpoint") or "").name  # Either slash.
+    if best and (folder / best).is_dir():
+        note(Description(f"Using {best} of {source}, which Trainer found the best."))
+        return str(folder / best)
+    reason = f"its best, {best}, is gone" if best else "Trainer recorded no best one"
+    note(Description(f"Using {last.parent.name}, the last checkpoint of {source}, since {reason}."))
+    return str(last.parent)
+
+
+def transformers_classes(config: Any) -> tuple[str, ...]:
+    return tuple(str(config.id2label[label]) for label in sorted(config.id2label))
+
+
+def empty_transformers(config: Any) -> nn.Module:
+    """The classifier that a config describes, with random weights."""
+    from transformers import AutoModelForImageClassification as Auto
+
+    return Auto.from_config(copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False)
 
 
 def vit_b16(classes: int) -> nn.Module:
@@ -105,16 +139,14 @@ def _transformers_network(source: str, config: Any, **options: Any) -> tuple[Any
     """The network, and the keys of its weights that the checkpoint does not fill."""
     from transformers import AutoModelForImageClassification as Auto
 
-    _check_size(f"hf:{source}", lambda: Auto.from_config(config, trust_remote_code=False))
+    _check_size(f"hf:{source}", lambda: empty_transformers(config))
     network, report = Auto.from_pretrained(
         source, config=config, dtype=torch.float32, output_loading_info=True, trust_remote_code=False, **options
     )
     return network, sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
 
 
-def _transformers_preprocessing(
-    source: str, config: Any, supplied: SuppliedSettings, asks_order: bool
-) -> Preprocessing:
+def transformers_preprocessing(source: str, config: Any, supplied: SuppliedSettings, asks_order: bool) -> Preprocessing:
     gray = getattr(config, "num_channels", 3) == 1
 
     @functools.cache
@@ -124,25 +156,20 @@ def _transformers_preprocessing(
         with _loading(f"hf:{source}"), quiet_transformers():
             return AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
 
-    def own() -> Preprocessing:
-        if hasattr(processor(), "data_config"):  # It wraps a timm model's.
-            return _timm_preprocessing(f"hf:{source}", processor().data_config)
-        return from_processor(source, processor(), gray)
-
-    preprocessing = supplied.preprocessing_over(own)
+    preprocessing = supplied.preprocessing_over(lambda: from_processor(source, processor(), gray))
     with suppress(TstError):  # There is no processor that could say.
         if asks_order and not gray and _gives_bgr(source, processor()):
             return replace(preprocessing, bgr=True)
     return preprocessing
 
 
-def _problem_in_config(config: Any, classes: tuple[str, ...]) -> str | None:
+def problem_in_config(config: Any, classes: tuple[str, ...]) -> str | None:
     """Why the config shows that the outputs are not the scores of exclusive classes, if it does."""
     if config.problem_type == "regression":
         return "Its config.json has the problem_type regression, so its outputs are not classes."
     if config.problem_type == "multi_label_classification" and config.num_labels > 1:
         return f"Its config.json has the problem_type multi_label_classification. {MULTI_LABEL}"
-    return _problem_of_tower(getattr(config, "architecture", ""), getattr(config, "pretrained_cfg", {}), classes)
+    return problem_of_tower(getattr(config, "architecture", ""), getattr(config, "pretrained_cfg", {}), classes)
 
 
 def _is_adapter(source: str) -> bool:
@@ -187,6 +214,8 @@ def _merged_adapter(source: str) -> tuple[Any, list[str], str]:
 
 def from_processor(source: str, processor: Any, gray: bool = False) -> Preprocessing:
     """The preprocessing that gives the processor's own pixels. `source` names its model in a refusal."""
+    if hasattr(processor, "data_config"):  # It wraps a timm model's.
+        return _from_timm_settings(f"hf:{source}", processor.data_config)
     mode, bgr = "L" if gray else "RGB", not gray and _gives_bgr(source, processor)
     order = slice(None, None, -1 if bgr else 1)
     tiles = Image.fromarray(np.random.default_rng(0).integers(0, 256, (12, 17, 3), dtype=np.uint8))
@@ -199,6 +228,17 @@ def from_processor(source: str, processor: Any, gray: bool = False) -> Preproces
             if np.abs(ours - theirs).mean((1, 2, 3)).max() <= 0.5:
                 return Preprocessing(geometry, mean, std, bgr)
         raise ValueError("No resize and crop gives its pixels.")
+
+
+def given_processor(processor: Any, network: Any) -> Preprocessing:
+    """The preprocessing of an image processor that a program gave, perhaps with its `network`."""
+    processor = getattr(processor, "image_processor", processor)
+    if not (callable(processor) and hasattr(processor, "to_dict")):
+        raise TstError(
+            f"`preprocessing` takes a transformers image processor or a Preprocessing, not {type(processor).__name__}. "
+            "For torchvision's transforms, give their values to tst_utils.Preprocessing.of."
+        )
+    return from_processor("MODEL", processor, getattr(getattr(network, "config", None), "num_channels", 3) == 1)
 
 
 def _gives_bgr(source: str, processor: Any) -> bool:
@@ -272,9 +312,7 @@ def load_timm(name: str, supplied: SuppliedSettings = NOTHING_SUPPLIED) -> Pretr
         if not has_classifier:
             network = build(num_classes=2)
         network.model_args = model_args | sized
-    settings = timm.data.resolve_model_data_config(network)
-    preprocessing = supplied.preprocessing_over(lambda: _timm_preprocessing(f"timm:{name}", settings))
-    backbone = Backbone(network, preprocessing, hints=supplied.hints)
+    backbone = Backbone(network, timm_preprocessing(f"timm:{name}", network, supplied), hints=supplied.hints)
     if ":" in name:
         _check_rebuilt(name, backbone)
     if not has_classifier:
@@ -285,9 +323,8 @@ def load_timm(name: str, supplied: SuppliedSettings = NOTHING_SUPPLIED) -> Pretr
     elif backbone.interface.columns == 1:
         loaded = PretrainedModel.unnamed(backbone)
     else:
-        numbers = map(str, range(network.num_classes))
-        loaded = PretrainedModel(backbone, tuple(config.get("label_names") or _imagenet_classes(network) or numbers))
-    why_no_classifier = _problem_of_tower(config["architecture"], config, loaded.classes or ())
+        loaded = PretrainedModel(backbone, timm_classes(network))
+    why_no_classifier = problem_of_tower(config["architecture"], config, loaded.classes or ())
     return replace(loaded, why_no_classifier=None if supplied.classes else why_no_classifier)
 
 
@@ -340,7 +377,17 @@ def _with_classifier(build: Callable[..., Any], outputs: int | None) -> nn.Modul
     return network if network.num_classes else build(num_classes=2)
 
 
-def _timm_preprocessing(model: str, settings: dict[str, Any]) -> Preprocessing:
+def timm_classes(network: Any) -> tuple[str, ...]:
+    numbers = map(str, range(network.num_classes))
+    return tuple(network.pretrained_cfg.get("label_names") or _imagenet_classes(network) or numbers)
+
+
+def timm_preprocessing(model: str, network: Any, supplied: SuppliedSettings) -> Preprocessing:
+    settings = _timm().data.resolve_model_data_config(network)
+    return supplied.preprocessing_over(lambda: _from_timm_settings(model, settings))
+
+
+def _from_timm_settings(model: str, settings: dict[str, Any]) -> Preprocessing:
     _, height, width = settings["input_size"]
     crop_mode = settings["crop_mode"]
     if crop_mode != "squash" and (crop_mode != "center" or height != width):
@@ -374,7 +421,7 @@ def _check_rebuilt(name: str, backbone: Backbone) -> None:
             raise TstError(f"timm:{name} cannot be stored: its architecture and model_args build another network.")
 
 
-def _problem_of_tower(architecture: str, config: dict[str, Any], classes: tuple[str, ...]) -> str | None:
+def problem_of_tower(architecture: str, config: dict[str, Any], classes: tuple[str, ...]) -> str | None:
     """Why it is no classifier, if it is a CLIP tower. timm keeps its projection where a classifier would be."""
     is_tower = re.search("clip|pe_core", f"{architecture}.{config.get('tag')}")
     is_unnamed = all(re.fullmatch(r"(LABEL_)?\d+", name) for name in classes)

@@ -34,13 +34,16 @@ def write_check_page(folder: Path, title: str, findings: Findings) -> None:
     if findings.comparison and model.held_out:
         signals = signals_figure(stats.sample.signals, model.held_out)
         section.topics.append(Topic("What has changed", tables=[_drift_table(findings.comparison)], figures=[signals]))
-    if stats.labelled.images.any():
+    if findings.overall and stats.labelled.images.any():
         section.topics.append(classes_topic(stats.labelled, model.classes, model.thresholds))
     if ece := findings.overall.get("ece"):
         page.charts = [reliability_chart("On the labelled images", vars(stats.labelled.tally(ALL)), ece.value)]
         page.caption = RELIABILITY_KEY
-        section.topics.append(mistakes_topic(stats.mistakes.examples))
         section.tables.append(_labelled_table(findings))
+    elif findings.by_decision:
+        section.topics.append(Topic("The labels of each decision", tables=[_decisions_table(findings)]))
+    if findings.by_decision:
+        section.topics.append(mistakes_topic(stats.mistakes.examples))
     section.topics.append(unusual_topic(stats.unusual.examples))
     section.topics.append(Topic("The shares of the classes", tables=[_shares_table(findings)], most_rows=SHOWN_CLASSES))
     write_page(folder, page)
@@ -102,11 +105,19 @@ def _estimate_sentence(findings: Findings, held_out: HeldOut) -> str:
 
 
 def _labelled_sentences(findings: Findings) -> list[str]:
-    if not (accuracy := findings.overall.get("accuracy")):
+    if not findings.by_decision:
         return []
-    sentence = f"By the {findings.stats.labelled.count(ALL):,} labels, the accuracy is {accuracy.value:.1f}%"
-    if error := findings.overall["error_among_answered"]:
+    count = findings.stats.labelled.count(ALL)
+    if accuracy := findings.overall.get("accuracy"):
+        sentence = f"By the {count:,} labels, the accuracy is {accuracy.value:.1f}%"
+    else:
+        sentence = (
+            f"The {count:,} labels go with some decisions more than with others, so they give no overall accuracy"
+        )
+    if error := findings.error_among_answered:
         sentence += f", and {error.value:.1f}% of the answers are wrong ({error.low:.1f}% to {error.high:.1f}%)"
+    elif not accuracy:
+        return [f"{sentence}. None is of an answered image, so they cannot test the promise."]
     if contradictions := "; ".join(findings.contradictions[:5]):
         return [f"The promise is broken. The labels contradict it: {contradictions}.", f"{sentence}."]
     if findings.stats.model.thresholds.promise.is_empty:
@@ -129,7 +140,20 @@ def _decisions_sentence(stats: StreamingStats) -> str:
 
 def check_tables(findings: Findings) -> list[Table]:
     tables = [_drift_table(findings.comparison)] if findings.comparison else []
-    return [*tables, _shares_table(findings), *([_labelled_table(findings)] if findings.overall else [])]
+    tables.append(_shares_table(findings))
+    if findings.by_decision:
+        tables.append(_labelled_table(findings) if findings.overall else _decisions_table(findings))
+    return tables
+
+
+def _decisions_table(findings: Findings) -> Table:
+    rows: list[list[Cell]] = [
+        [name, Number(images, 0), Number(labelled, 0), rate_cell(accuracy)]
+        for name, (images, labelled, accuracy) in findings.by_decision.items()
+    ]
+    note = "Each accuracy holds only if the labelled images were drawn at random among those with that decision."
+    header = ["Decision", "Images", "Labelled", "Accuracy"]
+    return Table("by-decision", "By decision, in percent with 95% intervals", header, rows, [note])
 
 
 def _drift_table(comparison: Comparison) -> Table:

@@ -127,10 +127,10 @@ class Table:
         return "\n".join([self.title, lines[0], "-" * max(map(len, lines)), *lines[1:], *self.notes])
 
     def markdown(self) -> str:
-        head, *body = map(" | ".join, self._texts(_markdown_text, "**%s**"))
+        head, *body = map(" | ".join, self._texts(markdown_text, "**%s**"))
         rule = " | ".join("--:" if numeric else ":--" for numeric in self.numeric)
         grid = "\n".join(f"| {line} |" for line in (head, rule, *body))
-        return "\n\n".join([_markdown_text(self.title), grid, *map(_markdown_text, self.notes)]) + "\n"
+        return "\n\n".join([markdown_text(self.title), grid, *map(markdown_text, self.notes)]) + "\n"
 
     def latex(self) -> str:
         head, *body = (" & ".join(row) + r" \\" for row in self._texts(_latex_text, r"\textbf{%s}"))
@@ -167,7 +167,7 @@ def _latex_text(text: str) -> str:
     return text.translate(str.maketrans(LATEX))
 
 
-def _markdown_text(text: str) -> str:
+def markdown_text(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", " ".join(text.splitlines()))
 
 

@@ -20,6 +20,7 @@ from tst_utils.calibrators.base import (
     given_logits,
     references_in,
 )
+from tst_utils.calibrators.linear import BestLinear
 from tst_utils.decisions.ood import arrays_of, score_from_arrays
 from tst_utils.decisions.thresholds import HeldOut, Role, Thresholds
 from tst_utils.decisions.unusual import ShiftScore
@@ -123,12 +124,16 @@ def save_postprocessor(folder: Path, postprocessor: Postprocessor, classes: int)
         arrays |= prefixed("ood", arrays_of(postprocessor.ood))
     if postprocessor.shift is not None:
         arrays |= prefixed("shift", postprocessor.shift.arrays())
+    parts = {}
+    if postprocessor.linear is not None:
+        parts["linear"] = dict(vars(postprocessor.linear))
+        arrays |= prefixed("linear", vars(parts["linear"].pop("layer")))
     save_arrays(folder / ARRAYS, arrays, "numpy")
     calibrator = description(fitted.kind, fitted.calibrator)
     for key, reference in references_in(calibrator).items():
         calibrator[f"{key}_digest"] = fitted.code[reference]
         StoredCode(reference, fitted.code[reference], folder).keep_copy()
-    return {"calibrator": calibrator}
+    return {"calibrator": calibrator} | parts
 
 
 def load_postprocessor(folder: Path, record: Record, trust: Trust) -> Postprocessor:
@@ -150,7 +155,10 @@ def load_postprocessor(folder: Path, record: Record, trust: Trust) -> Postproces
         channels = tuple(hook["channels"] for hook in record.get("backbone", {}).get("taps", []))
         fitted = CalibratedClassifier(kind, calibrator, base_logits, code_digests_of(kind, calibrator), channels)
         shift = ShiftScore.from_arrays(stored) if (stored := section("shift", arrays)) else None
-        postprocessor = Postprocessor(fitted, Thresholds.from_dict(record["thresholds"]), ood, shift)
+        linear = (
+            BestLinear(layer=LastLayer(**section("linear", arrays)), **record["linear"]) if "linear" in record else None
+        )
+        postprocessor = Postprocessor(fitted, Thresholds.from_dict(record["thresholds"]), ood, shift, linear)
         check_class_count(record["classes"], fitted(postprocessor.probe(len(record["classes"]))).shape[1])
     return postprocessor
 
@@ -203,7 +211,7 @@ def copy_weights(source: Path, record: Record, folder: Path) -> Record:
     backbone = record["backbone"]
     if backbone["architecture"] == USERS_ONNX and _classifier_digest(folder) != backbone["digest"]:
         raise TstError(f"{source / CLASSIFIER_ONNX} is damaged or was replaced. Restore it from a good copy.")
-    return {"backbone": backbone, "calibrator": record["calibrator"]}
+    return {name: record[name] for name in ("backbone", "calibrator", "linear") if name in record}
 
 
 def remove_model(folder: Path) -> None:

@@ -22,15 +22,8 @@ from tst_utils.config.inputs import PredictionSettings
 from tst_utils.config.names import PredictionKind, check_classes, printable
 from tst_utils.config.options import Settings
 from tst_utils.console import Note, say, warn
-from tst_utils.data.pixels import (
-    DamagedImage,
-    Encoded,
-    FirstImageWarnings,
-    as_encoded,
-    each_encoded,
-    is_image,
-    open_image,
-)
+from tst_utils.data.in_memory import as_decodable, each_given_image
+from tst_utils.data.pixels import DamagedImage, Decodable, FirstImageWarnings, decode, is_image
 from tst_utils.data.prediction_files import read_new
 from tst_utils.data.predictions import GivenPredictions, PredictionForm
 from tst_utils.data.preprocessing import Preprocessing
@@ -54,6 +47,7 @@ from tst_utils.serving.folder import (
     unpack_held_out,
     write_record,
 )
+from tst_utils.serving.log import traces_of
 from tst_utils.serving.onnx_backend import (
     UNKNOWN_METHOD,
     OnnxBackend,
@@ -62,7 +56,7 @@ from tst_utils.serving.onnx_backend import (
     record_of_earlier_file,
 )
 from tst_utils.serving.postprocess import DECISIONS, BatchOutput, Postprocessor, Prediction
-from tst_utils.storage.files import MODEL_RECORD, file_digest, open_output, real_path, write_new_folder
+from tst_utils.storage.files import MODEL_RECORD, digest, file_digest, open_output, real_path, write_new_folder
 from tst_utils.storage.formats import MODEL_FORMAT
 from tst_utils.storage.migrations import Record
 from tst_utils.storage.ownership import MODEL_ONNX, stored_files, without_paths
@@ -75,7 +69,7 @@ EXPORT_LIBRARIES = ("onnx", "onnxscript", "onnxruntime")
 NO_HELD_OUT = "This model is from an earlier release, which kept no figures of its calibration images"
 RECALIBRATE = "Run `tst calibrate` on the original model and labelled images, with a new --out."
 
-GivenImage = str | Path | bytes | Image.Image
+GivenImage = str | Path | bytes | Image.Image | np.ndarray
 
 
 class ImageResult(NamedTuple):
@@ -88,6 +82,8 @@ class ImageResult(NamedTuple):
     pixels: np.ndarray | None = None
     """Kept only until the network has seen them."""
     prediction: Prediction | None = None
+    traces: Record | None = None
+    """What a check needs beside the prediction, if that was asked for."""
 
 
 @dataclass(eq=False, repr=False)
@@ -121,6 +117,12 @@ class CalibratedModel:
         """Whether it has a promise that holds. It may hold by reviewing a class, or by listing every class."""
         return self.thresholds.guaranteed
 
+    @cached_property
+    def identity(self) -> str:
+        """A digest that a model shares with its copies and exports, by which a check knows its records."""
+        logits = self.held_out and self.held_out.logits.tobytes()
+        return f"m{digest(self.classes, self.thresholds.to_dict(), logits)[:12]}"
+
     def with_thresholds(self, thresholds: Thresholds, held_out: HeldOut) -> Self:
         return replace(self, backend=self.backend.with_thresholds(thresholds), held_out=held_out)
 
@@ -129,13 +131,13 @@ class CalibratedModel:
     def predict(self, image: GivenImage) -> Prediction:
         return self.backend(self._pixels(image)).prediction(0, self.classes)
 
-    def predict_many(self, images: Iterable[GivenImage]) -> list[Prediction | None]:
+    def predict_many(self, images: Any) -> list[Prediction | None]:
         """What `predict` gives for each image, in order and faster. Only a few images are in memory at a time.
 
-        An image that cannot be read gives None, and a warning.
+        It takes any iterable, an array, a data set or a DataLoader. An unreadable image gives None, and a warning.
         """
         predictions = []
-        for result in self.stream(each_encoded(images)):
+        for result in self.stream(each_given_image(images, self.preprocessing)):
             self._remarks.warn(result.name, result.remarks)
             if result.problem:
                 warn(result.problem)
@@ -146,13 +148,27 @@ class CalibratedModel:
         """The image as float32 of (3, height, width). A stack of these is the ONNX model's input."""
         return np.ascontiguousarray(self.preprocessing.normalised(self._pixels(image))[0])
 
-    def stream(self, images: Iterable[Encoded | Image.Image]) -> Iterator[ImageResult]:
+    def stream(self, images: Iterable[Decodable], traced: bool = False) -> Iterator[ImageResult]:
         """A result for each image, in order. Threads decode ahead while the network runs."""
         size = self.backend.batch
         tasks = (self._decoding(image, f"Image {position}") for position, image in enumerate(images))
         decoded = map_in_threads(lambda task: task(), tasks, own_cores(), ahead=2 * size)
         batches = iter(lambda: list(itertools.islice(decoded, size)), [])
-        return itertools.chain.from_iterable(map_in_threads(self._answer, batches, self.backend.threads))
+        answer = partial(self._answer, traced=traced)
+        return itertools.chain.from_iterable(map_in_threads(answer, batches, self.backend.threads))
+
+    def answer_batch(self, images: list[bytes]) -> list[ImageResult]:
+        """The traced results of up to a batch of files, in the caller's thread."""
+        results = self._answer([self._decode(image, "The image") for image in images], traced=True)
+        for result in results:
+            self._remarks.warn(result.name, result.remarks)
+        return results
+
+    def record_of(self, result: ImageResult, path: str | None, unique: object) -> Record:
+        """A traced result as a log has it. Its id is a digest of the image, the path and what makes it `unique`."""
+        assert result.traces is not None
+        own = {"id": f"i{digest(result.traces['fingerprint'], path, unique)[:20]}", "model": self.identity}
+        return {"path": path, **vars(result.prediction), **own, **result.traces}
 
     def run(self, images: np.ndarray) -> BatchOutput:
         """The outputs for any number of decoded images: uint8 of (count, height, width, 3)."""
@@ -161,33 +177,35 @@ class CalibratedModel:
         return BatchOutput.joined(map_in_threads(self.backend, batches, self.backend.threads))
 
     def _pixels(self, image: GivenImage) -> np.ndarray:
-        result = self._decode(as_encoded(image), "The image")
+        result = self._decode(as_decodable(image, self.preprocessing), "The image")
         if result.pixels is None:
             raise DamagedImage(result.problem)
         self._remarks.warn(result.name, result.remarks)
         return result.pixels[None]
 
-    def _decode(self, image: Encoded | Image.Image, unnamed: str) -> ImageResult:
+    def _decode(self, image: Decodable, unnamed: str) -> ImageResult:
         name, geometry = str(image) if isinstance(image, Path) else unnamed, self.preprocessing.geometry
         try:
             with taking_turns() if isinstance(image, Image.Image) else nullcontext():  # Threads may share a PIL image.
-                rgb, remarks = open_image(image, geometry)
-                return ImageResult(name, remarks, pixels=geometry.apply(rgb))
+                pixels, remarks = decode(image, geometry)
+                return ImageResult(name, remarks, pixels=pixels)
         except DamagedImage as error:
             return ImageResult(name, [], f"{name}: {error}")
 
-    def _decoding(self, image: Encoded | Image.Image, unnamed: str) -> Callable[[], ImageResult]:
+    def _decoding(self, image: Decodable, unnamed: str) -> Callable[[], ImageResult]:
         """A task for a thread. A PIL image is read at once, since its owner may close or change it."""
         if isinstance(image, Image.Image):
             result = self._decode(image, unnamed)
             return lambda: result
         return partial(self._decode, image, unnamed)
 
-    def _answer(self, batch: list[ImageResult]) -> list[ImageResult]:
+    def _answer(self, batch: list[ImageResult], traced: bool) -> list[ImageResult]:
         if whole := {position: result.pixels for position, result in enumerate(batch) if result.pixels is not None}:
-            output = self.backend(np.stack(list(whole.values())))
+            output = self.backend(pixels := np.stack(list(whole.values())))
+            traces = traces_of(pixels, output) if traced else None
             for row, position in enumerate(whole):
-                batch[position] = batch[position]._replace(pixels=None, prediction=output.prediction(row, self.classes))
+                prediction, own = output.prediction(row, self.classes), traces[row] if traces else None
+                batch[position] = batch[position]._replace(pixels=None, prediction=prediction, traces=own)
         return batch
 
     # Opening
@@ -236,6 +254,10 @@ class CalibratedModel:
                 raise TstError(
                     f"{path} is not calibrated. `tst calibrate --model {path} --data DATA --out FOLDER` does that."
                 )
+            if graph.takes_photos:
+                raise TstError(
+                    f"{path} is for other runtimes. Give its folder, or a file without --with-preprocessing."
+                )
             facts = graph.metadata("classes", "preprocessing", "promise", "tst")
             if not {"classes", "preprocessing"} <= facts.keys():
                 raise TstError(
@@ -253,17 +275,24 @@ class CalibratedModel:
 
     # Storing
 
-    def export_onnx(self, path: str | Path, *, overwrite: bool = False) -> float | None:
+    def export_onnx(
+        self, path: str | Path, *, overwrite: bool = False, with_preprocessing: bool = False
+    ) -> float | None:
         """Write an ONNX model with a dynamic batch size, which has been checked in onnxruntime.
 
         Returns its largest difference from PyTorch in a probability, or None if the model is stored as ONNX alone.
         An existing file that is no earlier export is replaced only with `overwrite`, and the model's own never.
+        `with_preprocessing`, its input is one uint8 RGB image of any size instead.
         """
         path = Path(path)
-        if isinstance(self.backend, OnnxBackend) and self._is_own_onnx_file(self.backend, path):
+        if (
+            not with_preprocessing
+            and isinstance(self.backend, OnnxBackend)
+            and self._is_own_onnx_file(self.backend, path)
+        ):
             return self.backend.difference
         check_onnx_output(path, overwrite, stored_files(self.source) if self.source else ())
-        return self._write_onnx(path)
+        return self._write_onnx(path, with_preprocessing=with_preprocessing)
 
     def save(self, folder: str | Path) -> None:
         """Write a folder that stands alone. It must be new or empty, or hold this very model already."""
@@ -312,7 +341,9 @@ class CalibratedModel:
             return {"refused": without_paths(str(error))}
         return {"digest": file_digest(path), "difference": difference}
 
-    def _write_onnx(self, path: Path, images: np.ndarray | None = None) -> float | None:
+    def _write_onnx(
+        self, path: Path, images: np.ndarray | None = None, with_preprocessing: bool = False
+    ) -> float | None:
         if self.method == UNKNOWN_METHOD:
             raise TstError(
                 "This ONNX file is from an earlier release, and can only be served. Export its folder again."
@@ -324,6 +355,10 @@ class CalibratedModel:
             from tst_utils.serving.onnx_export import export
 
             content, difference = export(self.backend, self._onnx_metadata(), images)
+        if with_preprocessing:
+            from tst_utils.serving.onnx_preprocessing import with_photo_input
+
+            content = with_photo_input(content, self.preprocessing)
         with open_output(path) as stream:
             stream.write(content)
         return difference

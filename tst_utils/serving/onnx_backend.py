@@ -29,6 +29,7 @@ from tst_utils.storage.ownership import MODEL_ONNX, check_output, strip_onnx_pat
 LARGEST_FILE = 2**31 - 1  # Of protobuf.
 SMALLEST_PROBABILITY = np.finfo(np.float32).tiny
 PLAIN_OUTPUTS = BatchOutput._fields[:6]  # Of a model without a shift score.
+PHOTO_INPUT = "image"  # The input of a file with its preprocessing. Others have `pixels`.
 WIDEST_BIAS = 30  # A graph with a wider one may round probabilities to 0, so that it cannot be taken off again.
 
 
@@ -48,6 +49,10 @@ class OnnxGraph:
     @cached_property
     def classes(self) -> int:
         return self._session.get_outputs()[0].shape[1]
+
+    @property
+    def takes_photos(self) -> bool:
+        return self._session.get_inputs()[0].name == PHOTO_INPUT
 
     @property
     def image_size(self) -> tuple[int, ...]:

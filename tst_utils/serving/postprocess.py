@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tst_utils.calibrators.base import CalibratedClassifier, KeptLogits, features_in
+from tst_utils.calibrators.linear import BestLinear
 from tst_utils.data.predictions import calibrator_input
 from tst_utils.decisions.ood import OodScore
 from tst_utils.decisions.thresholds import Cutoffs, Thresholds
@@ -102,6 +103,8 @@ class Postprocessor:
     """None where only logits are given."""
     shift: ShiftScore | None = None
     """It reads the statistics of the classifier's `channels`."""
+    linear: BestLinear | None = None
+    """It is never served, and takes the classifier's place in a plain checkpoint."""
 
     def probe(self, classes: int) -> np.ndarray:
         """Made-up input of the right shape: features, or else log-probabilities."""

@@ -54,6 +54,13 @@ class _Backbone(_Part):
     taps: list[_Hook] = Field(default_factory=list)
 
 
+class _Linear(_Part, extra="forbid"):
+    method: str
+    nll: float
+    served_nll: float
+    images: int
+
+
 class _Reading(_Part, extra="forbid"):
     score_columns: list[str] = Field(default_factory=list)
     headers: list[str] = Field(default_factory=list)
@@ -126,6 +133,8 @@ def _check_network(record: dict[str, Any]) -> None:
     if backbone.get("features") is not False:  # Only a network without features has no OOD score.
         for name in ("ood_acceptance", "ood_below"):
             checked_field(record["thresholds"], name, float)
+    if "linear" in record:
+        validated(checked_field(record, "linear", dict), _Linear, strict=True)
     if "onnx" in record:
         onnx = checked_field(record, "onnx", dict)
         checked_field(onnx, "refused" if "refused" in onnx else "digest", str)

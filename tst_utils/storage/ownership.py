@@ -113,6 +113,12 @@ def _check_made_by(path: Path, is_ours: bool, maker: str, overwrite: bool | None
         raise TstError(f"{path} exists and is not from {maker}, so it is not replaced. {remedy}.")
 
 
+def _check_no_part(path: Path) -> None:
+    for folder in (real := real_path(path)).parents:
+        if real.relative_to(folder).parts[0] in PARTS.get(owner := owner_of(folder) or "", ()):
+            raise TstError(f"{path} is part of {owner}, and this would write over it. Choose another name.")
+
+
 def check_output(
     path: Path, command: str, wrote: Callable[[Path], bool], overwrite: bool | None = None, inputs: Iterable[Path] = ()
 ) -> None:
@@ -123,9 +129,7 @@ def check_output(
         raise TstError(f"{path} is a folder. Give the name of a file to write.")
     real = real_path(path)
     if not (is_ours := wrote(real)):
-        for folder in real.parents:
-            if real.relative_to(folder).parts[0] in PARTS.get(owner := owner_of(folder) or "", ()):
-                raise TstError(f"{path} is part of {owner}, and this would write over it. Choose another name.")
+        _check_no_part(path)
     _check_no_input(path, inputs)
     _check_made_by(path, is_ours, f"`tst {command}`", overwrite)
 
@@ -156,6 +160,12 @@ def check_new_model(folder: Path, overwrite: bool, source: Path) -> None:
             _check_no_input(folder / name, stored_files(source))
     elif not (is_free(folder) or (folder / MODEL_RECORD).exists()):
         raise TstError(f"{folder} is not empty. Choose a new folder, or pass --overwrite.")
+
+
+def check_checkpoint_folder(folder: Path, overwrite: bool) -> None:
+    """Apply the rule to the folder for a plain checkpoint. `write_new_folder` tells a repeat later."""
+    check_owner(folder, "a checkpoint", overwrite)
+    _check_no_part(folder)
 
 
 def _listed_in(folder: Path) -> list[str] | None:
