@@ -8,7 +8,7 @@ GPU_PYTHON := $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
 PRETEND_GPU := PYTHONPATH=$(CURDIR)/tests/pretend_gpu GLOO_SOCKET_IFNAME=lo $(BIN)/python
 
 .PHONY: install demo test test-slow test-download test-gpu test-install test-notebook test-oldest gpu-check gpu-check-pretend
-.PHONY: lint format bench bench-gpu bench-gpu-pretend bench-batches bench-serving bench-busy bench-promises bench-decisions bench-copies bench-tables bench-calibrate quality growth fuzz
+.PHONY: lint format bench bench-gpu bench-gpu-pretend bench-batches bench-serving bench-server bench-busy bench-promises bench-decisions bench-copies bench-tables bench-calibrate quality growth fuzz
 
 install: $(VENV)/.installed
 
@@ -86,6 +86,9 @@ bench-batches: install
 
 bench-serving: install
 	$(BIN)/python -m benchmarks.serving $(ARGS)
+
+bench-server: install
+	$(BIN)/python -m benchmarks.server $(ARGS)
 
 bench-busy: install
 	$(BIN)/python -m benchmarks.busy_core $(ARGS)

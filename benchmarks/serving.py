@@ -38,7 +38,7 @@ def made_up_photos(folder: Path, count: int = PHOTOS) -> Path:
     return folder
 
 
-def _resnet18(scratch: Path, photos: Path) -> tuple[Path, Path]:
+def calibrated_resnet18(scratch: Path, photos: Path) -> tuple[Path, Path]:
     """Calibrated, and as a bare classifier. Its weights are random, which takes the same time."""
     torch.manual_seed(0)
     classes = sorted(path.name for path in photos.iterdir() if path.is_dir())
@@ -96,13 +96,18 @@ def _small_model(scratch: Path, photos: Path) -> Path:
     return scratch / "small-served"
 
 
-def measure(scratch: Path, photos: Path | None) -> Iterator[list[Cell]]:
+def some_photos(scratch: Path, photos: Path | None) -> tuple[Path, list[Path]]:
+    """A folder of the given photos or of made-up ones, and those of them to time."""
     photos = shutil.copytree(photos, scratch / "photos") if photos else made_up_photos(scratch / "photos")
     paths = image_files(photos)
     if len(paths) < PHOTOS:
         raise SystemExit(f"--photos needs at least {PHOTOS} images in class folders, and has {len(paths)}.")
-    paths = paths[:: len(paths) // PHOTOS][:PHOTOS]
-    calibrated, bare = _resnet18(scratch, photos)
+    return photos, paths[:: len(paths) // PHOTOS][:PHOTOS]
+
+
+def measure(scratch: Path, photos: Path | None) -> Iterator[list[Cell]]:
+    photos, paths = some_photos(scratch, photos)
+    calibrated, bare = calibrated_resnet18(scratch, photos)
     for count in ROUNDS:
         yield _against_the_loop(calibrated, bare, paths[:count])
     yield _memory(_small_model(scratch, photos), paths, scratch)

@@ -52,5 +52,26 @@ for command in demo train-base "study cnn" "calibrate --model timm:resnet18 --da
   read -ra words <<<"$command"
   grep "is not installed" <(tst "${words[@]}" 2>&1)
 done
+grep 'the extra `serve`' <(tst serve model 2>&1)
 grep "is not installed" <(python -c "from tst_utils import CalibrationMetric" 2>&1)
+
+pip install --quiet fastapi uvicorn python-multipart
+python - <<'PYTHON'
+import json
+import re
+import subprocess
+from pathlib import Path
+from urllib.request import urlopen
+
+command = "tst serve model --port 0 --log answers.jsonl"
+with subprocess.Popen(command.split(), stderr=subprocess.PIPE, text=True) as server:
+    try:
+        [address] = re.findall(r"http://[\d.]+:\d+", server.stderr.readline())
+        for path in Path("photos").glob("*/*"):
+            assert json.load(urlopen(f"{address}/predict", path.read_bytes()))["decision"]
+    finally:
+        server.terminate()
+assert server.returncode == 0
+PYTHON
+tst check model answers.jsonl --json | grep '"n": 60'
 echo "$source installs and runs without torch."

@@ -1,8 +1,9 @@
 import re
 import shlex
+import sys
 
 import pytest
-from helpers import ROOT, doc_blocks, run_tst, write_class_folders
+from helpers import ROOT, doc_blocks, run_tst, start, write_class_folders
 
 import tst_utils
 from tst_utils.cli.commands import COMMANDS
@@ -72,3 +73,32 @@ def test_the_reference_lists_the_public_api_and_every_command():
     assert sorted(re.findall(r"^\| `(\w+)", reference.partition("## Python")[2], re.MULTILINE)) == tst_utils.__all__
     assert all(getattr(tst_utils, name) for name in tst_utils.__all__)
     assert all(f"`tst {name}" in reference for name in COMMANDS)
+
+
+@pytest.mark.slow
+def test_the_way_from_trainer_to_a_watched_model_runs(tiny_vit, hub, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_class_folders(tmp_path / "photos", 30)
+    new = write_class_folders(tmp_path / "new-photos", 5, skip=30)
+    (tune, calibrate, ask), names = doc_blocks("docs/from-trainer.md", "python"), {}
+    lines = "".join(doc_blocks("docs/from-trainer.md", "sh")).splitlines()
+    serve, *commands = (shlex.split(line, comments=True)[1:] for line in lines)
+    exec(tune.replace("microsoft/resnet-50", str(tiny_vit)) + calibrate, names)
+    assert (
+        tst_utils.calibrate("hf:tuned", names["data"], "calibrated", error_rate=0.1).identity
+        == names["calibrated"].identity
+    )
+    assert "already calibrated" in capsys.readouterr().err
+
+    with start(sys.executable, "-m", "tst_utils", *serve, "--port", 0, cwd=tmp_path) as server:
+        try:
+            address = next(filter(None, (re.search(r"127.0.0.1:\d+", line) for line in server.stderr)))[0]
+            exec(ask.replace("127.0.0.1:8000", address), {})
+        finally:
+            server.terminate()
+    ids = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
+    rows = [f"{id},{path.parent.name}\n" for id, path in zip(ids, new.rglob("*.*"), strict=True)]
+    (tmp_path / "labels.csv").write_text("id,label\n" + "".join(rows))
+    outputs = [run_tst(*words).stdout for words in commands]
+    assert "By the 15 labels" in outputs[1]
+    assert "calibrated.yaml" in hub.repositories["me/flowers"]
