@@ -106,3 +106,20 @@ def test_other_models_records_and_unclear_labels_are_not_taken(calibrated, logge
     assert "the model's own" in refusal("check", calibrated, log, "--labels", place / "log.csv")
     log.write_text(json.dumps(records[0] | {"probabilities": {"Coat": 1}}))
     assert "line 1" in refusal("check", calibrated, log)
+
+
+def test_a_label_reaches_its_own_image_and_no_other(calibrated, logged, tmp_path):
+    records, log, labels = logged[1][:3], tmp_path / "log.jsonl", tmp_path / "labels.csv"
+    uploads = [record | {"path": "photo.png"} for record in (*records, records[0] | {"id": "again"})]
+    log.write_text("\n".join(map(json.dumps, uploads)))
+    labels.write_text("path,label\nphoto.png,Coat")
+    assert "several different images" in refusal("check", calibrated, log, "--labels", labels)
+    labels.write_text("id,path,label\nagain,photo.png,0\nrotated,photo.png,0")
+    assert check(calibrated, log, "--labels", labels)["labelled"] == 1
+
+
+def test_labels_that_were_corrected_in_place_are_not_passed_over(calibrated, logged, tmp_path):
+    table, file = pandas.read_csv(logged[0] / "log.csv"), tmp_path / "corrected.csv"
+    table.assign(label=table.path.str.split("/").str[-2]).to_csv(file, index=False)
+    assert "--labels" in refusal("check", calibrated, file)
+    assert check(calibrated, file, "--labels", file, "--label-column", "label") == check(calibrated, logged[0] / "new")

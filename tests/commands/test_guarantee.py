@@ -296,9 +296,10 @@ def test_the_csv_holds_what_the_json_does_and_outlives_a_damaged_image(stored_ru
     for row, answer in zip(rows, answers, strict=True):
         assert json.loads(row.pop("shortlist")) == answer.pop("shortlist")
         answer |= {f"p_{name}": value for name, value in answer.pop("probabilities").items()}
+        answer |= {"shift_score": None} | answer.pop("signals")
         assert row == {name: "" if value is None else str(value) for name, value in answer.items()}
     assert "part of a calibrated model" in refusal(*words, "--csv", tmp_path / "model/calibrated.yaml")
-    assert "the model's own" in refusal("check", tmp_path / "model", tmp_path / "answers.csv")
+    assert "accuracy" not in tst_utils.check(tmp_path / "model", tmp_path / "answers.csv")  # Its labels are no truth.
     assert "an input" in refusal(*words, tmp_path / "answers.csv", "--csv", tmp_path / "answers.csv")
 
 

@@ -1,17 +1,26 @@
 """Models and images that a program holds give what the same ones on disk give."""
 
 import json
+import os
 import shutil
 
 import datasets
 import numpy as np
+import pandas
 import pytest
 import timm
 import torch
-from helpers import NO_ONNX, NO_PROMISE, record_of, run_tst, write_class_folders
+from helpers import NO_ONNX, NO_PROMISE, record_of, refusal, run_tst, write_class_folders
 from PIL import Image
 from safetensors.numpy import load_file
-from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 from transformers import AutoImageProcessor, AutoModelForImageClassification
@@ -53,7 +62,11 @@ class Stream(torch.utils.data.IterableDataset):
 
 FORMS = {
     "torch": ImageFolder,
-    "0 to 1": lambda folder: ImageFolder(folder, transforms.ToTensor()),
+    "0 to 1": lambda folder: ImageFolder(folder, transforms.Compose([transforms.Resize(40), transforms.ToTensor()])),
+    "joined": lambda folder: ConcatDataset([Subset(ImageFolder(folder), rows) for rows in (range(9), range(9, 36))]),
+    "frame": lambda folder: pandas.DataFrame({"path": sorted(map(str, folder.glob("*/*"))), "label": names_of(folder)}),
+    "unzipped": lambda folder: tuple(zip(*zip(pixels_of(folder), names_of(folder), strict=True), strict=True)),
+    "other column": lambda folder: hugging_face(folder).rename_column("image", "scan"),
     "normalised": lambda folder: ImageFolder(folder, transform()),
     "float16": lambda folder: ImageFolder(folder, lambda image: transform()(image).half()),
     "loader": lambda folder: DataLoader(ImageFolder(folder, transform()), 7, shuffle=True, drop_last=True),
@@ -111,6 +124,8 @@ def test_a_loader_keeps_to_its_sampler_and_a_subset_to_its_rows(from_folders):
     expected = model.predict_many(sorted(photos.glob("*/*"))[5:9])
     assert model.predict_many(DataLoader(ImageFolder(photos), sampler=SubsetRandomSampler(range(5, 9)))) == expected
     assert model.predict_many(Subset(ImageFolder(photos), range(5, 9))) == expected
+    weighted = WeightedRandomSampler([5 <= row < 9 for row in range(36)], 99)
+    assert model.predict_many(DataLoader(ImageFolder(photos), sampler=weighted)) == expected
     assert model.predict(pixels_of(photos)[5]) == expected[0]
 
 
@@ -122,6 +137,11 @@ def test_a_loader_keeps_to_its_sampler_and_a_subset_to_its_rows(from_folders):
         (lambda own: (pixels_of(own).astype(np.float32), names_of(own)), "floats from 0 to 255"),
         (lambda own: (pixels_of(own).astype(np.int64), names_of(own)), "must be uint8"),
         (lambda own: (pixels_of(own), names_of(own)[1:]), "36 images and 35 labels"),
+        (lambda own: ImageFolder(own, transforms.ToTensor()), "may or may not be cropped"),
+        (
+            lambda own: ConcatDataset([ImageFolder(own), TensorDataset(torch.tensor(pixels_of(own)), torch.ones(36))]),
+            "differently",
+        ),
         (pixels_of, "no labels"),
         (lambda own: {"first": hugging_face(own)}, "train, val and test"),
         (lambda own: [], "no images"),
@@ -187,3 +207,42 @@ def test_an_output_folder_of_trainer_gives_its_best_or_last_whole_checkpoint(
     log = run_tst("features", f"hf:{out}", "--data", images, "--limit", 3, "--out", tmp_path / "a.npz").stderr
     assert f"Using checkpoint-{taken}" in log
     assert said in log
+
+
+def test_a_check_takes_a_programs_numbers_for_outputs_and_passes_over_damage(from_folders, tmp_path):
+    model, new = from_folders[1], write_class_folders(tmp_path / "new", 20, ["Sandal"], skip=12)
+    expected, label = tst_utils.check(model, new)["per_class"], model.classes.index("Sandal")
+    assert tst_utils.check(model, (pixels_of(new), [label] * 20))["per_class"] == expected
+    (new / "Sandal").rename(new / "Coat")
+    assert tst_utils.check(model, ImageFolder(new, target_transform=lambda _: label))["per_class"] == expected
+    assert tst_utils.check(model, (pixels_of(new), [-1] * 20), unlabelled=True)["n"] == 20
+    (new / "Coat/0.png").write_bytes(b"junk")
+    assert model.predict_many(ImageFolder(new))[0] is None
+    with pytest.raises(TstError, match="cannot read its row 0"):
+        model.predict_many(ImageFolder(new, transform()))
+
+
+def test_only_a_librarys_classifier_is_taken_for_one():
+    from tst_utils.models.modules import library_module
+    from tst_utils.models.supplied import NOTHING_SUPPLIED
+
+    own = torch.nn.Linear(2, 2)
+    own.config, own.save_pretrained = {}, print
+    for network in (own, timm.create_model("test_resnet", num_classes=0)):
+        assert library_module(network, NOTHING_SUPPLIED) is None
+    network = timm.create_model("test_vit", img_size=32)
+    network.head = torch.nn.Linear(network.num_features, 3)
+    loaded, name = library_module(network, NOTHING_SUPPLIED)
+    assert (name, loaded.classes, loaded.backbone.preprocessing.geometry.size) == (
+        "timm:test_vit",
+        tuple("012"),
+        (32, 32),
+    )
+
+
+def test_checkpoints_of_two_runs_are_refused(images, tmp_path):
+    for step in (8, 4):
+        (folder := tmp_path / f"out/checkpoint-{step}").mkdir(parents=True)
+        (folder / "trainer_state.json").write_text(json.dumps({"max_steps": step}))
+        os.utime(folder / "trainer_state.json", (100 - step,) * 2)
+    assert "another run" in refusal("features", f"hf:{tmp_path}/out", "--data", images, "--out", tmp_path / "a.npz")

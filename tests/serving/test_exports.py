@@ -94,6 +94,7 @@ def test_a_torchvision_checkpoint_gives_our_probabilities(images, tmp_path):
     assert network(pixels[None]).softmax(1)[0].tolist() == pytest.approx(list(ours.values()), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_best_linear_calibrator_stands_in_and_its_cost_is_said(tiny_vit, images, tmp_path):
     calibrate(f"hf:{tiny_vit}", images, tmp_path / "model", "--shift-aware")
     run_tst("export", tmp_path / "model", "--out", tmp_path / "copy")
@@ -121,6 +122,8 @@ def test_what_has_no_checkpoint_is_refused_and_nothing_is_replaced(calibrated, t
     for place in ("model", "model/model"):
         assert "write over it" in refusal("export", tmp_path / "model", "--checkpoint", tmp_path / place, "--overwrite")
     assert contents(tmp_path) == before
+    (out / "adapter_config.json").touch()
+    assert "would apply" in refusal("export", tmp_path / "model", "--checkpoint", out, "--overwrite")
 
 
 @pytest.mark.parametrize("interpolation", ["nearest", "bilinear", "bicubic", "lanczos"])
@@ -135,7 +138,9 @@ def test_the_graphs_preprocessing_is_pillows(interpolation, resize, round_crop):
     session = onnxruntime.InferenceSession(with_photo_input(plain, preprocessing))
     for size in [(32, 30), (1, 1), (37, 38), (400, 301), (90, 700), (5, 19)]:
         photo = np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
-        expected = preprocessing.normalised(geometry.apply(Image.fromarray(photo))[None])
+        height, width = geometry.resized(*size)  # Across first, which Pillow 13 does only for some shapes.
+        narrow = Image.fromarray(photo).resize((width, size[0]), Image.Resampling[interpolation.upper()])
+        expected = preprocessing.normalised(replace(geometry, resize=(height, width)).apply(narrow)[None])
         levels = np.abs(session.run(None, {"image": photo})[0] - expected)
         assert levels.max() < 2.01
         assert levels.mean() < 0.05

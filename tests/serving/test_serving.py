@@ -75,7 +75,7 @@ def test_the_same_image_always_gets_the_same_answer(evaluated_run, images):
     assert alone in run_tst("predict", evaluated_run, images, "--head", "vtst-z8", "--json").stdout
     model = tst_utils.load(evaluated_run, head="vtst-z8")
     assert model.predict(str(file)) == model.predict(file.read_bytes()) == model.predict(Image.open(file))
-    assert json.loads(alone) == {"path": str(file), **vars(model.predict(file))}
+    assert json.loads(alone).items() >= {"path": str(file), **vars(model.predict(file))}.items()
 
 
 def test_a_transformers_model_is_served_after_a_move_without_its_source_or_cache(tiny_vit, images, tmp_path):

@@ -128,6 +128,18 @@ class LastLayer:
 
 
 @dataclass(frozen=True)
+class BestLinear:
+    """The best linear candidate, which is stored beside a served calibrator that is not linear."""
+
+    method: str
+    layer: LastLayer
+    nll: float
+    served_nll: float
+    images: int
+    """The number of test images behind both figures."""
+
+
+@dataclass(frozen=True)
 class KeptLogits:
     """The classifier of a network whose features were not found, and whose logits stand in for them."""
 

@@ -1,10 +1,8 @@
 """Calibrators as a new last layer, which is all that a plain checkpoint can hold."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from tst_utils.calibrators.base import CalibratedClassifier, LastLayer, features_in, outcomes_of
+from tst_utils.calibrators.base import BestLinear, CalibratedClassifier, LastLayer, features_in, outcomes_of
 from tst_utils.calibrators.scaling import Temperature, Unchanged, VectorScaling
 from tst_utils.calibrators.selection import CVResult
 from tst_utils.data.feature_set import FeatureSet
@@ -24,18 +22,6 @@ def as_last_layer(fitted: CalibratedClassifier) -> LastLayer | None:
     if not isinstance(layer := fitted.base_logits, LastLayer) or fitted.code:  # A user's subclass may do anything.
         return None
     return LastLayer((scale[:, None] * layer.weight).astype(np.float32), (scale * layer.bias + bias).astype(np.float32))
-
-
-@dataclass(frozen=True)
-class BestLinear:
-    """The best linear candidate, which is stored beside a served calibrator that is not linear."""
-
-    method: str
-    layer: LastLayer
-    nll: float
-    served_nll: float
-    images: int
-    """The number of test images behind both figures."""
 
 
 def best_linear(cv: CVResult, served: CalibratedClassifier, test: FeatureSet) -> BestLinear | None:

@@ -19,9 +19,10 @@ from tst_utils.data.class_columns import positions_in
 from tst_utils.data.classes import outputs_of_classes
 from tst_utils.data.folder_tables import has_metadata
 from tst_utils.data.folders import possible_classes
+from tst_utils.data.given_images import each_given_image
 from tst_utils.data.groups import grouping_of
 from tst_utils.data.images import BLOCK_IMAGES, Block, Source, decode_blocks
-from tst_utils.data.in_memory import each_given_image, has_labels, read_in_memory
+from tst_utils.data.in_memory import has_labels, read_in_memory
 from tst_utils.data.labels import IGNORED
 from tst_utils.data.pixels import ImageWarnings, each_image, is_image, loose_images, report_damaged
 from tst_utils.data.predictions import (
@@ -59,13 +60,12 @@ def new_data(model: AnyModel, config: CheckConfig, values: Any, labels: Any, gro
     if values is None:
         return _images_in_place(model, config, notes)
     values = list(values) if isinstance(values, Iterator) else values  # Its first item is read twice.
-    if labels is None and has_labels(values, config):
+    if labels is None and not config.unlabelled and has_labels(values, config):
         in_memory = partial(read_in_memory, values, model.preprocessing)
-        data = _labelled_data(
-            model, replace(DatasetLoader.of(config, ALONE), in_memory=in_memory).sources(IN_MEMORY), config, notes
-        )
+        sources = replace(DatasetLoader.of(config, ALONE), in_memory=in_memory).sources(IN_MEMORY)
+        data = _labelled_data(model, sources, config, notes)
     else:
-        data = _images_in_memory(model, values, labels, config.skip_damaged, notes)
+        data = _images_in_memory(model, values, labels, config, notes)
     if groups is not None and len(groups := grouping_of(groups)) != data.count:
         raise TstError(f"There are {data.count:,} images and {len(groups):,} entries in `groups`.")
     return data if groups is None else replace(data, groups=groups)
@@ -79,6 +79,8 @@ def _images_in_place(model: CalibratedModel, config: CheckConfig, notes: Notes) 
     path = Path(data)
     if config.kind != "auto":
         raise TstError("This model takes images. Predictions go with a folder from `tst calibrate --predictions`.")
+    if path.is_file() and not path.stat().st_size:
+        raise TstError(f"{config.data} is empty, so there is nothing to check yet.")
     # With --label-column alone, a table of answers is one of images whose labels were corrected.
     if (config.labels or not config.label_column) and (log := Log.find(path, config)):
         ScoreSettings.refuse(config, "applies to predictions, and this is a log", but=LABEL_FLAGS)
@@ -98,8 +100,8 @@ def _images_in_place(model: CalibratedModel, config: CheckConfig, notes: Notes) 
     return _labelled_data(model, sources, config, notes)
 
 
-def _images_in_memory(model: CalibratedModel, images: Any, labels: Any, skip_damaged: bool, notes: Notes) -> NewData:
-    encoded = list(each_given_image(images, model.preprocessing))
+def _images_in_memory(model: CalibratedModel, images: Any, labels: Any, config: CheckConfig, notes: Notes) -> NewData:
+    encoded = list(each_given_image(images, model.preprocessing, config.path_column))
     if not encoded:
         raise TstError("There are no images.")
     positions = np.full(len(encoded), UNLABELLED)
@@ -110,7 +112,7 @@ def _images_in_memory(model: CalibratedModel, images: Any, labels: Any, skip_dam
         raise TstError(f"There are {len(encoded):,} images and {len(positions):,} labels.")
     names = (str(image) if isinstance(image, Path) else f"Image {row}" for row, image in enumerate(encoded))
     blocks = decode_blocks(encoded, len(encoded), model.preprocessing.geometry)
-    batches = _batches(model, blocks, zip(names, positions.tolist(), strict=True), skip_damaged, notes)
+    batches = _batches(model, blocks, zip(names, positions.tolist(), strict=True), config.skip_damaged, notes)
     return NewData(len(encoded), labels is not None, batches)
 
 
@@ -150,7 +152,7 @@ def _labelled_data(model: CalibratedModel, sources: dict[str, Source], config: C
     notes.lines += [note for note in source.notes if not isinstance(note, Description)]
     labels = np.full(len(source.labels), UNLABELLED)
     if not config.unlabelled:
-        labels = labels_among(model.classes, source.labels, source.classes, notes)
+        labels = labels_among(model.classes, source.labels, source.classes, notes, config.data == IN_MEMORY)
     entries = ((source.describe(row), labels[row]) for row in range(len(labels)))
     batches = _batches(model, source.stream(model.preprocessing.geometry), entries, config.skip_damaged, notes)
     return NewData(len(labels), bool((labels != UNLABELLED).any()), batches, groups=source.groups)

@@ -36,9 +36,8 @@ def main(config: ExportConfig) -> None:
         show_beside(config.onnx, f"Wrote {config.out}.")
     if config.onnx and isinstance(model, CalibratedModel):
         show_beside(config.onnx, _export_onnx(model, config.onnx, config))
-    if (config.out or config.onnx) and (
-        config.changes_promise or holds_a_run(config.folder)
-    ):  # The thresholds are new.
+    has_new_thresholds = config.changes_promise or holds_a_run(config.folder)
+    if has_new_thresholds and (config.out or config.onnx):
         for line in _new_promise(model):
             show_beside(config.onnx, line)
         if model.thresholds.answers_nothing:
@@ -50,7 +49,7 @@ def _check_outputs(config: ExportConfig) -> None:
     if config.out:
         check_new_model(config.out, config.overwrite, config.folder)
     if config.checkpoint:
-        check_checkpoint_folder(config.checkpoint, config.overwrite)
+        check_checkpoint_folder(config.checkpoint)
     # The folder's own ONNX model may be what is asked for, and then `export_onnx` has nothing to do.
     if config.onnx and real_path(config.onnx) != real_path(config.folder / MODEL_ONNX):
         check_onnx_output(config.onnx, config.overwrite, files_behind(config.folder))

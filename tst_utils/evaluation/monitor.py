@@ -80,9 +80,13 @@ class NewData:
     """An integer for each row. Rows with the same one are not independent, and count as one image."""
 
 
-def labels_among(classes: tuple[str, ...], labels: np.ndarray, names: tuple[str, ...], notes: Notes) -> np.ndarray:
-    """Labels that number the `names`, as a `Batch` has them."""
+def labels_among(
+    classes: tuple[str, ...], labels: np.ndarray, names: tuple[str, ...], notes: Notes, may_be_outputs: bool
+) -> np.ndarray:
+    """Labels that number the `names`, as a `Batch` has them. A program's numbers `may_be_outputs`, however few."""
     outputs = outputs_of_classes(names, classes, lambda line: notes.warn(f"{line} If not, pass --unlabelled."))
+    if may_be_outputs and set(outputs) == {None} and all(own.isdecimal() and int(own) < len(classes) for own in names):
+        outputs = list(map(int, names))
     positions = np.array([OTHER_CLASS if output is None else output for output in outputs])[labels]
     unknown = [names[label] for label in np.unique(labels[positions == OTHER_CLASS])]
     if all(output is None for output in outputs):

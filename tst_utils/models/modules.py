@@ -8,6 +8,7 @@ from accelerate.utils import extract_model_from_parallel
 from torch import nn
 
 from tst_utils.console import Description
+from tst_utils.data.given_images import is_a
 from tst_utils.data.preprocessing import Preprocessing
 from tst_utils.errors import TstError
 from tst_utils.models import pretrained
@@ -29,26 +30,44 @@ def library_module(network: Any, supplied: SuppliedSettings) -> tuple[Pretrained
 
     There is no name if the library builds another network from its config, as after a change of its layers.
     """
-    if hasattr(network, "config") and hasattr(network, "save_pretrained"):
-        name, classes = f"hf:{type(network).__name__}", pretrained.transformers_classes(network.config)
-        problem = pretrained.problem_in_config(network.config, supplied.classes or classes)
-        preprocessing = _transformers_preprocessing(network, supplied)
-    elif "architecture" in (config := getattr(network, "pretrained_cfg", {})):
-        name, classes = f"timm:{config['architecture']}", pretrained.timm_classes(network)
-        problem = None if supplied.classes else pretrained.problem_of_tower(config["architecture"], config, classes)
+    is_of_transformers, config = is_a(network, "PreTrainedModel"), getattr(network, "pretrained_cfg", {})
+    if is_of_transformers:
+        name, preprocessing = f"hf:{type(network).__name__}", _transformers_preprocessing(network, supplied)
+    elif "architecture" in config and network.num_classes:
+        name, network.model_args = f"timm:{config['architecture']}", _timm_size_args(network)
         preprocessing = pretrained.timm_preprocessing(name, network, supplied)
     else:
         return None
-    if preprocessing is not supplied.preprocessing:
-        supplied.note(Description(f"The preprocessing is the library's for {name}. If yours differs, pass it."))
     backbone = Backbone(network, preprocessing, is_users_code=True, hints=supplied.hints)
-    if twin := _rebuilt(backbone, supplied):
-        backbone = twin
+    if not (supplied.preprocessing or supplied.size):
+        supplied.note(Description(f"The preprocessing is the library's for {name}. If yours differs, pass it."))
+
+    # A new last layer leaves the library's count of classes behind.
+    if is_of_transformers:
+        if not backbone.has_features:  # Such as a bare encoder, whose outputs are no classes.
+            return None
+        network.config.num_labels = backbone.interface.columns
+        classes = pretrained.transformers_classes(network.config)
+        problem = pretrained.problem_in_config(network.config, supplied.classes or classes)
+        if len(classes) == 1:
+            network.config.problem_type = None  # With most, transformers refuses to load a single logit.
     else:
-        supplied.note(f"The library does not build this {name} again from its config, so it is stored as ONNX alone.")
+        network.num_classes = backbone.interface.columns
+        classes = pretrained.timm_classes(network)
+        problem = None if supplied.classes else pretrained.problem_of_tower(config["architecture"], config, classes)
     if len(classes) != backbone.classes:
         classes = tuple(map(str, range(backbone.classes)))
-    return PretrainedModel(backbone, classes, why_no_classifier=problem), name if twin else None
+    if not (twin := _rebuilt(backbone, supplied)):
+        supplied.note(f"The library does not build this {name} again from its config, so it is stored as ONNX alone.")
+    return PretrainedModel(twin or backbone, classes, why_no_classifier=problem), name if twin else None
+
+
+def _timm_size_args(network: Any) -> dict[str, Any]:
+    """The argument of a transformer that was built for another image size, which its config is given too."""
+    channels, *usual = network.pretrained_cfg["input_size"]
+    size = list(getattr(getattr(network, "patch_embed", None), "img_size", None) or usual)
+    network.pretrained_cfg = network.pretrained_cfg | {"input_size": (channels, *size)}
+    return {} if size == usual else {"img_size": size}
 
 
 def _transformers_preprocessing(network: Any, supplied: SuppliedSettings) -> Preprocessing:
@@ -67,7 +86,9 @@ def _rebuilt(backbone: Backbone, supplied: SuppliedSettings) -> Backbone | None:
             if hasattr(network, "save_pretrained"):
                 fresh = pretrained.empty_transformers(network.config)
             else:
-                fresh = pretrained.empty_timm(network.pretrained_cfg["architecture"], network.num_classes, {})
+                fresh = pretrained.empty_timm(
+                    network.pretrained_cfg["architecture"], network.num_classes, network.model_args
+                )
             narrow_to_gray(fresh, network.state_dict())
             fresh.load_state_dict(network.state_dict())
             twin = Backbone(fresh, backbone.preprocessing, hints=supplied.hints)

@@ -72,11 +72,23 @@ def _trainer_checkpoint(source: str, note: Note) -> str:
     folder = Path(source)
     # Trainer writes this file last, so a checkpoint that has it is whole.
     states = [file for file in folder.glob("checkpoint-*/trainer_state.json") if file.parent.name[11:].isdecimal()]
-    if not states or any((folder / name).exists() for name in ("config.json", "adapter_config.json")):
+    if not states:
         return source
-    last = max(states, key=lambda file: int(file.parent.name[11:]))
+    if any((folder / name).exists() for name in ("config.json", "adapter_config.json")):
+        note(Description(f"Using the model that was saved in {source}, and none of the checkpoints beside it."))
+        return source
+    last, newest = max(states, key=lambda file: int(file.parent.name[11:])), max(states, key=os.path.getmtime)
     with reading(last, "Name one of the checkpoints."):
-        best = PureWindowsPath(json.loads(last.read_bytes()).get("best_model_checkpoint") or "").name  # Either slash.
+        state, other = (json.loads(file.read_bytes()) for file in (last, newest))
+        history = other.get("log_history", [])
+        is_one_run = (
+            other.get("max_steps") == state.get("max_steps") and history == state.get("log_history", [])[: len(history)]
+        )
+        best = PureWindowsPath(state.get("best_model_checkpoint") or "").name  # It knows both slashes.
+    if not is_one_run:
+        raise TstError(
+            f"{newest.parent} is newer than {last.parent.name}, and from another run. Name the one you mean."
+        )
     if best and (folder / best).is_dir():
         note(Description(f"Using {best} of {source}, which Trainer found the best."))
         return str(folder / best)

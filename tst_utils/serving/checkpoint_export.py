@@ -62,9 +62,9 @@ def export_checkpoint(model: CalibratedModel, folder: Path, overwrite: bool) -> 
 
 
 def _library_of(backend: TorchBackend) -> tuple[str, str]:
-    library, _, name = (
-        "hf:" if pretrained.is_transformers(backend.backbone) else backend.architecture or ""
-    ).partition(":")
+    library, _, name = str(backend.architecture).partition(":")
+    if pretrained.is_transformers(backend.backbone):
+        library = "hf"
     if library not in ("hf", "timm", "torchvision") or not backend.backbone.has_features:
         raise TstError(
             "--checkpoint is for a transformers, timm or torchvision network that ends in a linear layer. "
@@ -89,6 +89,8 @@ def _caveats(model: CalibratedModel, backend: TorchBackend) -> Iterator[str]:
             f"{linear.images:,} test images its NLL is {linear.nll:.4f} against {linear.served_nll:.4f}, "
             f"a change of {linear.nll - linear.served_nll:+.4f}."
         )
+    if pretrained.is_transformers(backend.backbone) and not hasattr(backend.backbone.network.config, "pretrained_cfg"):
+        yield "For the very same ones, load its image processor with backend='pil': torchvision resizes otherwise."
     if backend.backbone.mirror:
         yield "It was calibrated with --mirror. For these probabilities, average the logits with the mirror image's."
 

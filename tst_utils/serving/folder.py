@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from tst_utils.calibrators.base import (
+    BestLinear,
     CalibratedClassifier,
     Classifier,
     KeptLogits,
@@ -20,7 +21,6 @@ from tst_utils.calibrators.base import (
     given_logits,
     references_in,
 )
-from tst_utils.calibrators.linear import BestLinear
 from tst_utils.decisions.ood import arrays_of, score_from_arrays
 from tst_utils.decisions.thresholds import HeldOut, Role, Thresholds
 from tst_utils.decisions.unusual import ShiftScore

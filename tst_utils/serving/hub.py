@@ -32,8 +32,10 @@ def _asking(action: str) -> Iterator[None]:
 
 def fetched(name: str) -> Path | None:
     """The folder in the Hub's cache with the calibrated model hf:OWNER/NAME[@REVISION]. None if it is no such model."""
-    if not (match := HUB_NAME.fullmatch(name)) or Path(match[1]).exists():
+    if not (match := HUB_NAME.fullmatch(name)):
         return None
+    if (folder := Path(match[1])).exists():  # As in transformers, a folder wins over the Hub.
+        return folder if (folder / MODEL_RECORD).exists() else None
     with _asking(f"fetch {name}"):
         from huggingface_hub import snapshot_download
 
@@ -50,10 +52,8 @@ def located(place: Path) -> Path:
     if not (name := place.as_posix()).startswith("hf:") or place.exists():
         return place
     if not (folder := fetched(name)):
-        raise TstError(
-            f"{name} is no calibrated model from `tst push`. Name a folder here without hf:, "
-            f"or calibrate a classifier first, with `tst calibrate --model {name}`."
-        )
+        where = "a folder here" if Path(name[3:]).exists() else "a repository, as hf:OWNER/NAME"
+        raise TstError(f"{name} is taken for {where}, and is no calibrated model. `tst calibrate` makes one.")
     return folder
 
 

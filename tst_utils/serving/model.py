@@ -22,7 +22,7 @@ from tst_utils.config.inputs import PredictionSettings
 from tst_utils.config.names import PredictionKind, check_classes, printable
 from tst_utils.config.options import Settings
 from tst_utils.console import Note, say, warn
-from tst_utils.data.in_memory import as_decodable, each_given_image
+from tst_utils.data.given_images import as_decodable, each_given_image
 from tst_utils.data.pixels import DamagedImage, Decodable, FirstImageWarnings, decode, is_image
 from tst_utils.data.prediction_files import read_new
 from tst_utils.data.predictions import GivenPredictions, PredictionForm

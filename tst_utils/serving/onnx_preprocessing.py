@@ -15,7 +15,8 @@ from tst_utils.serving.onnx_backend import PHOTO_INPUT, check_fits_one_file
 
 FIRST_OPSET = 13
 PROBE_SIZES = ((333, 251), (300, 421), (40, 57))
-MEAN_TOLERANCE = 0.05  # In grey levels. Pillow's weights have 22 bits, so a pixel can round the other way.
+# In grey levels. From release 13, Pillow goes down a tall photo before it goes across, and so rounds otherwise.
+MEAN_TOLERANCE = 0.5
 
 # From the distance `x` between a source pixel and a target's centre, in the filter's units, to the weight `w`.
 # For the nearest pixel, Pillow adds up its steps, and their rounding settles the ties.
@@ -65,7 +66,7 @@ def _weights_graph(geometry: Geometry, axis: int) -> str:
 
 
 def _pixels_graph(preprocessing: Preprocessing) -> str:
-    """From the image and both matrices to the network's input. Pillow goes across first, and rounds after each pass."""
+    """From the image and both matrices to the network's input. As in Pillow, each pass ends in whole grey levels."""
     height, width = preprocessing.geometry.size
     scale = ", ".join(f"{1 / (255 * std):.9e}" for std in preprocessing.std)
     offset = ", ".join(f"{-mean / std:.9e}" for mean, std in zip(preprocessing.mean, preprocessing.std, strict=True))

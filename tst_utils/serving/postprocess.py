@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tst_utils.calibrators.base import CalibratedClassifier, KeptLogits, features_in
-from tst_utils.calibrators.linear import BestLinear
+from tst_utils.calibrators.base import BestLinear, CalibratedClassifier, KeptLogits, features_in
 from tst_utils.data.predictions import calibrator_input
 from tst_utils.decisions.ood import OodScore
 from tst_utils.decisions.thresholds import Cutoffs, Thresholds

@@ -162,10 +162,16 @@ def check_new_model(folder: Path, overwrite: bool, source: Path) -> None:
         raise TstError(f"{folder} is not empty. Choose a new folder, or pass --overwrite.")
 
 
-def check_checkpoint_folder(folder: Path, overwrite: bool) -> None:
+def check_checkpoint_folder(folder: Path) -> None:
     """Apply the rule to the folder for a plain checkpoint. `write_new_folder` tells a repeat later."""
-    check_owner(folder, "a checkpoint", overwrite)
+    if folder.exists() and not folder.is_dir():
+        raise TstError(f"{folder} is a file, and a checkpoint needs a folder. Choose another name.")
+    if owner := owner_of(folder):
+        raise TstError(f"{folder} holds {owner}, and a checkpoint would write over it. Choose another name.")
     _check_no_part(folder)
+    for name in ("adapter_config.json", "processor_config.json"):
+        if (folder / name).exists():
+            raise TstError(f"{folder} has {name}, which transformers would apply to the checkpoint. Use a new folder.")
 
 
 def _listed_in(folder: Path) -> list[str] | None:
