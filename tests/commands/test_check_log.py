@@ -104,8 +104,9 @@ def test_other_models_records_and_unclear_labels_are_not_taken(calibrated, logge
         labels.write_text(text)
         assert message in refusal("check", calibrated, log, "--labels", labels)
     assert "the model's own" in refusal("check", calibrated, log, "--labels", place / "log.csv")
-    log.write_text(json.dumps(records[0] | {"probabilities": {"Coat": 1}}))
-    assert "line 1" in refusal("check", calibrated, log)
+    for damage in ({"probabilities": {"Coat": 1}}, {"ood_score": None}, {"ood_score": "(1)"}):
+        log.write_text(json.dumps(records[0] | damage))
+        assert "line 1" in refusal("check", calibrated, log)
 
 
 def test_a_label_reaches_its_own_image_and_no_other(calibrated, logged, tmp_path):

@@ -246,3 +246,17 @@ def test_checkpoints_of_two_runs_are_refused(images, tmp_path):
         (folder / "trainer_state.json").write_text(json.dumps({"max_steps": step}))
         os.utime(folder / "trainer_state.json", (100 - step,) * 2)
     assert "another run" in refusal("features", f"hf:{tmp_path}/out", "--data", images, "--out", tmp_path / "a.npz")
+
+
+def test_a_compiled_adapter_is_merged_in_a_copy(tiny_vit):
+    from peft import LoraConfig, get_peft_model
+
+    from tst_utils.models.modules import library_module, plain_copy
+    from tst_utils.models.supplied import NOTHING_SUPPLIED
+
+    lora = LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    adapted = get_peft_model(AutoModelForImageClassification.from_pretrained(tiny_vit), lora).eval()
+    loaded, name = library_module(plain_copy(torch.compile(adapted)), NOTHING_SUPPLIED)
+    pixels = torch.rand(1, 3, 224, 224)
+    assert (name, any("lora" in key for key in adapted.state_dict())) == ("hf:ViTForImageClassification", True)
+    torch.testing.assert_close(loaded.backbone(pixels), adapted(pixels).logits, atol=1e-4, rtol=0)

@@ -162,3 +162,10 @@ def test_a_file_with_its_preprocessing_decides_as_the_model_does(calibrated, tmp
     assert "needs --onnx" in refusal("export", calibrated, "--out", tmp_path / "out", "--with-preprocessing")
     with pytest.raises(tst_utils.TstError, match="lacks the filter box"):
         with_photo_input(file.read_bytes(), replace(model.preprocessing, geometry=Geometry((32, 32), None, "box")))
+
+
+def test_a_stored_stand_in_gives_its_checkpoint(tmp_path):
+    stored = ROOT / "tests/stored/v7"
+    assert "instead" in run_tst("export", stored / "model-stand-in", "--checkpoint", tmp_path / "plain").stdout
+    expected = json.loads((stored / "checkpoint.json").read_text())
+    assert in_pipeline(tmp_path / "plain", Image.open(stored / "tinted.png")) == pytest.approx(expected, abs=1e-4)

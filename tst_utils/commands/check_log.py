@@ -60,18 +60,20 @@ def logged_answers(model: CalibratedModel, log: Log, config: CheckConfig, notes:
         records = ((place, own) for place, own in log.records() if own and own.get("model") == model.identity)
         for start in range(0, len(entries), BLOCK_IMAGES):
             rows, block = slice(start, start + BLOCK_IMAGES), list(itertools.islice(records, BLOCK_IMAGES))
-            logged, names = as_arrays(block, model.classes), [own.path or own.id for own in entries[rows]]
+            logged = as_arrays(block, model.classes, model.thresholds)
+            names = [own.path or own.id for own in entries[rows]]
             if not (config.labels or config.unlabelled):
-                _refuse_corrected_labels(block)
+                _refuse_corrected_labels(block, logged.output.probabilities, model.classes)
             yield Batch(logged.output, labels[rows], names.__getitem__, logged=logged)
 
     return NewData(len(entries), bool((labels != UNLABELLED).any()), batches(), groups=groups)
 
 
-def _refuse_corrected_labels(records: list[tuple[str, Record]]) -> None:
-    for place, record in records:
-        probabilities = record["probabilities"]
-        if probabilities.get(record.get("label"), 1) < max(probabilities.values()) - 1e-6:
+def _refuse_corrected_labels(
+    records: list[tuple[str, Record]], probabilities: np.ndarray, classes: tuple[str, ...]
+) -> None:
+    for (place, record), own in zip(records, probabilities, strict=True):
+        if (label := record.get("label")) in classes and own[classes.index(label)] < own.max():
             raise TstError(
                 f"{place}: the label is not the model's own. If the labels are now the true ones, also give the file "
                 "as --labels, with --label-column label. Or pass --unlabelled."

@@ -115,7 +115,8 @@ def _labelled_sentences(findings: Findings) -> list[str]:
             f"The {count:,} labels go with some decisions more than with others, so they give no overall accuracy"
         )
     if error := findings.error_among_answered:
-        sentence += f", and {error.value:.1f}% of the answers are wrong ({error.low:.1f}% to {error.high:.1f}%)"
+        sentence += ", and" if accuracy else ". By those of answered images,"
+        sentence += f" {error.value:.1f}% of the answers are wrong ({error.low:.1f}% to {error.high:.1f}%)"
     elif not accuracy:
         return [f"{sentence}. None is of an answered image, so they cannot test the promise."]
     if contradictions := "; ".join(findings.contradictions[:5]):

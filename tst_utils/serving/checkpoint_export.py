@@ -90,7 +90,7 @@ def _caveats(model: CalibratedModel, backend: TorchBackend) -> Iterator[str]:
             f"a change of {linear.nll - linear.served_nll:+.4f}."
         )
     if pretrained.is_transformers(backend.backbone) and not hasattr(backend.backbone.network.config, "pretrained_cfg"):
-        yield "For the very same ones, load its image processor with backend='pil': torchvision resizes otherwise."
+        yield "Load its image processor with backend='pil'. torchvision's resizing can move a probability."
     if backend.backbone.mirror:
         yield "It was calibrated with --mirror. For these probabilities, average the logits with the mirror image's."
 

@@ -1,6 +1,7 @@
 """The record of an answer, as `tst predict` and `tst serve` write it. It holds all that a check needs of the image."""
 
 import io
+import itertools
 import json
 import os
 import threading
@@ -15,6 +16,7 @@ import numpy as np
 from tst_utils.config.inputs import TableSettings
 from tst_utils.data.images import appearance, fingerprints_of
 from tst_utils.data.tables import ARRAY_SUFFIXES, PARQUET_SUFFIXES, format_suffix, read_table, utf8_text
+from tst_utils.decisions.thresholds import Thresholds
 from tst_utils.errors import TstError
 from tst_utils.serving.postprocess import DECISIONS, BatchOutput, Prediction
 from tst_utils.storage.files import is_stream
@@ -107,7 +109,9 @@ class Log:
 
     def records(self) -> Iterator[tuple[str, Record | None]]:
         """Each record after its place in the file. A line that is not whole gives None."""
-        if self.text.lstrip()[:1] != b"{":
+        if (start := self.text[:HEADER_BYTES].lstrip()[:1]) == b"[":
+            raise TstError(f"{self.path} is one list, and a log has a record on each line. Give it as it was written.")
+        if start != b"{":
             yield from self._rows()
             return
         for number, line in enumerate(io.BytesIO(self.text), 1):
@@ -137,20 +141,20 @@ class Log:
             yield columns[0].place(position), row
 
 
-def as_arrays(records: list[tuple[str, Record]], classes: tuple[str, ...]) -> Logged:
+def as_arrays(records: list[tuple[str, Record]], classes: tuple[str, ...], thresholds: Thresholds) -> Logged:
     """The records of one model as the outputs that they were written from."""
+    has_scores = thresholds.ood_below is not None, thresholds.unusual_above is not None
+    names = [*itertools.compress(("ood_score", "shift_score"), has_scores), *APPEARANCE]
     rows = []
     for place, record in records:
         try:
-            rows.append(_values(record, classes))
+            rows.append(_values(record, classes, names))
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
             raise TstError(f"{place} is not as `tst predict` or `tst serve` wrote it: {problem}.") from error
     probabilities, decision, shortlist, unusual, fingerprints, numbers = zip(*rows, strict=True)
-    columns = dict(zip(("ood_score", *SIGNALS), np.array(numbers, np.float32).T, strict=True))
-    ood_score, shift_score = (
-        None if np.isnan(own).any() else own for own in map(columns.pop, ("ood_score", "shift_score"))
-    )
+    columns = dict(zip(names, np.array(numbers, np.float32).T, strict=True))
+    ood_score, shift_score = columns.pop("ood_score", None), columns.pop("shift_score", None)
     decided = np.array(decision)
     output = BatchOutput(
         np.array(probabilities, np.float32),
@@ -165,19 +169,21 @@ def as_arrays(records: list[tuple[str, Record]], classes: tuple[str, ...]) -> Lo
     return Logged(output, np.array(fingerprints, np.uint64), columns)
 
 
-def _values(record: Record, classes: tuple[str, ...]) -> tuple[Any, ...]:
+def _values(record: Record, classes: tuple[str, ...], signals: list[str]) -> tuple[Any, ...]:
     probabilities = np.array([record["probabilities"][name] for name in classes], np.float64)
     if not (abs(probabilities.sum() - 1) < 1e-3 and probabilities.min() >= 0):
         raise ValueError("its probabilities do not sum to 1")
-    signals, fingerprint, listed = record["signals"], record["fingerprint"], record["shortlist"]
+    numbers = np.array([(record | record["signals"])[name] for name in signals], np.float64)
+    if not np.isfinite(numbers).all():
+        raise ValueError("a signal is no number")
+    fingerprint, listed = record["fingerprint"], record["shortlist"]
     if not (isinstance(listed, list) and len(fingerprint) == 17 and record["decision"] in DECISIONS):
         raise ValueError("its shortlist, fingerprint or decision is damaged")
-    scores = [np.nan if own is None else float(own) for own in (record.get("ood_score"), signals.get("shift_score"))]
     return (
         probabilities,
         DECISIONS.index(record["decision"]),
         [name in listed for name in classes],
         bool(record["unusual"]),
         np.uint64(int(fingerprint[1:], 16)),
-        [*scores, *(float(signals[name]) for name in APPEARANCE)],
+        numbers,
     )
