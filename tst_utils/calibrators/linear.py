@@ -26,8 +26,10 @@ def as_last_layer(fitted: CalibratedClassifier) -> LastLayer | None:
 
 def best_linear(cv: CVResult, served: CalibratedClassifier, test: FeatureSet) -> BestLinear | None:
     """It is chosen by the cross-validation, and only measured on `test`. None if it is not needed, or there is none."""
+    if as_last_layer(served):
+        return None
     layers = {name: layer for name, fitted in cv.fitted.items() if (layer := as_last_layer(fitted))}
-    if as_last_layer(served) or not layers:
+    if not layers:
         return None
     layer = layers[name := min(layers, key=lambda name: cv.scores[name].nll)]
     linear = outcomes_of(lambda values: layer(features_in(values, served.channels)), test)

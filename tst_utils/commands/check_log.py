@@ -20,8 +20,9 @@ from tst_utils.data.tables import read_table
 from tst_utils.data.vocabulary import PATH_COLUMNS
 from tst_utils.errors import TstError, some
 from tst_utils.evaluation.monitor import UNLABELLED, Batch, NewData, labels_among
-from tst_utils.serving.log import Log, Record, as_arrays
+from tst_utils.serving.log import Log, as_arrays
 from tst_utils.serving.model import CalibratedModel
+from tst_utils.storage.migrations import Record
 
 
 class Entry(NamedTuple):

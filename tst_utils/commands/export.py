@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
 from tst_utils.commands.served_model import files_behind, open_any, show_beside, with_local_folder
 from tst_utils.config.commands import ExportConfig
 from tst_utils.config.names import holds_a_run
@@ -81,7 +79,7 @@ def _new_promise(model: AnyModel) -> Iterator[str]:
     held_out, cutoffs = model.held_out, model.thresholds.cutoffs(len(model.classes))
     assert held_out is not None
     yield from promise_sentences(model.thresholds, held_out, model.classes)
-    answered = np.mean(held_out.may_answer(model.thresholds) & ~cutoffs.abstains(held_out.outputs))
+    answered = held_out.answered(model.thresholds).mean()
     line = f"It answers {answered:.1%} of the {len(held_out):,} held-out images."
     if model.thresholds.promise.coverage:
         line += f" Their shortlists have {cutoffs.shortlists(held_out.outputs).sum(1).mean():.2f} classes on average."

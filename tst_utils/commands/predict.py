@@ -28,9 +28,10 @@ from tst_utils.data.user_data import is_archive
 from tst_utils.errors import TstError
 from tst_utils.parallel import ALONE
 from tst_utils.serving.folder import takes_predictions
-from tst_utils.serving.log import ANSWER_COLUMNS, CHECK_COLUMNS, Record, as_row
+from tst_utils.serving.log import ANSWER_COLUMNS, CHECK_COLUMNS, as_row
 from tst_utils.serving.model import CalibratedModel, ImageResult
 from tst_utils.storage.files import write_csv
+from tst_utils.storage.migrations import Record
 from tst_utils.storage.ownership import check_output
 
 PREDICTION_SUFFIXES = (*ARRAY_SUFFIXES, *TABLE_SUFFIXES)

@@ -3,8 +3,6 @@
 import tempfile
 from pathlib import Path
 
-import numpy as np
-
 from tst_utils.commands.served_model import open_any, with_local_folder
 from tst_utils.config.commands import PushConfig
 from tst_utils.config.stages import DEFAULT_BINS
@@ -84,14 +82,12 @@ def model_card(model: AnyModel, repository: str) -> str:
 
 
 def _evidence(model: AnyModel, held_out: HeldOut) -> str:
-    outputs, images = held_out.outputs, len(held_out)
-    outcomes, cutoffs = outputs.outcomes(held_out.labels), model.thresholds.cutoffs(held_out.classes)
-    answered = np.sum(held_out.may_answer(model.thresholds) & ~cutoffs.abstains(outputs))
+    outcomes, images = held_out.outputs.outcomes(held_out.labels), len(held_out)
     rows: list[list[Cell]] = [
         ["Accuracy, %", rate_cell(share_interval(held_out.correct.sum(), images))],
         ["Expected calibration error, %", rate_cell(ece_interval(Tally.of(outcomes, DEFAULT_BINS)))],
         ["Negative log-likelihood", Number(float(outcomes.nll.mean()), 4)],
-        ["Answered, %", rate_cell(share_interval(answered, images))],
+        ["Answered, %", rate_cell(share_interval(held_out.answered(model.thresholds).sum(), images))],
     ]
     role = {
         "set-aside": "which set the thresholds and did not fit the calibrator",

@@ -182,6 +182,10 @@ class HeldOut:
             barred |= cutoffs.is_unusual(self.outputs, self.signals[SHIFT_SCORE])
         return ~barred
 
+    def answered(self, thresholds: Thresholds) -> np.ndarray:
+        """A mask of the images that get an answer."""
+        return self.may_answer(thresholds) & ~thresholds.cutoffs(self.classes).abstains(self.outputs)
+
     def knows(self, fingerprints: np.ndarray) -> np.ndarray:
         left, right = (np.searchsorted(self.fingerprints, fingerprints, side) for side in ("left", "right"))
         return right > left

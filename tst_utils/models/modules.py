@@ -83,7 +83,7 @@ def _rebuilt(backbone: Backbone, supplied: SuppliedSettings) -> Backbone | None:
     network: Any = backbone.network
     try:
         with seeded_randomness(0, CPU), pretrained.quiet_transformers():
-            if hasattr(network, "save_pretrained"):
+            if is_a(network, "PreTrainedModel"):
                 fresh = pretrained.empty_transformers(network.config)
             else:
                 fresh = pretrained.empty_timm(

@@ -230,8 +230,7 @@ def from_processor(source: str, processor: Any, gray: bool = False) -> Preproces
         return _from_timm_settings(f"hf:{source}", processor.data_config)
     mode, bgr = "L" if gray else "RGB", not gray and _gives_bgr(source, processor)
     order = slice(None, None, -1 if bgr else 1)
-    tiles = Image.fromarray(np.random.default_rng(0).integers(0, 256, (12, 17, 3), dtype=np.uint8))
-    probes = [tiles.resize(size, Image.Resampling.BILINEAR).convert(mode) for size in PROBE_SIZES]
+    probes = [photo.convert(mode) for photo in probe_photos(PROBE_SIZES)]
     with _refusing(source, processor):
         mean, std = _normalisation(processor, mode, order)
         theirs = np.stack([(_processed(processor, probe)[..., order] * std + mean) * 255 for probe in probes])
@@ -240,6 +239,12 @@ def from_processor(source: str, processor: Any, gray: bool = False) -> Preproces
             if np.abs(ours - theirs).mean((1, 2, 3)).max() <= 0.5:
                 return Preprocessing(geometry, mean, std, bgr)
         raise ValueError("No resize and crop gives its pixels.")
+
+
+def probe_photos(sizes: Sequence[tuple[int, int]]) -> list[Image.Image]:
+    """One made-up photo at each width and height."""
+    tiles = Image.fromarray(np.random.default_rng(0).integers(0, 256, (12, 17, 3), dtype=np.uint8))
+    return [tiles.resize(size, Image.Resampling.BILINEAR) for size in sizes]
 
 
 def given_processor(processor: Any, network: Any) -> Preprocessing:

@@ -171,8 +171,7 @@ def _timm_settings(earlier: dict[str, Any], preprocessing: Preprocessing) -> dic
 @torch.no_grad()
 def _check(loaded: Backbone, original: Backbone, layer: LastLayer) -> None:
     """Compare the checkpoint, as its library loads it, with the model on made-up photos."""
-    tiles = Image.fromarray(np.random.default_rng(0).integers(0, 256, (12, 17, 3), dtype=np.uint8))
-    photos = [tiles.resize(size, Image.Resampling.BILINEAR) for size in PROBE_SIZES]
+    photos = pretrained.probe_photos(PROBE_SIZES)
 
     def inputs(preprocessing: Preprocessing) -> np.ndarray:
         return preprocessing.normalised(np.stack([preprocessing.geometry.apply(photo) for photo in photos]))

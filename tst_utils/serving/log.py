@@ -8,21 +8,22 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from tst_utils.config.inputs import TableSettings
+from tst_utils.data.columns import Column
 from tst_utils.data.images import appearance, fingerprints_of
 from tst_utils.data.tables import ARRAY_SUFFIXES, PARQUET_SUFFIXES, format_suffix, read_table, utf8_text
 from tst_utils.decisions.thresholds import Thresholds
 from tst_utils.errors import TstError
-from tst_utils.serving.postprocess import DECISIONS, BatchOutput, Prediction
+from tst_utils.serving.postprocess import ANSWER, DECISIONS, REJECT, BatchOutput, Prediction
 from tst_utils.storage.files import is_stream
+from tst_utils.storage.migrations import Record
 from tst_utils.storage.ownership import check_output
-
-Record = dict[str, Any]
 
 APPEARANCE = ("brightness", "contrast", "sharpness", "saturation")
 SIGNALS = ("shift_score", *APPEARANCE)
@@ -52,7 +53,10 @@ def as_row(record: Record) -> Record:
     row = {name: record[name] for name in ("path", *ANSWER_COLUMNS)}
     row["shortlist"] = json.dumps(row["shortlist"], ensure_ascii=False)
     row |= {f"p_{name}": value for name, value in record["probabilities"].items()}
-    return row | ({name: (record | record["signals"]).get(name) for name in CHECK_COLUMNS} if "id" in record else {})
+    if "signals" in record:  # A calibrator of predictions has none.
+        flat = record | record["signals"]
+        row |= {name: flat.get(name) for name in CHECK_COLUMNS}
+    return row
 
 
 class LogWriter:
@@ -121,8 +125,13 @@ class Log:
                     record = json.loads(line)
                 yield f"{self.path}, line {number}", record if isinstance(record, dict) else None
 
+    @cached_property
+    def _columns(self) -> list[Column]:
+        """Parsed once, since a check goes through the records twice."""
+        return read_table(self.path, self.settings).columns
+
     def _rows(self) -> Iterator[tuple[str, Record]]:
-        columns = read_table(self.path, self.settings).columns
+        columns = self._columns
         # Numbers through their column, which knows a decimal comma.
         is_number = [own.name.startswith("p_") or own.name in (*SIGNALS, "ood_score") for own in columns]
         cells = [
@@ -158,9 +167,9 @@ def as_arrays(records: list[tuple[str, Record]], classes: tuple[str, ...], thres
     decided = np.array(decision)
     output = BatchOutput(
         np.array(probabilities, np.float32),
-        decided != DECISIONS.index("answer"),
+        decided != ANSWER,
         ood_score,
-        None if ood_score is None else decided == DECISIONS.index("reject"),
+        None if ood_score is None else decided == REJECT,
         decided,
         np.array(shortlist),
         shift_score,
@@ -173,7 +182,8 @@ def _values(record: Record, classes: tuple[str, ...], signals: list[str]) -> tup
     probabilities = np.array([record["probabilities"][name] for name in classes], np.float64)
     if not (abs(probabilities.sum() - 1) < 1e-3 and probabilities.min() >= 0):
         raise ValueError("its probabilities do not sum to 1")
-    numbers = np.array([(record | record["signals"])[name] for name in signals], np.float64)
+    flat = record | record["signals"]
+    numbers = np.array([flat[name] for name in signals], np.float64)
     if not np.isfinite(numbers).all():
         raise ValueError("a signal is no number")
     fingerprint, listed = record["fingerprint"], record["shortlist"]

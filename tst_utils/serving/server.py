@@ -18,8 +18,9 @@ from tst_utils import limits
 from tst_utils.console import warn
 from tst_utils.errors import TstError
 from tst_utils.machine import own_cores
-from tst_utils.serving.log import LogWriter, Record
+from tst_utils.serving.log import LogWriter
 from tst_utils.serving.model import CalibratedModel, ImageResult
+from tst_utils.storage.migrations import Record
 from tst_utils.version import VERSION
 
 UPLOAD_SECONDS = 60

@@ -97,6 +97,6 @@ class TorchBackend:
             raise TstError("Out of memory on the GPU. Free it of other jobs, or pass --device cpu.") from error
         if self.precision != "fp32" and not np.isfinite(features).all():
             raise TstError(f"An image's features are not finite in {self.precision}. Calibrate with --precision fp32.")
-        # NumPy's threads spin after each product. With an H100, they took half the speed from those that decode.
+        # NumPy's threads spin after each product. On 16 cores, that cost the decoding a third of its speed.
         with taking_turns(POSTPROCESSOR_LOCK), THREAD_POOLS.limit(limits=1, user_api="blas"):
             return self.postprocessor(features).first(len(images))
