@@ -4,6 +4,7 @@ import csv
 import gzip
 import json
 import shutil
+import sys
 
 import numpy as np
 import pandas
@@ -124,3 +125,11 @@ def test_labels_that_were_corrected_in_place_are_not_passed_over(calibrated, log
     table.assign(label=table.path.str.split("/").str[-2]).to_csv(file, index=False)
     assert "--labels" in refusal("check", calibrated, file)
     assert check(calibrated, file, "--labels", file, "--label-column", "label") == check(calibrated, logged[0] / "new")
+
+
+def test_an_archive_is_not_read_as_a_log_and_a_damaged_log_is_named(calibrated, logged, tmp_path, monkeypatch):
+    (tmp_path / "log.jsonl.gz").write_bytes(gzip.compress((logged[0] / "log.jsonl").read_bytes())[:-200])
+    assert "log.jsonl.gz" in refusal("check", calibrated, tmp_path / "log.jsonl.gz")
+    monkeypatch.setitem(sys.modules, "pyarrow", None)  # As in the light install.
+    archive = shutil.make_archive(tmp_path / "new", "zip", logged[0] / "new")
+    assert check(calibrated, archive, "--unlabelled")["n"] == 302

@@ -260,3 +260,11 @@ def test_a_compiled_adapter_is_merged_in_a_copy(tiny_vit):
     pixels = torch.rand(1, 3, 224, 224)
     assert (name, any("lora" in key for key in adapted.state_dict())) == ("hf:ViTForImageClassification", True)
     torch.testing.assert_close(loaded.backbone(pixels), adapted(pixels).logits, atol=1e-4, rtol=0)
+
+
+def test_a_checkpoints_own_processor_wins_over_the_one_beside_it(tiny_vit, tmp_path):
+    from tst_utils.models.build import load_pretrained
+
+    (shutil.copytree(tiny_vit, tmp_path / "checkpoint-1") / "trainer_state.json").write_text("{}")
+    AutoImageProcessor.from_pretrained(tiny_vit, image_mean=[0.1] * 3).save_pretrained(tmp_path)
+    assert load_pretrained(f"hf:{tmp_path}").backbone.preprocessing.mean == (0.5,) * 3

@@ -52,8 +52,9 @@ def load_transformers(
         else:
             network, missing = _transformers_network(source, _transformers_config(source), **options)
             processor = source
-    if Path(output_folder, "preprocessor_config.json").is_file():  # Trainer's checkpoints may lack it.
-        processor = output_folder
+    # Trainer's checkpoints may lack it.
+    places = (place for place in (source, output_folder) if Path(place, "preprocessor_config.json").is_file())
+    processor = next(places, processor)
     config = network.config
     preprocessing = transformers_preprocessing(processor, config, supplied, asks_order)
     backbone = Backbone(network, preprocessing, hints=supplied.hints)

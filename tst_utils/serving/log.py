@@ -18,8 +18,9 @@ from tst_utils.config.inputs import TableSettings
 from tst_utils.data.columns import Column
 from tst_utils.data.images import appearance, fingerprints_of
 from tst_utils.data.tables import ARRAY_SUFFIXES, PARQUET_SUFFIXES, format_suffix, read_table, utf8_text
+from tst_utils.data.user_data import is_archive
 from tst_utils.decisions.thresholds import Thresholds
-from tst_utils.errors import TstError
+from tst_utils.errors import TstError, reading
 from tst_utils.serving.postprocess import ANSWER, DECISIONS, REJECT, BatchOutput, Prediction
 from tst_utils.storage.files import is_stream
 from tst_utils.storage.migrations import Record
@@ -104,8 +105,8 @@ class Log:
     @classmethod
     def find(cls, path: Path, settings: TableSettings) -> Self | None:
         """The log in this file, or None if it is something else."""
-        if path.is_file() and format_suffix(path) not in (*ARRAY_SUFFIXES, *PARQUET_SUFFIXES):
-            with suppress(TstError):  # Its own reader says why.
+        if path.is_file() and not is_archive(path) and format_suffix(path) not in (*ARRAY_SUFFIXES, *PARQUET_SUFFIXES):
+            with suppress(TstError), reading(path):  # Its own reader says why.
                 text = utf8_text(path, settings.encoding)
                 if all(name.encode() in text[:HEADER_BYTES] for name in ("fingerprint", "ood_score", "saturation")):
                     return cls(path, text, settings)
